@@ -1,0 +1,85 @@
+"""What people see: results on standard output; progress, warnings and errors on standard error."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from ofax.errors import OfaxError
+
+log = logging.getLogger("ofax")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def configure() -> None:
+    """Shows our messages and hushes the libraries' chatter. For programs, not for `import ofax`."""
+    for name, value in {
+        "MLFLOW_LOGGING_LEVEL": "ERROR",
+        "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+    }.items():
+        os.environ.setdefault(name, value)
+    if not log.handlers:
+        log.addHandler(_AboveProgressBars())
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        log.propagate = False
+
+
+def run_command(command: Callable[[], int | None]) -> int:
+    """Runs a program's body and returns its exit status. A user's mistake gets no traceback."""
+    configure()
+    try:
+        return command() or 0
+    except OfaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror}. Mend that and run this again.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 1
+
+
+def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]":
+    """A progress bar. In a log file it is redrawn twice a minute, not many times a second."""
+    return tqdm(
+        desc=label,
+        total=total,
+        file=sys.stderr,
+        dynamic_ncols=True,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        delay=0.5,
+        disable=not log.isEnabledFor(logging.INFO),
+        **options,
+    )
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """Aligned columns: the first `labels` to the left, the figures to the right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < labels else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in (header, *rows)
+    )
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))

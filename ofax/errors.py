@@ -1,0 +1,16 @@
+"""The one exception that means "this is yours to fix"."""
+
+
+class OfaxError(Exception):
+    """A problem with the input or the machine. Its message names the cause and the remedy.
+
+    Commands print it without a traceback. Any other exception is a bug in ofax.
+    """
+
+
+def abridge(items: list[str], limit: int = 10) -> str:
+    """An indented list for a message, cut after `limit` lines."""
+    lines = items[:limit]
+    if len(items) > limit:
+        lines.append(f"... and {len(items) - limit:,} more")
+    return "".join(f"\n  {line}" for line in lines)

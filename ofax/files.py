@@ -1,0 +1,120 @@
+"""Writing files so that a crash leaves the old version or the new one, never a part."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ofax.errors import OfaxError
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        sync(path.parent)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    with atomic_file(path) as file:
+        for row in rows:
+            file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+
+
+def partial_folder(path: Path) -> Path:
+    """Where the folder `path` is put together before `publish_folder` gives it its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish_folder(path: Path) -> None:
+    """Replaces `path` with its partial folder, once all of that is on disk."""
+    partial, old = partial_folder(path), path.with_name(f".{path.name}.old")
+    for entry in (*partial.rglob("*"), partial):
+        sync(entry)
+    if path.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        path.rename(old)
+    partial.rename(path)
+    sync(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that replaces `path` if the block ends well, and vanishes if not."""
+    partial = partial_folder(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish_folder(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str) -> Iterator[None]:
+    """Keeps other processes out, and raises `refusal` if one is in.
+
+    A POSIX record lock ends with its process, is not inherited by forked workers, and holds
+    across NFS, so there is never a stale lock to clear.
+    """
+    import fcntl
+
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise OfaxError(refusal) from None
+        yield
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_version(found: Any, newest: int, origin: object) -> None:
+    """Every stored format carries a version; one from a later release is refused."""
+    if not isinstance(found, int) or found < 1:
+        raise OfaxError(f"{origin} has no format version, so ofax did not write it.")
+    if found > newest:
+        raise OfaxError(
+            f"{origin} has format version {found}, and this ofax reads up to {newest}. "
+            "Upgrade ofax."
+        )

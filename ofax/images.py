@@ -1,0 +1,59 @@
+"""Image bytes to upright RGB pixels, whatever the file is called."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image, ImageOps
+
+from ofax.errors import OfaxError
+
+MAX_PIXELS = 120_000_000
+"""Above a 108-megapixel phone photo; decoding that many takes about 500 MB."""
+
+# Pillow hands some formats that are not listed here to outside programs.
+_EXTENSIONS = {
+    "JPEG": "jpg",
+    "PNG": "png",
+    "WEBP": "webp",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tiff",
+}
+
+
+@contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(data), formats=list(_EXTENSIONS))
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+    except Image.DecompressionBombError:
+        raise OfaxError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except Image.UnidentifiedImageError:
+        raise OfaxError(f"{name} is not a {', '.join(_EXTENSIONS)} image. Replace it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise OfaxError(f"{name} is damaged ({error}). Replace it.") from None
+
+
+def check_image(data: bytes, name: str) -> str:
+    """Proves that the whole image decodes, and returns the extension that fits its content."""
+    with _opened(data, name) as image:
+        image.draft(None, (64, 64))  # A JPEG is still read to its end, at an eighth of the size.
+        image.load()
+        return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
+
+
+def decode_image(data: bytes, name: str = "The image") -> Image.Image:
+    """The picture as a viewer shows it: turned by its EXIF tag, transparent parts on white."""
+    with _opened(data, name) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # `convert` would clip these rather than scale them.
+            image = image.convert("I").point(lambda value: value / 257)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")

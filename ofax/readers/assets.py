@@ -1,0 +1,82 @@
+"""Finds the files that rows name (images, and VCR's box files) in folders and zips."""
+
+import os
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from ofax.errors import OfaxError
+
+MAX_BYTES = 256 << 20
+
+
+class Assets:
+    """Every file under some roots, looked up by the end of its path.
+
+    So `movie/frame.jpg` is found however deep it is nested, and a row can never name a file
+    outside the roots.
+    """
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self.roots = roots
+        self._lock = threading.Lock()
+        self._archives: dict[str, zipfile.ZipFile] = {}
+        # File name to its (folder, zip) pairs. The pairs are shared, which keeps this small.
+        self._places: dict[str, list[tuple[str, str]]] = {}
+        for root in roots:
+            if not root.exists():
+                raise OfaxError(f"There is no folder or zip {root}. Check the path.")
+            for place, name in self._zip(str(root)) if root.is_file() else self._folder(root):
+                self._places.setdefault(name, []).append(place)
+
+    def _folder(self, root: Path) -> Iterator[tuple[tuple[str, str], str]]:
+        seen = set()
+        for folder, subfolders, names in os.walk(root.absolute(), followlinks=True):
+            real = os.path.realpath(folder)
+            subfolders[:] = [] if real in seen else sorted(subfolders)  # Links can form a loop.
+            seen.add(real)
+            place = (folder, "")
+            for name in names:
+                if name.lower().endswith(".zip") and zipfile.is_zipfile(f"{folder}/{name}"):
+                    yield from self._zip(f"{folder}/{name}")
+                else:
+                    yield place, name
+
+    def _zip(self, path: str) -> Iterator[tuple[tuple[str, str], str]]:
+        try:
+            archive = self._archives[path] = zipfile.ZipFile(path)
+        except zipfile.BadZipFile:
+            raise OfaxError(f"{path} is not a folder or a whole zip. Fetch it again.") from None
+        for member in archive.namelist():
+            folder, _, name = member.rpartition("/")
+            yield (folder, path), name
+
+    def read(self, name: str) -> bytes:
+        """The file's bytes. Several files may have that name if their bytes are the same."""
+        wanted = PurePosixPath(name.replace("\\", "/"))
+        copies = {
+            self._read(str(PurePosixPath(folder, wanted.name)), archive): archive or folder
+            for folder, archive in self._places.get(wanted.name, ())
+            if f"/{folder}/{wanted.name}".endswith(f"/{wanted}")
+        }
+        if not copies:
+            raise OfaxError(f"{name} is missing.")
+        if len(copies) > 1:
+            raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
+        return next(iter(copies))
+
+    def _read(self, path: str, archive: str) -> bytes:
+        try:
+            if archive:
+                with self._lock, self._archives[archive].open(path) as member:
+                    data = member.read(MAX_BYTES + 1)
+            else:
+                with Path(path).open("rb") as file:
+                    data = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
+        except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+            raise OfaxError(f"{path} cannot be read ({error}). Fetch it again.") from None
+        if len(data) > MAX_BYTES:
+            raise OfaxError(f"{path} is over {MAX_BYTES >> 20} MB. Scale it down.")
+        return data

@@ -1,0 +1,105 @@
+"""What readers take in and hand out: checked fields, and examples that know their origin."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ofax.errors import OfaxError
+from ofax.records import Example
+from ofax.text import read_json, read_json_lines
+
+
+@dataclass(frozen=True)
+class Row:
+    """An example whose image has been named but not yet read."""
+
+    split: str
+    example: Example
+    image_name: str
+    origin: str
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A sound row that cannot be used. Sharding counts these and says why."""
+
+    reason: str
+
+
+class Fields:
+    """One raw row. Asking for a field checks it, and a mistake names file, row and field."""
+
+    def __init__(self, values: Any, origin: str) -> None:
+        if not isinstance(values, Mapping):
+            raise OfaxError(f"{origin}: expected an object with named fields, not {values!r:.60}.")
+        self.values, self.origin = values, origin
+
+    def refuse(self, name: str, expected: str) -> NoReturn:
+        found = f"is {self.values[name]!r:.80}" if name in self.values else "is missing"
+        raise OfaxError(f"{self.origin}: {name} {found}. It must be {expected}.")
+
+    def get(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def text(self, name: str) -> str:
+        value = self.get(name)
+        if not is_text(value) or not value.strip():
+            self.refuse(name, "a text that is not empty")
+        return value.strip()
+
+    def id(self, name: str) -> str:
+        value = self.get(name)
+        if is_number(value) and value == int(value):
+            return str(int(value))
+        return self.text(name)
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        value = self.get(name)
+        values = [value] if isinstance(value, str) else value
+        if not isinstance(values, list) or not all(map(is_text, values)):
+            self.refuse(name, "a list of texts")
+        return tuple(text.strip() for text in values)
+
+    def index(self, name: str, count: int) -> int:
+        value = self.get(name)
+        if not is_number(value) or value not in range(count):
+            self.refuse(name, f"a whole number from 0 to {count - 1}")
+        return int(value)
+
+
+def is_text(value: Any) -> bool:
+    """JSON can spell half of a surrogate pair, which is no character and cannot be stored."""
+    return isinstance(value, str) and (
+        value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value)
+    )
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def json_rows(path: Path) -> Iterator[Fields]:
+    rows = read_json(path)
+    if not isinstance(rows, list):
+        raise OfaxError(f"{path} must hold a JSON list of rows. See docs/data.md for the layout.")
+    for number, row in enumerate(rows, 1):
+        yield Fields(row, f"{path}, row {number}")
+
+
+def json_line_rows(path: Path) -> Iterator[Fields]:
+    for number, row in read_json_lines(path):
+        yield Fields(row, f"{path}, line {number}")
+
+
+def split_files(source: Path, names: Mapping[str, str]) -> list[tuple[str, Path]]:
+    """The split and path of each of the files in `names` that `source` has, or is."""
+    candidates = [source] if source.is_file() else sorted(source.iterdir())
+    found = [(names[path.name.lower()], path) for path in candidates if path.name.lower() in names]
+    if not found:
+        raise OfaxError(
+            f"{source} has none of the files {', '.join(names)}. "
+            "Give --source the folder that holds them; docs/data.md shows the layouts."
+        )
+    return found

@@ -1,0 +1,74 @@
+"""The three things that pass between the parts of ofax: examples, prompts and predictions."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+SPLITS = ("train", "val", "test")
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, in pixels."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One question about one picture, in its dataset's own words."""
+
+    id: str
+    task: str
+    question: str
+    image: bytes = field(default=b"", repr=False)
+    choices: tuple[str, ...] = ()
+    boxes: Mapping[str, Box] = field(default_factory=dict)
+    """The objects that the texts mention by name, such as `person0`."""
+    canvas: tuple[float, float] | None = None
+    """The width and height that `boxes` refer to. Without it, the image's own."""
+    answers: Mapping[str, float] = field(default_factory=dict)
+    """Each accepted answer, with the credit that it earns, from 0 to 1."""
+    explanations: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model should say."""
+
+    answer: str
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """An example as its task puts it to any model.
+
+    A backbone spells `text` and its boxes in its own way, and then lets `frame` add the task's
+    fixed words.
+    """
+
+    example: Example
+    text: str
+    frame: Callable[[str], str]
+    instruction: str
+    """How to answer, for models that were trained to follow instructions."""
+    target: Target | None = None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model said."""
+
+    id: str
+    answer: str
+    explanation: str
+    """Without the leading "because", and without box coordinates."""
+    text: str
+    """All that was generated."""
+
+
+def mentions(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds the objects' names in a text, as whole words; group 1 is the name.
+
+    The longest name wins, so "teddy bear0" is never taken for "bear0".
+    """
+    longest_first = sorted(names, key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"
+    return re.compile(rf"(?<!\w)({alternatives})(?!\w)")

@@ -1,0 +1,73 @@
+"""What a task decides: how an example is asked, what the model should say, and what it meant."""
+
+import re
+
+from ofax.errors import OfaxError
+from ofax.records import Example, Prediction, Prompt, Target
+
+_BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
+_BIN = r"<bin_\d+>"
+_CUT_BIN = r"<(?:b(?:i(?:n(?:_\d*)?)?)?)?"
+_BOXES = re.compile(
+    rf"\s*\((?:\s*{_BIN})+\s*\)"  # A whole box.
+    rf"|\s*\((?:\s*{_BIN})*\s*(?:{_CUT_BIN})?\s*$"  # One that the length limit cut off.
+    rf"|\s*{_BIN}"  # A stray coordinate.
+)
+
+
+def strip_boxes(text: str) -> str:
+    return _BOXES.sub("", text).strip()
+
+
+class Task:
+    """Free-text questions and answers. Subclasses change what differs."""
+
+    name: str
+    instruction = (
+        'Reply with a short answer, then "because" and a reason, all in one sentence.'
+    )
+
+    def check(self, example: Example) -> None:
+        """Refuses a question that does not fit the task."""
+        if example.choices:
+            raise OfaxError(f"The task {self.name} takes no choices. Leave them out, or use vcr.")
+
+    def text(self, example: Example) -> str:
+        """The example's own words in the prompt."""
+        return example.question
+
+    def frame(self, text: str) -> str:
+        """The whole prompt around those words."""
+        return text
+
+    def spoken(self, answer: str) -> str:
+        """The words with which a model gives one of the dataset's answers."""
+        return answer
+
+    def meant(self, words: str) -> str:
+        """The reverse of `spoken`."""
+        return words
+
+    def reference(self, explanation: str) -> str:
+        """One of the dataset's explanations, as outputs are scored against it."""
+        return explanation
+
+    def taught(self, explanation: str) -> str:
+        """The same, as a model learns to say it."""
+        return self.reference(explanation).rstrip(".")
+
+    def prompt(self, example: Example, target: Target | None = None) -> Prompt:
+        return Prompt(example, self.text(example), self.frame, self.instruction, target)
+
+    def target(self, example: Example, *, explain: bool = True, turn: int = 0) -> Target | None:
+        """The best answer, or with `turn` the next best in rotation, and the first explanation."""
+        if not example.answers:
+            return None
+        ranked = sorted(example.answers, key=lambda answer: -example.answers[answer])
+        explanation = example.explanations[0] if explain and example.explanations else ""
+        return Target(self.spoken(ranked[turn % len(ranked)]), self.taught(explanation))
+
+    def parse(self, example_id: str, text: str, *, whole_word: bool = True) -> Prediction:
+        """Splits an output at its first "because". Without one, all of it is the answer."""
+        answer, *rest = _BECAUSE.split(text, 1) if whole_word else text.split("because", 1)
+        return Prediction(example_id, self.meant(answer.strip()), strip_boxes("".join(rest)), text)

@@ -1,0 +1,32 @@
+"""e-SNLI-VE: does the photo bear out a hypothesis?"""
+
+from ofax.records import Example
+from ofax.tasks.base import Task
+
+_WORDS = {"entailment": "yes", "neutral": "maybe", "contradiction": "no"}
+LABELS = {word: label for label, word in _WORDS.items()}
+
+
+def squeeze(text: str) -> str:
+    """The authors' one pass over tabs and double spaces. Longer runs survive it, shortened."""
+    return text.replace("\t", " ").replace("  ", " ")
+
+
+class ESnliVe(Task):
+    name = "esnlive"
+    instruction = 'Reply with yes, no or maybe, then "because" and a reason, all in one sentence.'
+
+    def text(self, example: Example) -> str:
+        return squeeze(example.question)
+
+    def frame(self, text: str) -> str:
+        return f' does the image describe " {text} "?'
+
+    def spoken(self, answer: str) -> str:
+        return _WORDS[answer]
+
+    def meant(self, words: str) -> str:
+        return LABELS.get(words, words)
+
+    def taught(self, explanation: str) -> str:
+        return squeeze(super().taught(explanation)).lower()

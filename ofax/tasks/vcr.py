@@ -1,0 +1,44 @@
+"""VCR: pick one of four answers about the people and things in a film still."""
+
+from ofax.errors import OfaxError
+from ofax.records import Example
+from ofax.tasks.base import Task
+from ofax.tasks.esnlive import squeeze
+
+CHOICES = 4
+
+
+def choice_name(index: int) -> str:
+    return f"answer{index}"
+
+
+def _detokenise(text: str) -> str:
+    """VCR's texts are lists of tokens. This is how the authors join them, full stops dropped."""
+    return squeeze(text.replace(" , ", ", ").replace(" ' ", "'").replace(" .", ""))
+
+
+class Vcr(Task):
+    name = "vcr"
+    instruction = (
+        'Reply with answer0, answer1, answer2 or answer3, then "because" and a reason, '
+        "all in one sentence."
+    )
+
+    def check(self, example: Example) -> None:
+        if len(example.choices) != CHOICES:
+            raise OfaxError(
+                f"A vcr question needs {CHOICES} choices, and this one has {len(example.choices)}."
+            )
+
+    def text(self, example: Example) -> str:
+        choices = ". ".join(
+            f"{choice_name(index)}: {_detokenise(choice).removesuffix('.')}"
+            for index, choice in enumerate(example.choices)
+        )
+        return f"{_detokenise(example.question)} {choices}"
+
+    def reference(self, explanation: str) -> str:
+        return _detokenise(explanation)
+
+    def taught(self, explanation: str) -> str:
+        return self.reference(explanation)
