@@ -1,0 +1,1 @@
+"""Reads the tars: by offset for training, in order for everything else."""

@@ -1,0 +1,78 @@
+"""One split of one task, read by byte offset.
+
+All that is held in memory is the index: 32 bytes per image, whatever the rows contain.
+"""
+
+import hashlib
+import io
+from collections.abc import Mapping
+
+import numpy as np
+
+from datasets_wds.cache import RecordCache
+from ofax.errors import OfaxError
+from ofax.records import Example
+from sharding.manifest import RECORD, Manifest
+from sharding.record import checksum, decode_examples, untar
+from sharding.storage import Storage
+from sharding.verify import REMEDY
+
+
+class ShardDataset:
+    def __init__(
+        self, storage: Storage, manifest: Manifest, split: str, cache: RecordCache | None = None
+    ) -> None:
+        if split not in manifest.splits:
+            raise OfaxError(
+                f"{storage.url(manifest.task)} has no {split} split, only "
+                f"{' and '.join(manifest.splits)}. Add its raw file and run `ofax shard` again."
+            )
+        self.storage, self.task, self.split = storage, manifest.task, manifest.splits[split]
+        self._cache = cache
+        name = f"{self.task}/{self.split.index.name}"
+        data = self.read(name)
+        if hashlib.sha256(data).hexdigest() != self.split.index.sha256:
+            raise OfaxError(f"{storage.url(name)} does not match its manifest. {REMEDY}")
+        self.records = np.load(io.BytesIO(data), allow_pickle=False).astype(RECORD, copy=False)
+        self._ends = np.cumsum(self.records["examples"], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return self.split.examples
+
+    def __getitem__(self, index: int) -> Example:
+        record = int(np.searchsorted(self._ends, index, side="right"))
+        return self._fetch(record)[index - int(self._ends[record])]
+
+    def shard_name(self, record: int) -> str:
+        return f"{self.task}/{self.split.shards[self.records['shard'][record]].name}"
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        try:
+            return self.storage.read(name, start, size)
+        except FileNotFoundError:
+            raise OfaxError(f"{self.storage.url(name)} is missing. {REMEDY}") from None
+        except EOFError:
+            return b""  # The checksum will tell that it is cut.
+
+    def unpack(self, record: int, members: Mapping[str, bytes]) -> list[Example]:
+        """A record's examples, if its members are the ones that were written."""
+        if not self._intact(record, members):
+            raise OfaxError(
+                f"{self.storage.url(self.shard_name(record))} is cut or altered in the record at "
+                f"byte {self.records['offset'][record]:,}. {REMEDY}"
+            )
+        return decode_examples(self.task, members)
+
+    def _intact(self, record: int, members: Mapping[str, bytes]) -> bool:
+        return "json" in members and checksum(members) == self.records["crc32"][record]
+
+    def _fetch(self, record: int) -> list[Example]:
+        shard, offset, size, _, _ = self.records[record].item()
+        key = f"{self.split.shards[shard].sha256}-{offset}"
+        if self._cache and self._intact(record, members := untar(self._cache.get(key))):
+            return decode_examples(self.task, members)
+        fragment = self.read(self.shard_name(record), offset, size)
+        examples = self.unpack(record, untar(fragment))
+        if self._cache:
+            self._cache.put(key, fragment)
+        return examples

@@ -1,0 +1,104 @@
+"""One rank's micro-batches for each step.
+
+Step s (counting from 1) takes the sampler's positions (s-1)·B to s·B - 1, and the ranks deal
+them out like cards. A rank sorts its share by length before cutting it into micro-batches: that
+changes no gradient, and saves most of the padding.
+"""
+
+import itertools
+import signal
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.sampler import Draw, TemperatureSampler
+from ofax.errors import OfaxError
+from ofax.models.base import Batch, Processor
+from ofax.records import Prompt
+from ofax.tasks import get_task
+from ofax.threads import ordered_map
+
+_REMOTE_READS = 16
+"""Range requests that each worker has in flight."""
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    batches: list[Batch]
+    examples: dict[str, int]
+    """How many of each task the step holds, over all ranks."""
+
+    def pin_memory(self) -> "Step":
+        return Step(self.number, [batch.pin_memory() for batch in self.batches], self.examples)
+
+
+@dataclass(eq=False)
+class StepLoader(IterableDataset[Step | OfaxError]):
+    datasets: Mapping[str, ShardDataset]
+    sampler: TemperatureSampler
+    processor: Processor
+    steps: range
+    batch_size: int
+    micro_batch_size: int
+    rank: int = 0
+    ranks: int = 1
+    explanations: bool = True
+    all_answers: bool = False
+
+    def draws(self, step: int) -> list[Draw]:
+        positions = range((step - 1) * self.batch_size, step * self.batch_size)
+        return [self.sampler.at(position) for position in positions]
+
+    def _prompt(self, draw: Draw) -> Prompt:
+        task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
+        turn = draw.epoch if self.all_answers else 0
+        return task.prompt(example, task.target(example, explain=self.explanations, turn=turn))
+
+    def _load(self, steps: range) -> Iterator[Step]:
+        planned, to_fetch = itertools.tee(map(self.draws, steps))
+        mine = (draw for draws in to_fetch for draw in draws[self.rank :: self.ranks])
+        share = self.batch_size // self.ranks
+        prompts: Iterator[Prompt] = map(self._prompt, mine)
+        if any(dataset.storage.remote for dataset in self.datasets.values()):
+            prompts = ordered_map(self._prompt, mine, _REMOTE_READS, max(share, _REMOTE_READS))
+        for number, draws in zip(steps, planned, strict=True):
+            groups = self.processor.batches(itertools.islice(prompts, share), self.micro_batch_size)
+            counts = Counter(draw.task for draw in draws)
+            yield Step(number, list(groups), {task: counts[task] for task in self.datasets})
+
+    def __iter__(self) -> Iterator[Step | OfaxError]:
+        worker = get_worker_info()
+        try:
+            yield from self._load(self.steps[worker.id :: worker.num_workers] if worker else self.steps)
+        except OfaxError as error:
+            yield error  # Raised here, torch would bury its message in a traceback.
+
+    def start(self, workers: int, *, pin_memory: bool = False) -> Iterator[Step]:
+        """Starts `workers` processes that prepare steps ahead. With none, this process does."""
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            multiprocessing_context="fork" if workers else None,
+            generator=torch.Generator(),  # Leaves the global generator to dropout.
+        )
+        return map(_unwrap, loader)
+
+
+def _unwrap(step: Step | OfaxError) -> Step:
+    if isinstance(step, OfaxError):
+        raise step
+    return step
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """A signal to the whole job must not end a worker while its rank finishes a step and saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,85 @@
+"""Which example stands at each position of training: a pure function of the seed.
+
+Task t fills a share of the positions proportional to n_t^(1/T). At T = 1 each run of sum(n_t)
+positions holds every example once, which is the paper's shuffled concatenation. Within a task,
+every example comes once before any comes again.
+
+Any position is reached in constant time and memory, so resuming needs only a step number. The
+shuffles use no library's random generator, so an upgrade cannot change a run's order.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+BLOCK = 256
+"""Each block of this many positions holds its due count of every task, in shuffled order."""
+
+
+class Draw(NamedTuple):
+    task: str
+    example: int
+    epoch: int
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Where a shuffle of range(size), chosen by `key`, puts `index`.
+
+    A Feistel network permutes the next power of four, and is applied again until the result is
+    in range.
+    """
+    bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(6):
+            digest = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(digest)) & mask
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+class TemperatureSampler:
+    def __init__(self, sizes: Mapping[str, int], temperature: float, seed: int) -> None:
+        self.sizes, self.seed = dict(sorted(sizes.items())), seed
+        largest = max(sizes.values())
+        self._weights = {
+            task: Fraction(size if temperature == 1 else (size / largest) ** (1 / temperature))
+            for task, size in self.sizes.items()
+        }
+        self._block: tuple[int, list[tuple[str, int]]] = (-1, [])
+
+    def share(self, task: str) -> float:
+        return float(self._weights[task] / sum(self._weights.values()))
+
+    def at(self, position: int) -> Draw:
+        task, count = self._task_at(position)
+        epoch, place = divmod(count, self.sizes[task])
+        return Draw(task, shuffled(place, self.sizes[task], f"{self.seed}/{task}/{epoch}"), epoch)
+
+    def _due(self, positions: int) -> dict[str, int]:
+        """Each task's count among the first `positions`. No count ever falls as that grows."""
+        counts, rest = {}, sum(self._weights.values())
+        for task, weight in self._weights.items():
+            counts[task] = positions * weight // rest if weight else 0
+            positions -= counts[task]
+            rest -= weight
+        return counts
+
+    def _task_at(self, position: int) -> tuple[str, int]:
+        """The task at a position, and how often it has been drawn before."""
+        total = sum(self.sizes.values())  # No block straddles two passes over the data.
+        start = position - position % total % BLOCK
+        if self._block[0] != start:
+            stop = min(start + BLOCK, (start // total + 1) * total)
+            counts, after = self._due(start), self._due(stop)
+            tasks = [task for task in counts for _ in range(after[task] - counts[task])]
+            draws = []
+            for slot in range(len(tasks)):
+                task = tasks[shuffled(slot, len(tasks), f"{self.seed}/{start}")]
+                draws.append((task, counts[task]))
+                counts[task] += 1
+            self._block = (start, draws)
+        return self._block[1][position - start]

@@ -1,0 +1,53 @@
+"""A whole split in order, through the webdataset library.
+
+A split is cut into chunks that depend on the data alone. Ranks divide the chunks, so any number
+of ranks forms the same batches, and each example is seen once.
+"""
+
+import io
+import itertools
+import tarfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from webdataset.tariterators import group_by_keys, tar_file_expander
+
+from datasets_wds.dataset import ShardDataset
+from ofax.records import Example
+from ofax.threads import ordered_map
+
+CHUNK_EXAMPLES = 128
+
+
+def chunks(dataset: ShardDataset) -> list[range]:
+    """Runs of neighbouring records, each within one tar."""
+    shards, counts = dataset.records["shard"].tolist(), dataset.records["examples"].tolist()
+    found, start, examples = [], 0, 0
+    for stop in range(1, len(counts) + 1):
+        examples += counts[stop - 1]
+        if examples >= CHUNK_EXAMPLES or stop == len(counts) or shards[stop] != shards[start]:
+            found.append(range(start, stop))
+            start, examples = stop, 0
+    return found
+
+
+def read_chunk(dataset: ShardDataset, chunk: range) -> list[Example]:
+    first, last = dataset.records[chunk[0]], dataset.records[chunk[-1]]
+    start, name = int(first["offset"]), dataset.shard_name(chunk[0])
+    data = dataset.read(name, start, int(last["offset"]) + int(last["size"]) - start)
+    # Nothing is left to webdataset's decoders, some of which unpickle.
+    samples = []
+    with suppress(tarfile.TarError, ValueError):  # `unpack` names the first record that is lost.
+        for sample in group_by_keys(tar_file_expander([{"url": name, "stream": io.BytesIO(data)}])):
+            samples.append({key: value for key, value in sample.items() if key[:2] != "__"})
+    padded = itertools.chain(samples, itertools.repeat({}))
+    return [example for record in chunk for example in dataset.unpack(record, next(padded))]
+
+
+def read_chunks(dataset: ShardDataset, wanted: Iterable[range]) -> Iterator[list[Example]]:
+    """Each chunk's examples; the next chunk is read while this one is in use."""
+    return ordered_map(lambda chunk: read_chunk(dataset, chunk), wanted, threads=1, ahead=1)
+
+
+def stream(dataset: ShardDataset) -> Iterator[Example]:
+    return itertools.chain.from_iterable(read_chunks(dataset, chunks(dataset)))

@@ -1,0 +1,1 @@
+"""Writes examples as WebDataset tars, and describes and checks them."""

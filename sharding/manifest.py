@@ -1,0 +1,92 @@
+"""What a task's shards hold, and where. docs/formats.md describes the files.
+
+    DATA/<task>/manifest.json        counts, checksums and the fingerprint; written last
+    DATA/<task>/<split>.index.npy    one RECORD row per image: where it lies in which tar
+    DATA/<task>/<split>-NNNNNN.tar
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from ofax.config import Config
+from ofax.errors import OfaxError
+from ofax.files import check_version
+from ofax.tasks import TASKS
+from ofax.text import parse_json
+from sharding.storage import Storage
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+RECORD = np.dtype(
+    [("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("examples", "<u4")]
+)
+
+
+class StoredFile(Config):
+    name: str
+    bytes: int
+    sha256: str
+
+
+class Split(Config):
+    examples: int
+    images: int
+    fingerprint: str
+    """SHA-256 over each image's own SHA-256 and examples, in the order of the examples' ids."""
+    index: StoredFile
+    shards: tuple[StoredFile, ...]
+
+
+class Manifest(Config):
+    format_version: int = FORMAT_VERSION
+    task: str
+    fingerprint: str
+    splits: dict[str, Split]
+
+
+def combine(fingerprints: Mapping[str, str]) -> str:
+    """One fingerprint for several named ones."""
+    lines = "".join(f"{name} {value}\n" for name, value in sorted(fingerprints.items()))
+    return hashlib.sha256(lines.encode()).hexdigest()
+
+
+def fingerprint(manifests: Mapping[str, Manifest]) -> str:
+    return combine({task: manifest.fingerprint for task, manifest in manifests.items()})
+
+
+def _find(storage: Storage, task: str) -> Manifest | None:
+    name = f"{task}/{MANIFEST}"
+    try:
+        data = storage.read(name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    values = parse_json(data.decode(errors="replace"), storage.url(name))
+    version = values.get("format_version") if isinstance(values, dict) else None
+    check_version(version, FORMAT_VERSION, storage.url(name))
+    manifest = Manifest.parse(values, storage.url(name))
+    if manifest.task != task:
+        raise OfaxError(f"{storage.url(task)} holds {manifest.task} shards. Rename the folder.")
+    return manifest
+
+
+def read_manifest(storage: Storage, task: str) -> Manifest:
+    manifest = _find(storage, task)
+    if manifest is None:
+        raise OfaxError(
+            f"{storage.root} has no finished {task} shards. Make them with:\n"
+            f"  ofax shard --task {task} --source RAW_FILES --out {storage.root}"
+        )
+    return manifest
+
+
+def read_manifests(storage: Storage) -> dict[str, Manifest]:
+    """The manifest of every task that has one."""
+    found = {task: manifest for task in TASKS if (manifest := _find(storage, task))}
+    if not found:
+        raise OfaxError(
+            f"{storage.root} has no finished shards. Give the --out folder of `ofax shard`."
+        )
+    return found

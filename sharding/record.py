@@ -1,0 +1,72 @@
+"""One WebDataset record: `KEY.jpg` (or `.png`, ...), the image's untouched bytes, and `KEY.json`,
+every example about that image.
+
+Keys are running numbers. Dataset ids cannot serve, because a key ends at its first dot.
+"""
+
+import io
+import json
+import tarfile
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ofax.records import Example
+
+
+def encode_example(example: Example) -> str:
+    """The one spelling of an example's content, which is both stored and fingerprinted."""
+    fields = {
+        "id": example.id,
+        "question": example.question,
+        "choices": example.choices,
+        "boxes": dict(example.boxes),
+        "canvas": example.canvas,
+        "answers": dict(example.answers),
+        "explanations": example.explanations,
+    }
+    present = {name: value for name, value in fields.items() if value}
+    return json.dumps(present, ensure_ascii=False, separators=(",", ":"))
+
+
+def encode_examples(encoded: Iterable[str]) -> bytes:
+    return ('{"examples":[' + ",".join(encoded) + "]}").encode()
+
+
+def decode_examples(task: str, members: Mapping[str, bytes]) -> list[Example]:
+    (image,) = (data for extension, data in members.items() if extension != "json")
+    return [_example(task, image, fields) for fields in json.loads(members["json"])["examples"]]
+
+
+def _example(task: str, image: bytes, fields: dict[str, Any]) -> Example:
+    return Example(
+        id=fields["id"],
+        task=task,
+        question=fields["question"],
+        image=image,
+        choices=tuple(fields.get("choices", ())),
+        boxes={name: tuple(box) for name, box in fields.get("boxes", {}).items()},
+        canvas=tuple(fields["canvas"]) if "canvas" in fields else None,
+        answers=fields.get("answers", {}),
+        explanations=tuple(fields.get("explanations", ())),
+    )
+
+
+def checksum(members: Mapping[str, bytes]) -> int:
+    """CRC-32 over the members' bytes, in the order of their extensions."""
+    value = 0
+    for extension in sorted(members):
+        value = zlib.crc32(members[extension], value)
+    return value
+
+
+def untar(fragment: bytes) -> dict[str, bytes]:
+    """The members, by extension, of a record cut out of its tar. Empty if it is not one."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(fragment), mode="r:") as archive:
+            return {
+                member.name.partition(".")[2]: fragment[member.offset_data :][: member.size]
+                for member in archive
+            }
+    except tarfile.TarError:
+        return {}

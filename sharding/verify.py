@@ -1,0 +1,46 @@
+"""Checks stored files against their manifest."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+
+from ofax.console import progress
+from ofax.errors import OfaxError, abridge
+from ofax.threads import ordered_map
+from sharding.manifest import Manifest, StoredFile
+from sharding.storage import Storage
+
+REMEDY = "Copy the shards again, or remake them with `ofax shard`."
+_BLOCK = 16 << 20
+
+
+def verify(storage: Storage, manifests: Mapping[str, Manifest], *, contents: bool) -> None:
+    """Every file must be there at its full size; with `contents`, each byte is checked too."""
+    files = list(_files(manifests))
+
+    def problem(entry: tuple[str, StoredFile]) -> str | None:
+        name, file = entry
+        try:
+            size = storage.size(name)
+        except FileNotFoundError:
+            return f"{storage.url(name)} is missing"
+        if size != file.bytes:
+            return f"{storage.url(name)} has {size:,} bytes and should have {file.bytes:,}"
+        if contents:
+            digest = hashlib.sha256()
+            for start in range(0, size, _BLOCK):
+                digest.update(storage.read(name, start, min(_BLOCK, size - start)))
+            if digest.hexdigest() != file.sha256:
+                return f"{storage.url(name)} has been altered: its checksum differs"
+        return None
+
+    results = ordered_map(problem, files, threads=8, ahead=8)
+    found = progress("checking shards", len(files), iterable=results, unit=" files", leave=False)
+    if problems := [text for text in found if text]:
+        raise OfaxError(f"The shards are damaged:{abridge(problems)}\n{REMEDY}")
+
+
+def _files(manifests: Mapping[str, Manifest]) -> Iterator[tuple[str, StoredFile]]:
+    for task, manifest in manifests.items():
+        for split in manifest.splits.values():
+            for file in (split.index, *split.shards):
+                yield f"{task}/{file.name}", file
