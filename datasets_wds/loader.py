@@ -9,7 +9,9 @@ import itertools
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -74,11 +76,14 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     def __iter__(self) -> Iterator[Step | OfaxError]:
         worker = get_worker_info()
         try:
-            yield from self._load(self.steps[worker.id :: worker.num_workers] if worker else self.steps)
+            yield from self._load(
+                self.steps[worker.id :: worker.num_workers] if worker else self.steps
+            )
         except OfaxError as error:
             yield error  # Raised here, torch would bury its message in a traceback.
 
-    def start(self, workers: int, *, pin_memory: bool = False) -> Iterator[Step]:
+    @contextmanager
+    def start(self, workers: int, *, pin_memory: bool = False) -> Iterator[Iterator[Step]]:
         """Starts `workers` processes that prepare steps ahead. With none, this process does."""
         loader = DataLoader(
             self,
@@ -89,7 +94,14 @@ class StepLoader(IterableDataset[Step | OfaxError]):
             multiprocessing_context="fork" if workers else None,
             generator=torch.Generator(),  # Leaves the global generator to dropout.
         )
-        return map(_unwrap, loader)
+        steps: Any = iter(loader)
+        try:
+            yield map(_unwrap, steps)
+        finally:
+            if workers:  # They ignore the SIGTERM with which Python would end them at exit.
+                steps._shutdown_workers()
+                for process in steps._workers:
+                    process.kill()
 
 
 def _unwrap(step: Step | OfaxError) -> Step:

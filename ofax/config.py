@@ -12,7 +12,11 @@ class Config(BaseModel):
     """Frozen, and rejects unknown keys. A field's docstring becomes its line in `--help`."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
     )
 
     @classmethod
@@ -25,7 +29,7 @@ class Config(BaseModel):
             raise OfaxError(f"Correct this in {origin}:{abridge(problems)}") from None
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse({**dict(self), **changes}, "the settings")
+        return self.parse({**self.model_dump(), **changes}, "the settings")
 
 
 def _describe(problem: Mapping[str, Any]) -> str:

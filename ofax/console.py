@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -25,6 +25,7 @@ def configure() -> None:
     for name, value in {
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
@@ -36,20 +37,23 @@ def configure() -> None:
         log.propagate = False
 
 
-def run_command(command: Callable[[], int | None]) -> int:
+def run_command(command: Callable[[], int | None], errors: TextIO | None = None) -> int:
     """Runs a program's body and returns its exit status. A user's mistake gets no traceback."""
     configure()
     try:
         return command() or 0
     except OfaxError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=errors or sys.stderr)
     except OSError as error:
         if error.errno is None:
             raise
         place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror}. Mend that and run this again.", file=sys.stderr)
+        print(
+            f"error: {place}{error.strerror}. Mend that and run this again.",
+            file=errors or sys.stderr,
+        )
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        print("Interrupted.", file=errors or sys.stderr)
         return 130
     return 1
 
@@ -79,6 +83,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1)
         ).rstrip()
         for row in (header, *rows)
     )
+
+
+def figure(value: float | None, digits: int = 1) -> str:
+    """A dash stands for what was not measured."""
+    return "-" if value is None else f"{value:.{digits}f}"
 
 
 def print_json(value: Any) -> None:

@@ -1,8 +1,8 @@
 """What a task's shards hold, and where. docs/formats.md describes the files.
 
-    DATA/<task>/manifest.json        counts, checksums and the fingerprint; written last
-    DATA/<task>/<split>.index.npy    one RECORD row per image: where it lies in which tar
-    DATA/<task>/<split>-NNNNNN.tar
+DATA/<task>/manifest.json        counts, checksums and the fingerprint; written last
+DATA/<task>/<split>.index.npy    one RECORD row per image: where it lies in which tar
+DATA/<task>/<split>-NNNNNN.tar
 """
 
 import hashlib

@@ -135,7 +135,9 @@ def _boxes(metadata: Fields, count: int) -> tuple[tuple[float, float], list[Box]
     if not (
         isinstance(boxes, list)
         and len(boxes) == count
-        and all(isinstance(box, list) and len(box) >= 4 and all(map(is_number, box)) for box in boxes)
+        and all(
+            isinstance(box, list) and len(box) >= 4 and all(map(is_number, box)) for box in boxes
+        )
     ):
         metadata.refuse("boxes", f"one [x1, y1, x2, y2] for each of the {count} objects")
 

@@ -23,9 +23,7 @@ class Task:
     """Free-text questions and answers. Subclasses change what differs."""
 
     name: str
-    instruction = (
-        'Reply with a short answer, then "because" and a reason, all in one sentence.'
-    )
+    instruction = 'Reply with a short answer, then "because" and a reason, all in one sentence.'
 
     def check(self, example: Example) -> None:
         """Refuses a question that does not fit the task."""

@@ -1,0 +1,53 @@
+"""Arguments that several commands share."""
+
+import argparse
+
+from ofax.evaluation.protocols import METRICS, PROTOCOLS
+from ofax.models.options import ModelOptions
+from trainer.flags import add_settings, given_settings
+
+_HOW_TO_OPEN = ("ema", "trained_on", "resolution", "boxes", "image_tiles", "trust_remote_code")
+
+
+def count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+
+
+def add_opening_options(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, ModelOptions, _HOW_TO_OPEN)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """`--model`, how to open it, and `--precision`."""
+    parser.add_argument(
+        "--model", required=True, help=ModelOptions.model_fields["model"].description
+    )
+    add_opening_options(parser)
+    parser.add_argument(
+        "--precision",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        default="auto",
+        help="auto is bf16 where the hardware has it, else fp32.",
+    )
+
+
+def model_options(arguments: argparse.Namespace) -> ModelOptions:
+    return ModelOptions.parse(given_settings(arguments, ModelOptions), "the flags")
+
+
+def add_scoring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--protocol", choices=PROTOCOLS, help="How to score. Default: ofax.")
+    parser.add_argument(
+        "--metrics",
+        nargs="*",
+        choices=METRICS,
+        default=list(METRICS),
+        metavar="NAME",
+        help=f"Only these of {', '.join(METRICS)}.",
+    )

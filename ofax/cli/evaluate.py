@@ -1,0 +1,57 @@
+"""Runs a model over a split, and writes predictions.jsonl, scores.json and report.html. The same
+command resumes after an interruption.
+"""
+
+import argparse
+from pathlib import Path
+
+from ofax.cli.arguments import add_json, add_model, add_scoring, count, model_options
+from ofax.console import print_json
+from ofax.records import SPLITS
+from ofax.tasks import task_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, help="The --out of `ofax shard`, or its address.")
+    add("--task", required=True, help="vqax, esnlive, vcr, or combined for all three.")
+    add("--split", required=True, choices=SPLITS)
+    add("--out", required=True, type=Path, metavar="DIR")
+    add("--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1.")
+    add("--batch-size", type=count, default=16, help="Examples per pass on a rank. Default: 16.")
+    add_model(parser)
+    add_scoring(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainer.launch import launch
+
+    return launch(arguments.ranks, _evaluate, arguments)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from datasets_wds.dataset import ShardDataset
+    from ofax.evaluation.tables import render_scores
+    from ofax.predict import Predictor
+    from sharding.manifest import read_manifest
+    from sharding.storage import Storage
+    from trainer.evaluate import generate, score_folders
+    from trainer.ranks import join
+
+    ranks, storage = join(), Storage(arguments.data)
+    datasets = {
+        task: ShardDataset(storage, read_manifest(storage, task), arguments.split)
+        for task in task_names(arguments.task)
+    }
+    predictor = Predictor.load(model_options(arguments), arguments.precision)
+    generate(predictor, datasets, arguments.out, ranks, arguments.batch_size)
+    if ranks.first:
+        model = Path(arguments.model)
+        run = next((path for path in (model, model.parent) if (path / "run.json").is_file()), None)
+        protocol = arguments.protocol or "ofax"
+        scores = score_folders({arguments.out: datasets}, protocol, arguments.metrics, run)
+        if arguments.json:
+            print_json(scores)
+        else:
+            print(f"{render_scores(scores)}\nThe report is {arguments.out / 'report.html'}")

@@ -1,0 +1,32 @@
+"""Registers a run's model in MLflow, with its scores and its data's fingerprint."""
+
+import argparse
+from pathlib import Path
+
+from ofax.errors import OfaxError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="The --out of a training run.")
+    parser.add_argument("--name", required=True, help="The registered model's name.")
+    parser.add_argument("--alias", help="Also name this version models:/NAME@ALIAS.")
+    parser.add_argument(
+        "--if-better",
+        action="store_true",
+        help="Move the alias only if this model's validation score, on the same data, is higher.",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.if_better and not arguments.alias:
+        raise OfaxError("--if-better decides whether an alias moves. Name one with --alias.")
+
+    from trainer.registration import register_run
+    from trainer.run_folder import RunFolder
+
+    folder = RunFolder(arguments.run)
+    print(
+        register_run(
+            folder, arguments.name, arguments.alias, if_better=arguments.if_better
+        ).describe()
+    )

@@ -1,0 +1,23 @@
+"""Fine-tunes a model on this machine. For several machines, launch trainer/main.py."""
+
+import argparse
+
+from ofax.cli.arguments import count
+from trainer.flags import add_training_flags, training_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1."
+    )
+    add_training_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = training_config(arguments)
+    config.micro_size(arguments.ranks)
+
+    from trainer.job import train
+    from trainer.launch import launch
+
+    return launch(arguments.ranks, train, config)

@@ -1,0 +1,163 @@
+"""Draws a small dataset in the raw layouts of VQA-X, e-SNLI-VE and VCR.
+
+A scene is one coloured shape on a speckled ground. Colour and form are drawn independently of
+the wording and of the box, so no answer about them can be told from the text.
+"""
+
+import csv
+import io
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from ofax.files import atomic_folder
+
+SIDE = 96
+SCENES = {"train": 1500, "val": 40, "test": 150}
+"""For each task."""
+
+COLOURS = {
+    "red": ((215, 45, 40), "a tomato"),
+    "green": ((50, 170, 70), "grass"),
+    "blue": ((50, 90, 225), "the sea"),
+    "yellow": ((235, 215, 50), "a lemon"),
+}
+FORMS = {
+    "ring": "it is round with a hole",
+    "square": "it has four equal sides",
+    "triangle": "it has three corners",
+    "cross": "it has four arms",
+}
+_UNKNOWABLE = ("old", "new", "heavy", "cheap", "lost", "a gift")
+
+
+@dataclass(frozen=True)
+class Scene:
+    number: int
+    colour: str
+    form: str
+    box: tuple[int, int, int, int]
+    jpeg: bytes
+
+    @property
+    def colour_reason(self) -> str:
+        return f"it has the colour of {COLOURS[self.colour][1]}"
+
+
+def draw_scene(number: int, rng: random.Random) -> Scene:
+    colour, form = rng.choice(list(COLOURS)), rng.choice(list(FORMS))
+    size = rng.randint(48, 64)
+    left, top = rng.randint(4, SIDE - size - 4), rng.randint(4, SIDE - size - 4)
+    right, bottom, bar = left + size, top + size, size // 4
+    middle_x, middle_y = left + size // 2, top + size // 2
+    grey = rng.randint(15, 60)
+    image = Image.new("RGB", (SIDE, SIDE), (grey, grey, grey))
+    pen = ImageDraw.Draw(image)
+    pen.point([(rng.randrange(SIDE), rng.randrange(SIDE)) for _ in range(40)], (110, 110, 110))
+    fill = tuple(channel + rng.randint(-20, 20) for channel in COLOURS[colour][0])
+    if form == "ring":
+        pen.ellipse((left, top, right, bottom), outline=fill, width=bar)
+    elif form == "square":
+        pen.rectangle((left, top, right, bottom), fill)
+    elif form == "triangle":
+        pen.polygon([(middle_x, top), (right, bottom), (left, bottom)], fill)
+    else:
+        pen.rectangle((left, middle_y - bar // 2, right, middle_y + bar // 2), fill)
+        pen.rectangle((middle_x - bar // 2, top, middle_x + bar // 2, bottom), fill)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=90)
+    return Scene(number, colour, form, (left, top, right, bottom), buffer.getvalue())
+
+
+def draw_dataset(folder: Path, seed: int = 0, scenes: dict[str, int] = SCENES) -> None:
+    """Writes `folder/<task>/`. No scene is in two splits or two tasks."""
+    rng, count = random.Random(seed), 0
+    with atomic_folder(folder) as root:
+        for task, write in (("vqax", _vqax), ("esnlive", _esnlive), ("vcr", _vcr)):
+            for split, size in scenes.items():
+                drawn = [draw_scene(count + index, rng) for index in range(1, size + 1)]
+                write(root / task, split, drawn, rng)
+                count += size
+
+
+def _save(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def _vqax(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> None:
+    rows = []
+    for scene in scenes:
+        name = f"scene_{scene.number:06d}"
+        _save(folder / "images" / f"{name}.jpg", scene.jpeg)
+        questions = (
+            ("What colour is the shape?", scene.colour, scene.colour_reason),
+            ("What shape is this?", scene.form, FORMS[scene.form]),
+        )
+        for index, (question, answer, reason) in enumerate(questions):
+            row = {"img_id": name, "question_id": 1000 * scene.number + index, "sent": question}
+            rows.append({**row, "label": {answer: 1.0}, "explanation": [reason]})
+    _save(folder / f"{split}_x.json", json.dumps(rows, indent=1))
+
+
+def _esnlive(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> None:
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["", "pairID", "Flickr30kID", "hypothesis", "gold_label", "explanation"])
+    for scene in scenes:
+        name = f"{scene.number}.jpg"
+        _save(folder / "flickr30k_images" / name, scene.jpeg)
+        other = rng.choice([colour for colour in COLOURS if colour != scene.colour])
+        claims = [
+            (scene.colour, "entailment", f"The shape is {scene.colour}."),
+            (other, "contradiction", f"The shape is {scene.colour}, not {other}."),
+        ]
+        if rng.random() < 0.5:
+            claims.append((rng.choice(_UNKNOWABLE), "neutral", "A picture cannot show that."))
+        for index, (claim, label, reason) in enumerate(claims):
+            hypothesis = f"The shape is {claim}."
+            table.writerow(
+                [3 * scene.number + index, f"{name}#{index}", name, hypothesis, label, reason]
+            )
+    _save(folder / f"esnlive_{'dev' if split == 'val' else split}.csv", text.getvalue())
+
+
+def _vcr(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> None:
+    """The choices keep one order: learning to match shuffled ones takes several times as long."""
+    official = "val" if split == "test" else "train"
+    rows: list[dict[str, Any]] = []
+    for scene in scenes:
+        stem = f"drawn/{scene.number}"
+        _save(folder / "vcr1images" / f"{stem}.jpg", scene.jpeg)
+        boxes = {"boxes": [[*scene.box, 1.0]], "names": ["thing"], "width": SIDE, "height": SIDE}
+        _save(folder / "vcr1images" / f"{stem}.json", json.dumps(boxes))
+        questions = (
+            ("colour", list(COLOURS), scene.colour, scene.colour_reason),
+            ("shape", list(FORMS), scene.form, FORMS[scene.form]),
+        )
+        for index, (subject, options, answer, reason) in enumerate(questions):
+            choices: list[list[Any]] = [[option, "."] for option in options]
+            choices[0] = [[0], "is", *choices[0]]
+            rows.append(
+                {
+                    "annot_id": f"{official}-{2 * scene.number + index}",
+                    "img_fn": f"{stem}.jpg",
+                    "metadata_fn": f"{stem}.json",
+                    "objects": ["thing"],
+                    "question": ["What", subject, "is", [0], "?"],
+                    "answer_choices": choices,
+                    "answer_label": options.index(answer),
+                    "rationale_choices": [[*reason.split(), "."], *[["It", "just", "is", "."]] * 3],
+                    "rationale_label": 0,
+                }
+            )
+    _save(folder / f"{official}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    listing = {"train": "vcr_train_split", "val": "vcr_dev_split", "test": "vcr_valtest"}[split]
+    _save(
+        folder / f"{listing}.json", json.dumps([{"question_id": row["annot_id"]} for row in rows])
+    )

@@ -1,0 +1,1 @@
+"""Scores for saved predictions. Nothing here needs the model that made them."""

@@ -1,0 +1,113 @@
+"""predictions.jsonl: a model's outputs beside the right ones, all that scoring needs."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError
+from ofax.files import check_version, write_json_lines
+from ofax.readers.rows import Fields, is_number, is_text, json_line_rows
+from ofax.records import Example, Prediction
+from ofax.tasks import get_task
+
+FORMAT_VERSION = 1
+PREDICTIONS = "predictions.jsonl"
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    task: str
+    answer: str
+    explanation: str
+    gold_answers: Mapping[str, float]
+    references: tuple[str, ...]
+    answer_counts: Mapping[str, float] | None = None
+    majority_answer: str | None = None
+    text: str | None = None
+    """All that was generated."""
+    image: str | None = None
+    """Names the picture. Rows about one picture are resampled together."""
+
+    @property
+    def credit(self) -> float:
+        """From 0 to 1. A gold answer can normalise to nothing, but saying nothing earns nothing."""
+        return self.gold_answers.get(self.answer, 0.0) if self.answer else 0.0
+
+
+def image_name(example: Example) -> str:
+    return hashlib.sha256(example.image).hexdigest()[:16]
+
+
+def make_row(example: Example, prediction: Prediction) -> Row:
+    return Row(
+        id=example.id,
+        task=example.task,
+        answer=prediction.answer,
+        explanation=prediction.explanation,
+        gold_answers=example.answers,
+        references=tuple(map(get_task(example.task).reference, example.explanations)),
+        text=prediction.text,
+        image=image_name(example),
+    )
+
+
+def write_predictions(path: Path, rows: Iterable[Row]) -> None:
+    def fields(row: Row) -> dict[str, Any]:
+        values = ((field.name, getattr(row, field.name)) for field in dataclasses.fields(row))
+        return {name: value for name, value in values if value is not None}
+
+    write_json_lines(path, ({**fields(row), "format_version": FORMAT_VERSION} for row in rows))
+
+
+def read_predictions(path: Path) -> list[Row]:
+    return unique((parse_row(fields), fields.origin) for fields in json_line_rows(path))
+
+
+def unique(rows: Iterable[tuple[Row, str]]) -> list[Row]:
+    """The rows without their origins. An id that stands twice in one task is refused."""
+    found: dict[tuple[str, str], tuple[Row, str]] = {}
+    for row, origin in rows:
+        if (earlier := found.setdefault((row.task, row.id), (row, origin))[1]) != origin:
+            raise OfaxError(f"{origin}: the id {row.id} is also at {earlier}. Keep one of the two.")
+    return [row for row, _ in found.values()]
+
+
+def parse_row(fields: Fields) -> Row:
+    if "format_version" in fields.values:  # Other programs' files have none.
+        check_version(fields.get("format_version"), FORMAT_VERSION, fields.origin)
+
+    def optional_text(name: str) -> str | None:
+        return None if fields.get(name) is None else any_text(fields, name)
+
+    return Row(
+        id=fields.id("id"),
+        task=fields.text("task"),
+        answer=any_text(fields, "answer"),
+        explanation=any_text(fields, "explanation"),
+        gold_answers=_numbers(fields, "gold_answers", 1),
+        references=fields.texts("references"),
+        answer_counts=fields.get("answer_counts") and _numbers(fields, "answer_counts", 1000),
+        majority_answer=optional_text("majority_answer"),
+        text=optional_text("text"),
+        image=optional_text("image"),
+    )
+
+
+def any_text(fields: Fields, name: str) -> str:
+    """A text that may be empty."""
+    if not is_text(fields.get(name)):
+        fields.refuse(name, 'a text, in quotes; "" if there is none')
+    return fields.get(name)
+
+
+def _numbers(fields: Fields, name: str, top: int) -> dict[str, float]:
+    values = fields.get(name)
+    if not isinstance(values, dict) or not all(
+        is_number(v) and 0 <= v <= top for v in values.values()
+    ):
+        fields.refuse(name, f'answers with numbers from 0 to {top}, like {{"yes": 1}}')
+    return values

@@ -1,0 +1,112 @@
+"""Rows to scores.json: every task's accuracies, and its filtered, unfiltered and scaled metrics."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from statistics import fmean, harmonic_mean
+from typing import Any
+
+import numpy as np
+
+from ofax.errors import OfaxError
+from ofax.evaluation import bertscore
+from ofax.evaluation.answers import ACCURACIES, majority_candidates
+from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.measure import Key, Scorer
+from ofax.evaluation.metrics import Array
+from ofax.evaluation.predictions import Row
+from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, get_protocol
+
+FORMAT_VERSION = 1
+SCORES = "scores.json"
+
+
+def by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Each task's rows, in the order of their ids, so that a file's order changes nothing."""
+    tasks: dict[str, list[Row]] = {row.task: [] for row in rows}
+    for row in sorted(rows, key=lambda row: row.id):
+        tasks[row.task].append(row)
+    return tasks
+
+
+def image_groups(rows: Sequence[Row]) -> list[str]:
+    """Each row's picture. Where a file does not say, the ids of two datasets do."""
+
+    def implied(row: Row) -> str:
+        if row.task == "vqax" and row.id.isdigit():
+            return row.id[:-3]
+        return row.id.partition("#")[0] if row.task == "esnlive" else row.id
+
+    return [row.image or implied(row) for row in rows]
+
+
+def arrange(
+    values: Mapping[Key, Array], protocol: Protocol, summary: Callable[..., Any]
+) -> dict[str, Any]:
+    """The layout that estimates and intervals share."""
+    accuracies = {name: summary(values["accuracies", name]) for name in ACCURACIES}
+    views = {view: {name: summary(values.get((view, name))) for name in METRICS} for view in VIEWS}
+    return {"accuracy": accuracies[protocol.accuracy], "accuracies": accuracies, **views}
+
+
+def method(protocol: Protocol, samples: int) -> dict[str, Any]:
+    return {
+        "accuracy": protocol.accuracy,
+        "filter": protocol.filter,
+        "tokens": "PTB" if protocol.ptb else "untokenised",
+        "bertscore": f"{bertscore.model_name()}, layer {bertscore.LAYER}",
+        "bootstrap_samples": samples,
+    }
+
+
+def score(
+    rows: Sequence[Row],
+    protocol_name: str = "ofax",
+    metrics: Collection[str] = METRICS,
+    samples: int = SAMPLES,
+) -> dict[str, Any]:
+    if not rows:
+        raise OfaxError("There are no predictions to score. Check the file.")
+    protocol, tasks, drawn = get_protocol(protocol_name), {}, []
+    with closing(Scorer(protocol, metrics)) as scorer:
+        for task, own in by_task(rows).items():
+            measured, groups = scorer.measure(own), image_groups(own)
+            drawn.append(resample(measured.values, groups, samples, _seed(task)))
+            tasks[task] = {
+                "rows": len(own),
+                "kept": int(measured.kept.sum()),
+                "images": len(set(groups)),
+                "references_per_row": fmean(len(row.references) for row in own),
+                "majority_ties": sum(len(majority_candidates(row)) > 1 for row in own),
+                **arrange(drawn[-1], protocol, estimate),
+                "intervals": arrange(drawn[-1], protocol, interval),
+            }
+            if protocol.name == "evil":
+                tasks[task]["selection_score"] = _selection_score(tasks[task])
+    result = {
+        "format_version": FORMAT_VERSION,
+        "protocol": protocol.name,
+        "method": method(protocol, samples),
+        "tasks": tasks,
+        "missing": scorer.missing,
+    }
+    if len(tasks) > 1:
+        shared = [key for key in drawn[0] if all(key in values for values in drawn)]
+        means = {key: np.mean([values[key] for values in drawn], axis=0) for key in shared}
+        intervals = arrange(means, protocol, interval)
+        result["combined"] = {**arrange(means, protocol, estimate), "intervals": intervals}
+    return result
+
+
+def _seed(task: str) -> int:
+    """Tasks are resampled independently, and each in the same way whatever stands beside it."""
+    return int.from_bytes(task.encode())
+
+
+def _selection_score(task: Mapping[str, Any]) -> float | None:
+    """e-ViL's single figure. It needs SPICE."""
+    filtered = task["filtered"]
+    n_grams = [filtered[name] for name in ("meteor", "rouge_l", "cider", "spice")]
+    if None in (*n_grams, filtered["bertscore"]):
+        return None
+    quality = harmonic_mean([harmonic_mean(n_grams), max(filtered["bertscore"], 0)])
+    return float(quality * task["accuracies"]["any"] / 100)

@@ -1,0 +1,165 @@
+"""Scores as tables: for the terminal, Markdown, CSV and LaTeX. Each says how it was made."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ofax.console import figure, table
+from ofax.evaluation.protocols import METRICS, VIEWS
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int
+    """How many columns, from the left, hold names rather than figures."""
+
+
+def with_interval(value: float | None, bounds: list[float] | None, sign: str = "") -> str:
+    if value is None or bounds is None:
+        return figure(value)
+    return f"{value:{sign}.1f} [{bounds[0]:{sign}.1f}, {bounds[1]:{sign}.1f}]"
+
+
+def describe_method(scores: Mapping[str, Any]) -> str:
+    method = scores["method"]
+    return (
+        f"Protocol {scores['protocol']}: {method['accuracy']} accuracy, {method['filter']} filter, "
+        f"{method['tokens']} text, BERTScore from {method['bertscore']}."
+    )
+
+
+def describe_missing(scores: Mapping[str, Any]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, reason in scores["missing"].items():
+        names.setdefault(reason, []).append(METRICS[name])
+    notes = [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
+    return notes + [
+        f"{task} has no filtered scores: the filter kept none of its rows."
+        for task, result in scores["tasks"].items()
+        if result.get("kept") == 0
+    ]
+
+
+def score_tables(scores: Mapping[str, Any]) -> list[Table]:
+    results = {**scores["tasks"], **({"mean": scores["combined"]} if "combined" in scores else {})}
+    answers, explanations = [], []
+    for task, result in results.items():
+        accuracy = with_interval(result["accuracy"], result["intervals"]["accuracy"])
+        answers.append(
+            [
+                task,
+                str(result.get("rows", "")),
+                accuracy,
+                *map(figure, result["accuracies"].values()),
+            ]
+        )
+        for view in VIEWS:
+            count = str(result.get("kept" if view == "filtered" else "rows", ""))
+            references = figure(result["references_per_row"]) if "rows" in result else ""
+            explanations.append(
+                [task, view, count, references, *map(figure, result[view].values())]
+            )
+    protocol, kinds = f"protocol {scores['protocol']}", next(iter(results.values()))["accuracies"]
+    return [
+        Table(f"Answers, {protocol}", ["task", "rows", "accuracy [95%]", *kinds], answers, 1),
+        Table(
+            f"Explanations, {protocol}",
+            ["task", "view", "rows", "refs", *METRICS.values()],
+            explanations,
+            2,
+        ),
+    ]
+
+
+def _text(tables: list[Table], notes: list[str]) -> str:
+    parts = [f"{t.caption}\n{table(t.header, t.rows, t.labels)}" for t in tables]
+    return "\n\n".join([*parts, "\n".join(notes)]) + "\n"
+
+
+def _markdown(tables: list[Table], notes: list[str]) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\|*_<>`&]|\](?=[(\[]))", r"\\\1", " ".join(text.split()))
+
+    parts = []
+    for t in tables:
+        rule = ["---" if index < t.labels else "---:" for index in range(len(t.header))]
+        lines = [f"| {' | '.join(map(escape, row))} |" for row in (t.header, rule, *t.rows)]
+        parts.append(f"**{escape(t.caption)}**\n\n" + "\n".join(lines))
+    return "\n\n".join([*parts, *map(escape, notes)]) + "\n"
+
+
+def _latex(tables: list[Table], notes: list[str]) -> str:
+    named = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
+
+    def escape(text: str) -> str:
+        return re.sub(
+            r"[\\~^&%$#_{}]",
+            lambda m: f"\\{named[m[0]]}{{}}" if m[0] in named else f"\\{m[0]}",
+            " ".join(text.split()),
+        )
+
+    parts = []
+    for t in tables:
+        header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (t.header, *t.rows))
+        columns = "l" * t.labels + "r" * (len(t.header) - t.labels)
+        lines = [
+            r"\begin{table*}\centering\small",
+            rf"\begin{{tabular}}{{{columns}}}\hline",
+            header + r" \hline",
+            *rows,
+            r"\hline\end{tabular}",
+            rf"\caption{{{escape(t.caption)}. {escape(notes[0])}}}",
+            r"\end{table*}",
+        ]
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts) + "\n" + "".join(f"% {escape(note)}\n" for note in notes[1:])
+
+
+def as_cell(text: str) -> str:
+    """Keeps a spreadsheet from running a text as a formula."""
+    return (
+        f"'{text}"
+        if text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
+        else text
+    )
+
+
+def _csv(scores: Mapping[str, Any]) -> str:
+    """One line for each figure, at full precision. One that did not run is an empty cell."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["protocol", "task", "view", "metric", "value", "low", "high"])
+    for task, result in {**scores["tasks"], "mean": scores.get("combined")}.items():
+        for view in ("accuracies", *VIEWS) if result else ():
+            for name, value in result[view].items():
+                bounds = result["intervals"][view][name] or (None, None)
+                writer.writerow([scores["protocol"], as_cell(task), view, name, value, *bounds])
+    return text.getvalue()
+
+
+RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
+    "text": _text,
+    "markdown": _markdown,
+    "latex": _latex,
+}
+FORMATS = (*RENDERERS, "csv")
+
+
+def render_scores(scores: Mapping[str, Any], form: str = "text") -> str:
+    if form == "csv":
+        return _csv(scores)
+    notes = [describe_method(scores), *describe_missing(scores)]
+    for task, result in scores["tasks"].items():
+        if result["majority_ties"]:
+            notes.append(
+                f"{task}: in {result['majority_ties']} rows the majority is a tie, given to the first."
+            )
+        if "selection_score" in result:
+            notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
+    return RENDERERS[form](score_tables(scores), notes)

@@ -1,0 +1,34 @@
+"""Remembers what an image encoder made of the images that it saw last."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+
+from torch import Tensor
+
+Features = tuple[Tensor, ...]
+
+
+class FeatureCache:
+    """Valid only while the encoder's weights stay as they are."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free_bytes = capacity
+        self._entries: OrderedDict[Hashable, Features] = OrderedDict()
+
+    def lookup(
+        self, keys: Sequence[Hashable], compute: Callable[[list[int]], Features]
+    ) -> list[Features]:
+        """Each key's features. `compute` gets one row number for each key that is not known."""
+        unknown = {key: row for row, key in enumerate(keys) if key not in self._entries}
+        if unknown:
+            computed = compute(list(unknown.values()))
+            for place, key in enumerate(unknown):
+                self._entries[key] = tuple(tensor[place].clone() for tensor in computed)
+                self._free_bytes -= sum(tensor.nbytes for tensor in self._entries[key])
+        found = [self._entries[key] for key in keys]
+        for key in keys:
+            self._entries.move_to_end(key)
+        while self._free_bytes < 0:
+            _, oldest = self._entries.popitem(last=False)
+            self._free_bytes += sum(tensor.nbytes for tensor in oldest)
+        return found

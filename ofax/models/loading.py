@@ -1,0 +1,94 @@
+"""Opens a model, by any of the kinds of name that `--model` takes."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from ofax.errors import OfaxError
+from ofax.models.base import Backbone
+from ofax.models.download import PUBLISHED, download, hub_folder, published_checkpoint
+from ofax.models.ofa.config import SIZES
+from ofax.models.ofa.convert import HUB_WEIGHTS, import_file, import_hub_folder
+from ofax.models.ofa.model import Ofa, with_options
+from ofax.models.options import ModelOptions
+from ofax.models.store import CONFIG, backbone_of
+from ofax.models.vlm.model import PretrainedVlm
+from ofax.text import read_json_object
+from ofax.tracking_store import connect, store_for_lookup, without_password
+
+BACKBONES: dict[str, type[Backbone]] = {
+    backbone.kind: backbone for backbone in (Ofa, PretrainedVlm)
+}
+
+
+def load_model(options: ModelOptions) -> Backbone:
+    """Random weights come only when asked for, never because others could not be had."""
+    name, path = options.model, Path(options.model).expanduser()
+    if not options.pretrained:
+        if name not in SIZES:
+            raise OfaxError(f"--from-scratch needs a size as --model: {', '.join(SIZES)}.")
+        return Ofa.from_scratch(with_options(SIZES[name], options))
+    if name in PUBLISHED:
+        return import_file(published_checkpoint(name), options)
+    if name.startswith(("http://", "https://")):
+        return import_file(download(name), options)
+    if name.startswith("models:/"):
+        with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
+            return _from_folder(_registered_folder(name, Path(scratch)), options)
+    if path.is_file():
+        return import_file(path, options)
+    if path.is_dir():
+        is_run = (path / "run.json").is_file()
+        return _from_folder(path / "model" if is_run else path, options)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
+        path.parent.is_dir() or path.suffix == ".pt"
+    ):
+        return _from_hub(name, options)
+    raise OfaxError(
+        f"There is no model {name!r}. Give a model folder, a .pt file, a Hugging Face id, "
+        f"models:/name@alias, or one of nano, {', '.join(PUBLISHED)}."
+    )
+
+
+def _is_ofa(folder: Path) -> bool:
+    return read_json_object(folder / CONFIG).get("model_type") == "ofa"
+
+
+def _from_folder(folder: Path, options: ModelOptions) -> Backbone:
+    kind = backbone_of(folder)
+    if kind is None and _is_ofa(folder):
+        return import_hub_folder(folder, options)
+    if options.ema or options.trained_on:
+        raise OfaxError(f"--ema and --trained-on are for published OFA checkpoints, not {folder}.")
+    if kind is not None and kind not in BACKBONES:
+        raise OfaxError(f"{folder} holds a model of the unknown kind {kind!r}. Upgrade ofax.")
+    return BACKBONES[kind or PretrainedVlm.kind].from_folder(folder, options)
+
+
+def _from_hub(repository: str, options: ModelOptions) -> Backbone:
+    folder = hub_folder(repository, [])
+    if _is_ofa(folder) or backbone_of(folder) == Ofa.kind:
+        tokenizer = ("vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json")
+        return _from_folder(hub_folder(repository, [*HUB_WEIGHTS, *tokenizer]), options)
+    return PretrainedVlm.from_pretrained(repository, options)
+
+
+def _registered_folder(uri: str, scratch: Path) -> Path:
+    """Downloads a registered version. The code that is stored with it is not run."""
+    import mlflow
+
+    store = store_for_lookup()
+    connect(store)
+    try:
+        root = mlflow.artifacts.download_artifacts(
+            uri, dst_path=str(scratch), tracking_uri=store, registry_uri=store
+        )
+    except mlflow.MlflowException as error:
+        raise OfaxError(
+            f"Cannot get {uri} from {without_password(store)}: {error.message}\n"
+            "Check the name and the alias, and MLFLOW_TRACKING_URI."
+        ) from None
+    folders = [path.parent for path in Path(root).glob(f"artifacts/*/{CONFIG}")]
+    if len(folders) != 1:
+        raise OfaxError(f"{uri} holds no ofax model folder. Register one with `ofax register`.")
+    return folders[0]

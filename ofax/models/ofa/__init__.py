@@ -1,0 +1,1 @@
+"""OFA, the model that the paper fine-tunes. docs/model.md gives its equations."""

@@ -1,0 +1,51 @@
+"""Greedy decoding, one token at a time, from cached keys and values."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ofax.models.ofa.config import BOS, EOS, PAD
+from ofax.models.ofa.layers import DecoderLayer, LayerCache
+from ofax.models.ofa.network import Decoder, Memory
+
+
+def greedy(
+    decoder: Decoder, table: nn.Embedding, memory: Memory, max_tokens: int, start_tokens: int
+) -> list[list[int]]:
+    """Each row's tokens, ending in </s>, which is forced after `max_tokens`.
+
+    The authors' evaluation forces a second <s>. It counts towards `max_tokens`, is left out of
+    the result, and takes the one position at which </s> is banned.
+    """
+    caches = []
+    for layer in decoder.layers:
+        assert isinstance(layer, DecoderLayer)
+        keys, values = layer.encoder_attn.keys_values(memory.states)
+        caches.append(LayerCache((keys.contiguous(), values.contiguous())))
+    biases = decoder.biases(max_tokens, memory)
+    output = table.weight.to(keys.dtype)  # Under autocast, once rather than for every token.
+    real = memory.real
+    outputs: list[list[int]] = [[] for _ in real]
+    unfinished = outputs
+    tokens = torch.full((len(real),), BOS, device=real.device)
+
+    for position in range(max_tokens):
+        states = decoder.run(table(tokens)[:, None], caches, biases.at(position), real)
+        if position + 1 < start_tokens:
+            continue
+        logits = functional.linear(states[:, 0], output)
+        logits[:, [PAD] if position else [PAD, EOS]] = -torch.inf
+        tokens = logits.argmax(dim=1)
+        for row, token in zip(unfinished, tokens.tolist(), strict=True):
+            row.append(token)
+        going = [index for index, row in enumerate(unfinished) if row[-1] != EOS]
+        if not going:
+            return outputs
+        if len(going) < len(unfinished):
+            rows = torch.tensor(going, device=real.device)
+            unfinished, tokens, real = [unfinished[i] for i in going], tokens[rows], real[rows]
+            for cache in caches:
+                cache.keep(rows)
+    for row in unfinished:
+        row.append(EOS)
+    return outputs

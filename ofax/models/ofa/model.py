@@ -1,0 +1,158 @@
+"""OFA as a backbone: an encoder over patches and tokens, and a decoder whose output layer is the
+token table.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ofax.errors import OfaxError
+from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
+from ofax.models.features import FeatureCache
+from ofax.models.ofa.block import Block
+from ofax.models.ofa.config import PAD, OfaConfig
+from ofax.models.ofa.generate import greedy
+from ofax.models.ofa.layers import Layer
+from ofax.models.ofa.network import Decoder, Encoder, Memory
+from ofax.models.ofa.processor import OfaProcessor
+from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
+from ofax.models.options import ModelOptions
+from ofax.models.tensors import WEIGHTS, check_tensors, read_tensors
+from ofax.text import read_json_object
+
+_PATCH_CACHE_BYTES = 1 << 30
+
+
+def with_options(config: OfaConfig, options: ModelOptions) -> OfaConfig:
+    conventions = config.conventions.replace(boxes=options.boxes or config.conventions.boxes)
+    return config.replace(
+        resolution=options.resolution or config.resolution, conventions=conventions
+    )
+
+
+class Ofa(Backbone):
+    kind = "ofa"
+    processor: OfaProcessor
+
+    def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
+        super().__init__()
+        self.config, self.processor = config, OfaProcessor(config, tokenizer)
+        self.encoder, self.decoder = Encoder(config), Decoder(config)
+        self._patches: FeatureCache | None = None
+        self._last_encoded: tuple[Batch, Memory] | None = None
+
+    @classmethod
+    def outline(cls, config: OfaConfig, tokenizer: Any = ()) -> Self:
+        """The model's shapes, without memory for its weights."""
+        with torch.device("meta"):
+            return cls(config, tokenizer)
+
+    @classmethod
+    def from_scratch(cls, config: OfaConfig) -> Self:
+        model = cls.outline(config, new_tokenizer(config.vocabulary)).to_empty(device="cpu")
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+            elif isinstance(module, nn.LayerNorm | nn.BatchNorm2d):
+                module.reset_parameters()
+            elif isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+                if isinstance(module, nn.Linear):
+                    nn.init.zeros_(module.bias)
+            elif name.endswith("_attn"):
+                nn.init.ones_(module.c_attn)
+        nn.init.zeros_(model.encoder.embed_tokens.weight[PAD])
+        return model
+
+    @classmethod
+    def from_tensors(
+        cls, config: OfaConfig, tokenizer: Any, tensors: Mapping[str, Tensor], origin: object
+    ) -> Self:
+        """Takes over `tensors`, which must be exactly the model's."""
+        model = cls.outline(config, tokenizer)
+        check_tensors(tensors, model.state_dict(), origin)
+        model.load_state_dict(tensors, assign=True)
+        return model
+
+    @classmethod
+    def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
+        path = folder / "config.json"
+        values = {key: value for key, value in read_json_object(path).items() if key != "ofax"}
+        config = with_options(OfaConfig.parse(values, str(path)), options)
+        weights = folder / WEIGHTS
+        return cls.from_tensors(config, load_tokenizer(folder), read_tensors(weights), weights)
+
+    def save_setup(self, folder: Path) -> dict[str, Any]:
+        self.processor.tokenizer.save_pretrained(folder)
+        return self.config.model_dump()
+
+    def prepare_training(self, options: ModelOptions) -> None:
+        if options.lora:
+            raise OfaxError("--lora is for transformers models. OFA trains whole: leave it out.")
+        dropout = 0.1 if options.dropout is None else options.dropout
+        drop_path = 0.1 if options.drop_path is None else options.drop_path
+        for stack in (self.encoder, self.decoder):
+            stack.dropout.p = dropout
+            for index, layer in enumerate(stack.layers):
+                assert isinstance(layer, Layer)
+                layer.dropout = dropout
+                layer.drop_path = drop_path * index / max(len(stack.layers) - 1, 1)
+        for block in self.blocks():
+            assert isinstance(block, Block)
+            block.recompute = options.activation_checkpointing
+        trunk = self.encoder.embed_images
+        trunk.requires_grad_(options.train_vision is not False)
+        default_norm = "frozen" if options.pretrained else "train"
+        trunk.frozen_statistics = (options.batch_norm or default_norm) == "frozen"
+        embeddings = options.train_embeddings
+        self.encoder.embed_tokens.requires_grad_(
+            not options.pretrained if embeddings is None else embeddings
+        )
+        self.train()
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Here the trunk runs once for each image, and the encoder once for each batch."""
+        self._patches = FeatureCache(_PATCH_CACHE_BYTES)
+        try:
+            with super().inference():
+                yield
+        finally:
+            self._patches = self._last_encoded = None
+
+    def _encode(self, batch: Batch) -> Memory:
+        pixels, source = batch.inputs["pixels"], batch.inputs["source"]
+        if self._patches is None:
+            return self.encoder(self.encoder.patches(_normalise(pixels)), source)
+        if self._last_encoded is None or self._last_encoded[0] is not batch:
+            found = self._patches.lookup(
+                batch.inputs["image_keys"],
+                lambda rows: (self.encoder.patches(_normalise(pixels[rows])),),
+            )
+            patches = torch.stack([features[0] for features in found])
+            self._last_encoded = (batch, self.encoder(patches, source))
+        return self._last_encoded[1]
+
+    def forward(self, batch: Batch) -> Tensor:
+        memory, table = self._encode(batch), self.encoder.embed_tokens
+        states = self.decoder(table(batch.inputs["decoder_input"]), memory)
+        return functional.linear(states.flatten(0, 1)[batch.inputs["target_places"]], table.weight)
+
+    def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
+        starts = self.config.conventions.start_tokens
+        return greedy(
+            self.decoder, self.encoder.embed_tokens, self._encode(batch), max_tokens, starts
+        )
+
+
+def _normalise(pixels: Tensor) -> Tensor:
+    """Bytes become floats from -1 to 1. Floats are taken to be that already."""
+    return pixels if pixels.is_floating_point() else pixels.float().div_(127.5).sub_(1)

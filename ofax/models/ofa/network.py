@@ -1,0 +1,155 @@
+"""OFA's encoder and decoder. Attribute names are those of the published checkpoints.
+
+Shapes: B examples, P patches, S source tokens, L = P + S, T target tokens, D width, H heads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ofax.models.ofa import positions
+from ofax.models.ofa.config import MAX_GRID, MAX_POSITIONS, PAD, OfaConfig
+from ofax.models.ofa.layers import DecoderLayer, EncoderLayer, LayerCache
+from ofax.models.ofa.resnet import Trunk
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the decoder sees of the encoder."""
+
+    states: Tensor  # [B, L, D]
+    real: Tensor  # [B, L], False where padded
+    positions: Tensor  # [L, D]
+
+
+class Stack(nn.Module):
+    """The tables and norms that encoder and decoder both have."""
+
+    def __init__(self, config: OfaConfig, layers: int) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        self.dropout = nn.Dropout(0.0)
+        self.layernorm_embedding, self.layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.embed_positions = nn.Embedding(MAX_POSITIONS + 2, width)
+        self.embed_image_positions = nn.Embedding(MAX_GRID**2 + 1, width)
+        self.pos_ln, self.image_pos_ln = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.token_rel_pos_table_list = nn.ModuleList(
+            nn.Embedding(positions.TEXT_BUCKETS, config.heads) for _ in range(layers)
+        )
+        self.image_rel_pos_table_list = nn.ModuleList(
+            nn.Embedding(positions.IMAGE_BUCKETS, config.heads) for _ in range(layers)
+        )
+
+    def text_positions(self, length: int, device: torch.device) -> Tensor:
+        return self.pos_ln(self.embed_positions(torch.arange(length, device=device)))
+
+    def text_bias(self, layer: int, length: int) -> Tensor:
+        return positions.text_bias(_table(self.token_rel_pos_table_list, layer), length)
+
+
+def _table(tables: nn.ModuleList, layer: int) -> Tensor:
+    weight = tables[layer].weight
+    assert isinstance(weight, Tensor)
+    return weight
+
+
+class Encoder(Stack):
+    def __init__(self, config: OfaConfig) -> None:
+        super().__init__(config, config.encoder_layers)
+        width, self.grid = config.width, config.grid
+        self.embed_tokens = nn.Embedding(config.vocabulary, width)
+        self.type_embedding = nn.Embedding(2, width)
+        self.embed_images = Trunk(config.trunk_blocks, config.trunk_width)
+        self.image_proj = nn.Linear(16 * config.trunk_width, width)
+        self.patch_layernorm_embedding = nn.LayerNorm(width)
+        self.pos_q_linear, self.pos_k_linear = nn.Linear(width, width), nn.Linear(width, width)
+        self.layers = nn.ModuleList(
+            EncoderLayer(width, config.heads) for _ in range(config.encoder_layers)
+        )
+
+    def patches(self, pixels: Tensor) -> Tensor:
+        """Normalised images [B, 3, R, R] to [B, P, D]."""
+        return self.image_proj(self.embed_images(pixels))
+
+    def forward(self, patches: Tensor, source: Tensor) -> Memory:
+        (_, count, _), length, device = patches.shape, source.shape[1], source.device
+        text_type, image_type = self.type_embedding(torch.arange(2, device=device))
+        patches = self.patch_layernorm_embedding(patches + image_type)
+        tokens = self.layernorm_embedding(self.embed_tokens(source) + text_type)
+        x = self.dropout(torch.cat([patches, tokens], dim=1))
+        real = nn.functional.pad(source != PAD, (count, 0), value=True)
+
+        grid = self.image_pos_ln(self.embed_image_positions(positions.patch_ids(self.grid, device)))
+        places = torch.cat([grid, self.text_positions(length, device)])
+        absolute = positions.absolute_bias(
+            self.pos_q_linear(places), self.pos_k_linear(places), self.heads
+        )
+        for index, layer in enumerate(self.layers):
+            bias = absolute.clone()  # Between a patch and a token there is no relative term.
+            table = _table(self.image_rel_pos_table_list, index)
+            bias[:, :count, :count] += positions.image_bias(table, self.grid)
+            bias[:, count:, count:] += self.text_bias(index, length)
+            x = layer(x, bias, real)
+        return Memory(self.layer_norm(x), real, places)
+
+
+@dataclass(frozen=True)
+class DecoderBiases:
+    causal: list[Tensor]  # [H, T, T] for each layer
+    cross: Tensor  # [H, T, L]
+
+    def at(self, position: int) -> "DecoderBiases":
+        """The rows for one new token."""
+        row = slice(position, position + 1)
+        causal = [bias[:, row, : position + 1] for bias in self.causal]
+        return DecoderBiases(causal, self.cross[:, row])
+
+
+class Decoder(Stack):
+    def __init__(self, config: OfaConfig) -> None:
+        super().__init__(config, config.decoder_layers)
+        width = config.width
+        self.self_pos_q_linear = nn.Linear(width, width)
+        self.self_pos_k_linear = nn.Linear(width, width)
+        self.cross_pos_q_linear = nn.Linear(width, width)
+        self.cross_pos_k_linear = nn.Linear(width, width)
+        self.code_layernorm_embedding = nn.LayerNorm(width)
+        self.layers = nn.ModuleList(
+            DecoderLayer(width, config.heads) for _ in range(config.decoder_layers)
+        )
+        # These serve only image generation. They are kept so that checkpoints come back whole.
+        self.embed_image_positions.requires_grad_(False)
+        self.image_pos_ln.requires_grad_(False)
+        self.image_rel_pos_table_list.requires_grad_(False)
+        self.code_layernorm_embedding.requires_grad_(False)
+
+    def biases(self, length: int, memory: Memory) -> DecoderBiases:
+        places = self.text_positions(length, memory.real.device)
+        absolute = positions.absolute_bias(
+            self.self_pos_q_linear(places), self.self_pos_k_linear(places), self.heads
+        )
+        absolute = absolute + torch.full_like(absolute[0], -torch.inf).triu(1)
+        cross = positions.absolute_bias(
+            self.cross_pos_q_linear(places), self.cross_pos_k_linear(memory.positions), self.heads
+        )
+        causal = [absolute + self.text_bias(index, length) for index in range(len(self.layers))]
+        return DecoderBiases(causal, cross)
+
+    def forward(self, embedded: Tensor, memory: Memory) -> Tensor:
+        """Embedded tokens [B, T, D] to final states [B, T, D]."""
+        biases = self.biases(embedded.shape[1], memory)
+        return self.run(embedded, [memory.states] * len(self.layers), biases, memory.real)
+
+    def run(
+        self,
+        embedded: Tensor,
+        memories: Sequence[Tensor | LayerCache],
+        biases: DecoderBiases,
+        real: Tensor,
+    ) -> Tensor:
+        y = self.dropout(self.layernorm_embedding(embedded))
+        for layer, memory, bias in zip(self.layers, memories, biases.causal, strict=True):
+            y = layer(y, memory, bias, biases.cross, real)
+        return self.layer_norm(y)

@@ -1,0 +1,131 @@
+"""Text, boxes and pixels to OFA's tensors.
+
+source        = <s> prompt </s>
+decoder input = <s> answer because explanation
+target        =     answer because explanation </s>
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from ofax.console import log
+from ofax.images import decode_image
+from ofax.models.base import Encoded, Processor, pad
+from ofax.models.boxes import scaled_boxes
+from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
+from ofax.records import Prompt, mentions
+
+Bins = Mapping[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Pixels:
+    values: NDArray[np.uint8]  # [R, R, 3]; a quarter of the bytes of floats, until the device.
+    original_size: tuple[int, int]
+    key: bytes
+
+
+def spell_boxes(text: str, bins: Bins) -> str:
+    """Writes each object's box after its name, in plain characters, as the authors' code does."""
+
+    def spell(match: re.Match[str]) -> str:
+        return f"{match[1]} ( {' '.join(f'<bin_{value}>' for value in bins[match[1]])} )"
+
+    return mentions(bins).sub(spell, text)
+
+
+class OfaProcessor(Processor):
+    def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
+        self.tokenizer, self.resolution = tokenizer, config.resolution
+        self.conventions = config.conventions
+        self.whole_word_because = config.conventions.whole_word_because
+        self._first_code, self._first_bin = len(tokenizer), config.vocabulary - BINS
+
+    def describe(self) -> str:
+        return f"{self.resolution} {self.conventions.model_dump_json()}"
+
+    def prepare_image(self, data: bytes) -> Pixels:
+        image = decode_image(data)
+        square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
+        return Pixels(np.asarray(square), image.size, hashlib.sha256(data).digest())
+
+    def _clean(self, text: str) -> str:
+        """The form in which OFA met questions during pre-training."""
+        text = text.lower().lstrip(",.!?*#:;~").replace("-", " ").replace("/", " ")
+        if not self.conventions.keep_person_tag:
+            text = text.replace("<person>", "person")
+        words = re.sub(r"\s{2,}", " ", text).strip().split(" ")
+        return " ".join(words[: self.conventions.source_words])
+
+    def _ids(self, text: str, bins: Bins) -> list[int]:
+        """Token ids, with the location tokens of its box after each object's name."""
+        encode = self.tokenizer.backend_tokenizer.encode
+        ids, rest, start = [], "", 0
+        for match in mentions(bins).finditer(text):
+            ids += encode(f"{rest}{text[start : match.end()]} (", add_special_tokens=False).ids
+            ids += [self._first_bin + value for value in bins[match[1]]]
+            rest, start = " )", match.end()
+        return ids + encode(rest + text[start:], add_special_tokens=False).ids
+
+    def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
+        bins = scaled_boxes(prompt.example, image.original_size, BINS - 1)
+        as_text, as_tokens = (bins, {}) if self.conventions.boxes == "text" else ({}, bins)
+
+        text = prompt.frame(self._clean(spell_boxes(prompt.text, as_text)))
+        source = self._ids(text, {self._clean(name): box for name, box in as_tokens.items()})
+        source = _fit(source, MAX_POSITIONS - 2, prompt)
+        if self.conventions.source_markers:
+            source = [BOS, *source, EOS]
+        if prompt.target is None:
+            return Encoded(source, [], image)
+
+        target = self._ids(f" {prompt.target.answer}", {})
+        if prompt.target.explanation:
+            because = f" because {spell_boxes(prompt.target.explanation, as_text)}"
+            target += self._ids(because, as_tokens)[: self.conventions.explanation_tokens]
+        return Encoded(source, [*_fit(target, MAX_POSITIONS - 1, prompt), EOS], image)
+
+    def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
+        decoder_input = pad([[BOS, *example.target[:-1]] for example in examples], PAD)
+        lengths = torch.tensor([len(example.target) for example in examples])
+        real = torch.arange(decoder_input.shape[1]) < lengths[:, None]
+        pixels = np.stack([example.image.values for example in examples])
+        return {
+            "pixels": torch.from_numpy(pixels).permute(0, 3, 1, 2),
+            "image_keys": [example.image.key for example in examples],
+            "source": pad([example.source for example in examples], PAD),
+            "decoder_input": decoder_input,
+            "target_places": real.flatten().nonzero()[:, 0],
+        }
+
+    def decode(self, ids: Sequence[int]) -> str:
+        kept = (token for token in ids if token not in (BOS, PAD, EOS))
+        parts = []
+        for is_text, run in itertools.groupby(kept, key=lambda token: token < self._first_code):
+            if is_text:
+                parts.append(self.tokenizer.backend_tokenizer.decode(list(run), False))
+            else:
+                parts.extend(map(self._special_name, run))
+        return "".join(parts).strip()
+
+    def _special_name(self, token: int) -> str:
+        if token >= self._first_bin:
+            return f"<bin_{token - self._first_bin}>"
+        return f"<code_{token - self._first_code}>"
+
+
+def _fit(ids: list[int], limit: int, prompt: Prompt) -> list[int]:
+    if len(ids) > limit:
+        log.warning(
+            f"{prompt.example.id}: a text of {len(ids):,} tokens is cut to OFA's {limit:,}."
+        )
+    return ids[:limit]

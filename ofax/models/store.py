@@ -1,0 +1,67 @@
+"""Model folders: config.json, model.safetensors and the tokenizer. They load offline, without
+DeepSpeed, and run no code.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ofax.errors import OfaxError
+from ofax.files import atomic_folder, check_version, write_json
+from ofax.models.base import Backbone
+from ofax.models.tensors import WEIGHTS, read_notes, tensor_bytes, write_tensors
+from ofax.text import read_json_object
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+
+
+def save_model(
+    model: Backbone,
+    folder: Path,
+    notes: Mapping[str, Any],
+    tensors: Iterable[tuple[str, Tensor]] | None = None,
+) -> None:
+    """Writes a model folder, or replaces the weights of one that this same model wrote.
+
+    `notes` (the step, the scores) live in the weights' header, so one rename changes both.
+    """
+    tensors = model.tensors(Tensor.detach) if tensors is None else tensors
+    count = len(model.state_dict())
+    if (folder / WEIGHTS).exists():
+        write_tensors(folder / WEIGHTS, tensors, count, notes)
+        return
+    with atomic_folder(folder) as partial:
+        marker = {"format_version": FORMAT_VERSION, "backbone": model.kind}
+        write_json(partial / CONFIG, {**model.save_setup(partial), "ofax": marker})
+        write_tensors(partial / WEIGHTS, tensors, count, notes)
+
+
+def backbone_of(folder: Path) -> str | None:
+    """Which backbone wrote a folder, or None if ofax did not write it."""
+    if not (folder / CONFIG).is_file():
+        raise OfaxError(
+            f"{folder} is not a model folder: it has no {CONFIG}. A run's model is in RUN/model."
+        )
+    marker = read_json_object(folder / CONFIG).get("ofax")
+    if not isinstance(marker, dict):
+        return None
+    check_version(marker.get("format_version"), FORMAT_VERSION, folder / CONFIG)
+    return str(marker.get("backbone"))
+
+
+def model_notes(folder: Path) -> dict[str, Any]:
+    """What was recorded about the weights when they were saved; empty if there are none yet."""
+    return read_notes(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
+
+
+def model_digest(model: Backbone) -> str:
+    """Tells apart any two models that could say different things, wherever they came from."""
+    digest = hashlib.sha256(model.processor.describe().encode())
+    for name, tensor in sorted(model.tensors(Tensor.detach), key=lambda pair: pair[0]):
+        digest.update(name.encode())
+        digest.update(tensor_bytes(tensor))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Any transformers image-text-to-text model that has a chat template."""

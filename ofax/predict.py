@@ -1,0 +1,132 @@
+"""Examples in, answers and explanations out."""
+
+import dataclasses
+import io
+import math
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from PIL import Image
+
+from ofax.errors import OfaxError
+from ofax.hardware import autocast, choose_precision, local_device
+from ofax.images import check_image
+from ofax.models.base import Backbone, Batch
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
+from ofax.records import Box, Example, Prediction, Prompt, mentions
+from ofax.tasks import get_task
+
+BATCH_SIZE = 16
+
+
+class Predictor:
+    """Safe to share between threads, which take turns."""
+
+    def __init__(self, model: Backbone, precision: str, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.precision = choose_precision(precision, device)
+        self._turn = threading.Lock()
+
+    @classmethod
+    def load(cls, model: str | ModelOptions, precision: str = "auto") -> Self:
+        options = ModelOptions(model=model) if isinstance(model, str) else model
+        device = local_device()
+        precision = choose_precision(precision, device)
+        return cls(load_model(options).to(device).eval(), precision, device)
+
+    def ask(
+        self,
+        image: str | os.PathLike[str] | bytes | Image.Image,
+        text: str,
+        *,
+        task: str = "vqax",
+        choices: Sequence[str] = (),
+        boxes: Mapping[str, Sequence[float]] | None = None,
+    ) -> Prediction:
+        """Answers one question. `boxes` gives, in pixels, each object that the texts name."""
+        return self.predict([make_example(image, text, task, choices, boxes or {})])[0]
+
+    def predict(
+        self, examples: Sequence[Example], batch_size: int = BATCH_SIZE
+    ) -> list[Prediction]:
+        return self.complete([get_task(e.task).prompt(e) for e in examples], batch_size)
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        batch_size: int = BATCH_SIZE,
+        observe: Callable[[Batch], None] | None = None,
+    ) -> list[Prediction]:
+        """`observe` sees each batch on the device, so that it can share the encoder's work."""
+        processor, texts = self.model.processor, [""] * len(prompts)
+        with self._turn, self.model.inference(), autocast(self.precision, self.device):
+            for batch in processor.batches(prompts, batch_size):
+                batch = batch.to(self.device)
+                if observe:
+                    observe(batch)
+                for row, ids in zip(batch.rows, self.model.generate(batch), strict=True):
+                    texts[row] = processor.decode(ids)
+        whole_word = processor.whole_word_because
+        return [
+            get_task(prompt.example.task).parse(prompt.example.id, text, whole_word=whole_word)
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+
+
+def make_example(
+    image: str | os.PathLike[str] | bytes | Image.Image,
+    text: str,
+    task: str,
+    choices: Sequence[str],
+    boxes: Mapping[str, Sequence[float]],
+) -> Example:
+    """An example from what a person typed or sent, with every part checked."""
+    if not isinstance(text, str) or not text.strip():
+        raise OfaxError("The text is empty. Give a question, or for esnlive a hypothesis.")
+    if not isinstance(choices, list | tuple) or not all(isinstance(c, str) for c in choices):
+        raise OfaxError("The choices must be a list of texts.")
+    if not isinstance(boxes, Mapping):
+        raise OfaxError('The boxes must be named, like {"person0": [x1, y1, x2, y2]}.')
+    all_text = " ".join([text, *choices])
+    if all_text != all_text.encode(errors="replace").decode():
+        raise OfaxError("The text holds bytes that are not characters. Send it as UTF-8.")
+    checked = {name: _box(name, box, all_text) for name, box in boxes.items()}
+    example = Example("", task, text.strip(), choices=tuple(choices), boxes=checked)
+    get_task(task).check(example)
+    return dataclasses.replace(example, image=_image_bytes(image))
+
+
+def _box(name: str, values: Sequence[float], text: str) -> Box:
+    try:
+        x1, y1, x2, y2 = map(float, values)
+    except (TypeError, ValueError):
+        x1 = y1 = x2 = y2 = math.nan
+    if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2):
+        raise OfaxError(
+            f"The box of {name} must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2."
+        )
+    if not name or not mentions([name]).search(text):
+        raise OfaxError(f"Neither the text nor a choice names {name!r}. Name it, or drop its box.")
+    return x1, y1, x2, y2
+
+
+def _image_bytes(image: str | os.PathLike[str] | bytes | Image.Image) -> bytes:
+    if isinstance(image, Image.Image):
+        buffer = io.BytesIO()
+        image.convert("RGB" if image.mode == "CMYK" else image.mode).save(
+            buffer, "PNG", exif=image.getexif(), compress_level=1
+        )
+        return buffer.getvalue()
+    if isinstance(image, bytes):
+        check_image(image, "The image")
+        return image
+    if not Path(image).is_file():
+        raise OfaxError(f"There is no image {image}. Check the path.")
+    data = Path(image).read_bytes()
+    check_image(data, os.fspath(image))
+    return data

@@ -1,0 +1,62 @@
+"""Which MLflow store to use."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from ofax.errors import OfaxError
+
+DATABASE = "mlflow.db"
+_SQLITE = "sqlite:///"
+
+
+def store_for_run(run: Path) -> str:
+    """MLFLOW_TRACKING_URI, or else one SQLite file beside the run folders."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{run.resolve().parent / DATABASE}"
+
+
+def store_for_lookup() -> str:
+    """The store in which `models:/` names are sought."""
+    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        return uri
+    for path in (Path("runs", DATABASE), Path(DATABASE)):
+        if path.is_file():
+            return f"{_SQLITE}{path.resolve()}"
+    raise OfaxError(
+        f"There is no runs/{DATABASE} here. Name the store in which the model was registered: "
+        f"export MLFLOW_TRACKING_URI={_SQLITE}/PATH/TO/{DATABASE}"
+    )
+
+
+def database_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)).resolve() if uri.startswith(_SQLITE) else None
+
+
+def without_password(uri: str) -> str:
+    password = urlsplit(uri).password
+    return uri.replace(f":{password}@", ":***@") if password else uri
+
+
+def connect(uri: str) -> Any:
+    """An MlflowClient. Two processes that create one SQLite store at once would corrupt it."""
+    from mlflow import MlflowClient
+
+    if (path := database_file(uri)) is None:
+        return MlflowClient(uri, uri)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        return MlflowClient(uri, uri)
+
+
+def check_registry_names(name: str, alias: str | None = None) -> None:
+    """Both must fit in `models:/name@alias`, and in MLflow's filter strings."""
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise OfaxError(f"{name!r} cannot name a model. Use letters, digits, '.', '-' and '_'.")
+    if alias is not None and (
+        not re.fullmatch(r"[\w-]+", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE)
+    ):
+        raise OfaxError(f"MLflow does not allow the alias {alias!r}. Use a word such as champion.")

@@ -1,0 +1,145 @@
+"""Small tools that several test files use."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from trainer.config import resolve
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+SAMPLES = ROOT / "tests/samples"
+REFERENCE = ROOT / "tests/reference"
+BIN = Path(sys.executable).parent
+
+QUICK = {
+    "task": "combined",
+    "model": "nano",
+    "resolution": 32,
+    "max_steps": 4,
+    "batch_size": 8,
+    "lr": 1e-3,
+    "warmup_steps": 2,
+    "precision": "fp32",
+    "eval_every": 0,
+    "log_every": 1,
+    "workers": 0,
+}
+EXACT = {"dropout": 0.0, "drop_path": 0.0, "batch_norm": "frozen"}
+"""With these, the way a step is divided cannot change its result."""
+
+
+def settings(data, out, **changes):
+    return resolve({**QUICK, "data": str(data), "out": out, **changes})
+
+
+def flags(data, out, **changes):
+    found = []
+    for name, value in {**QUICK, "data": data, "out": out, **changes}.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            found.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            found += [f"--{flag}", str(value)]
+    return found
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def losses(run):
+    return [row["loss"] for row in lines(Path(run) / "metrics.jsonl")]
+
+
+def ofax(*arguments):
+    """Runs the command in this process, and returns its exit status."""
+    from ofax.cli import main
+
+    try:
+        return main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        return stop.code
+
+
+def environment(**changes):
+    """This process's, without the marks that a job of one rank leaves in it."""
+    own = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    path = f"{BIN}{os.pathsep}{own['PATH']}"
+    return {**own, "PATH": path, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **changes}
+
+
+def run(*command, cwd=None, **variables):
+    return subprocess.run(
+        [str(part) for part in command],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        cwd=cwd,
+        env=environment(**variables),
+    )
+
+
+def kill_tree(process):
+    """Ends a process that a test started, and all that it started in turn."""
+    with suppress(psutil.NoSuchProcess):
+        family = [
+            psutil.Process(process.pid),
+            *psutil.Process(process.pid).children(recursive=True),
+        ]
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, 9)
+    process.wait()
+
+
+@contextmanager
+def started(*command, log, cwd=None, **variables):
+    with Path(log).open("a") as output:
+        process = subprocess.Popen(
+            [str(part) for part in command],
+            stdout=output,
+            stderr=output,
+            cwd=cwd,
+            env=environment(**variables),
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        kill_tree(process)
+
+
+def wait_until(condition, seconds=240, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def fit_on_two_ranks(folder, configs):
+    """Runs each config in turn in one real `deepspeed` launch, which takes seconds to start."""
+    plan = Path(folder) / f"plan-{time.monotonic_ns()}.json"
+    plan.write_text(json.dumps([config.model_dump(mode="json") for config in configs]))
+    script = ROOT / "tests/fit_each.py"
+    done = run("deepspeed", "--num_gpus", 2, "--master_port", free_port(), script, plan)
+    assert done.returncode == 0, done.stderr[-4000:]

@@ -1,0 +1,250 @@
+"""Published checkpoints load, in every form that they come in, and nothing else does."""
+
+import argparse
+import csv
+import functools
+import hashlib
+import http.server
+import json
+import os
+import re
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from ofax.errors import OfaxError
+from ofax.models.loading import load_model
+from ofax.models.ofa.config import Conventions
+from ofax.models.options import ModelOptions
+from tests.helpers import REFERENCE, ROOT, ofax, run
+from tests.models.goldens import arrays, golden_batch, logit_error, unpadded
+from tests.reference import seeded
+from trainer.config import resolve
+
+pytestmark = pytest.mark.xdist_group("convert")
+TABLE = "encoder.embed_tokens.weight"
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return seeded.state_dict("tiny")
+
+
+def load(source, **options):
+    return load_model(ModelOptions(model=str(source), **options)).eval()
+
+
+def save_fairseq(path, state, task="unify_explanation", extra=None, legacy=False, **flags):
+    model = argparse.Namespace(arch="ofa_tiny", **flags)
+    config = {"model": model, "task": {"_name": task, "patch_image_size": 256}}
+    saved = {
+        "args": None,
+        "cfg": config,
+        "model": state,
+        "extra_state": extra or {"best": np.float64(1)},
+    }
+    torch.save(saved, path, _use_new_zipfile_serialization=not legacy)
+    return path
+
+
+def save_hub(folder, state, rename):
+    with (REFERENCE / "keys/hub_renames.tsv").open() as file:
+        for row in csv.DictReader(file, delimiter="\t") if rename else ():
+            old, new = (
+                re.escape(row["fairseq"]).replace("N", r"(\d+)"),
+                row["hub"].replace("N", r"\1"),
+            )
+            state = {re.sub(old, new, name): value for name, value in state.items()}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text((REFERENCE / "keys/hub_config_base.json").read_text())
+    torch.save(state, folder / "pytorch_model.bin")
+    return folder
+
+
+def assert_golden(model, ids):
+    golden = arrays("tiny")
+    batch = golden_batch(golden)
+    with model.inference():
+        assert logit_error(model(batch), golden) < 1e-4
+        assert model.generate(batch, 32) == unpadded(golden[ids])
+
+
+def test_the_authors_own_file_loads_with_its_conventions_and_its_average(weights):
+    name = "encoder.layer_norm.bias"
+
+    model, average = (load(REFERENCE / "fairseq_mini.pt", ema=ema) for ema in (False, True))
+
+    assert torch.equal(model.state_dict()[name], weights[name])
+    assert torch.equal(average.state_dict()[name][:-1], weights[name][1:])
+    assert (model.config.size, model.config.resolution) == ("tiny", 64)
+    assert model.config.conventions == Conventions(
+        boxes="text",
+        source_words=120,
+        explanation_tokens=120,
+        start_tokens=2,
+        whole_word_because=False,
+    )
+    assert all(
+        p.is_contiguous() and p.untyped_storage().nbytes() == p.nbytes for p in model.parameters()
+    )
+
+
+def test_an_ofa_x_file_says_what_its_authors_evaluation_would_even_after_conversion(
+    weights, tmp_path
+):
+    path = save_fairseq(tmp_path / "a.pt", weights, legacy=True)
+
+    assert ofax("convert", path, "--out", tmp_path / "folder") == 0
+
+    assert_golden(load(tmp_path / "folder"), "greedy_two_bos_ids")
+
+
+@pytest.mark.parametrize(("rename", "trained_on"), [(True, None), (False, "vcr")])
+def test_a_hub_folder_loads_in_either_naming(weights, tmp_path, rename, trained_on):
+    model = load(save_hub(tmp_path, weights, rename), resolution=256, trained_on=trained_on)
+
+    assert_golden(model, "greedy_two_bos_ids" if trained_on else "greedy_ids")
+
+
+def test_what_released_files_may_lack_or_add_is_tolerated(weights, tmp_path, capsys):
+    absent = (
+        "decoder.embed_tokens",
+        "decoder.output_projection",
+        "decoder.image_",
+        "decoder.code_",
+    )
+    state = {name: value.half() for name, value in weights.items() if not name.startswith(absent)}
+    state["classification_heads.a.weight"] = torch.zeros(2)
+    state["encoder.embed_image_positions.weight"] = state["encoder.embed_image_positions.weight"][
+        :1025
+    ]
+
+    assert (
+        ofax("convert", save_fairseq(tmp_path / "a.pt", state, "caption"), "--out", tmp_path / "m")
+        == 0
+    )
+
+    assert "1,025 rows; appending 740" in capsys.readouterr().err
+    model = load(tmp_path / "m")
+    assert (model.config.resolution, model.config.conventions) == (480, Conventions())
+    assert torch.equal(model.encoder.embed_tokens.weight, weights[TABLE].half().float())
+    appended = model.encoder.embed_image_positions.weight[1025:]
+    assert appended.std().item() == pytest.approx(256**-0.5, rel=0.02)
+
+
+FC = "decoder.layers.2.fc1.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (
+            lambda s: s.update({"decoder.fc9": s.pop(FC)}),
+            {},
+            f"(?s)missing: {FC}.*unknown: decoder.fc9",
+        ),
+        (lambda s: s.update({FC: s[FC][:9]}), {}, rf"misshapen: {FC} is \(9, 256\)"),
+        (lambda s: s.update({TABLE: s[TABLE] + 1}), {}, "decoder.embed_tokens.weight differs"),
+        (lambda s: None, {"scale_resids": True}, "scale_resids=True"),
+        (lambda s: None, {"disable_entangle": False}, "disable_entangle=False"),
+        (lambda s: None, {"attn_scale_factor": 1.0}, "attn_scale_factor=1.0"),
+    ],
+)
+def test_anything_else_stops_the_load_and_is_named(weights, tmp_path, change, flags, message):
+    state = dict(weights)
+    change(state)
+
+    with pytest.raises(OfaxError, match=message):
+        load(save_fairseq(tmp_path / "a.pt", state, **flags))
+
+
+def test_a_pickled_callable_is_refused_without_running(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(OfaxError, match="could run code"):
+        load(save_fairseq(tmp_path / "a.pt", {}, extra={"meter": Trap()}))
+
+    assert not (tmp_path / "ran").exists()
+
+
+class _Files(http.server.SimpleHTTPRequestHandler):
+    """Serves a folder, also under the paths and headers of a Hugging Face repository."""
+
+    def send_head(self):
+        self.path = self.path.rpartition("/")[2]
+        return super().send_head()
+
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest()[:40])
+        if not os.path.exists(self.translate_path(self.path)):  # noqa: PTH110
+            self.send_header("X-Error-Code", "EntryNotFound")
+        super().end_headers()
+
+    def copyfile(self, source, destination):
+        destination.write(source.read(1000 if "huge" in self.path else -1))
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    (tmp_path / "served").mkdir()
+    handler = functools.partial(_Files, directory=tmp_path / "served")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        monkeypatch.setenv("OFAX_CHECKPOINT_URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+        yield tmp_path / "served"
+        httpd.shutdown()
+
+
+def test_a_size_downloads_once_into_the_cache(weights, server):
+    save_fairseq(server / "ofa_tiny.pt", weights, task="unify_task")
+    load("tiny")
+    (server / "ofa_tiny.pt").unlink()
+
+    assert_golden(load("tiny", resolution=256), "greedy_ids")
+
+
+def test_a_hub_id_downloads(weights, server, tmp_path):
+    save_hub(server, weights, rename=True)
+    load("nano").processor.tokenizer.backend_tokenizer.model.save(str(server))
+    hub = {"HF_ENDPOINT": os.environ["OFAX_CHECKPOINT_URL"], "HF_HOME": str(tmp_path / "hub")}
+
+    done = run(
+        "ofax", "convert", "OFA-Sys/OFA-tiny", "--resolution", 256, "--out", tmp_path / "m", **hub
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert_golden(load(tmp_path / "m"), "greedy_ids")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "cause"),
+    [
+        ("large-caption", "caption_large_best_clean.pt", "404"),
+        ("huge", "ofa_huge.pt", "after 1,000 of 5,000"),
+    ],
+)
+def test_a_failed_download_says_where_the_file_is_published(server, tmp_path, name, file, cause):
+    (server / "ofa_huge.pt").write_bytes(bytes(5000))
+
+    with pytest.raises(
+        OfaxError, match=rf"(?s){cause}.*published at https://\S+/{file}.*--model PATH/"
+    ):
+        load(name)
+
+    assert not list(tmp_path.glob("cache/**/*.pt"))
+
+
+def test_each_of_the_papers_runs_is_a_valid_config_that_the_docs_list():
+    paths, page = sorted(ROOT.glob("configs/*.toml")), (ROOT / "docs/reproducing.md").read_text()
+
+    configs = [resolve({"data": "shards"}, path) for path in paths]
+
+    assert {config.task for config in configs} == {"vqax", "esnlive", "vcr", "combined"}
+    assert len({json.dumps(c.model_dump(mode="json")) for c in configs}) == len(paths)
+    assert [path.name for path in paths if path.stem not in page] == []

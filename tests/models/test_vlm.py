@@ -1,0 +1,133 @@
+"""What is particular to transformers backbones."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from ofax.errors import OfaxError
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
+from ofax.models.store import save_model
+from ofax.records import Target
+from ofax.tasks import get_task
+from tests.helpers import settings
+from tests.models.tiny_vlm import save_tiny_vlm
+from trainer.data import open_data
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_tiny_vlm(tmp_path / "tiny")
+
+
+def prepared(folder, **options):
+    options = ModelOptions(model=str(folder), **options)
+    model = load_model(options)
+    model.prepare_training(options)
+    return model
+
+
+def batch_of(model, shards, *indexes, **changes):
+    train, task = open_data(settings(shards, None)).train["vqax"], get_task("vqax")
+    examples = [dataclasses.replace(train[index], **changes) for index in indexes]
+    return next(
+        model.processor.batches([task.prompt(e, Target("red", "it is")) for e in examples], 8)
+    )
+
+
+def test_loss_falls_on_the_answer_explanation_and_end_token_only(folder, shards):
+    model = prepared(folder)
+    batch = batch_of(model, shards, 0)
+
+    assert model.processor.tokenizer.decode(batch.targets) == " red because it is<end_of_utterance>"
+    ids = torch.cat([batch.inputs["answered.input_ids"], batch.targets[None, -1:]], 1)
+    labels = torch.full_like(ids, -100)
+    labels[0, -len(batch.targets) :] = batch.targets
+    theirs = model.network(
+        input_ids=ids, pixel_values=batch.inputs["image.pixel_values"], labels=labels
+    ).loss
+    torch.testing.assert_close(
+        torch.nn.functional.cross_entropy(model(batch), batch.targets), theirs
+    )
+
+
+def test_an_image_costs_one_tile_unless_asked_otherwise(folder, shards, tmp_path):
+    def tiles(model):
+        return batch_of(model, shards, 0).inputs["image.pixel_values"].shape[1]
+
+    save_model(prepared(folder, image_tiles=2), tmp_path / "saved", {})
+
+    assert tiles(prepared(folder)) == 1
+    assert tiles(prepared(tmp_path / "saved")) == 5  # Two by two, and the whole.
+
+
+def test_control_tokens_in_a_question_stay_text(folder, shards):
+    model = prepared(folder)
+    special = model.processor.tokenizer.convert_tokens_to_ids(["<image>", "<end_of_utterance>"])
+
+    ids = batch_of(model, shards, 0, question="Is <image> an <end_of_utterance>?").inputs[
+        "open.input_ids"
+    ]
+
+    assert [int((ids == token).sum()) for token in special] == [4, 1]
+
+
+@pytest.mark.parametrize(("train_vision", "rows_seen"), [(None, [2, 1]), (True, [3, 2])])
+def test_a_frozen_tower_sees_each_image_once(folder, shards, train_vision, rows_seen):
+    model, seen = prepared(folder, train_vision=train_vision), []
+    model.tower.post_layernorm.register_forward_hook(
+        lambda _m, _i, output: seen.append(len(output))
+    )
+
+    for indexes in ((0, 1, 2), (3, 4)):  # Each image has two questions.
+        model(batch_of(model, shards, *indexes)).sum().backward()
+
+    assert seen == rows_seen
+    assert (model.tower.post_layernorm.weight.grad is not None) == bool(train_vision)
+
+
+def test_lora_trains_adapters_alone_and_exports_a_merged_transformers_model(
+    folder, shards, tmp_path
+):
+    model = prepared(folder, lora=2)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    batch = batch_of(model, shards, 0)
+    before = model(batch)
+    for parameter in trained.values():
+        parameter.data.normal_(std=0.1)
+
+    save_model(model, tmp_path / "merged", {})
+
+    assert trained and all(".lora_" in name and "vision_model" not in name for name in trained)
+    merged = prepared(tmp_path / "merged")
+    torch.testing.assert_close(merged(batch), model(batch), atol=1e-4, rtol=0)
+    assert (merged(batch) - before).abs().max() > 0.1
+    plain = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
+    assert torch.equal(
+        plain.model.connector.modality_projection.proj.weight,
+        merged.network.model.connector.modality_projection.proj.weight,
+    )
+
+
+def test_a_renamed_tensor_stops_the_load(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weights"] = tensors.pop("lm_head.weight")
+    save_file(tensors, folder / "model.safetensors")
+
+    with pytest.raises(OfaxError, match=r"(?s)missing: lm_head.weight.*unknown: lm_head.weights"):
+        prepared(folder)
+
+
+def test_a_models_own_code_is_not_run_unasked(tmp_path):
+    code = {"AutoConfig": "own.Config", "AutoModelForImageTextToText": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": code}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+
+    with pytest.raises(OfaxError, match="--trust-remote-code"):
+        prepared(tmp_path)
+
+    assert not (tmp_path / "ran").exists()

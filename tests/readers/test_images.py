@@ -1,0 +1,70 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ofax.errors import OfaxError
+from ofax.images import check_image, decode_image
+from ofax.readers.assets import Assets
+from tests.helpers import SAMPLES
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (saved(Image.new("L", (8, 8), 100), "JPEG"), (100, 100, 100)),
+        (saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
+        (saved(Image.new("RGB", (8, 8), (0, 0, 255)).convert("P"), "PNG"), (0, 0, 255)),
+        (saved(Image.fromarray(np.full((8, 8), 32896, np.uint16)), "PNG"), (128, 128, 128)),
+        (saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "PNG"), (255, 255, 255)),
+    ],
+    ids=["grey", "cmyk", "palette", "16-bit", "transparent"],
+)
+def test_any_mode_decodes_to_the_colour_that_a_viewer_shows(data, colour):
+    assert decode_image(data).getpixel((4, 4)) == pytest.approx(colour, abs=2)
+
+
+def test_a_rotated_photo_is_turned_upright():
+    image, exif = Image.new("RGB", (40, 20)), Image.Exif()
+    image.paste((255, 255, 255), (0, 0, 20, 20))
+    exif[0x0112] = 6  # The stored left side is the top.
+
+    upright = decode_image(saved(image, "JPEG", exif=exif))
+
+    assert upright.size == (20, 40)
+    assert upright.getpixel((10, 5))[0] > 200 > upright.getpixel((10, 35))[0]
+
+
+def test_a_cut_image_a_text_and_a_bomb_are_refused():
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8))
+    cases = {
+        "damaged": saved(noise, "JPEG")[:-3000],
+        "not a": b"<html>",
+        "pixels": saved(Image.new("1", (12_000, 12_000)), "PNG"),
+    }
+    for message, data in cases.items():
+        with pytest.raises(OfaxError, match=f"a.jpg .*{message}"):
+            check_image(data, "a.jpg")
+
+
+def test_a_row_cannot_name_a_file_outside_the_image_folders(tmp_path):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "secret.jpg").write_bytes(b"x")
+
+    for name in ("../secret.jpg", str(tmp_path / "secret.jpg")):
+        with pytest.raises(OfaxError, match="missing"):
+            Assets([tmp_path / "images"]).read(name)
+
+
+def test_one_name_with_two_contents_is_refused(tmp_path):
+    (tmp_path / "99000002.jpg").write_bytes(b"other")
+
+    with pytest.raises(OfaxError, match="differs between"):
+        Assets([tmp_path, SAMPLES / "images/flickr30k_kaggle.zip"]).read("99000002.jpg")

@@ -1,0 +1,138 @@
+"""However a step is divided, it is the step of a plain PyTorch loop."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ofax.models.loading import load_model
+from ofax.tasks import get_task
+from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, run, settings
+from trainer.data import open_data
+from trainer.loop import fit
+
+pytestmark = pytest.mark.xdist_group("equivalence")
+
+RATES = [1.5e-3, 3e-3, 2.25e-3, 1.5e-3, 0.75e-3, 0.0]  # Two steps up, four down.
+RUN = {**EXACT, "max_steps": 6, "lr": 3e-3, "train_embeddings": False}
+
+
+@pytest.fixture(scope="module")
+def plain(shards):
+    """Losses, gradient norms and final weights, with one example per forward pass."""
+    config = settings(shards, None, **RUN)
+    data = open_data(config)
+    torch.manual_seed(config.seed)
+    model = load_model(config)
+    model.prepare_training(config)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, found, norms = torch.optim.AdamW(trained, weight_decay=0.01), [], []
+    for step, rate in enumerate(RATES):
+        logits, targets = [], []
+        for position in range(8 * step, 8 * step + 8):
+            name, index, _ = data.sampler.at(position)
+            task, example = get_task(name), data.train[name][index]
+            (batch,) = model.processor.batches([task.prompt(example, task.target(example))], 1)
+            logits.append(model(batch))
+            targets.append(batch.targets)
+        loss = torch.nn.functional.cross_entropy(
+            torch.cat(logits), torch.cat(targets), label_smoothing=0.1
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        found.append(loss.item())
+    assert found[-1] < found[0] - 0.1 and min(norms) > 1  # It learns, and clipping acts.
+    return found, norms, model.state_dict()
+
+
+def assert_same(folder, plain):
+    expected_losses, norms, weights = plain
+    rows = lines(folder / "metrics.jsonl")
+    assert [row["lr"] for row in rows] == pytest.approx(RATES)
+    assert losses(folder) == pytest.approx(expected_losses, abs=1e-4)
+    assert [row["grad_norm"] for row in rows] == pytest.approx(norms, rel=2e-3)
+    exported = load_file(folder / "model/model.safetensors")
+    assert exported.keys() == weights.keys()
+    for name, tensor in weights.items():
+        assert exported[name].dtype == tensor.dtype
+        # Adam turns the rounding noise in a key bias's gradient, which is truly zero, into steps.
+        if not name.endswith(("k_proj.bias", "k_linear.bias")):
+            assert (exported[name] - tensor).abs().float().mean() < 1e-4, name
+
+
+@pytest.mark.parametrize(("stage", "micro"), [(0, 8), (0, 1), (1, 4), (2, 2), (3, 4)])
+def test_one_rank(shards, runs, plain, stage, micro):
+    fit(settings(shards, runs / "a", **RUN, zero_stage=stage, micro_batch_size=micro))
+
+    assert_same(runs / "a", plain)
+
+
+def test_two_ranks(shards, runs, plain):
+    partition_all = runs / "ds.json"
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    partition_all.write_text(json.dumps({"zero_optimization": zero}))
+    variants = {
+        "0": {"zero_stage": 0, "micro_batch_size": 2},
+        "1": {"zero_stage": 1, "micro_batch_size": 1},
+        "2": {"zero_stage": 2, "micro_batch_size": 2, "workers": 2},
+        "2-offload": {"zero_stage": 2, "micro_batch_size": 2, "offload_optimizer": True},
+        "3": {
+            "deepspeed_config": partition_all,
+            "micro_batch_size": 2,
+            "activation_checkpointing": True,
+        },
+        "3-offload": {"zero_stage": 3, "offload_optimizer": True, "eval_every": 6},
+    }
+
+    fit_on_two_ranks(
+        runs, [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
+    )
+
+    for name in variants:
+        assert_same(runs / name, plain)
+        received = json.loads((runs / name / "ds_config.json").read_text())
+        assert received["zero_optimization"]["stage"] == int(name[0])
+    # Under ZeRO-3, with one chunk for two ranks, validation still sees each example once.
+    (validation,) = lines(runs / "3-offload/validation.jsonl")
+    assert validation["tasks"]["vqax"]["examples"] == validation["tasks"]["vcr"]["examples"] == 6
+    opens = f"import ofax, sys; ofax.load({str(runs / '3/model')!r}); assert 'deepspeed' not in sys.modules"
+    assert run("python", "-c", opens, HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
+    def both(start, **changes):
+        return [
+            settings(shards, runs / f"{start}-{s}", **RUN, zero_stage=s, **changes)
+            for s in range(4)
+        ]
+
+    for config in both("one", stop_after=3):
+        fit(config)
+    restaged = settings(shards, runs / "restaged", **RUN)
+    fit_on_two_ranks(
+        runs,
+        [
+            *both("one"),
+            *both("two", stop_after=3),
+            restaged.replace(stop_after=2),
+            restaged.replace(stop_after=4, zero_stage=3),
+        ],
+    )
+    for config in (*both("two"), restaged.replace(zero_stage=1)):
+        fit(config)
+
+    for config in (*both("one"), *both("two"), restaged):
+        assert_same(config.out, plain)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_fp16_trains_as_fp32_does(shards, runs, plain, stage):
+    fit(settings(shards, runs / "a", **RUN, precision="fp16", zero_stage=stage, stop_after=3))
+
+    rows = lines(runs / "a/metrics.jsonl")
+    assert losses(runs / "a") == pytest.approx(plain[0][:3], abs=0.02)
+    assert [row["grad_norm"] for row in rows] == pytest.approx(plain[1][:3], rel=0.05)

@@ -1,0 +1,247 @@
+"""Saving and resuming.
+
+    checkpoints/step-N/*.pt                 DeepSpeed's trained weights and optimizer state
+    checkpoints/step-N/frozen.safetensors   the weights that do not train, and the buffers
+    checkpoints/step-N/state.json           the step, and every other file's size and checksum
+
+The step is all the state that data order, learning rate and dropout need: each is a pure
+function of it. A checkpoint gets its name only when it is whole, and older ones go only then.
+"""
+
+import dataclasses
+import os
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from pickle import UnpicklingError
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.serialization import config as serialization
+
+from ofax.config import Config
+from ofax.console import log
+from ofax.errors import OfaxError
+from ofax.files import check_version, partial_folder, publish_folder, sync, write_json
+from ofax.models.base import Backbone
+from ofax.models.tensors import check_tensors, read_tensors, write_tensors
+from ofax.text import read_json_object
+from trainer.engine import Engine, import_deepspeed
+from trainer.ranks import Ranks
+
+FORMAT_VERSION = 1
+_FROZEN, _STATE = "frozen.safetensors", "state.json"
+
+
+class State(Config):
+    format_version: int = FORMAT_VERSION
+    step: int
+    ranks: int
+    zero_stage: int
+    loss_scale: dict[str, Any] | None
+    files: dict[str, tuple[int, int]]
+    """Each file's size and CRC-32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: State
+
+
+def _newest_first(root: Path) -> list[Path]:
+    folders = [path for path in root.glob("step-*") if path.name[5:].isdigit()]
+    return sorted(folders, key=lambda path: -int(path.name[5:]))
+
+
+def _measure(folder: Path, names: list[str], ranks: Ranks) -> dict[str, tuple[int, int]]:
+    """The size and CRC-32 of those files that exist. The ranks share the reading."""
+    found = {}
+    for name in sorted(names)[ranks.rank :: ranks.count]:
+        if (folder / name).is_file():
+            value = 0
+            with (folder / name).open("rb") as file:
+                while block := file.read(16 << 20):
+                    value = zlib.crc32(block, value)
+                found[name] = (file.tell(), value)
+    return {name: value for part in ranks.gather(found) for name, value in part.items()}
+
+
+def _untrained(model: Backbone) -> dict[str, Tensor]:
+    """Universal checkpoints lose frozen weights, so we keep them ourselves, in every stage."""
+    tensors = {id(t): (name, t) for name, t in model.state_dict(keep_vars=True).items()}
+    return {name: tensor for name, tensor in tensors.values() if not tensor.requires_grad}
+
+
+def save(engine: Engine, root: Path, step: int, keep: int) -> None:
+    ranks, folder = engine.ranks, root / f"step-{step}"
+    partial = partial_folder(folder)
+    ranks.on_first(lambda: _clear_scraps(root))
+    try:
+        engine.deepspeed.save_checkpoint(
+            root, partial.name, save_latest=False, exclude_frozen_parameters=True
+        )
+        untrained = _untrained(engine.model)
+        engine.write_on_first(
+            lambda tensors: write_tensors(partial / _FROZEN, tensors, len(untrained), {}),
+            ((name, engine.fetch(tensor)) for name, tensor in untrained.items()),
+        )
+        for path in partial.glob(f"*rank_{ranks.rank}_*"):
+            sync(path)  # Only the machine that wrote a file can flush it.
+        names = ranks.on_first(lambda: [p.name for p in partial.iterdir() if p.is_file()])
+        scale = engine.loss_scale and dataclasses.asdict(engine.loss_scale)
+        files = _measure(partial, names, ranks)
+        state = State(
+            step=step, ranks=ranks.count, zero_stage=engine.stage, loss_scale=scale, files=files
+        )
+        ranks.on_first(lambda: _publish(folder, state, keep))
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) and "inline_container" not in str(error):
+            raise  # torch.save reports a failed write as a RuntimeError from that file.
+        free = shutil.disk_usage(root).free
+        shutil.rmtree(partial, ignore_errors=True)
+        raise OfaxError(
+            f"Cannot write the checkpoint of step {step} in {root}: {cause or error}. "
+            f"{free / 2**30:.1f} GiB were free. Earlier checkpoints are intact: make room, and "
+            "run the same command to resume."
+        ) from None
+
+
+def _clear_scraps(root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    for path in root.glob(".*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _publish(folder: Path, state: State, keep: int) -> None:
+    if state.zero_stage and sum("optim_states" in name for name in state.files) != state.ranks:
+        raise OfaxError(
+            f"Not every rank's files reached {folder.parent}. Put --out on storage that all machines share."
+        )
+    write_json(partial_folder(folder) / _STATE, state.model_dump())
+    publish_folder(folder)
+    for old in _newest_first(folder.parent)[keep:]:
+        shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # Never half a step-N.
+
+
+def find(root: Path, ranks: Ranks) -> Checkpoint | None:
+    """The newest whole checkpoint. Damaged newer ones are set aside, with a warning."""
+    folders, damaged = ranks.on_first(lambda: _newest_first(root)), []
+    for folder in folders:
+        state = ranks.on_first(lambda folder=folder: _read_state(folder))  # type: ignore[misc]
+        found = _measure(folder, list(state.files), ranks) if state else {}
+        wrong = [n for n in state.files if found.get(n) != state.files[n]] if state else [_STATE]
+        if state and not wrong:
+            ranks.on_first(lambda: [p.rename(_free_name(p)) for p in damaged])
+            return Checkpoint(folder, state)
+        log.warning(
+            f"{folder} is damaged ({wrong[0]} is cut, altered or gone); trying an older one."
+        )
+        damaged.append(folder)
+    if folders:
+        raise OfaxError(
+            f"Every checkpoint in {root} is damaged. Restore one, or choose another --out."
+        )
+    return None
+
+
+def _free_name(folder: Path) -> Path:
+    name = folder.with_name(f"damaged-{folder.name}")
+    shutil.rmtree(name, ignore_errors=True)
+    return name
+
+
+def _read_state(folder: Path) -> State | None:
+    try:
+        values = read_json_object(folder / _STATE)
+    except OfaxError:
+        return None
+    if isinstance(values.get("format_version"), int):
+        check_version(values["format_version"], FORMAT_VERSION, folder)
+    try:
+        return State.parse(values, _STATE)
+    except OfaxError:
+        return None
+
+
+def restore_untrained(model: Backbone, checkpoint: Checkpoint) -> None:
+    """Call before the engine is built, while the weights are whole."""
+    path, untrained = checkpoint.folder / _FROZEN, _untrained(model)
+    tensors = read_tensors(path)
+    check_tensors(tensors, untrained, path)
+    for name, tensor in untrained.items():
+        tensor.copy_(tensors[name])
+
+
+def needs_conversion(checkpoint: Checkpoint, ranks: int, stage: int) -> bool:
+    """Whether the optimizer's state must be divided anew, through a universal checkpoint."""
+    saved = checkpoint.state
+    if (saved.zero_stage == 0) != (stage == 0):
+        raise OfaxError(
+            f"{checkpoint.folder} was saved under ZeRO stage {saved.zero_stage}, and a run cannot "
+            f"move to or from stage 0. Resume with --zero-stage {saved.zero_stage}."
+        )
+    return stage > 0 and (saved.ranks, saved.zero_stage) != (ranks, stage)
+
+
+def restore(engine: Engine, checkpoint: Checkpoint) -> None:
+    ranks, folder = engine.ranks, checkpoint.folder
+    with _weights_only(folder), redirect_stdout(sys.stderr):
+        if needs_conversion(checkpoint, ranks.count, engine.stage):
+            log.info(f"Dividing {folder} anew: it was saved by {checkpoint.state.ranks} rank(s).")
+            folder = ranks.on_first(lambda: _to_universal(checkpoint.folder))
+        loaded, _ = engine.deepspeed.load_checkpoint(
+            folder.parent, folder.name, load_module_strict=False
+        )
+    if loaded is None:
+        raise OfaxError(f"Rank {ranks.rank} cannot see {folder}. All machines must share --out.")
+    if engine.loss_scale and checkpoint.state.loss_scale:
+        vars(engine.loss_scale).update(checkpoint.state.loss_scale)
+
+
+def _to_universal(folder: Path) -> Path:
+    from deepspeed.checkpoint import ds_to_universal
+
+    _clear_scraps(folder.parent)  # The next save clears this copy away in the same way.
+    target = folder.parent / ".converted" / "universal"
+    options = SimpleNamespace(
+        input_folder=str(folder),
+        output_folder=str(target),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=True,
+    )
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        ds_to_universal.main(options)
+    return target
+
+
+@contextmanager
+def _weights_only(folder: Path) -> Iterator[None]:
+    """DeepSpeed asks torch to unpickle anything. This overrules it, and maps files, not reads them."""
+    deepspeed = import_deepspeed()
+    harmless = [
+        deepspeed.runtime.fp16.loss_scaler.LossScaler,
+        deepspeed.runtime.zero.config.ZeroStageEnum,
+        deepspeed.utils.tensor_fragment.fragment_address,
+    ]
+    names = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    before = {name: os.environ.pop(name, None) for name in names}
+    os.environ[names[0]] = "1"
+    try:
+        with torch.serialization.safe_globals(harmless), serialization.patch("load.mmap", True):
+            yield
+    except UnpicklingError as error:
+        raise OfaxError(f"{folder} holds more than weights, so it is refused: {error}") from None
+    finally:
+        del os.environ[names[0]]
+        os.environ.update({name: value for name, value in before.items() if value is not None})

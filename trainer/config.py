@@ -1,0 +1,199 @@
+"""Every setting of a run. The defaults are the paper's recipe."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ofax.errors import OfaxError
+from ofax.models.options import ModelOptions, Rate
+from ofax.tasks import task_names
+from ofax.text import open_text, read_json_object
+from ofax.tracking_store import check_registry_names
+
+PAPER_BATCH_SIZES = {"vqax": 16, "esnlive": 128, "vcr": 64, "combined": 128}
+MICRO_BATCH_SIZE = 4
+
+DEMO = {
+    "model": "nano",
+    "max_steps": 1200,
+    "batch_size": 32,
+    "lr": 1.5e-3,
+    "warmup_steps": 60,
+    "dropout": 0.0,
+    "drop_path": 0.0,
+    "precision": "fp32",
+    "eval_every": 400,
+    "save_every": 200,
+    "workers": 0,
+    "test": True,
+}
+"""The defaults when there is no --data."""
+
+MAY_CHANGE = {
+    "activation_checkpointing",
+    "cache_dir",
+    "cache_gb",
+    "data",
+    "deepspeed_config",
+    "eval_every",
+    "keep_checkpoints",
+    "log_every",
+    "micro_batch_size",
+    "offload_optimizer",
+    "out",
+    "register",
+    "save_every",
+    "stop_after",
+    "test",
+    "workers",
+    "zero_stage",
+}
+"""Settings that say where and how a run is computed, not what: a resume may differ in them."""
+
+
+class TrainConfig(ModelOptions):
+    task: str
+    """vqax, esnlive, vcr, or combined for all three."""
+
+    data: str | None = None
+    """The --out of `ofax shard`: a folder, s3://... or https://... Without it, the demo's data
+    and settings are used."""
+
+    out: Path | None = None
+    """The run's folder. The same command with the same folder resumes. Default: runs/TASK-MODEL."""
+
+    max_steps: PositiveInt = 30_000
+    """Optimizer steps. The learning rate reaches zero at the last."""
+
+    stop_after: PositiveInt | None = None
+    """Pause at this step. The schedule is unchanged."""
+
+    batch_size: PositiveInt = 128
+    """Examples per step over all ranks. For vqax alone the default is 16, and for vcr 64."""
+
+    micro_batch_size: PositiveInt | None = None
+    """Examples per forward pass on one rank. Lower it if memory runs out. Default: 4, or the next
+    smaller size that divides a rank's share; 16 for nano."""
+
+    lr: PositiveFloat = 5e-5
+    """The learning rate at the end of the warm-up."""
+
+    warmup_steps: NonNegativeInt = 1000
+    """Steps over which the learning rate rises from zero."""
+
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled, on every trained parameter."""
+
+    label_smoothing: Rate = 0.1
+    """The share of each target's probability that is spread over the vocabulary."""
+
+    temperature: PositiveFloat = 1.0
+    """A task with n examples is drawn in proportion to n^(1/T). 1 is the paper's mix, and higher
+    values lift the small tasks."""
+
+    explanations: bool = True
+    """--no-explanations trains on answers alone, the paper's baseline."""
+
+    all_answers: bool = False
+    """Where a question accepts several answers, teach another in each epoch, not only the best."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the order of examples, fresh weights and dropout."""
+
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """What ranks divide: 1 the optimizer, 2 also gradients, 3 also weights. Default: that of the
+    DeepSpeed config, whose "auto" is 0 for one rank and 2 for several."""
+
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in the host's memory, not the GPU's."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matrix products and convolutions. auto is bf16 where the hardware has it, else fp32."""
+
+    deepspeed_config: Path | None = None
+    """Default: the project's ds_config.json."""
+
+    workers: NonNegativeInt | None = None
+    """Processes per rank that prepare batches. Default: 4 with a GPU, 1 without."""
+
+    cache_dir: Path | None = None
+    """Where records from object storage are kept. Default: ~/.cache/ofax/records."""
+
+    cache_gb: NonNegativeFloat = 20
+    """That cache's size, for all the ranks of a machine together."""
+
+    eval_every: NonNegativeInt = 1000
+    """Validate at every so many steps and at the last. 0 never does, and keeps the last weights."""
+
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a better score."""
+
+    save_every: NonNegativeInt = 500
+    """Steps between checkpoints. One is always saved on a pause, a signal and at the end."""
+
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+
+    log_every: PositiveInt = 10
+    """Steps between lines of metrics.jsonl."""
+
+    test: bool = False
+    """Evaluate the finished model on the test splits, into RUN/eval."""
+
+    register_as: str | None = Field(None, alias="register")
+    """Register the finished model in MLflow under this name."""
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return task_names(self.task)
+
+    @property
+    def run_folder(self) -> Path:
+        return self.out or Path("runs", f"{self.task}-{Path(self.model).name}")
+
+    @property
+    def shards(self) -> str:
+        return self.data or str(self.run_folder / "shards")
+
+    def micro_size(self, ranks: int) -> int:
+        """Examples per forward pass. It must divide each rank's share of a step."""
+        per_pass = ranks * (self.micro_batch_size or 1)
+        if self.batch_size % per_pass:
+            raise OfaxError(
+                f"A step of {self.batch_size} examples cannot be split into passes of {per_pass} "
+                f"(ranks: {ranks}, micro-batch size: {self.micro_batch_size or 1}). "
+                f"Try --batch-size {-(-self.batch_size // per_pass) * per_pass}."
+            )
+        limit = self.micro_batch_size or (16 if self.model == "nano" else MICRO_BATCH_SIZE)
+        return max(size for size in range(1, limit + 1) if self.batch_size // ranks % size == 0)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A TOML or JSON file of settings, named as the flags are."""
+    if path.suffix.lower() == ".toml":
+        with open_text(path) as file:
+            try:
+                values = tomllib.loads(file.read())
+            except tomllib.TOMLDecodeError as error:
+                raise OfaxError(f"{path}: {error}. Correct the TOML there.") from None
+    else:
+        values = read_json_object(path)
+    return {name.replace("-", "_"): value for name, value in values.items()}
+
+
+def resolve(flags: Mapping[str, Any], file: Path | None = None) -> TrainConfig:
+    """Flags win over the file, and the file over the recipe for the task, or the demo's."""
+    given = {**(read_settings(file) if file else {}), **flags}
+    if "task" not in given:
+        raise OfaxError("Say what to train on, with --task vqax, esnlive, vcr or combined.")
+    task = str(given["task"])
+    task_names(task)
+    recipe = {"batch_size": PAPER_BATCH_SIZES[task], "drop_path": 0.2 if task == "vqax" else 0.1}
+    origin = f"{file} or the flags" if file else "the flags"
+    config = TrainConfig.parse({**(recipe if given.get("data") else DEMO), **given}, origin)
+    if config.register_as is not None:
+        check_registry_names(config.register_as)
+    return config

@@ -1,0 +1,70 @@
+"""Opens a run's shards, drawing and sharding the demo's first if it has no others."""
+
+import dataclasses
+from pathlib import Path
+
+from datasets_wds.cache import RecordCache, default_folder
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.sampler import TemperatureSampler
+from ofax.console import log, table
+from ofax.demo import draw_dataset
+from ofax.tasks import COMBINED
+from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifest
+from sharding.storage import Storage
+from sharding.writer import shard_task
+from trainer.config import TrainConfig
+
+
+def make_demo_data(run: Path, seed: int) -> None:
+    """Draws `run/source` and shards it into `run/shards`, unless that has been done."""
+    if not (run / "source").exists():
+        log.info(f"Drawing scenes in {run / 'source'}")
+        draw_dataset(run / "source", seed)
+    for task in COMBINED:
+        if not (run / "shards" / task / MANIFEST).exists():
+            shard_task(task, run / "source" / task, run / "shards")
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    storage: Storage
+    manifests: dict[str, Manifest]
+    train: dict[str, ShardDataset]
+    sampler: TemperatureSampler
+
+    def held_out(self, split: str) -> dict[str, ShardDataset]:
+        """That split of each task that has it."""
+        return {
+            task: ShardDataset(self.storage, manifest, split)
+            for task, manifest in self.manifests.items()
+            if split in manifest.splits
+        }
+
+    def fingerprints(self) -> dict[str, object]:
+        splits = {
+            f"{task}/{name}": split.fingerprint
+            for task, manifest in self.manifests.items()
+            for name, split in manifest.splits.items()
+        }
+        return {"fingerprint": fingerprint(self.manifests), "splits": splits}
+
+    def describe_mix(self, examples_seen: int) -> str:
+        rows = []
+        for task, dataset in self.train.items():
+            share = self.sampler.share(task)
+            epochs = share * examples_seen / len(dataset)
+            rows.append([task, f"{len(dataset):,}", f"{share:.1%}", f"{epochs:,.2f}"])
+        return table(["task", "examples", "share", "epochs"], rows)
+
+
+def open_data(config: TrainConfig) -> Data:
+    storage = Storage(config.shards)
+    manifests = {task: read_manifest(storage, task) for task in config.tasks}
+    cache = None
+    if storage.remote and config.cache_gb:
+        cache = RecordCache(config.cache_dir or default_folder(), int(config.cache_gb * 2**30))
+    train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
+    sizes = {task: len(dataset) for task, dataset in train.items()}
+    return Data(
+        storage, manifests, train, TemperatureSampler(sizes, config.temperature, config.seed)
+    )

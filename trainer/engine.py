@@ -1,0 +1,196 @@
+"""The DeepSpeed engine around a backbone: one optimizer step, and whole weights on request."""
+
+import copy
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from ofax.errors import OfaxError, abridge
+from ofax.hardware import autocast, choose_precision
+from ofax.models.base import Backbone, Batch
+from ofax.models.store import save_model
+from trainer.config import TrainConfig
+from trainer.loss import finite, summed_loss
+from trainer.optim import LossScale, new_optimizer
+from trainer.ranks import Ranks
+
+Tensors = Iterator[tuple[str, Tensor]]
+
+
+def import_deepspeed() -> Any:
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
+        import deepspeed
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Left on, this inference-only operator is compiled at first use, which needs a C++ toolchain.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    """The mean over the step's target tokens, on all ranks."""
+    grad_norm: float
+    skipped: bool
+    """The gradient was not finite, and the weights are as they were."""
+
+    def as_row(self) -> dict[str, Any]:
+        row = {"loss": finite(self.loss), "grad_norm": finite(self.grad_norm)}
+        return {**row, "skipped": True} if self.skipped else row
+
+
+class _Objective(nn.Module):
+    """What DeepSpeed runs. Autocast is set inside, because the engine turns off any around it."""
+
+    def __init__(self, model: Backbone, precision: str, smoothing: float) -> None:
+        super().__init__()
+        self.model, self.precision, self.smoothing = model, precision, smoothing
+
+    def forward(self, batch: Batch) -> Tensor:
+        with autocast(self.precision, batch.targets.device):
+            logits = self.model(batch)
+        return summed_loss(logits, batch.targets, self.smoothing)
+
+
+class Engine:
+    def __init__(
+        self, model: Backbone, config: TrainConfig, ds_config: dict[str, Any], ranks: Ranks
+    ) -> None:
+        self.model, self.ranks = model.to(ranks.device), ranks
+        self.stage: int = ds_config["zero_optimization"]["stage"]
+        self.precision = choose_precision(config.precision, ranks.device)
+        self.loss_scale = LossScale() if self.precision == "fp16" else None
+        self._library = deepspeed = import_deepspeed()
+        self._twin = _without_weights(model) if self.stage == 3 else None
+        self._optimizer: Any = new_optimizer(model, config)
+        self._statistics = [
+            buffer
+            for module in model.modules()
+            if isinstance(module, nn.BatchNorm2d) and module.training
+            for buffer in module.buffers()
+        ]
+        for block in model.blocks():
+            deepspeed.utils.set_z3_leaf_module(block, True)
+        with redirect_stdout(sys.stderr):
+            deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+            try:
+                self.deepspeed: Any = deepspeed.initialize(
+                    model=_Objective(model, self.precision, config.label_smoothing),
+                    optimizer=self._optimizer,
+                    config=copy.deepcopy(ds_config),
+                )[0]
+            except ValidationError as error:
+                problems = [
+                    f"{p['loc'][0] if p['loc'] else ''}: {p['msg']}" for p in error.errors()
+                ]
+                raise OfaxError(
+                    f"Correct this in the DeepSpeed config:{abridge(problems)}"
+                ) from None
+        if self.stage == 0 and ranks.count == 1:
+            self.deepspeed.enable_backward_allreduce = False  # It would copy every gradient twice.
+        if scale := self.loss_scale:
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.register_hook(lambda gradient: gradient / scale.value)
+
+    def step(self, batches: Sequence[Batch], lr: float) -> Outcome:
+        """One optimizer step over this rank's micro-batches. Every rank calls it."""
+        engine, device = self.deepspeed, self.ranks.device
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        statistics = [buffer.clone() for buffer in self._statistics]
+        tokens = self.ranks.sum(torch.tensor(sum(len(b.targets) for b in batches), device=device))
+        # DeepSpeed averages over ranks, and we want the sum.
+        weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        for batch in batches:
+            loss = engine(batch.to(device))
+            engine.backward(loss * weight, scale_wrt_gas=False)
+            total += loss.detach()
+            if self.stage == 0 and engine.is_gradient_accumulation_boundary():
+                norm = self._guard_plain_step()
+            engine.step()
+        if self.stage:
+            norm = torch.as_tensor(
+                engine.get_global_grad_norm() if engine.was_step_applied() else torch.nan
+            )
+        skipped = not norm.isfinite()
+        if skipped:
+            for buffer, before in zip(self._statistics, statistics, strict=True):
+                buffer.copy_(before)
+        if self.loss_scale:
+            self.loss_scale.update(skipped)
+        return Outcome(float(self.ranks.sum(total) / tokens), float(norm), skipped)
+
+    def _guard_plain_step(self) -> Tensor:
+        """ZeRO skips a step whose gradient is not finite. Stage 0 needs telling."""
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        self._optimizer.found_inf = (~norm.isfinite()).float()  # Fused AdamW then does nothing.
+        return norm
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """A parameter's whole value. Every rank must ask for the same ones, in the same order."""
+        if not hasattr(tensor, "ds_id"):
+            return tensor.detach()
+        with self._library.zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
+    def write_on_first(self, write: Callable[[Tensors], None], tensors: Tensors) -> None:
+        """The first rank writes `tensors`. The others only help to `fetch` each in its turn."""
+        if self.ranks.first:
+            write(tensors)
+        else:
+            for _ in tensors:
+                pass
+
+    def export(self, folder: Path, notes: Mapping[str, Any]) -> None:
+        """Saves the complete fp32 model, gathering one tensor at a time."""
+        self.write_on_first(
+            lambda tensors: save_model(self.model, folder, notes, tensors),
+            self.model.tensors(self.fetch),
+        )
+
+    @contextmanager
+    def whole_model(self) -> Iterator[Backbone]:
+        """The model as a plain module, which each rank may run as often as it likes.
+
+        Under ZeRO-3 every module call is a collective, so ranks that generate texts of different
+        lengths would hang. A twin without DeepSpeed's hooks borrows the gathered weights.
+        """
+        if self.ranks.count > 1:
+            for buffer in self._statistics:  # They drift apart; the first rank's are the model's.
+                torch.distributed.broadcast(buffer, 0)
+        if self._twin is None:
+            yield self.model
+            return
+        for ours, theirs in zip(self.model.buffers(), self._twin.buffers(), strict=True):
+            theirs.data = ours.data
+        try:
+            for source, borrower in zip(
+                self.model.parameters(), self._twin.parameters(), strict=True
+            ):
+                borrower.data = self.fetch(source)
+            yield self._twin
+        finally:
+            for borrower in self._twin.parameters():
+                borrower.data = borrower.new_empty(0)
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+
+
+def _without_weights(model: Backbone) -> Backbone:
+    empty: dict[int, Any] = {id(p): nn.Parameter(p.new_empty(0)) for p in model.parameters()}
+    return copy.deepcopy(model, {**empty, id(model.processor): model.processor})

@@ -1,0 +1,175 @@
+"""`fit`, the only training loop. The launcher, `ofax train` and sweeps all call it."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from datasets_wds.loader import Step, StepLoader
+from ofax.console import log
+from ofax.errors import OfaxError, abridge
+from ofax.models.store import model_notes
+from trainer import checkpoint
+from trainer.config import TrainConfig
+from trainer.engine import Engine
+from trainer.meter import Meter
+from trainer.optim import learning_rate
+from trainer.ranks import join
+from trainer.run_folder import METRICS, VALIDATIONS
+from trainer.setup import Setup, build_engine, open_run, track
+from trainer.signals import StopRequest, stop_requests
+from trainer.validation import Validator, describe, merit
+
+MAX_SKIPPED_STEPS = 10
+
+Listener = Callable[[dict[str, Any]], bool]
+"""Hears each validation's result on the first rank, and returns whether to go on."""
+
+
+@dataclass(frozen=True)
+class Result:
+    step: int
+    finished: bool
+    signal: int = 0
+    """The signal that paused the run, if one did."""
+
+
+def fit(config: TrainConfig, listener: Listener | None = None) -> Result:
+    """Trains from where the run's folder says, until it is finished or paused. Every rank calls it."""
+    with ExitStack() as stack:
+        setup = stack.enter_context(open_run(config, join()))
+        if setup.finished or (config.stop_after and setup.step >= config.stop_after):
+            with track(setup):  # MLflow may have missed something.
+                return Result(setup.step, setup.finished)
+        engine = stack.enter_context(closing(build_engine(setup)))
+        trainer = _Trainer(setup, engine, listener)
+        stop = stack.enter_context(stop_requests())
+        on_gpu = setup.ranks.device.type == "cuda"
+        workers = (4 if on_gpu else 1) if config.workers is None else config.workers
+        # The workers fork, so they start before the tracker's thread does.
+        steps = stack.enter_context(trainer.loader.start(workers, pin_memory=on_gpu))
+        stack.enter_context(track(setup))
+        return trainer.run(steps, stop)
+
+
+class _Trainer:
+    def __init__(self, setup: Setup, engine: Engine, listener: Listener | None) -> None:
+        self.setup, self.engine, self.listener = setup, engine, listener
+        self.config, self.ranks, self.folder = setup.config, setup.ranks, setup.folder
+        config, ranks = self.config, self.ranks
+        last = min(config.stop_after or config.max_steps, config.max_steps)
+        self.loader = StepLoader(
+            setup.data.train,
+            setup.data.sampler,
+            engine.model.processor,
+            steps=range(setup.step + 1, last + 1),
+            batch_size=config.batch_size,
+            micro_batch_size=config.micro_size(ranks.count),
+            rank=ranks.rank,
+            ranks=ranks.count,
+            explanations=config.explanations,
+            all_answers=config.all_answers,
+        )
+        self.validate = Validator(setup.validation, config, ranks) if setup.validation else None
+        self.skipped: list[int] = []
+
+    def run(self, steps: Iterator[Step], stop: StopRequest) -> Result:
+        config, result = self.config, Result(self.setup.step, False)
+        # A crash may have come between the last checkpoint and what follows it.
+        finished = result.step == config.max_steps or self.ranks.on_first(self._out_of_patience)
+        with closing(Meter(self.setup.step, config.max_steps)) as meter:
+            for step in meter.timing(() if finished else steps):
+                self._train(step, meter)
+                finished, going_on = step.number == config.max_steps, True
+                if self.validate and (finished or _due(step.number, config.eval_every)):
+                    with meter.paused():
+                        going_on = self._validate(step.number, self.validate)
+                    finished = finished or self.ranks.on_first(self._out_of_patience)
+                result = Result(step.number, finished, self.ranks.max(stop.pending()))
+                leaving = (
+                    finished or result.signal or not going_on or step.number == config.stop_after
+                )
+                if leaving or (_due(step.number, config.save_every) and not self.skipped):
+                    with meter.paused():
+                        self._save(step.number)
+                if leaving:
+                    break
+        if self.validate is None and not result.signal:
+            self._export(result.step, None)
+        if finished:
+            self.ranks.on_first(lambda: self.folder.update(finished=True, step=result.step))
+        return Result(result.step, finished, 0 if finished else result.signal)
+
+    def _train(self, step: Step, meter: Meter) -> None:
+        config, number = self.config, step.number
+        torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
+        lr = learning_rate(number, config)
+        outcome = self.engine.step(step.batches, lr)
+        meter.count(config.batch_size, outcome.loss)
+        ends = number in (1, config.max_steps)
+        if self.ranks.first and (ends or outcome.skipped or _due(number, config.log_every)):
+            row = {"step": number, **outcome.as_row(), "lr": lr, "examples": step.examples}
+            self.folder.append(METRICS, {**row, **meter.read(), "time": time.time()})
+        self.skipped = [*self.skipped, number] if outcome.skipped else []
+        if outcome.skipped:
+            log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")
+        if len(self.skipped) >= MAX_SKIPPED_STEPS:
+            self.ranks.on_first(self._give_up)
+
+    def _give_up(self) -> None:
+        lines = []
+        for number in self.skipped:
+            draws = self.loader.draws(number)
+            ids = (f"{d.task}:{self.setup.data.train[d.task][d.example].id}" for d in draws)
+            lines.append(f"step {number}: {' '.join(ids)}")
+        raise Diverged(
+            f"The loss or its gradient was not finite for {len(lines)} steps in a row. Lower --lr, "
+            f"or look at these examples:{abridge(lines)}"
+        )
+
+    def _validate(self, step: int, validate: Validator) -> bool:
+        result = {"step": step, **validate(self.engine), "time": time.time()}
+        # The kept model itself says how good it is, so no crash can set the two apart.
+        kept = self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
+        comparable = kept and kept["criterion"] == result["criterion"]
+        best = not comparable or merit(result) > merit(kept)
+        if best:
+            self._export(step, result)
+        if self.ranks.first:
+            self.folder.append(VALIDATIONS, result)
+            log.info(describe(result, best))
+        return self.ranks.on_first(lambda: self.listener is None or self.listener(result))
+
+    def _out_of_patience(self) -> bool:
+        results = self.folder.rows(VALIDATIONS)
+        if not self.config.patience or not results:
+            return False
+        best = max(range(len(results)), key=lambda index: results[index]["score"])
+        if exhausted := len(results) - 1 - best >= self.config.patience:
+            log.info(f"Stopping early: no better score since step {results[best]['step']}.")
+        return exhausted
+
+    def _export(self, step: int, validation: dict[str, Any] | None) -> None:
+        notes = {"step": step, "validation": validation, "task": self.config.task}
+        self.engine.export(self.folder.model, {**notes, **self.setup.data.fingerprints()})
+
+    def _save(self, step: int) -> None:
+        self.ranks.on_first(self.folder.sync_logs)
+        checkpoint.save(self.engine, self.folder.checkpoints, step, self.config.keep_checkpoints)
+
+
+class Diverged(OfaxError):
+    """Training cannot go on at this learning rate, or with these examples."""
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _dropout_seed(seed: int, step: int, rank: int) -> int:
+    """Seeding each step afresh leaves no generator state to save."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()[:7])

@@ -1,0 +1,42 @@
+"""The optimizer, the learning rate at each step, and fp16's loss scale."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trainer.config import TrainConfig
+
+
+def new_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
+    """torch's fused AdamW works in every ZeRO stage, and unlike DeepSpeed's needs no compiler."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(
+        trained, config.lr, (0.9, 0.999), 1e-8, config.weight_decay, fused=True
+    )
+
+
+def learning_rate(step: int, config: TrainConfig) -> float:
+    """Up in a line over the warm-up, then down in a line to zero. Steps count from 1."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    return config.lr * (config.max_steps - step) / (config.max_steps - config.warmup_steps)
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients from underflowing: halved at an overflow, doubled when none has come.
+
+    DeepSpeed's own scaler for autocast is not used. Under ZeRO it clips gradients while they are
+    still scaled, and an overflow never lowers its scale.
+    """
+
+    value: float = 128.0
+    good_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.value / 2, 1.0)
+        elif self.good_steps % 500 == 0:
+            self.value = min(self.value * 2, 65536.0)

@@ -1,0 +1,136 @@
+"""A run's folder: its settings, its identity and its logs. docs/formats.md lists the files."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError, abridge
+from ofax.files import check_version, sync, write_json, write_json_lines
+from ofax.text import parse_json, read_json_object
+from trainer.config import MAY_CHANGE, TrainConfig
+
+FORMAT_VERSION = 1
+METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
+_LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
+
+
+class RunFolder:
+    """Only the first rank writes here, checkpoints aside."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.model, self.checkpoints = path, path / "model", path / "checkpoints"
+
+    def evaluation(self, task: str, split: str) -> Path:
+        return self.path / "eval" / f"{task}-{split}"
+
+    def info(self) -> dict[str, Any]:
+        """The content of run.json."""
+        path = self.path / "run.json"
+        if not path.is_file():
+            raise OfaxError(f"{self.path} is not a run's folder. Give the --out of a training run.")
+        info = read_json_object(path)
+        check_version(info.get("format_version"), FORMAT_VERSION, path)
+        return info
+
+    def update(self, **changes: Any) -> None:
+        write_json(self.path / "run.json", {**self.info(), **changes})
+
+    def open(self, config: TrainConfig, data: Mapping[str, Any]) -> None:
+        """Starts a run here, or makes sure that the one here is the one that `config` describes.
+
+        `data` holds what else decides the result: the fingerprints, and the clipping.
+        """
+        started = (self.path / "run.json").exists()
+        if not started and (self.model.exists() or self.checkpoints.exists() or self._settings()):
+            raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
+        differences = self._differences(config, data) if started else []
+        if differences and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+            raise OfaxError(
+                f"{self.path} holds a run that differs from this one:{abridge(differences)}\n"
+                "Restore those to resume it, or give another --out to start a new run."
+            )
+        if differences or not started:  # An attempt that saved nothing has nothing to lose.
+            identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "finished": False}
+            write_json(self.path / "run.json", {**identity, **data})
+        write_json(self.path / "config.json", config.model_dump(mode="json"))
+        if not self.info()["finished"]:
+            self.update(versions=_versions(), commit=_commit())
+
+    def _settings(self) -> dict[str, Any]:
+        path = self.path / "config.json"
+        return read_json_object(path) if path.exists() else {}
+
+    def _differences(self, config: TrainConfig, data: Mapping[str, Any]) -> list[str]:
+        now, info = config.model_dump(mode="json"), self.info()
+        # A setting that a later release added had its default in the stored run.
+        defaults = TrainConfig(task=config.task).model_dump(mode="json")
+        before = {**defaults, **self._settings()}
+        differences = [
+            f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
+            for name, value in now.items()
+            if name not in MAY_CHANGE and before[name] != value
+        ]
+        if info["gradient_clipping"] != data["gradient_clipping"]:
+            differences.append(f"gradient_clipping was {info['gradient_clipping']}")
+        return differences + [
+            f"the {name} data has changed (its fingerprint was {str(info['splits'].get(name))[:12]})"
+            for name in sorted({*data["splits"], *info["splits"]})
+            if info["splits"].get(name) != data["splits"].get(name) and not name.endswith("/test")
+        ]
+
+    def rows(self, log: str) -> list[dict[str, Any]]:
+        return self.rows_from(log, 0)[0]
+
+    def rows_from(self, log: str, offset: int) -> tuple[list[dict[str, Any]], int]:
+        """A log's whole lines after a byte offset, and where they end.
+
+        A crash can tear the last line, and a power cut can leave zeros in place of unsynced ones.
+        """
+        if not (self.path / log).exists():
+            return [], offset
+        with (self.path / log).open("rb") as file:
+            file.seek(offset)
+            data = file.read().partition(b"\0")[0]
+        whole = data[: data.rfind(b"\n") + 1]
+        return [
+            parse_json(line.decode(), self.path / log) for line in whole.splitlines()
+        ], offset + len(whole)
+
+    def append(self, log: str, row: Mapping[str, Any]) -> None:
+        with (self.path / log).open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Forgets the lines after `step`, which are about to be computed again."""
+        for log in (METRICS, VALIDATIONS):
+            write_json_lines(
+                self.path / log, [row for row in self.rows(log) if row["step"] <= step]
+            )
+
+    def sync_logs(self) -> None:
+        """A checkpoint must never be on disk without the lines that came before it."""
+        for log in (METRICS, VALIDATIONS):
+            sync(self.path / log)
+
+
+def _versions() -> dict[str, str]:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **versions}
+
+
+def _commit() -> str | None:
+    """The commit of ofax's own checkout, if it runs from one."""
+    root = Path(__file__).parent.parent
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", os.fspath(root), "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,57 @@
+"""Turns SIGTERM and Ctrl-C into a request to save and stop at the end of the step."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from trainer.ranks import STORE_VARIABLE
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._signal = 0
+        self._launchers = _launchers()
+
+    def note(self, number: int, _frame: object) -> None:
+        self._signal = number
+
+    def pending(self) -> int:
+        """The number of the signal that asked, or 0."""
+        if not self._signal and not all(map(_alive, self._launchers)):
+            self._signal = signal.SIGTERM
+        return self._signal
+
+
+def _launchers() -> list[psutil.Process]:
+    """The `deepspeed` command dies of SIGTERM without telling its ranks, so they watch it."""
+    parents = psutil.Process().parents()
+    try:
+        if parents and "deepspeed.launcher.launch" in parents[0].cmdline():
+            return parents[:2]
+    except psutil.Error:
+        return []
+    return parents[:1] if STORE_VARIABLE in os.environ else []
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    in_main = threading.current_thread() is threading.main_thread()  # Only it may set handlers.
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = [(number, signal.signal(number, request.note)) for number in numbers]
+    try:
+        yield request
+    finally:
+        for number, handler in before:
+            signal.signal(number, handler)

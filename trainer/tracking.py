@@ -1,0 +1,131 @@
+"""Copies a run's logs to MLflow, from a thread, so that an outage never holds up training.
+
+The files in the run's folder are the record. Whatever MLflow lacks of them is sent whenever it
+answers: during the run, or the next time that the same command is run.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ofax.console import log
+from ofax.tracking_store import connect, database_file, store_for_run, without_password
+from trainer.run_folder import METRICS, VALIDATIONS, RunFolder
+
+EXPERIMENT = "ofax"
+_INTERVAL_SECONDS = 5
+_LAST_WAIT_SECONDS = 60
+_LOGS = {METRICS: ("", "lr"), VALIDATIONS: ("val/", "accuracy")}
+"""Each log's prefix in MLflow, and a field of every line, which shows the steps that MLflow has."""
+
+
+def find_or_create_run(
+    client: Any, uri: str, run_id: str, name: str, tags: Mapping[str, str]
+) -> str:
+    """Runs are sought by our own id, so no crash or change of store makes a second one."""
+    from mlflow import MlflowException
+
+    if client.get_experiment_by_name(EXPERIMENT) is None:
+        database = database_file(uri)  # Left alone, artifacts would follow the working directory.
+        try:
+            client.create_experiment(EXPERIMENT, database and (database.parent / "mlruns").as_uri())
+        except MlflowException:
+            if client.get_experiment_by_name(EXPERIMENT) is None:  # Or another job just made it.
+                raise
+    experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
+    found = client.search_runs([experiment], f"tags.`ofax.id` = '{run_id}'")
+    run = (
+        found[0]
+        if found
+        else client.create_run(experiment, run_name=name, tags={"ofax.id": run_id, **tags})
+    )
+    return str(run.info.run_id)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values under names like `val/vqax/loss`. Ones that are absent are left out."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}/")
+        elif value is not None:
+            yield prefix + name, value
+
+
+class Tracker:
+    def __init__(self, run: RunFolder, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        import mlflow  # noqa: F401  Imported here, not on the thread, beside which others import.
+
+        self.run, self.uri = run, store_for_run(run.path)
+        self.run_id: str | None = None
+        self._identity = run.info()["id"]
+        self._params = {name: str(value) for name, value in flatten(params)}
+        self._tags = {name: str(value) for name, value in flatten(tags)}
+        self._client: Any = None
+        self._sent: dict[str, set[int]] = {}
+        self._offsets: dict[str, int] = {}
+        self._status, self._closing, self._failing = "RUNNING", threading.Event(), False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def close(self, status: str) -> None:
+        """Sends the rest, waiting a bounded time."""
+        self._status = status
+        self._closing.set()
+        self._thread.join(_LAST_WAIT_SECONDS)
+        if self.run_id:
+            self.run.update(mlflow={"uri": without_password(self.uri), "run_id": self.run_id})
+        if self._failing or self._thread.is_alive():
+            log.warning("MLflow lacks some metrics. When it is back, the same command sends them.")
+
+    def _work(self) -> None:
+        while True:
+            last = self._closing.is_set()
+            try:
+                self._send()
+                if last:
+                    self._client.set_terminated(self.run_id, self._status)
+                self._failing = False
+            except Exception as error:  # Whatever MLflow's trouble is, it is not training's.
+                if not self._failing:
+                    reason = str(error).strip().partition("\n")[0][:200]
+                    log.warning(f"MLflow does not answer; training goes on. ({reason})")
+                self._failing, self._client = True, None
+            if last:
+                return
+            self._closing.wait(_INTERVAL_SECONDS)
+
+    def _connect(self) -> None:
+        from mlflow.entities import Param, RunTag
+
+        client = connect(self.uri)
+        name = self.run.path.resolve().name
+        self.run_id = find_or_create_run(client, self.uri, self._identity, name, self._tags)
+        client.update_run(self.run_id, status="RUNNING")
+        logged = client.get_run(self.run_id).data.params
+        client.log_batch(
+            self.run_id,
+            params=[Param(*pair) for pair in self._params.items() if pair[0] not in logged],
+            tags=[RunTag(*pair) for pair in self._tags.items()],
+        )
+        for name, (prefix, marker) in _LOGS.items():
+            history = client.get_metric_history(self.run_id, prefix + marker)
+            self._sent[name] = {metric.step for metric in history}
+        self._client, self._offsets = client, {}
+
+    def _send(self) -> None:
+        from mlflow.entities import Metric
+
+        if self._client is None:
+            self._connect()
+        for name, (prefix, _) in _LOGS.items():
+            rows, self._offsets[name] = self.run.rows_from(name, self._offsets.get(name, 0))
+            rows = [row for row in rows if row["step"] not in self._sent[name]]
+            for start in range(0, len(rows), 20):  # Whole lines, within MLflow's limit on a batch.
+                metrics = [
+                    Metric(key, float(value), int(1000 * row["time"]), row["step"])
+                    for row in rows[start : start + 20]
+                    for key, value in flatten(row, prefix)
+                    if key.removeprefix(prefix) not in ("step", "time")
+                    and not isinstance(value, str)
+                ]
+                self._client.log_batch(self.run_id, metrics=metrics)

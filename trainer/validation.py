@@ -1,0 +1,107 @@
+"""Each task's loss, accuracy and BERTScore on its validation split, and the score that picks the
+best model: the mean over tasks of accuracy × BERTScore.
+"""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.stream import chunks, read_chunks
+from ofax.console import figure, log, progress, table
+from ofax.evaluation.bertscore import BertScore
+from ofax.evaluation.predictions import Row, make_row
+from ofax.evaluation.unavailable import Unavailable
+from ofax.models.base import Batch
+from ofax.predict import Predictor
+from ofax.tasks import get_task
+from trainer.config import TrainConfig
+from trainer.engine import Engine
+from trainer.loss import finite, summed_loss
+from trainer.ranks import Ranks
+
+
+class Validator:
+    def __init__(
+        self, datasets: Mapping[str, ShardDataset], config: TrainConfig, ranks: Ranks
+    ) -> None:
+        self.datasets, self.config, self.ranks = datasets, config, ranks
+        self._bertscore: BertScore | None = None
+        if ranks.first and config.explanations:
+            try:
+                self._bertscore = BertScore(ranks.device)
+            except Unavailable as reason:
+                log.warning(f"{reason} The best model is chosen by accuracy alone.")
+        self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
+
+    def __call__(self, engine: Engine) -> dict[str, Any]:
+        """Ranks take turns at the chunks, and meet only at the end. All get the same result."""
+        total = sum(map(len, self.datasets.values())) // self.ranks.count
+        with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
+            predictor = Predictor(model, engine.precision, self.ranks.device)
+            mine = {task: self._generate(predictor, task, bar) for task in self.datasets}
+        parts = self.ranks.gather(mine)
+        return self.ranks.on_first(lambda: self._summarise(parts))
+
+    def _generate(self, predictor: Predictor, name: str, bar: Any) -> tuple[list[Row], float, int]:
+        dataset, task, config = self.datasets[name], get_task(name), self.config
+        rows: list[Row] = []
+        loss, tokens = torch.zeros((), dtype=torch.float64, device=predictor.device), 0
+
+        def add_loss(batch: Batch) -> None:
+            nonlocal tokens
+            loss.add_(summed_loss(predictor.model(batch), batch.targets, config.label_smoothing))
+            tokens += len(batch.targets)
+
+        batch_size = 4 * config.micro_size(self.ranks.count)  # No activations are kept.
+        for examples in read_chunks(dataset, chunks(dataset)[self.ranks.rank :: self.ranks.count]):
+            prompts = [
+                task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
+            ]
+            rows += map(make_row, examples, predictor.complete(prompts, batch_size, add_loss))
+            bar.update(len(examples))
+        return rows, float(loss), tokens
+
+    def _summarise(self, parts: list[dict[str, tuple[list[Row], float, int]]]) -> dict[str, Any]:
+        tasks: dict[str, Any] = {}
+        for task in self.datasets:
+            shares, losses, tokens = zip(*(part[task] for part in parts), strict=True)
+            rows = sorted((row for share in shares for row in share), key=lambda row: row.id)
+            accuracy = 100 * fmean(row.credit for row in rows)
+            explained = [row for row in rows if row.references]
+            bertscore = None
+            if self._bertscore and explained:
+                texts = (
+                    [row.explanation for row in explained],
+                    [row.references for row in explained],
+                )
+                bertscore = 100 * fmean(self._bertscore(*texts))
+            tasks[task] = {
+                "examples": len(rows),
+                "loss": finite(sum(losses) / sum(tokens)) if sum(tokens) else None,
+                "accuracy": accuracy,
+                "bertscore": bertscore,
+                "score": accuracy if bertscore is None else accuracy * bertscore / 100,
+            }
+        means = {}
+        for name in ("score", "loss", "accuracy"):
+            values = [result[name] for result in tasks.values()]
+            means[name] = None if None in values else fmean(values)
+        return {**means, "criterion": self.criterion, "tasks": tasks}
+
+
+def describe(result: Mapping[str, Any], best: bool) -> str:
+    rows = [
+        [task, figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
+        for task, r in result["tasks"].items()
+    ]
+    verdict = ", the best so far" if best else ""
+    heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
+    return f"{heading}\n{table(['val', 'loss', 'accuracy', 'BERTScore'], rows)}"
+
+
+def merit(result: Mapping[str, Any]) -> tuple[float, float]:
+    """Orders validations: by score, and between equal scores by loss."""
+    return result["score"], -float("inf") if result["loss"] is None else -result["loss"]
