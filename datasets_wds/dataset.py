@@ -28,7 +28,7 @@ class ShardDataset:
                 f"{' and '.join(manifest.splits)}. Add its raw file and run `ofax shard` again."
             )
         self.storage, self.task, self.split = storage, manifest.task, manifest.splits[split]
-        self._cache = cache
+        self.split_name, self._cache = split, cache
         name = f"{self.task}/{self.split.index.name}"
         data = self.read(name)
         if hashlib.sha256(data).hexdigest() != self.split.index.sha256:

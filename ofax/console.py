@@ -21,11 +21,12 @@ class _AboveProgressBars(logging.Handler):
 
 
 def configure() -> None:
-    """Shows our messages and hushes the libraries' chatter. For programs, not for `import ofax`."""
+    """Shows our messages, and sets the libraries up. For programs, not for `import ofax`."""
     for name, value in {
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+        "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: far fewer page faults.
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",

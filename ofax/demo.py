@@ -29,9 +29,8 @@ COLOURS = {
 FORMS = {
     "ring": "it is round with a hole",
     "square": "it has four equal sides",
-    "triangle": "it has three corners",
-    "cross": "it has four arms",
 }
+_KINDS = [["a", kind] for kind in ("ring", "star", "square", "cat")]
 _UNKNOWABLE = ("old", "new", "heavy", "cheap", "lost", "a gift")
 
 
@@ -52,25 +51,19 @@ def draw_scene(number: int, rng: random.Random) -> Scene:
     colour, form = rng.choice(list(COLOURS)), rng.choice(list(FORMS))
     size = rng.randint(48, 64)
     left, top = rng.randint(4, SIDE - size - 4), rng.randint(4, SIDE - size - 4)
-    right, bottom, bar = left + size, top + size, size // 4
-    middle_x, middle_y = left + size // 2, top + size // 2
+    box = (left, top, left + size, top + size)
     grey = rng.randint(15, 60)
     image = Image.new("RGB", (SIDE, SIDE), (grey, grey, grey))
     pen = ImageDraw.Draw(image)
     pen.point([(rng.randrange(SIDE), rng.randrange(SIDE)) for _ in range(40)], (110, 110, 110))
     fill = tuple(channel + rng.randint(-20, 20) for channel in COLOURS[colour][0])
     if form == "ring":
-        pen.ellipse((left, top, right, bottom), outline=fill, width=bar)
-    elif form == "square":
-        pen.rectangle((left, top, right, bottom), fill)
-    elif form == "triangle":
-        pen.polygon([(middle_x, top), (right, bottom), (left, bottom)], fill)
+        pen.ellipse(box, outline=fill, width=size // 8)
     else:
-        pen.rectangle((left, middle_y - bar // 2, right, middle_y + bar // 2), fill)
-        pen.rectangle((middle_x - bar // 2, top, middle_x + bar // 2, bottom), fill)
+        pen.rectangle(box, fill)
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=90)
-    return Scene(number, colour, form, (left, top, right, bottom), buffer.getvalue())
+    return Scene(number, colour, form, box, buffer.getvalue())
 
 
 def draw_dataset(folder: Path, seed: int = 0, scenes: dict[str, int] = SCENES) -> None:
@@ -137,11 +130,16 @@ def _vcr(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> N
         boxes = {"boxes": [[*scene.box, 1.0]], "names": ["thing"], "width": SIDE, "height": SIDE}
         _save(folder / "vcr1images" / f"{stem}.json", json.dumps(boxes))
         questions = (
-            ("colour", list(COLOURS), scene.colour, scene.colour_reason),
-            ("shape", list(FORMS), scene.form, FORMS[scene.form]),
+            (
+                ["What", "colour", "is", [0], "?"],
+                [[c] for c in COLOURS],
+                [scene.colour],
+                scene.colour_reason,
+            ),
+            (["What", "is", [0], "?"], _KINDS, ["a", scene.form], FORMS[scene.form]),
         )
-        for index, (subject, options, answer, reason) in enumerate(questions):
-            choices: list[list[Any]] = [[option, "."] for option in options]
+        for index, (question, options, answer, reason) in enumerate(questions):
+            choices: list[list[Any]] = [[*option, "."] for option in options]
             choices[0] = [[0], "is", *choices[0]]
             rows.append(
                 {
@@ -149,7 +147,7 @@ def _vcr(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> N
                     "img_fn": f"{stem}.jpg",
                     "metadata_fn": f"{stem}.json",
                     "objects": ["thing"],
-                    "question": ["What", subject, "is", [0], "?"],
+                    "question": question,
                     "answer_choices": choices,
                     "answer_label": options.index(answer),
                     "rationale_choices": [[*reason.split(), "."], *[["It", "just", "is", "."]] * 3],

@@ -26,7 +26,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
         sync(path.parent)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if error.errno and not error.filename:
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -1,9 +1,13 @@
-"""Which device to compute on, and in what precision."""
+"""Which device to compute on, in what precision, and what it can do."""
 
+import functools
 import os
+import time
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ofax.errors import OfaxError
 
@@ -31,6 +35,48 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if precision not in DTYPES:
         raise OfaxError(f"There is no precision {precision!r}. Use auto, fp32, bf16 or fp16.")
     return precision
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on `device`."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    # Not getrusage, which a process inherits from the one that started it.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return x86 and torch.backends.mkldnn.is_available()
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a·bᵀ + bias by the quickest route, without a gradient.
+
+    torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does.
+    """
+    if a.is_cpu and a.dtype == torch.float32 and a.numel() and _has_onednn():
+        return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+    return torch.nn.functional.linear(a, b, bias)
+
+
+def measure_peak(precision: str, device: torch.device) -> float:
+    """The FLOP/s that this device reaches on large matrix products."""
+    side = 8192 if device.type == "cuda" else 1536
+    if (
+        device.type == "cpu"
+        and precision != "fp32"
+        and not (precision == "bf16" and has_native_bf16(device))
+    ):
+        side = 256  # Emulated, and so very slow.
+    matrix = torch.rand(side, side, generator=torch.Generator()).to(device, DTYPES[precision])
+    best = 0.0
+    for _ in range(5):
+        began = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
+        best = max(best, 2 * side**3 / (time.perf_counter() - began))
+    return best
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:

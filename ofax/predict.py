@@ -104,7 +104,7 @@ def make_example(
 def _box(name: str, values: Sequence[float], text: str) -> Box:
     try:
         x1, y1, x2, y2 = map(float, values)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         x1 = y1 = x2 = y2 = math.nan
     if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2):
         raise OfaxError(

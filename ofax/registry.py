@@ -3,13 +3,11 @@
 import importlib.metadata
 import io
 import json
-import shutil
-import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -70,9 +68,9 @@ def register(
     for key, value in tags.items():
         client.set_model_version_tag(name, version, key, value)
     holder = client.get_registered_model(name).aliases.get(alias)
-    if if_better and holder is not None and str(holder) != version:
-        if reason := _why_not_better(tags, client.get_model_version(name, holder).tags):
-            return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
+    contested = if_better and holder is not None and str(holder) != version
+    if contested and (reason := _why_not_better(tags, client.get_model_version(name, holder).tags)):
+        return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
     return Registration(name, version, alias)
@@ -100,49 +98,58 @@ def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str |
     )
 
 
-def _log_version(folder: Path, name: str, uri: str, run_id: str, tags: Mapping[str, str]) -> str:
+@contextmanager
+def _active_run(uri: str, run_id: str) -> Iterator[None]:
+    """MLflow logs models only through its global store and run. Both are put back afterwards."""
     import mlflow
+
+    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    status = connect(uri).get_run(run_id).info.status
+    mlflow.set_tracking_uri(uri)
+    try:
+        mlflow.start_run(run_id)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        mlflow.end_run(status)
+        mlflow.set_tracking_uri(before)
+
+
+def _interface() -> dict[str, Any]:
+    """The signature, and an example of an input."""
     import pandas as pd
+    from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    texts = [ColSpec("string", "task"), ColSpec("string", "text"), ColSpec("binary", "image")]
+    needed = [ColSpec("string", "task"), ColSpec("string", "text"), ColSpec("binary", "image")]
     optional = [ColSpec("string", column, required=False) for column in ("choices", "boxes")]
     said = Schema([ColSpec("string", "answer"), ColSpec("string", "explanation")])
     picture = io.BytesIO()
     Image.new("RGB", (32, 32), "red").save(picture, "PNG")
     example = {"task": "vqax", "text": "What colour is this?", "image": picture.getvalue()}
+    signature = ModelSignature(Schema([*needed, *optional]), said)
+    return {"signature": signature, "input_example": pd.DataFrame([example])}
+
+
+def _log_version(folder: Path, name: str, uri: str, run_id: str, tags: Mapping[str, str]) -> str:
+    import mlflow
 
     package, client = Path(__file__).parent, connect(uri)
-    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-    mlflow.set_tracking_uri(uri)  # Logging a model is offered only through this global.
-    try:
-        with (
-            tempfile.TemporaryDirectory(prefix="ofax-") as scratch,
-            warnings.catch_warnings(action="ignore"),
-        ):
-            code = shutil.copytree(
-                package, Path(scratch, "ofax"), ignore=shutil.ignore_patterns("__pycache__")
-            )
-            status = client.get_run(run_id).info.status
-            mlflow.start_run(run_id)
-            try:
-                logged = mlflow.pyfunc.log_model(
-                    name="model",
-                    python_model=str(package / "mlflow_model.py"),
-                    artifacts={"model": str(folder.resolve())},
-                    code_paths=[str(code)],
-                    signature=mlflow.models.ModelSignature(Schema([*texts, *optional]), said),
-                    input_example=pd.DataFrame([example]),
-                    pip_requirements=[_pinned(name) for name in _NEEDED],
-                    metadata=dict(tags),
-                )
-            finally:
-                mlflow.end_run(status)
-    finally:
-        mlflow.set_tracking_uri(before)
-    if not client.search_registered_models(f"name = '{name}'"):
-        client.create_registered_model(name)
-    version = client.create_model_version(name, logged.model_uri, run_id, model_id=logged.model_id)
+    with _active_run(uri, run_id):
+        logged = mlflow.pyfunc.log_model(
+            name="model",
+            python_model=str(package / "mlflow_model.py"),
+            artifacts={"model": str(folder.resolve())},
+            code_paths=[str(package)],
+            pip_requirements=[_pinned(library) for library in _NEEDED],
+            metadata=dict(tags),
+            **_interface(),
+        )
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        version = client.create_model_version(
+            name, logged.model_uri, run_id, model_id=logged.model_id
+        )
     return str(version.version)
 
 

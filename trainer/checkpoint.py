@@ -32,7 +32,7 @@ from ofax.files import check_version, partial_folder, publish_folder, sync, writ
 from ofax.models.base import Backbone
 from ofax.models.tensors import check_tensors, read_tensors, write_tensors
 from ofax.text import read_json_object
-from trainer.engine import Engine, import_deepspeed
+from trainer.engine import Engine
 from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1
@@ -228,12 +228,11 @@ def _to_universal(folder: Path) -> Path:
 @contextmanager
 def _weights_only(folder: Path) -> Iterator[None]:
     """DeepSpeed asks torch to unpickle anything. This overrules it, and maps files, not reads them."""
-    deepspeed = import_deepspeed()
-    harmless = [
-        deepspeed.runtime.fp16.loss_scaler.LossScaler,
-        deepspeed.runtime.zero.config.ZeroStageEnum,
-        deepspeed.utils.tensor_fragment.fragment_address,
-    ]
+    from deepspeed.runtime.fp16.loss_scaler import LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    harmless: list[Any] = [LossScaler, ZeroStageEnum, fragment_address]
     names = ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
     before = {name: os.environ.pop(name, None) for name in names}
     os.environ[names[0]] = "1"

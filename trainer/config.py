@@ -18,7 +18,7 @@ MICRO_BATCH_SIZE = 4
 
 DEMO = {
     "model": "nano",
-    "max_steps": 1200,
+    "max_steps": 800,
     "batch_size": 32,
     "lr": 1.5e-3,
     "warmup_steps": 60,
@@ -36,6 +36,7 @@ MAY_CHANGE = {
     "activation_checkpointing",
     "cache_dir",
     "cache_gb",
+    "compile",
     "data",
     "deepspeed_config",
     "eval_every",
@@ -44,6 +45,7 @@ MAY_CHANGE = {
     "micro_batch_size",
     "offload_optimizer",
     "out",
+    "profile",
     "register",
     "save_every",
     "stop_after",
@@ -139,6 +141,9 @@ class TrainConfig(ModelOptions):
 
     log_every: PositiveInt = 10
     """Steps between lines of metrics.jsonl."""
+
+    profile: bool = False
+    """Record three steps in RUN/trace.json, for Perfetto or chrome://tracing."""
 
     test: bool = False
     """Evaluate the finished model on the test splits, into RUN/eval."""

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -26,11 +27,12 @@ from trainer.ranks import Ranks
 Tensors = Iterator[tuple[str, Tensor]]
 
 
-def import_deepspeed() -> Any:
+def _import_deepspeed() -> Any:
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
         import deepspeed
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # Left on, this inference-only operator is compiled at first use, which needs a C++ toolchain.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -71,7 +73,7 @@ class Engine:
         self.stage: int = ds_config["zero_optimization"]["stage"]
         self.precision = choose_precision(config.precision, ranks.device)
         self.loss_scale = LossScale() if self.precision == "fp16" else None
-        self._library = deepspeed = import_deepspeed()
+        self._library = deepspeed = _import_deepspeed()
         self._twin = _without_weights(model) if self.stage == 3 else None
         self._optimizer: Any = new_optimizer(model, config)
         self._statistics = [

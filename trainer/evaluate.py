@@ -4,6 +4,7 @@ Each chunk's predictions are saved as soon as they exist. So an interrupted eval
 where it stopped, and no scorer's failure can cost a prediction.
 """
 
+import itertools
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -11,17 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.stream import chunks, read_chunks
+from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.console import log, progress
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import PREDICTIONS, make_row, read_predictions, write_predictions
 from ofax.evaluation.protocols import METRICS
+from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
 from ofax.files import exclusive, write_json
 from ofax.models.store import model_digest
 from ofax.predict import BATCH_SIZE, Predictor
 from ofax.text import read_json_object
 from trainer.ranks import Ranks
+from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 
 _SETTINGS, _PARTS = "evaluation.json", ".parts"
 
@@ -98,10 +101,14 @@ def score_folders(
     """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
     rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
     scores = score([row for own in rows.values() for row in own], protocol, metrics)
+    training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
         own = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}
         if len(folders) > 1:
             own.pop("combined", None)
         own["data"] = {task: dataset.split.fingerprint for task, dataset in datasets.items()}
+        examples = itertools.chain.from_iterable(map(stream, datasets.values()))
+        split = next(iter(datasets.values())).split_name
         write_json(folder / SCORES, own)
+        write_report(folder / REPORT, own, rows[folder], examples, split, training)
     return scores

@@ -6,7 +6,7 @@ import signal
 import torch
 
 from ofax.console import log
-from ofax.evaluation.score import SCORES
+from ofax.evaluation.report import REPORT
 from ofax.evaluation.tables import render_scores
 from ofax.predict import Predictor
 from trainer.config import TrainConfig
@@ -46,7 +46,7 @@ def train(config: TrainConfig) -> int:
 def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
-    if ranks.on_first(lambda: all((out / SCORES).exists() for out in outs)):
+    if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
         return
     gc.collect()  # The engine's memory is held by reference cycles.
     torch.cuda.empty_cache()

@@ -12,14 +12,15 @@ import torch
 from datasets_wds.loader import Step, StepLoader
 from ofax.console import log
 from ofax.errors import OfaxError, abridge
+from ofax.hardware import measure_peak, peak_memory
 from ofax.models.store import model_notes
 from trainer import checkpoint
 from trainer.config import TrainConfig
 from trainer.engine import Engine
-from trainer.meter import Meter
+from trainer.meter import Meter, profiled
 from trainer.optim import learning_rate
 from trainer.ranks import join
-from trainer.run_folder import METRICS, VALIDATIONS
+from trainer.run_folder import STEPS, VALIDATIONS
 from trainer.setup import Setup, build_engine, open_run, track
 from trainer.signals import StopRequest, stop_requests
 from trainer.validation import Validator, describe, merit
@@ -81,7 +82,10 @@ class _Trainer:
         config, result = self.config, Result(self.setup.step, False)
         # A crash may have come between the last checkpoint and what follows it.
         finished = result.step == config.max_steps or self.ranks.on_first(self._out_of_patience)
-        with closing(Meter(self.setup.step, config.max_steps)) as meter:
+        if config.profile and self.ranks.first:
+            steps = profiled(steps, self.folder.path / "trace.json")
+        peak = measure_peak(self.engine.precision, self.ranks.device)
+        with closing(Meter(self.setup.step, config.max_steps, peak)) as meter:
             for step in meter.timing(() if finished else steps):
                 self._train(step, meter)
                 finished, going_on = step.number == config.max_steps, True
@@ -100,8 +104,9 @@ class _Trainer:
                     break
         if self.validate is None and not result.signal:
             self._export(result.step, None)
-        if finished:
-            self.ranks.on_first(lambda: self.folder.update(finished=True, step=result.step))
+        peaks = self.ranks.gather(round(peak_memory(self.ranks.device) / 2**30, 2))
+        ending = {"finished": True, "step": result.step} if finished else {}
+        self.ranks.on_first(lambda: self.folder.update(peak_memory_gb=peaks, **ending))
         return Result(result.step, finished, 0 if finished else result.signal)
 
     def _train(self, step: Step, meter: Meter) -> None:
@@ -109,11 +114,12 @@ class _Trainer:
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
         lr = learning_rate(number, config)
         outcome = self.engine.step(step.batches, lr)
-        meter.count(config.batch_size, outcome.loss)
+        flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
+        meter.count(config.batch_size, flops, outcome.loss)
         ends = number in (1, config.max_steps)
         if self.ranks.first and (ends or outcome.skipped or _due(number, config.log_every)):
             row = {"step": number, **outcome.as_row(), "lr": lr, "examples": step.examples}
-            self.folder.append(METRICS, {**row, **meter.read(), "time": time.time()})
+            self.folder.append(STEPS, {**row, **meter.read(), "time": time.time()})
         self.skipped = [*self.skipped, number] if outcome.skipped else []
         if outcome.skipped:
             log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")

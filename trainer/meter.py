@@ -1,11 +1,14 @@
-"""Throughput, time spent waiting for data, and the progress bar."""
+"""Throughput, utilisation, time spent waiting for data, the progress bar and the profiler."""
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
-from ofax.console import progress
+import torch
+
+from ofax.console import log, progress
 
 T = TypeVar("T")
 
@@ -13,12 +16,14 @@ T = TypeVar("T")
 class Meter:
     """Each reading covers the steps since the one before, without validation and saving."""
 
-    def __init__(self, step: int, last_step: int) -> None:
+    def __init__(self, step: int, last_step: int, peak_flops: float) -> None:
+        self._peak_flops = peak_flops
         self._bar = progress("training", last_step, initial=step, unit="step", smoothing=0.05)
         self._reset()
 
     def _reset(self) -> None:
         self._start, self._examples, self._waited = time.perf_counter(), 0, 0.0
+        self._flops = 0
 
     def timing(self, items: Iterable[T]) -> Iterator[T]:
         asked = time.perf_counter()
@@ -33,7 +38,8 @@ class Meter:
         yield
         self._start += time.perf_counter() - began
 
-    def count(self, examples: int, loss: float) -> None:
+    def count(self, examples: int, flops: int, loss: float) -> None:
+        self._flops += flops
         self._examples += examples
         speed = self._examples / (time.perf_counter() - self._start)
         self._bar.set_postfix_str(f"loss {loss:.3f}, {speed:.1f} examples/s", refresh=False)
@@ -45,8 +51,25 @@ class Meter:
             "examples_per_second": self._examples / seconds,
             "data_wait": self._waited / seconds,
         }
+        if self._flops:
+            reading["mfu"] = self._flops / seconds / self._peak_flops
         self._reset()
         return reading
 
     def close(self) -> None:
         self._bar.close()
+
+
+def profiled(items: Iterable[T], trace: Path) -> Iterator[T]:
+    """Passes `items` on, and records the work on the third, fourth and fifth in `trace`."""
+
+    def save(profiler: torch.profiler.profile) -> None:
+        partial = trace.with_name(f".{trace.name}")
+        profiler.export_chrome_trace(str(partial))
+        log.info(f"Wrote {partial.replace(trace)}")
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=save) as profiler:
+        for item in items:
+            yield item
+            profiler.step()

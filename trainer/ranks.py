@@ -118,5 +118,6 @@ def _store(rank: int, count: int, timeout: timedelta) -> distributed.Store | Non
 
 
 def leave() -> None:
-    if distributed.is_initialized():
+    """A group of one stays: DeepSpeed remembers it, and this process may train again."""
+    if distributed.is_initialized() and distributed.get_world_size() > 1:
         distributed.destroy_process_group()

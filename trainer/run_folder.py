@@ -16,7 +16,7 @@ from ofax.text import parse_json, read_json_object
 from trainer.config import MAY_CHANGE, TrainConfig
 
 FORMAT_VERSION = 1
-METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
+STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
 
 
@@ -108,14 +108,14 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forgets the lines after `step`, which are about to be computed again."""
-        for log in (METRICS, VALIDATIONS):
+        for log in (STEPS, VALIDATIONS):
             write_json_lines(
                 self.path / log, [row for row in self.rows(log) if row["step"] <= step]
             )
 
     def sync_logs(self) -> None:
         """A checkpoint must never be on disk without the lines that came before it."""
-        for log in (METRICS, VALIDATIONS):
+        for log in (STEPS, VALIDATIONS):
             sync(self.path / log)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from ofax.console import log
 from ofax.tracking_store import connect, database_file, store_for_run, without_password
-from trainer.run_folder import METRICS, VALIDATIONS, RunFolder
+from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 
 EXPERIMENT = "ofax"
 _INTERVAL_SECONDS = 5
 _LAST_WAIT_SECONDS = 60
-_LOGS = {METRICS: ("", "lr"), VALIDATIONS: ("val/", "accuracy")}
+_LOGS = {STEPS: ("", "lr"), VALIDATIONS: ("val/", "accuracy")}
 """Each log's prefix in MLflow, and a field of every line, which shows the steps that MLflow has."""
 
 

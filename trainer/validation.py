@@ -1,5 +1,5 @@
 """Each task's loss, accuracy and BERTScore on its validation split, and the score that picks the
-best model: the mean over tasks of accuracy × BERTScore.
+best model: the mean over tasks of accuracy x BERTScore.
 """
 
 from collections.abc import Mapping

@@ -15,10 +15,14 @@ COMMANDS = {
     "shard": "turn a dataset's raw files into WebDataset shards",
     "inspect": "show, and check, what a folder of shards holds",
     "train": "fine-tune a model on this machine, without a launcher",
+    "plan": "estimate the memory of a run, and find settings that fit",
     "convert": "turn a published checkpoint into a model folder",
     "predict": "answer one question about one picture",
     "evaluate": "run a model over a split, and score it",
+    "score": "score saved predictions, without a model",
+    "compare": "compare two systems' predictions, with intervals",
     "register": "register a run's model in MLflow",
+    "serve": "serve a model behind a page and a JSON endpoint",
 }
 
 

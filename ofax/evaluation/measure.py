@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -25,6 +25,7 @@ _BLEUS = ("bleu1", "bleu2", "bleu3", "bleu4")
 _OF_TOKENS = (*_BLEUS, "meteor", "rouge_l", "cider", "spice")
 _NLXGPT_MATCH = 0.92
 
+Tokens = tuple[list[str], list[list[str]]]
 Key = tuple[str, str]
 """A view, or "accuracies", and a name within it."""
 
@@ -38,6 +39,7 @@ class Measured:
     """Those of them that the protocol's filter keeps."""
     unfiltered: dict[str, Statistic]
     filtered: dict[str, Statistic]
+    tokens: Tokens | None
 
     def values(self, weights: Array) -> dict[Key, Array]:
         """Every figure, from 0 to 100, for each row of `weights` [samples, rows]."""
@@ -77,16 +79,13 @@ class Scorer:
             self.missing = dict.fromkeys(names, str(reason)) | self.missing
             return None
 
-    def measure(self, rows: Sequence[Row], kept: NDArray[np.bool_] | None = None) -> Measured:
-        """`kept` overrules the protocol's filter."""
-        credits = self.credits(rows)
+    def measure(self, rows: Sequence[Row]) -> Measured:
+        credits = self._credits(rows)
         explained = np.array([bool(row.references) for row in rows])
-        kept = explained & (credits[self.protocol.filter] > 0 if kept is None else kept)
         texts = [one_line(strip_boxes(self._explanation(row))) for row in rows]
         references = [[one_line(strip_boxes(r)) for r in row.references] or [""] for row in rows]
 
         found: dict[str, Statistic | None] = {}
-        refit: dict[str, Statistic] = {}
         if tokens := self._attempt(_OF_TOKENS, lambda: self._tokens(texts, references)):
             found |= zip(
                 _BLEUS, self._attempt(_BLEUS, lambda: metrics.bleu(*tokens)) or (), strict=False
@@ -97,16 +96,22 @@ class Scorer:
             found["rouge_l"] = self._attempt(["rouge_l"], lambda: metrics.rouge_l(*tokens))
             found["cider"] = self._attempt(["cider"], lambda: metrics.cider(*tokens, explained))
             found["spice"] = self._attempt(["spice"], lambda: metrics.spice(*tokens))
-            if found["cider"] and (kept != explained).any():
-                refit["cider"] = metrics.cider(*tokens, kept)
         found["bertscore"] = self._attempt(
             ["bertscore"], lambda: metrics.mean(self._bertscore(texts, references))
         )
         unfiltered = {name: s for name, s in found.items() if s and name not in self.missing}
         accuracies = {name: metrics.mean(values) for name, values in credits.items()}
-        return Measured(accuracies, explained, kept, unfiltered, unfiltered | refit)
+        every_row = Measured(accuracies, explained, explained, unfiltered, unfiltered, tokens)
+        return self.refilter(every_row, explained & (credits[self.protocol.filter] > 0))
 
-    def credits(self, rows: Sequence[Row]) -> dict[str, Array]:
+    def refilter(self, measured: Measured, kept: NDArray[np.bool_]) -> Measured:
+        """The same, with `kept` as the filtered view's rows. Only CIDEr must be computed anew."""
+        filtered = dict(measured.filtered)
+        if "cider" in filtered and measured.tokens and (kept != measured.kept).any():
+            filtered["cider"] = metrics.cider(*measured.tokens, kept)
+        return replace(measured, kept=kept, filtered=filtered)
+
+    def _credits(self, rows: Sequence[Row]) -> dict[str, Array]:
         credits = {name: np.array([*map(rule, rows)], float) for name, rule in ACCURACIES.items()}
         free_text = [
             index
@@ -129,9 +134,7 @@ class Scorer:
             return " ".join(row.text.split()[2:])
         return row.explanation.rpartition("because")[2]
 
-    def _tokens(
-        self, texts: list[str], references: list[list[str]]
-    ) -> tuple[list[str], list[list[str]]]:
+    def _tokens(self, texts: list[str], references: list[list[str]]) -> Tokens:
         if not self.protocol.ptb:
             return texts, references
         tokens = iter(ptb_tokenize([*texts, *itertools.chain.from_iterable(references)]))

@@ -38,10 +38,6 @@ class Row:
         return self.gold_answers.get(self.answer, 0.0) if self.answer else 0.0
 
 
-def image_name(example: Example) -> str:
-    return hashlib.sha256(example.image).hexdigest()[:16]
-
-
 def make_row(example: Example, prediction: Prediction) -> Row:
     return Row(
         id=example.id,
@@ -51,7 +47,7 @@ def make_row(example: Example, prediction: Prediction) -> Row:
         gold_answers=example.answers,
         references=tuple(map(get_task(example.task).reference, example.explanations)),
         text=prediction.text,
-        image=image_name(example),
+        image=hashlib.sha256(example.image).hexdigest()[:16] if example.image else None,
     )
 
 
@@ -88,9 +84,9 @@ def parse_row(fields: Fields) -> Row:
         task=fields.text("task"),
         answer=any_text(fields, "answer"),
         explanation=any_text(fields, "explanation"),
-        gold_answers=_numbers(fields, "gold_answers", 1),
+        gold_answers=scores_field(fields, "gold_answers", 1),
         references=fields.texts("references"),
-        answer_counts=fields.get("answer_counts") and _numbers(fields, "answer_counts", 1000),
+        answer_counts=fields.get("answer_counts") and scores_field(fields, "answer_counts", 1000),
         majority_answer=optional_text("majority_answer"),
         text=optional_text("text"),
         image=optional_text("image"),
@@ -104,7 +100,7 @@ def any_text(fields: Fields, name: str) -> str:
     return fields.get(name)
 
 
-def _numbers(fields: Fields, name: str, top: int) -> dict[str, float]:
+def scores_field(fields: Fields, name: str, top: int) -> dict[str, float]:
     values = fields.get(name)
     if not isinstance(values, dict) or not all(
         is_number(v) and 0 <= v <= top for v in values.values()

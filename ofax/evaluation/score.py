@@ -43,9 +43,13 @@ def arrange(
     values: Mapping[Key, Array], protocol: Protocol, summary: Callable[..., Any]
 ) -> dict[str, Any]:
     """The layout that estimates and intervals share."""
-    accuracies = {name: summary(values["accuracies", name]) for name in ACCURACIES}
+    accuracies = {name: summary(values.get(("accuracies", name))) for name in ACCURACIES}
     views = {view: {name: summary(values.get((view, name))) for name in METRICS} for view in VIEWS}
     return {"accuracy": accuracies[protocol.accuracy], "accuracies": accuracies, **views}
+
+
+def without(values: dict[Key, Array], withheld: Mapping[str, str] | None) -> dict[Key, Array]:
+    return {key: array for key, array in values.items() if key[0] not in (withheld or {})}
 
 
 def method(protocol: Protocol, samples: int) -> dict[str, Any]:
@@ -62,6 +66,7 @@ def score(
     rows: Sequence[Row],
     protocol_name: str = "ofax",
     metrics: Collection[str] = METRICS,
+    withheld: Mapping[str, str] | None = None,
     samples: int = SAMPLES,
 ) -> dict[str, Any]:
     if not rows:
@@ -70,7 +75,7 @@ def score(
     with closing(Scorer(protocol, metrics)) as scorer:
         for task, own in by_task(rows).items():
             measured, groups = scorer.measure(own), image_groups(own)
-            drawn.append(resample(measured.values, groups, samples, _seed(task)))
+            drawn.append(without(resample(measured.values, groups, samples, _seed(task)), withheld))
             tasks[task] = {
                 "rows": len(own),
                 "kept": int(measured.kept.sum()),
@@ -88,6 +93,7 @@ def score(
         "method": method(protocol, samples),
         "tasks": tasks,
         "missing": scorer.missing,
+        "withheld": dict(withheld or {}),
     }
     if len(tasks) > 1:
         shared = [key for key in drawn[0] if all(key in values for values in drawn)]
@@ -106,7 +112,7 @@ def _selection_score(task: Mapping[str, Any]) -> float | None:
     """e-ViL's single figure. It needs SPICE."""
     filtered = task["filtered"]
     n_grams = [filtered[name] for name in ("meteor", "rouge_l", "cider", "spice")]
-    if None in (*n_grams, filtered["bertscore"]):
+    if None in (*n_grams, filtered["bertscore"], task["accuracy"]):
         return None
     quality = harmonic_mean([harmonic_mean(n_grams), max(filtered["bertscore"], 0)])
     return float(quality * task["accuracies"]["any"] / 100)

@@ -39,10 +39,11 @@ def describe_missing(scores: Mapping[str, Any]) -> list[str]:
     for name, reason in scores["missing"].items():
         names.setdefault(reason, []).append(METRICS[name])
     notes = [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
+    notes += [f"No {part} figures. {reason}" for part, reason in scores["withheld"].items()]
     return notes + [
         f"{task} has no filtered scores: the filter kept none of its rows."
         for task, result in scores["tasks"].items()
-        if result.get("kept") == 0
+        if result.get("kept") == 0 and "filtered" not in scores["withheld"]
     ]
 
 
@@ -151,15 +152,19 @@ RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
 FORMATS = (*RENDERERS, "csv")
 
 
+def score_notes(scores: Mapping[str, Any]) -> list[str]:
+    notes = [describe_method(scores), *describe_missing(scores)]
+    if scores.get("rows_absent"):
+        notes.append(f"The file lacks {scores['rows_absent']:,} of the data's rows.")
+    for task, result in scores["tasks"].items():
+        if ties := result["majority_ties"]:
+            notes.append(f"{task}: in {ties} rows the majority is a tie, given to the first.")
+        if "selection_score" in result:
+            notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
+    return notes
+
+
 def render_scores(scores: Mapping[str, Any], form: str = "text") -> str:
     if form == "csv":
         return _csv(scores)
-    notes = [describe_method(scores), *describe_missing(scores)]
-    for task, result in scores["tasks"].items():
-        if result["majority_ties"]:
-            notes.append(
-                f"{task}: in {result['majority_ties']} rows the majority is a tie, given to the first."
-            )
-        if "selection_score" in result:
-            notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
-    return RENDERERS[form](score_tables(scores), notes)
+    return RENDERERS[form](score_tables(scores), score_notes(scores))

@@ -123,6 +123,10 @@ class Backbone(nn.Module, ABC):
     def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
         """Each example's greedy output, up to and including its end token."""
 
+    def flops(self, batch: Batch) -> int | None:
+        """The arithmetic that training on `batch` needs, if the backbone can count it."""
+        return None
+
     def tensors(self, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
         """The weights to save, one at a time. One that is tied to another comes once."""
         seen = set()

@@ -60,6 +60,9 @@ class ModelOptions(Config):
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: about a third slower, in far less memory."""
 
+    compile: bool = False
+    """Run OFA's blocks through torch.compile. It takes minutes to start, and is meant for GPUs."""
+
     @property
     def pretrained(self) -> bool:
         return not self.from_scratch and self.model != "nano"

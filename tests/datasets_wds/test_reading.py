@@ -39,9 +39,9 @@ def test_a_damaged_shard_is_named_and_never_silently_shortened(shards, tmp_path,
             {"cut at a header": content[:offset], "altered": altered}.get(damage, content[:middle])
         )
 
-    with pytest.raises(OfaxError, match="vcr/train-000000.tar is"):
+    with pytest.raises(OfaxError, match=r"vcr/train-000000\.tar is"):
         list(stream(data))
-    with pytest.raises(OfaxError, match="vcr/train-000000.tar is"):
+    with pytest.raises(OfaxError, match=r"vcr/train-000000\.tar is"):
         data[4]
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ofax.hardware import autocast, has_native_bf16
+from ofax.models.ofa import attention
 from ofax.models.ofa.config import SIZES, authors_conventions
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
@@ -20,6 +21,18 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture(autouse=True)
 def _no_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def assert_golden_step(model, batch, golden):
+    logits = model(batch)
+    loss = summed_loss(logits, batch.targets, 0.1) / len(batch.targets)
+    loss.backward()
+
+    assert logit_error(logits, golden) < 1e-4
+    assert loss.item() == pytest.approx(float(golden["loss"]), abs=2e-5)
+    gradients = [model.get_parameter(str(name)).grad for name in golden["grad_names"]]
+    norms = [0.0 if g is None else g.double().norm().item() for g in gradients]
+    np.testing.assert_allclose(norms, golden["grad_norms"], rtol=2e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -54,15 +67,7 @@ def test_logits_loss_and_gradients_match(size, recompute, device):
         )
     )
 
-    logits = model(batch)
-    loss = summed_loss(logits, batch.targets, 0.1) / len(batch.targets)
-    loss.backward()
-
-    assert logit_error(logits, golden) < 1e-4
-    assert loss.item() == pytest.approx(float(golden["loss"]), abs=2e-5)
-    gradients = [model.get_parameter(str(name)).grad for name in golden["grad_names"]]
-    norms = [0.0 if g is None else g.double().norm().item() for g in gradients]
-    np.testing.assert_allclose(norms, golden["grad_norms"], rtol=2e-3, atol=1e-6)
+    assert_golden_step(model, batch, golden)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -113,3 +118,16 @@ def test_bf16_stays_within_the_authors_own_error(device):
     for name, expected in zip(golden["grad_names"], golden["grad_norms"], strict=True):
         if expected > 1e-3 and (gradient := model.get_parameter(str(name)).grad) is not None:
             assert gradient.norm().item() == pytest.approx(expected, rel=0.25), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_fused_route_that_gpus_take_matches(monkeypatch, compiled, device):
+    monkeypatch.setattr(attention, "TILED_FROM", 10**9)
+    golden, model = arrays("tiny"), seeded_model("tiny").to(device)
+    batch = golden_batch(golden).to(device)
+    model.prepare_training(
+        ModelOptions(dropout=0, drop_path=0, train_embeddings=True, compile=compiled)
+    )
+
+    assert_golden_step(model, batch, golden)

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BOS, EOS, SIZES, authors_conventions
 from ofax.models.ofa.processor import OfaProcessor, spell_boxes
 from ofax.models.ofa.tokenizer import new_tokenizer
 from ofax.readers import READERS
 from ofax.readers.assets import Assets
-from ofax.models.boxes import scaled_boxes
 from ofax.records import Example
 from ofax.tasks import get_task
 

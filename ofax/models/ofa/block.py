@@ -1,5 +1,6 @@
 """The unit that is recomputed to save memory, and that ZeRO-3 gathers as one."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -11,13 +12,18 @@ from torch.utils.checkpoint import checkpoint
 
 class Block(nn.Module):
     compute: Callable[..., Tensor]
+    compiled: Callable[..., Tensor] | None = None
+    """`compute` through torch.compile. It serves training only: decoding's shapes never repeat."""
     recompute = False
 
     def forward(self, *inputs: Any) -> Tensor:
-        if not (self.recompute and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
             return self.compute(*inputs)
+        compute = functools.partial(self.compiled, self) if self.compiled else self.compute
+        if not self.recompute:
+            return compute(*inputs)
         return checkpoint(
-            self.compute,
+            compute,
             *inputs,
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), self._statistics_untouched()),

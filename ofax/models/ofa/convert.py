@@ -96,6 +96,11 @@ def import_hub_folder(folder: Path, options: ModelOptions) -> Ofa:
     return _build(saved.get("model", saved), path, options, options.trained_on, None, tokenizer)
 
 
+def size_of_file(path: Path) -> OfaConfig:
+    saved = _read(path)
+    return _size_of(_rename(saved.get("model", saved), path), path)
+
+
 def _read(path: Path) -> dict[str, Any]:
     if path.suffix == ".safetensors":
         return read_tensors(path)

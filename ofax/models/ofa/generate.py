@@ -2,9 +2,9 @@
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from ofax.models.ofa.config import BOS, EOS, PAD
+from ofax.models.ofa.kernels import linear
 from ofax.models.ofa.layers import DecoderLayer, LayerCache
 from ofax.models.ofa.network import Decoder, Memory
 
@@ -33,7 +33,7 @@ def greedy(
         states = decoder.run(table(tokens)[:, None], caches, biases.at(position), real)
         if position + 1 < start_tokens:
             continue
-        logits = functional.linear(states[:, 0], output)
+        logits = linear(states[:, 0], output)
         logits[:, [PAD] if position else [PAD, EOS]] = -torch.inf
         tokens = logits.argmax(dim=1)
         for row, token in zip(unfinished, tokens.tolist(), strict=True):

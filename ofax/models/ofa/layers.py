@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ofax.models.ofa.attention import attend
 from ofax.models.ofa.block import Block
+from ofax.models.ofa.kernels import Linear, dropout
 from ofax.models.ofa.positions import score_scale
 
 KeysValues = tuple[Tensor, Tensor]
@@ -21,8 +22,8 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.scale = heads, score_scale(width, heads)
         self.c_attn = nn.Parameter(torch.ones(heads))
-        self.k_proj, self.v_proj = nn.Linear(width, width), nn.Linear(width, width)
-        self.q_proj, self.out_proj = nn.Linear(width, width), nn.Linear(width, width)
+        self.k_proj, self.v_proj = Linear(width, width), Linear(width, width)
+        self.q_proj, self.out_proj = Linear(width, width), Linear(width, width)
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, L, D] to [B, H, L, E]
@@ -44,11 +45,11 @@ class Layer(Block):
         self.self_attn = Attention(width, heads)
         self.self_attn_layer_norm = nn.LayerNorm(width)
         self.final_layer_norm = nn.LayerNorm(width)
-        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.fc1, self.fc2 = Linear(width, 4 * width), Linear(4 * width, width)
         self.ffn_layernorm = nn.LayerNorm(4 * width)
 
     def join(self, x: Tensor, branch: Tensor) -> Tensor:
-        branch = functional.dropout(branch, self.dropout, self.training)
+        branch = dropout(branch, self.dropout if self.training else 0.0)
         if self.training and self.drop_path:
             kept = functional.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
             return torch.addcmul(x, branch, kept)

@@ -9,14 +9,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ofax.errors import OfaxError
 from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import PAD, OfaConfig
+from ofax.models.ofa.flops import training_flops
 from ofax.models.ofa.generate import greedy
+from ofax.models.ofa.kernels import linear
 from ofax.models.ofa.layers import Layer
 from ofax.models.ofa.network import Decoder, Encoder, Memory
 from ofax.models.ofa.processor import OfaProcessor
@@ -33,6 +34,12 @@ def with_options(config: OfaConfig, options: ModelOptions) -> OfaConfig:
     return config.replace(
         resolution=options.resolution or config.resolution, conventions=conventions
     )
+
+
+def read_config(folder: Path) -> OfaConfig:
+    path = folder / "config.json"
+    values = {key: value for key, value in read_json_object(path).items() if key != "ofax"}
+    return OfaConfig.parse(values, str(path))
 
 
 class Ofa(Backbone):
@@ -81,10 +88,7 @@ class Ofa(Backbone):
 
     @classmethod
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
-        path = folder / "config.json"
-        values = {key: value for key, value in read_json_object(path).items() if key != "ofax"}
-        config = with_options(OfaConfig.parse(values, str(path)), options)
-        weights = folder / WEIGHTS
+        config, weights = with_options(read_config(folder), options), folder / WEIGHTS
         return cls.from_tensors(config, load_tokenizer(folder), read_tensors(weights), weights)
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
@@ -97,7 +101,7 @@ class Ofa(Backbone):
         dropout = 0.1 if options.dropout is None else options.dropout
         drop_path = 0.1 if options.drop_path is None else options.drop_path
         for stack in (self.encoder, self.decoder):
-            stack.dropout.p = dropout
+            stack.dropout = dropout
             for index, layer in enumerate(stack.layers):
                 assert isinstance(layer, Layer)
                 layer.dropout = dropout
@@ -105,6 +109,8 @@ class Ofa(Backbone):
         for block in self.blocks():
             assert isinstance(block, Block)
             block.recompute = options.activation_checkpointing
+            if options.compile:
+                block.compiled = torch.compile(type(block).compute, dynamic=True)
         trunk = self.encoder.embed_images
         trunk.requires_grad_(options.train_vision is not False)
         default_norm = "frozen" if options.pretrained else "train"
@@ -117,6 +123,18 @@ class Ofa(Backbone):
 
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, Block)]
+
+    def flops(self, batch: Batch) -> int:
+        trains = {
+            "trunk_trains": self.encoder.embed_images.conv1.weight.requires_grad,
+            "table_trains": self.encoder.embed_tokens.weight.requires_grad,
+        }
+        lengths = (
+            (batch.inputs[name] != PAD).sum(1).tolist() for name in ("source", "decoder_input")
+        )
+        return sum(
+            training_flops(self.config, *pair, **trains) for pair in zip(*lengths, strict=True)
+        )
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -144,7 +162,7 @@ class Ofa(Backbone):
     def forward(self, batch: Batch) -> Tensor:
         memory, table = self._encode(batch), self.encoder.embed_tokens
         states = self.decoder(table(batch.inputs["decoder_input"]), memory)
-        return functional.linear(states.flatten(0, 1)[batch.inputs["target_places"]], table.weight)
+        return linear(states.flatten(0, 1)[batch.inputs["target_places"]], table.weight)
 
     def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
         starts = self.config.conventions.start_tokens

@@ -5,19 +5,20 @@ Shapes: B examples, P patches, S source tokens, L = P + S, T target tokens, D wi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ofax.models.ofa import positions
 from ofax.models.ofa.config import MAX_GRID, MAX_POSITIONS, PAD, OfaConfig
+from ofax.models.ofa.kernels import Linear, dropout
 from ofax.models.ofa.layers import DecoderLayer, EncoderLayer, LayerCache
 from ofax.models.ofa.resnet import Trunk
 
 
-@dataclass(frozen=True)
-class Memory:
-    """What the decoder sees of the encoder."""
+class Memory(NamedTuple):
+    """What the decoder sees of the encoder. A tuple, because ZeRO-3 looks inside no other class."""
 
     states: Tensor  # [B, L, D]
     real: Tensor  # [B, L], False where padded
@@ -30,29 +31,23 @@ class Stack(nn.Module):
     def __init__(self, config: OfaConfig, layers: int) -> None:
         super().__init__()
         width, self.heads = config.width, config.heads
-        self.dropout = nn.Dropout(0.0)
+        self.dropout = 0.0
         self.layernorm_embedding, self.layer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.embed_positions = nn.Embedding(MAX_POSITIONS + 2, width)
         self.embed_image_positions = nn.Embedding(MAX_GRID**2 + 1, width)
         self.pos_ln, self.image_pos_ln = nn.LayerNorm(width), nn.LayerNorm(width)
         self.token_rel_pos_table_list = nn.ModuleList(
-            nn.Embedding(positions.TEXT_BUCKETS, config.heads) for _ in range(layers)
+            positions.TextBias(config.heads) for _ in range(layers)
         )
         self.image_rel_pos_table_list = nn.ModuleList(
-            nn.Embedding(positions.IMAGE_BUCKETS, config.heads) for _ in range(layers)
+            positions.ImageBias(config.heads) for _ in range(layers)
         )
+
+    def drop(self, x: Tensor) -> Tensor:
+        return dropout(x, self.dropout if self.training else 0.0)
 
     def text_positions(self, length: int, device: torch.device) -> Tensor:
         return self.pos_ln(self.embed_positions(torch.arange(length, device=device)))
-
-    def text_bias(self, layer: int, length: int) -> Tensor:
-        return positions.text_bias(_table(self.token_rel_pos_table_list, layer), length)
-
-
-def _table(tables: nn.ModuleList, layer: int) -> Tensor:
-    weight = tables[layer].weight
-    assert isinstance(weight, Tensor)
-    return weight
 
 
 class Encoder(Stack):
@@ -62,9 +57,9 @@ class Encoder(Stack):
         self.embed_tokens = nn.Embedding(config.vocabulary, width)
         self.type_embedding = nn.Embedding(2, width)
         self.embed_images = Trunk(config.trunk_blocks, config.trunk_width)
-        self.image_proj = nn.Linear(16 * config.trunk_width, width)
+        self.image_proj = Linear(16 * config.trunk_width, width)
         self.patch_layernorm_embedding = nn.LayerNorm(width)
-        self.pos_q_linear, self.pos_k_linear = nn.Linear(width, width), nn.Linear(width, width)
+        self.pos_q_linear, self.pos_k_linear = Linear(width, width), Linear(width, width)
         self.layers = nn.ModuleList(
             EncoderLayer(width, config.heads) for _ in range(config.encoder_layers)
         )
@@ -78,7 +73,7 @@ class Encoder(Stack):
         text_type, image_type = self.type_embedding(torch.arange(2, device=device))
         patches = self.patch_layernorm_embedding(patches + image_type)
         tokens = self.layernorm_embedding(self.embed_tokens(source) + text_type)
-        x = self.dropout(torch.cat([patches, tokens], dim=1))
+        x = self.drop(torch.cat([patches, tokens], dim=1))
         real = nn.functional.pad(source != PAD, (count, 0), value=True)
 
         grid = self.image_pos_ln(self.embed_image_positions(positions.patch_ids(self.grid, device)))
@@ -86,12 +81,9 @@ class Encoder(Stack):
         absolute = positions.absolute_bias(
             self.pos_q_linear(places), self.pos_k_linear(places), self.heads
         )
-        for index, layer in enumerate(self.layers):
-            bias = absolute.clone()  # Between a patch and a token there is no relative term.
-            table = _table(self.image_rel_pos_table_list, index)
-            bias[:, :count, :count] += positions.image_bias(table, self.grid)
-            bias[:, count:, count:] += self.text_bias(index, length)
-            x = layer(x, bias, real)
+        tables = (self.image_rel_pos_table_list, self.token_rel_pos_table_list)
+        for layer, image, text in zip(self.layers, *tables, strict=True):
+            x = layer(x, positions.encoder_bias(absolute, image(self.grid), text(length)), real)
         return Memory(self.layer_norm(x), real, places)
 
 
@@ -111,10 +103,10 @@ class Decoder(Stack):
     def __init__(self, config: OfaConfig) -> None:
         super().__init__(config, config.decoder_layers)
         width = config.width
-        self.self_pos_q_linear = nn.Linear(width, width)
-        self.self_pos_k_linear = nn.Linear(width, width)
-        self.cross_pos_q_linear = nn.Linear(width, width)
-        self.cross_pos_k_linear = nn.Linear(width, width)
+        self.self_pos_q_linear = Linear(width, width)
+        self.self_pos_k_linear = Linear(width, width)
+        self.cross_pos_q_linear = Linear(width, width)
+        self.cross_pos_k_linear = Linear(width, width)
         self.code_layernorm_embedding = nn.LayerNorm(width)
         self.layers = nn.ModuleList(
             DecoderLayer(width, config.heads) for _ in range(config.decoder_layers)
@@ -134,7 +126,7 @@ class Decoder(Stack):
         cross = positions.absolute_bias(
             self.cross_pos_q_linear(places), self.cross_pos_k_linear(memory.positions), self.heads
         )
-        causal = [absolute + self.text_bias(index, length) for index in range(len(self.layers))]
+        causal = [absolute + table(length) for table in self.token_rel_pos_table_list]
         return DecoderBiases(causal, cross)
 
     def forward(self, embedded: Tensor, memory: Memory) -> Tensor:
@@ -149,7 +141,7 @@ class Decoder(Stack):
         biases: DecoderBiases,
         real: Tensor,
     ) -> Tensor:
-        y = self.dropout(self.layernorm_embedding(embedded))
+        y = self.drop(self.layernorm_embedding(embedded))
         for layer, memory, bias in zip(self.layers, memories, biases.causal, strict=True):
             y = layer(y, memory, bias, biases.cross, real)
         return self.layer_norm(y)

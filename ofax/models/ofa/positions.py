@@ -8,16 +8,16 @@ once, as [heads, queries, keys], and the whole batch shares it.
 
 import functools
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ofax.models.ofa.config import MAX_GRID, MAX_POSITIONS
 
 _EXACT = 128
-TEXT_BUCKETS = 4 * _EXACT - 1
+_TEXT_BUCKETS = 4 * _EXACT - 1
 _IMAGE_SPAN = 2 * MAX_GRID - 1
-IMAGE_BUCKETS = _IMAGE_SPAN**2 + 3
 
 
 def score_scale(width: int, heads: int) -> float:
@@ -36,7 +36,7 @@ def _bucket(distance: int) -> int:
     if size > _EXACT:
         growth = math.log(size / _EXACT) / math.log((MAX_POSITIONS - 1) / _EXACT)
         size = _EXACT + math.ceil((_EXACT - 1) * growth)
-    return TEXT_BUCKETS // 2 + (size if distance > 0 else -size)
+    return _TEXT_BUCKETS // 2 + (size if distance > 0 else -size)
 
 
 @functools.cache
@@ -47,23 +47,57 @@ def _text_buckets(device: torch.device) -> Tensor:
         return rows[places[:, None] - places + MAX_POSITIONS - 1].to(device)
 
 
-def text_bias(table: Tensor, length: int) -> Tensor:
-    """A layer's table [buckets, H] to [H, length, length]."""
-    buckets = _text_buckets(table.device)[:length, :length]
-    return table.T.index_select(1, buckets.flatten()).unflatten(1, (length, length))
+class TextBias(nn.Embedding):
+    """One layer's table of relative biases between tokens."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__(_TEXT_BUCKETS, heads)
+
+    def forward(self, length: int) -> Tensor:  # type: ignore[override]
+        """[H, length, length]"""
+        buckets = _text_buckets(self.weight.device)[:length, :length]
+        return self.weight.T.index_select(1, buckets.flatten()).unflatten(1, (length, length))
 
 
-def image_bias(table: Tensor, grid: int) -> Tensor:
-    """A layer's table [buckets, H] to [H, grid², grid²].
+class ImageBias(nn.Embedding):
+    """One layer's table of relative biases between patches. Its last three rows are never used."""
 
-    A bucket is a row offset and a column offset. Looking up one after the other copies whole
-    slices, which is far quicker, and more so backwards, than grid⁴ single lookups.
-    """
-    places = torch.arange(grid, device=table.device)
-    offsets = (places[:, None] - places + MAX_GRID - 1).flatten()
-    by_offset = table[: _IMAGE_SPAN**2].T.unflatten(1, (_IMAGE_SPAN, _IMAGE_SPAN))
-    pairs = by_offset.index_select(2, offsets).index_select(1, offsets)
-    return pairs.view(-1, grid, grid, grid, grid).transpose(2, 3).reshape(-1, grid**2, grid**2)
+    def __init__(self, heads: int) -> None:
+        super().__init__(_IMAGE_SPAN**2 + 3, heads)
+
+    def forward(self, grid: int) -> Tensor:  # type: ignore[override]
+        """[H, grid², grid²]
+
+        A bucket is a row offset and a column offset. Looking up one after the other copies whole
+        slices, which is far quicker, and more so backwards, than grid⁴ single lookups.
+        """
+        places = torch.arange(grid, device=self.weight.device)
+        offsets = (places[:, None] - places + MAX_GRID - 1).flatten()
+        table = self.weight[: _IMAGE_SPAN**2].T.unflatten(1, (_IMAGE_SPAN, _IMAGE_SPAN))
+        pairs = table.index_select(2, offsets).index_select(1, offsets)
+        return pairs.view(-1, grid, grid, grid, grid).transpose(2, 3).reshape(-1, grid**2, grid**2)
+
+
+class _AddOnTheDiagonal(torch.autograd.Function):
+    """Autograd would copy the whole gradient for each of the two additions. Views of it do."""
+
+    @staticmethod
+    def forward(ctx: Any, absolute: Tensor, image: Tensor, text: Tensor) -> Tensor:
+        ctx.patches = patches = image.shape[1]
+        bias = absolute.clone()
+        bias[:, :patches, :patches] += image
+        bias[:, patches:, patches:] += text
+        return bias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        patches = ctx.patches
+        return grad, grad[:, :patches, :patches], grad[:, patches:, patches:]
+
+
+def encoder_bias(absolute: Tensor, image: Tensor, text: Tensor) -> Tensor:
+    """Patches come first. Between a patch and a token there is no relative term."""
+    return _AddOnTheDiagonal.apply(absolute, image, text)
 
 
 def patch_ids(grid: int, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ofax.models.features import FeatureCache, Features
 from ofax.models.tensors import tensor_bytes
@@ -23,7 +24,7 @@ class CachedForward:
     def __init__(self, tower: nn.Module) -> None:
         self.tower = tower
         self.cache: FeatureCache | None = None
-        self._layout: tuple[type, dict[str, int | None]] | None = None
+        self._layout: tuple[TreeSpec, list[bool]] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = type(self.tower).forward
@@ -40,21 +41,16 @@ class CachedForward:
             output = forward(
                 self.tower, *map(some, args), **{k: some(v) for k, v in kwargs.items()}
             )
-            counts = {k: None if isinstance(v, Tensor) else len(v) for k, v in output.items()}
-            self._layout = type(output), counts
-            return tuple(t for v in output.values() for t in ([v] if isinstance(v, Tensor) else v))
+            leaves, structure = tree_flatten(output)
+            self._layout = structure, [isinstance(leaf, Tensor) for leaf in leaves]
+            return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
 
         on_host = [tensor.cpu() for tensor in tensors]
         keys = [_digest([tensor[row] for tensor in on_host]) for row in range(len(tensors[0]))]
         stacked = map(torch.stack, zip(*self.cache.lookup(keys, compute), strict=True))
         assert self._layout is not None
-        kind, counts = self._layout
-        return kind(
-            **{
-                name: next(stacked) if count is None else tuple(next(stacked) for _ in range(count))
-                for name, count in counts.items()
-            }
-        )
+        structure, marks = self._layout
+        return tree_unflatten([next(stacked) if mark else None for mark in marks], structure)
 
 
 def _digest(tensors: list[Tensor]) -> bytes:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+
+.PHONY: install demo test test-slow test-gpu lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/ofax demo $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python benchmarks/speed.py --device cuda
+
+bench: install
+	$(BIN)/python benchmarks/speed.py $(ARGS)

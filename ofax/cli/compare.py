@@ -1,0 +1,39 @@
+"""Scores two systems on the same rows, and gives the second's lead over the first with intervals."""
+
+import argparse
+from pathlib import Path
+
+from ofax.cli.results import add_result_options, load_results
+from ofax.console import log, print_json
+from ofax.evaluation.tables import RENDERERS
+from ofax.text import read_json_object
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "predictions", type=Path, nargs=2, metavar="PREDICTIONS", help="Two files or folders."
+    )
+    add_result_options(parser, tuple(RENDERERS))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ofax.evaluation.compare import compare, render_comparison
+    from ofax.evaluation.score import SCORES
+
+    paths = arguments.predictions
+    beside = [(path if path.is_dir() else path.parent) / SCORES for path in paths]
+    earlier = [read_json_object(path).get("protocol") for path in beside if path.is_file()]
+    protocol = arguments.protocol or (earlier[0] if len(set(earlier)) == 1 else None) or "ofax"
+    first, second = (load_results(path, arguments) for path in paths)
+    result = compare(first, second, protocol, arguments.metrics)
+    if len(set(earlier)) > 1:
+        result["warnings"].append(
+            f"The two were scored under different protocols ({earlier[0]} and {earlier[1]}), so "
+            f"their {SCORES} cannot be compared. Here both are scored anew under {protocol}."
+        )
+    if arguments.json:
+        for warning in result["warnings"]:
+            log.warning(warning)
+        print_json(result)
+    else:
+        print(render_comparison(result, arguments.format), end="")

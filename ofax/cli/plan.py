@@ -1,0 +1,75 @@
+"""Estimates the memory that each rank needs under each ZeRO stage, without loading any weights,
+and prints a command that fits.
+"""
+
+import argparse
+
+from ofax.cli.arguments import add_json, count
+from ofax.console import print_json, table
+from ofax.errors import OfaxError
+from trainer.config import TrainConfig, read_settings, resolve
+from trainer.flags import add_training_flags, given_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=count, required=True, help="Processes over all machines, one per GPU.")
+    add("--memory-gb", type=float, required=True, metavar="G", help="What each rank has, in GiB.")
+    add("--device", choices=("cuda", "cpu"), help="What the ranks run on. Default: this machine's.")
+    add_json(parser)
+    add_training_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from ofax.hardware import choose_precision, local_device
+    from trainer.plan import HEADROOM, Planner, as_flags
+
+    if not 0 < arguments.memory_gb < float("inf"):
+        raise OfaxError("--memory-gb must be above 0.")
+    in_file = read_settings(arguments.config) if arguments.config else {}
+    flags = {k: v for k, v in {"task": "combined", "data": "SHARDS"}.items() if not in_file.get(k)}
+    flags |= given_settings(arguments, TrainConfig)
+    config, device = resolve(flags, arguments.config), arguments.device or local_device().type
+    if config.precision == "auto":
+        precision = "bf16" if device == "cuda" else choose_precision("auto", torch.device("cpu"))
+        config = config.replace(precision=precision)
+    planner = Planner(arguments.ranks, arguments.memory_gb, device)
+    needs, chosen = planner.by_stage(config), planner.choose(config)
+    command = None
+    if chosen:
+        settings = {
+            **({"config": arguments.config} if arguments.config else {}),
+            **flags,
+            **chosen[0],
+        }
+        command = f"deepspeed --num_gpus {arguments.ranks} trainer/main.py {as_flags(settings)}"
+    model, limit = planner.footprint(config), HEADROOM * arguments.memory_gb
+    if arguments.json:
+        print_json(
+            {
+                "parameters": model.trained + model.frozen,
+                "trained_parameters": model.trained,
+                "stages": {s: {"memory_gb": gib, "fits": gib <= limit} for s, gib in needs.items()},
+                "command": command,
+                "command_memory_gb": chosen and chosen[1],
+            }
+        )
+        return 0
+    print(
+        f"{config.model}: {model.trained + model.frozen:,} parameters, of which {model.trained:,} "
+        f"train.\n{arguments.ranks} {device} rank(s), micro-batches of "
+        f"{config.micro_size(arguments.ranks)}, {config.precision}:\n"
+    )
+    rows = [[str(s), f"{gib:.1f}", "yes" if gib <= limit else "no"] for s, gib in needs.items()]
+    print(
+        table(
+            ["ZeRO stage", "GiB per rank", f"fits {HEADROOM:.0%} of {arguments.memory_gb:g}"], rows
+        )
+    )
+    if chosen:
+        print(f"\nThis needs about {chosen[1]:.1f} GiB per rank:\n  {command}")
+    else:
+        print("\nNo setting fits. Use more ranks, a smaller model or a lower --resolution.")
+    return 0

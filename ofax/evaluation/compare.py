@@ -1,0 +1,140 @@
+"""Paired differences between two systems: the same rows, resampled in the same way."""
+
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from typing import Any
+
+from ofax.console import figure
+from ofax.errors import OfaxError
+from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.measure import Key, Measured, Scorer
+from ofax.evaluation.metrics import Array
+from ofax.evaluation.predictions import Row
+from ofax.evaluation.protocols import METRICS, VIEWS, get_protocol
+from ofax.evaluation.results import Results
+from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
+from ofax.evaluation.tables import (
+    RENDERERS,
+    Table,
+    describe_method,
+    describe_missing,
+    with_interval,
+)
+
+BOTH_RIGHT = "both_right"
+
+
+def compare(
+    first: Results,
+    second: Results,
+    protocol_name: str = "ofax",
+    metrics: Collection[str] = METRICS,
+    samples: int = SAMPLES,
+) -> dict[str, Any]:
+    """Each difference is the second system's figure minus the first's."""
+    protocol, theirs = get_protocol(protocol_name), {(r.task, r.id): r for r in second.rows}
+    shared = [row for row in first.rows if (row.task, row.id) in theirs]
+    if not shared:
+        raise OfaxError("The two files have no row in common. Compare results on the same split.")
+    withheld, tasks = {**first.withheld, **second.withheld}, {}
+    with closing(Scorer(protocol, metrics)) as scorer:
+        for task, rows in by_task(shared).items():
+            sides = rows, [theirs[task, row.id] for row in rows]
+            measured = [scorer.measure(side) for side in sides]
+            both = measured[0].kept & measured[1].kept
+            groups = image_groups(rows)
+            drawn = [
+                without(_draw(m, scorer.refilter(m, both), groups, samples), withheld)
+                for m in measured
+            ]
+            tasks[task] = {
+                "rows": len(rows),
+                "rows_both_right": int(both.sum()),
+                "accuracy": _difference(drawn, ("accuracies", protocol.accuracy)),
+                **{
+                    view: {name: _difference(drawn, (view, name)) for name in METRICS}
+                    for view in (*VIEWS, BOTH_RIGHT)
+                },
+            }
+    return {
+        "format_version": FORMAT_VERSION,
+        "protocol": protocol.name,
+        "method": method(protocol, samples),
+        "tasks": tasks,
+        "missing": scorer.missing,
+        "withheld": withheld,
+        "warnings": _data_warnings(first.rows, shared, theirs),
+    }
+
+
+def _draw(own: Measured, both: Measured, groups: list[str], samples: int) -> dict[Key, Array]:
+    def values(weights: Array) -> dict[Key, Array]:
+        narrowed = {
+            (BOTH_RIGHT, name): 100 * s(weights * both.kept) for name, s in both.filtered.items()
+        }
+        return own.values(weights) | narrowed
+
+    return resample(values, groups, samples)
+
+
+def _difference(drawn: list[dict[Key, Array]], key: Key) -> dict[str, Any]:
+    first, second = (values.get(key) for values in drawn)
+    change = None if first is None or second is None else second - first
+    figures = {"first": first, "second": second, "difference": change}
+    return {
+        **{name: estimate(values) for name, values in figures.items()},
+        "interval": interval(change),
+    }
+
+
+def _data_warnings(
+    first: list[Row], shared: list[Row], second: Mapping[tuple[str, str], Row]
+) -> list[str]:
+    def differs(row: Row) -> bool:
+        other = second[row.task, row.id]
+        pictures = {row.image, other.image} - {None}
+        return (row.gold_answers, row.references) != (other.gold_answers, other.references) or len(
+            pictures
+        ) > 1
+
+    warnings = []
+    if len(shared) < max(len(first), len(second)):
+        warnings.append(
+            f"The files hold different data: {len(first):,} and {len(second):,} rows. Only the "
+            f"{len(shared):,} in both are compared."
+        )
+    if changed := [row.id for row in shared if differs(row)]:
+        warnings.append(
+            f"The files hold different data: {len(changed):,} rows, such as {changed[0]}, differ in "
+            "their right answers, references or picture. Each file is scored against its own."
+        )
+    return warnings
+
+
+def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
+    tables = []
+    for task, found in result["tasks"].items():
+        lines = [("accuracy", "", found["accuracy"])]
+        for view in ("filtered", "unfiltered", BOTH_RIGHT):
+            lines += [
+                (METRICS[name], view.replace("_", " "), entry)
+                for name, entry in found[view].items()
+            ]
+        rows = [
+            [
+                name,
+                view,
+                figure(e["first"]),
+                figure(e["second"]),
+                with_interval(e["difference"], e["interval"], "+"),
+            ]
+            for name, view, e in lines
+            if (e["first"], e["second"]) != (None, None)
+        ]
+        caption = f"{task}, protocol {result['protocol']}: {found['rows']} rows, {found['rows_both_right']} right in both"
+        tables.append(
+            Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2)
+        )
+    return RENDERERS[form](
+        tables, [describe_method(result), *describe_missing(result), *result["warnings"]]
+    )

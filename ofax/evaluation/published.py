@@ -1,0 +1,55 @@
+"""Published test scores, as the OFA-X paper tabulates them: METEOR, BERTScore and accuracy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ofax.console import figure
+from ofax.evaluation.tables import Table
+
+FULL_TEST_ROWS = {"vqax": 1_968, "esnlive": 14_740, "vcr": 26_534}
+
+_PUBLISHED: dict[str, dict[str, tuple[float, float, float | None]]] = {
+    "e-UG": {"vqax": (22.1, 87.0, 80.5), "esnlive": (19.6, 81.7, 79.5), "vcr": (22.5, 79.0, 69.8)},
+    "NLX-GPT": {
+        "vqax": (23.1, 86.9, 83.0),
+        "esnlive": (18.8, 80.8, 73.9),
+        "vcr": (26.4, 80.3, None),
+    },
+    "OFA-X": {"vqax": (24.5, 87.2, 91.2), "esnlive": (18.6, 80.9, 80.9), "vcr": (12.2, 79.8, 71.2)},
+    "OFA-X multi-task": {
+        "vqax": (23.1, 86.8, 92.6),
+        "esnlive": (17.9, 80.3, 78.9),
+        "vcr": (11.3, 79.3, 62.0),
+    },
+}
+
+CAVEAT = (
+    "Each published row follows its own paper's protocol. VCR's explanation scores in particular "
+    "cannot be compared between them."
+)
+
+
+def published_tables(scores: Mapping[str, Any], split: str) -> list[Table]:
+    """One table for each task that was scored on its whole official test set."""
+    tables = []
+    for task, result in scores["tasks"].items():
+        if split == "test" and result["rows"] == FULL_TEST_ROWS.get(task):
+            ours = (
+                result["filtered"]["meteor"],
+                result["filtered"]["bertscore"],
+                result["accuracy"],
+            )
+            systems = {
+                **{n: v[task] for n, v in _PUBLISHED.items()},
+                f"This model, protocol {scores['protocol']}": ours,
+            }
+            rows = [[name, *map(figure, values)] for name, values in systems.items()]
+            tables.append(
+                Table(
+                    f"{task} beside published results, filtered",
+                    ["system", "METEOR", "BERTScore", "accuracy"],
+                    rows,
+                    1,
+                )
+            )
+    return tables

@@ -1,0 +1,32 @@
+"""The web pages: Jinja templates, with their styles and scripts inlined so that each stands alone.
+
+Users' texts reach a page through Jinja's escaping or as JSON that scripts put in `textContent`.
+Each page's policy also lets only its own script run, and lets it load nothing from elsewhere.
+"""
+
+import base64
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+_FOLDER = Path(__file__).parent
+
+
+def render_page(name: str, **values: Any) -> str:
+    script, style = (
+        (_FOLDER / f"{name}.js").read_text("utf-8"),
+        (_FOLDER / "style.css").read_text("utf-8"),
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "img-src data: blob:; connect-src 'self'"
+    )
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template(f"{name}.html").render(
+        script=script, style=style, policy=policy, **values
+    )

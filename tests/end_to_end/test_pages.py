@@ -1,0 +1,204 @@
+"""The report and the serving page in a real browser, and the endpoint behind the page."""
+
+import base64
+import http.client
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ofax as library
+from datasets_wds.stream import stream
+from ofax.evaluation.predictions import make_row
+from ofax.evaluation.report import write_report
+from ofax.evaluation.score import score
+from ofax.records import Example, Prediction
+from tests.helpers import free_port, lines, listening, settings, started, wait_until
+from trainer.data import open_data
+
+pytestmark = pytest.mark.xdist_group("pages")
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>bold</b>"
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not program:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page, errors = (
+            playwright.chromium.launch(executable_path=program, args=quiet).new_page(),
+            [],
+        )
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert errors == []
+
+
+def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, shards, tmp_path):
+    examples = [e for d in open_data(settings(shards, None)).train.values() for e in stream(d)]
+    said = [Prediction(e.id, next(iter(e.answers)), "plain", "") for e in examples]
+    said[-1] = Prediction(examples[-1].id, MARKUP, MARKUP, "")
+    rows = list(map(make_row, examples, said))
+    training = lines(trained / "metrics.jsonl"), lines(trained / "validation.jsonl")
+    write_report(
+        tmp_path / "r.html", score(rows, "paper", ["bleu1"]), rows, examples, "train", training
+    )
+
+    page.goto((tmp_path / "r.html").as_uri())
+
+    assert page.inner_text("#count") == f"1 to 24 of {len(rows)}"
+    assert "97.5" in page.locator("table").first.inner_text()  # 39 of VCR's 40
+    assert page.evaluate("[...document.images].every(image => image.decode())")
+    page.select_option("#task", "vcr")
+    page.click("#next")
+    assert page.inner_text("#count") == "25 to 40 of 40"
+    page.select_option("#verdict", "wrong")
+    assert f"{MARKUP} because {MARKUP}" in page.inner_text(".card") and page.title() != "ran"
+    picture, box = (page.locator(selector).bounding_box() for selector in (".picture", ".box"))
+    left = 96 * (box["x"] - picture["x"]) / picture["width"]
+    assert left == pytest.approx(examples[-1].boxes["thing0"][0], abs=0.5)
+    page.select_option("#verdict", "")
+    page.fill("#search", "BOLD")
+    assert page.locator(".card").count() == 1
+
+
+def test_published_rows_stand_beside_a_full_test_set_only(scenes, tmp_path):
+    image = next(scenes.glob("vqax/images/*")).read_bytes()
+    examples = [
+        Example(str(i), "vqax", "?", image, answers={"a": 1}, explanations=("b",))
+        for i in range(1968)
+    ]
+
+    def report(chosen):
+        rows = [make_row(example, Prediction("", "a", "b", "")) for example in chosen]
+        write_report(tmp_path / "r.html", score(rows, "paper", (), samples=0), rows, chosen, "test")
+        return (tmp_path / "r.html").read_text()
+
+    assert "NLX-GPT" in report(examples) and "NLX-GPT" not in report(examples[1:])
+
+
+@pytest.fixture(scope="module")
+def port(trained, tmp_path_factory):
+    port, log = free_port(), tmp_path_factory.mktemp("serve") / "log"
+    with started(
+        "ofax",
+        "serve",
+        "--model",
+        trained / "model",
+        "--port",
+        port,
+        "--precision",
+        "fp32",
+        log=log,
+    ):
+        wait_until(lambda: listening(port))
+        yield port
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return library.load(trained / "model", precision="fp32")
+
+
+def post(port, body, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    connection.request("POST", "/predict", data, {"Content-Type": "application/json", **headers})
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
+def test_200_requests_from_8_clients_each_get_their_own_answer(port, model, scenes):
+    pictures = sorted(scenes.glob("vqax/images/*"))[:5]
+    cases = [
+        (p, *asked)
+        for p in pictures
+        for asked in (("vqax", "What colour is the shape?"), ("esnlive", "The shape is old."))
+    ]
+    expected = [model.ask(picture, text, task=task).text for picture, task, text in cases]
+    bodies = [
+        {"task": task, "text": text, "image": base64.b64encode(p.read_bytes()).decode()}
+        for p, task, text in cases
+    ]
+
+    with ThreadPoolExecutor(8) as clients:
+        replies = list(clients.map(lambda body: post(port, body), bodies * 20))
+
+    assert len(set(expected)) > 2
+    assert [(status, json.loads(text)["text"]) for status, text in replies] == [
+        (200, e) for e in expected
+    ] * 20
+
+
+def test_a_bad_request_gets_a_clear_4xx(port, scenes):
+    picture = next(scenes.glob("vqax/images/*"))
+    good = {
+        "task": "vqax",
+        "text": "Why?",
+        "image": base64.b64encode(picture.read_bytes()).decode(),
+    }
+    cases = [
+        (b"", {"Content-Length": str(10**9)}, 413, "over 32 MB"),
+        (good, {"Content-Type": "text/plain"}, 415, "application/json"),
+        (good, {"Host": "elsewhere.example"}, 400, "host"),
+        (b"{", {}, 400, "Correct the JSON"),
+        (b"[" * 100_000, {}, 400, "Correct the JSON"),
+        ({**good, "image": "aGVsbG8="}, {}, 400, "is not a JPEG"),
+        ({**good, "image": str(picture)}, {}, 400, "not base64"),
+        ({**good, "task": "\ud800"}, {}, 400, "There is no task"),
+        ({**good, "text": "a" * 10_001}, {}, 400, "10,000 characters"),
+        ({**good, "task": "vcr", "choices": ["a"]}, {}, 400, "needs 4 choices"),
+        ({**good, "boxes": {"Why": [5, 5, 1, 1]}}, {}, 400, "X1 < X2"),
+        ({**good, "boxes": {"Why": [1, 1, 10**400, 5]}}, {}, 400, "X1 < X2"),
+        ({**good, "boxes": {"dog0": [1, 1, 5, 5]}}, {}, 400, "names 'dog0'"),
+    ]
+    for body, headers, status, message in cases:
+        got, text = post(port, body, **headers)
+        assert got == status and message in text, text
+
+
+def test_the_page_asks_about_a_drawn_box_and_keeps_markup_as_text(page, port, model, scenes):
+    picture, choices = (
+        next(scenes.glob("vcr/vcr1images/*/*.jpg")),
+        ["red", "green", "blue", "yellow"],
+    )
+    page.goto(f"http://127.0.0.1:{port}/")
+    page.set_input_files("#file", picture)
+    page.select_option("#task", "vcr")
+    page.fill("#kind", MARKUP)
+    for index, choice in enumerate(choices):
+        page.locator(".choice").nth(index).fill(choice)
+    page.fill("#text", "What colour is thing0 ?")
+
+    def drag_and_ask():
+        area = page.locator("#photo").bounding_box()
+        page.mouse.move(area["x"] + area["width"] / 4, area["y"] + area["height"] / 8)
+        page.mouse.down()
+        page.mouse.move(area["x"] + area["width"] / 2, area["y"] + area["height"] * 3 / 4)
+        page.mouse.up()
+        with page.expect_request("**/predict") as request:
+            page.click("#ask")
+        page.wait_for_selector("#ask:enabled")
+        return request.value.post_data_json["boxes"]
+
+    drag_and_ask()
+    assert "<b>bold</b>" in page.inner_text("#error") and page.inner_text(".box") == f"{MARKUP}0"
+    page.click("#clear")
+    page.fill("#kind", "thing")
+    boxes = drag_and_ask()
+
+    assert boxes["thing0"] == pytest.approx([24, 12, 48, 72], abs=0.5)
+    said = model.ask(picture, "What colour is thing0 ?", task="vcr", choices=choices, boxes=boxes)
+    assert (page.inner_text("#answer"), page.inner_text("#explanation")) == (
+        said.answer,
+        f"because {said.explanation}",
+    )

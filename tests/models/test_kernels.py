@@ -1,0 +1,72 @@
+"""Each quick route gives what the plain formula gives."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ofax import hardware
+from ofax.models.loading import load_model
+from ofax.models.ofa import attention, kernels
+from ofax.models.options import ModelOptions
+from ofax.tasks import get_task
+from tests.helpers import settings
+from trainer.data import open_data
+
+
+@pytest.mark.parametrize(("tiled_from", "queries"), [(0, 7), (10**9, 7), (10**9, 1)])
+def test_attention_and_its_gradients(monkeypatch, tiled_from, queries):
+    monkeypatch.setattr(attention, "TILED_FROM", tiled_from)
+    torch.manual_seed(0)
+    shapes = [(2, 3, queries, 8), (2, 3, 9, 8), (2, 3, 9, 8), (3, queries, 9)]
+    q, k, v, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    real, grad = torch.arange(9) < torch.tensor([[9], [4]]), torch.randn(shapes[0])
+
+    ours = attention.attend(q, k, v, bias, real, 0.3)
+
+    plain = (0.3 * q @ k.mT + bias).masked_fill(~real[:, None, None], -torch.inf).softmax(3) @ v
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(plain, inputs, grad)
+    )
+
+
+@pytest.mark.parametrize("outputs", [3, 20])
+def test_linear_and_its_gradients(outputs):
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(shape, requires_grad=True) for shape in ((2, 5, 8), (outputs, 8), (outputs,))
+    ]
+    grad = torch.randn(5, 2, outputs).transpose(0, 1)
+
+    ours, plain = kernels.linear(*inputs), torch.nn.functional.linear(*inputs)
+
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(plain, inputs, grad)
+    )
+
+
+def test_dropout_drops_its_share_independently_and_keeps_the_mean():
+    torch.manual_seed(0)
+
+    values = kernels.dropout(torch.ones(100_000, 4), 0.1)
+
+    dropped = (values == 0).float()
+    assert dropped.mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.004)
+    assert (dropped[:, 0] * dropped[:, 3]).mean().item() == pytest.approx(0.01, abs=0.002)
+    assert values.max().item() == pytest.approx(1 / 0.9, rel=1e-4)
+
+
+def test_the_flop_count_agrees_with_torchs_own_counter(shards, monkeypatch):
+    monkeypatch.setattr(hardware, "_has_onednn", lambda: False)  # The counter does not know it.
+    monkeypatch.setattr(attention, "TILED_FROM", 10**9)
+    options = ModelOptions(model="tiny", from_scratch=True, resolution=128)
+    model, task = load_model(options), get_task("vcr")
+    example = open_data(settings(shards, None)).train["vcr"][0]
+    model.prepare_training(options)
+    (batch,) = model.processor.batches([task.prompt(example, task.target(example))] * 2, 2)
+
+    with FlopCounterMode(display=False) as counter:
+        model(batch).sum().backward()
+
+    assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.03)
