@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile -e '.[dev]'
+	$(BIN)/pip install -e '.[dev]'
 	touch $@
 
 demo: install
@@ -29,7 +29,7 @@ test-slow: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
-	$(BIN)/python benchmarks/speed.py --device cuda
+	$(BIN)/python benchmarks/speed.py
 
 bench: install
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -11,12 +11,16 @@ from filelock import FileLock
 from ofax.errors import OfaxError
 
 DATABASE = "mlflow.db"
+SWEEP_FILE = "sweep.json"
 _SQLITE = "sqlite:///"
 
 
 def store_for_run(run: Path) -> str:
-    """MLFLOW_TRACKING_URI, or else one SQLite file beside the run folders."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{run.resolve().parent / DATABASE}"
+    """MLFLOW_TRACKING_URI, or else one SQLite file beside the run folders, or their sweep's."""
+    folder = run.resolve().parent
+    if (folder / SWEEP_FILE).exists():
+        folder = folder.parent
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{folder / DATABASE}"
 
 
 def store_for_lookup() -> str:

@@ -1,10 +1,11 @@
 """Checks stored files against their manifest."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from ofax.console import progress
 from ofax.errors import OfaxError, abridge
+from ofax.records import SPLITS
 from ofax.threads import ordered_map
 from sharding.manifest import Manifest, StoredFile
 from sharding.storage import Storage
@@ -13,9 +14,21 @@ REMEDY = "Copy the shards again, or remake them with `ofax shard`."
 _BLOCK = 16 << 20
 
 
-def verify(storage: Storage, manifests: Mapping[str, Manifest], *, contents: bool) -> None:
+def verify(
+    storage: Storage,
+    manifests: Mapping[str, Manifest],
+    *,
+    contents: bool,
+    splits: Collection[str] = SPLITS,
+) -> None:
     """Every file must be there at its full size; with `contents`, each byte is checked too."""
-    files = list(_files(manifests))
+    files = [
+        (f"{task}/{file.name}", file)
+        for task, manifest in manifests.items()
+        for name, split in manifest.splits.items()
+        if name in splits
+        for file in (split.index, *split.shards)
+    ]
 
     def problem(entry: tuple[str, StoredFile]) -> str | None:
         name, file = entry
@@ -37,10 +50,3 @@ def verify(storage: Storage, manifests: Mapping[str, Manifest], *, contents: boo
     found = progress("checking shards", len(files), iterable=results, unit=" files", leave=False)
     if problems := [text for text in found if text]:
         raise OfaxError(f"The shards are damaged:{abridge(problems)}\n{REMEDY}")
-
-
-def _files(manifests: Mapping[str, Manifest]) -> Iterator[tuple[str, StoredFile]]:
-    for task, manifest in manifests.items():
-        for split in manifest.splits.values():
-            for file in (split.index, *split.shards):
-                yield f"{task}/{file.name}", file

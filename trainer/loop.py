@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -39,12 +39,14 @@ class Result:
     """The signal that paused the run, if one did."""
 
 
-def fit(config: TrainConfig, listener: Listener | None = None) -> Result:
-    """Trains from where the run's folder says, until it is finished or paused. Every rank calls it."""
+def fit(
+    config: TrainConfig, listener: Listener | None = None, tags: Mapping[str, str] | None = None
+) -> Result:
+    """Trains from where the run's folder says, to its end or a pause. `tags` go to MLflow."""
     with ExitStack() as stack:
         setup = stack.enter_context(open_run(config, join()))
         if setup.finished or (config.stop_after and setup.step >= config.stop_after):
-            with track(setup):  # MLflow may have missed something.
+            with track(setup, tags or {}):  # MLflow may have missed something.
                 return Result(setup.step, setup.finished)
         engine = stack.enter_context(closing(build_engine(setup)))
         trainer = _Trainer(setup, engine, listener)
@@ -53,7 +55,7 @@ def fit(config: TrainConfig, listener: Listener | None = None) -> Result:
         workers = (4 if on_gpu else 1) if config.workers is None else config.workers
         # The workers fork, so they start before the tracker's thread does.
         steps = stack.enter_context(trainer.loader.start(workers, pin_memory=on_gpu))
-        stack.enter_context(track(setup))
+        stack.enter_context(track(setup, tags or {}))
         return trainer.run(steps, stop)
 
 

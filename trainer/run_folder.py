@@ -47,7 +47,7 @@ class RunFolder:
         `data` holds what else decides the result: the fingerprints, and the clipping.
         """
         started = (self.path / "run.json").exists()
-        if not started and (self.model.exists() or self.checkpoints.exists() or self._settings()):
+        if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
         differences = self._differences(config, data) if started else []
         if differences and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
@@ -62,7 +62,7 @@ class RunFolder:
         if not self.info()["finished"]:
             self.update(versions=_versions(), commit=_commit())
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         path = self.path / "config.json"
         return read_json_object(path) if path.exists() else {}
 
@@ -70,7 +70,7 @@ class RunFolder:
         now, info = config.model_dump(mode="json"), self.info()
         # A setting that a later release added had its default in the stored run.
         defaults = TrainConfig(task=config.task).model_dump(mode="json")
-        before = {**defaults, **self._settings()}
+        before = {**defaults, **self.settings()}
         differences = [
             f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
             for name, value in now.items()

@@ -1,7 +1,7 @@
 """Everything before step 1. Cheap checks come first, so that a mistake is told at once."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,10 @@ from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.files import exclusive, write_json
 from ofax.models.loading import load_model
+from ofax.records import SPLITS
 from sharding.verify import verify
 from trainer import checkpoint
-from trainer.config import MAY_CHANGE, TrainConfig
+from trainer.config import TrainConfig
 from trainer.data import Data, make_demo_data, open_data
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
@@ -56,7 +57,8 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
             if data is None:
                 make_demo_data(folder.path, config.seed)
                 data = open_data(config)
-            verify(data.storage, data.manifests, contents=False)
+            used = SPLITS if config.test else ("train", "val")
+            verify(data.storage, data.manifests, contents=False, splits=used)
             _check_held_out(config, data)
             folder.open(config, {**data.fingerprints(), "gradient_clipping": clipping})
             return folder.info()
@@ -128,17 +130,12 @@ def _record_start(
 
 
 @contextmanager
-def track(setup: Setup) -> Iterator[None]:
+def track(setup: Setup, tags: Mapping[str, str]) -> Iterator[None]:
     """Mirrors the run in MLflow while the block lasts."""
     if not setup.ranks.first:
         yield
         return
-    settings, info = setup.config.model_dump(mode="json"), setup.folder.info()
-    # MLflow refuses to change a parameter, so what a resume may change is a tag.
-    params = {name: value for name, value in settings.items() if name not in MAY_CHANGE}
-    tags = {name: value for name, value in settings.items() if name in MAY_CHANGE}
-    tags |= {name: info.get(name) for name in ("fingerprint", "commit", "versions", "hardware")}
-    tracker, status = Tracker(setup.folder, params, tags), "FAILED"
+    tracker, status = Tracker(setup.folder, tags), "FAILED"
     try:
         yield
         status = "FINISHED" if setup.folder.info()["finished"] else "KILLED"

@@ -10,6 +10,7 @@ from typing import Any
 
 from ofax.console import log
 from ofax.tracking_store import connect, database_file, store_for_run, without_password
+from trainer.config import MAY_CHANGE
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 
 EXPERIMENT = "ofax"
@@ -52,14 +53,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 class Tracker:
-    def __init__(self, run: RunFolder, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+    def __init__(self, run: RunFolder, tags: Mapping[str, Any]) -> None:
         import mlflow  # noqa: F401  Imported here, not on the thread, beside which others import.
 
         self.run, self.uri = run, store_for_run(run.path)
         self.run_id: str | None = None
-        self._identity = run.info()["id"]
-        self._params = {name: str(value) for name, value in flatten(params)}
-        self._tags = {name: str(value) for name, value in flatten(tags)}
+        settings, info = run.settings(), run.info()
+        self._identity = info["id"]
+        # MLflow refuses to change a parameter, so what a resume may change is a tag.
+        self._params = {k: str(v) for k, v in flatten(settings) if k not in MAY_CHANGE}
+        changing = {name: value for name, value in settings.items() if name in MAY_CHANGE}
+        facts = {name: info.get(name) for name in ("fingerprint", "commit", "versions", "hardware")}
+        self._tags = {name: str(value) for name, value in flatten({**changing, **facts, **tags})}
         self._client: Any = None
         self._sent: dict[str, set[int]] = {}
         self._offsets: dict[str, int] = {}

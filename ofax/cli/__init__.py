@@ -16,6 +16,7 @@ COMMANDS = {
     "inspect": "show, and check, what a folder of shards holds",
     "train": "fine-tune a model on this machine, without a launcher",
     "plan": "estimate the memory of a run, and find settings that fit",
+    "sweep": "search learning rate and batch size with Ray Tune",
     "convert": "turn a published checkpoint into a model folder",
     "predict": "answer one question about one picture",
     "evaluate": "run a model over a split, and score it",

@@ -33,7 +33,7 @@ _OPTIONAL = re.compile(
 _MAY_BE_SHORT = re.compile(r"(en|de)coder\.embed_(image_positions|tokens)\.weight")
 
 # The hub port's name for a layer's module, and ours, which is fairseq's.
-_HUB_NAMES = {
+HUB_NAMES = {
     "encoder": {"self_attn_mid_layer_norm": "attn_ln", "ffn_layer_norm": "ffn_layernorm"},
     "decoder": {
         "self_attn_mid_layer_norm": "self_attn_ln",
@@ -145,8 +145,8 @@ def _check_flags(flags: Mapping[str, Any], origin: Path) -> None:
 
 def _our_name(name: str) -> str:
     match name.split(".", 4):
-        case [stack, "layers", index, module, rest] if module in _HUB_NAMES.get(stack, {}):
-            return f"{stack}.layers.{index}.{_HUB_NAMES[stack][module]}.{rest}"
+        case [stack, "layers", index, module, rest] if module in HUB_NAMES.get(stack, {}):
+            return f"{stack}.layers.{index}.{HUB_NAMES[stack][module]}.{rest}"
     return name
 
 

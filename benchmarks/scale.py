@@ -1,0 +1,88 @@
+"""How sharding and the loader's start grow with the data, on made-up e-SNLI-VE rows."""
+
+import argparse
+import io
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import psutil
+from PIL import Image
+
+from datasets_wds.loader import StepLoader
+from ofax.console import table
+from ofax.models.loading import load_model
+from trainer.config import resolve
+from trainer.data import open_data
+
+ROWS_PER_IMAGE = 15
+
+
+def make_source(folder: Path, rows: int) -> None:
+    (folder / "images").mkdir(parents=True)
+    picture = io.BytesIO()
+    Image.new("RGB", (16, 16)).save(picture, "JPEG")
+    with (folder / "esnlive_train.csv").open("w") as file:
+        file.write("pairID,Flickr30kID,hypothesis,gold_label,explanation\n")
+        for row in range(rows):
+            name = f"{row // ROWS_PER_IMAGE}.jpg"
+            if (
+                row % ROWS_PER_IMAGE == 0
+            ):  # Bytes after a JPEG's end make it distinct, and harm nothing.
+                (folder / "images" / name).write_bytes(picture.getvalue() + name.encode())
+            file.write(
+                f"{name}#{row},{name},Person {row} is outdoors.,neutral,It may be indoors.\n"
+            )
+
+
+def shard(source: Path, out: Path) -> tuple[float, float]:
+    """The seconds and peak MiB of the real command."""
+    command = [Path(sys.executable).with_name("ofax"), "shard", "--task", "esnlive"]
+    began, peak = time.perf_counter(), 0
+    with subprocess.Popen(
+        [*command, "--source", source, "--out", out], stdout=sys.stderr
+    ) as process:
+        while process.poll() is None:
+            peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+            time.sleep(0.05)
+    if process.returncode:
+        sys.exit("Sharding failed.")
+    return time.perf_counter() - began, peak / 2**20
+
+
+def first_batch(shards: Path, step: int) -> tuple[float, float]:
+    """Seconds from opening the shards to a step of 128 examples, and the bytes then held per example."""
+    config = resolve({"task": "esnlive", "data": str(shards), "model": "nano"})
+    processor, began = load_model(config).processor, time.perf_counter()
+    tracemalloc.start()
+    data = open_data(config)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    with StepLoader(data.train, data.sampler, processor, range(step, step + 1), 128, 4).start(
+        1
+    ) as steps:
+        next(steps)
+        return time.perf_counter() - began, held / len(data.train["esnlive"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=644_000, help="And then ten times as many.")
+    rows, measured = parser.parse_args().rows, []
+    for count in (rows, 10 * rows):
+        with tempfile.TemporaryDirectory() as scratch:
+            source, out = Path(scratch, "source"), Path(scratch, "shards")
+            make_source(source, count)
+            measured.append(
+                [count, *shard(source, out), first_batch(out, 1)[0], *first_batch(out, 29_001)]
+            )
+    measured.append([large / small for small, large in zip(*measured, strict=True)])
+    header = ["rows", "shard s", "shard MiB", "step 1 s", "step 29,001 s", "index bytes/example"]
+    print(table(header, [[f"{value:,.2f}" for value in row] for row in measured], 0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""The two sides of the speed benchmark. Each lives in a process of its own, so that its peak
+memory is its own, and does one piece of work whenever it is asked.
+"""
+
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks.peer import peer_generate, peer_loss, peer_model
+from datasets_wds.loader import StepLoader
+from datasets_wds.stream import stream
+from ofax.console import configure
+from ofax.hardware import autocast, local_device, measure_peak, peak_memory
+from ofax.models.base import Batch
+from ofax.models.loading import load_model
+from ofax.models.ofa.model import Ofa
+from ofax.records import Prompt
+from ofax.tasks import get_task
+from trainer.config import TrainConfig
+from trainer.data import open_data
+from trainer.loss import summed_loss
+from trainer.ranks import join
+from trainer.setup import build_engine, open_run
+
+TOKENS, GENERATED_ROWS, GENERATION_BATCH = 20, 16, 8
+
+
+class Side:
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.device, self.data = config, local_device(), open_data(config)
+        self.stack = ExitStack()
+        model = load_model(config)
+        assert isinstance(model, Ofa)
+        self.model: Any = model
+        self.processor = model.processor
+        task = get_task("esnlive")
+        self.test_rows = map(task.prompt, stream(self.data.held_out("test")["esnlive"]))
+
+    def prompts(self, step: int) -> list[Prompt]:
+        size = self.config.batch_size
+        draws = map(self.data.sampler.at, range(step * size, (step + 1) * size))
+        pairs = [(get_task(task), self.data.train[task][index]) for task, index, _ in draws]
+        return [task.prompt(example, task.target(example)) for task, example in pairs]
+
+    def timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
+        began = time.perf_counter()
+        result = work()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began, result
+
+    def check_batch(self) -> Batch:
+        return next(self.processor.batches(self.prompts(0)[:2], 2)).to(self.device)
+
+    def memory(self) -> float:
+        return peak_memory(self.device) / 2**30
+
+
+class Ours(Side):
+    """The product's own path: its loader and worker, and the DeepSpeed engine."""
+
+    def check(self) -> tuple[float, list[list[int]]]:
+        batch, model = self.check_batch(), self.model.to(self.device)
+        with model.inference():
+            loss = summed_loss(model(batch), batch.targets, 0.1) / len(batch.targets)
+            return loss.item(), model.generate(batch, TOKENS)
+
+    def start_training(self) -> None:
+        config, on_gpu, self.model = self.config, self.device.type == "cuda", None
+        self.engine = build_engine(self.stack.enter_context(open_run(config, join())))
+        steps, micro = range(1, config.max_steps + 1), config.micro_size(1)
+        loader = StepLoader(
+            self.data.train, self.data.sampler, self.processor, steps, config.batch_size, micro
+        )
+        self.steps = self.stack.enter_context(loader.start(4 if on_gpu else 1, pin_memory=on_gpu))
+
+    def train(self, _step: int) -> tuple[float, dict[str, float]]:
+        waited, step = self.timed(lambda: next(self.steps))
+        seconds = waited + self.timed(lambda: self.engine.step(step.batches, self.config.lr))[0]
+        flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
+        peak = measure_peak(self.config.precision, self.device)
+        return seconds, {"data wait": waited / seconds, "share of the peak": flops / seconds / peak}
+
+    def generate(self, _turn: int) -> tuple[float, dict[int, list[int]]]:
+        prompts = list(itertools.islice(self.test_rows, GENERATED_ROWS))
+
+        def work() -> dict[int, list[int]]:
+            said: dict[int, list[int]] = {}
+            with self.model.inference(), autocast(self.config.precision, self.device):
+                for batch in self.processor.batches(prompts, GENERATION_BATCH):
+                    said |= zip(
+                        batch.rows, self.model.generate(batch.to(self.device), TOKENS), strict=True
+                    )
+            return said
+
+        return self.timed(work)
+
+    def loader_rate(self) -> float:
+        """Examples per second from one core."""
+        loader = StepLoader(self.data.train, self.data.sampler, self.processor, range(1, 17), 16, 4)
+        return 256 / self.timed(lambda: sum(1 for _ in loader))[0]
+
+
+class Peer(Side):
+    """Rows stay in the order in which they came, and preparing them is not timed."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__(config)
+        self.model = peer_model(self.model).to(self.device).eval()
+
+    def in_order(self, prompts: list[Prompt], size: int) -> list[Batch]:
+        groups = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        return [next(self.processor.batches(group, size)) for group in groups]
+
+    @torch.no_grad()
+    def check(self) -> tuple[float, list[list[int]]]:
+        batch = self.check_batch()
+        return peer_loss(self.model, batch).item() / len(batch.targets), peer_generate(
+            self.model, batch, TOKENS
+        )
+
+    def start_training(self) -> None:
+        self.model.train()
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.eval()
+        self.trained = [
+            parameter for parameter in self.model.parameters() if parameter.requires_grad
+        ]
+        self.optimizer = torch.optim.AdamW(self.trained, self.config.lr)
+
+    def train(self, step: int) -> tuple[float, dict[str, float]]:
+        batches = self.in_order(self.prompts(step), self.config.micro_size(1))
+        tokens = sum(len(batch.targets) for batch in batches)
+
+        def work() -> dict[str, float]:
+            for batch in batches:
+                with autocast(self.config.precision, self.device):
+                    loss = peer_loss(self.model, batch.to(self.device))
+                (loss / tokens).backward()
+            torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return {}
+
+        return self.timed(work)
+
+    def generate(self, _turn: int) -> tuple[float, dict[int, list[int]]]:
+        batches = self.in_order(
+            list(itertools.islice(self.test_rows, GENERATED_ROWS)), GENERATION_BATCH
+        )
+
+        def work() -> dict[int, list[int]]:
+            said: dict[int, list[int]] = {}
+            with torch.no_grad(), autocast(self.config.precision, self.device):
+                for batch in batches:
+                    rows = [len(said) + row for row in batch.rows]
+                    said |= zip(
+                        rows, peer_generate(self.model, batch.to(self.device), TOKENS), strict=True
+                    )
+            return said
+
+        return self.timed(work)
+
+
+def work_on_request(kind: type[Side], config: TrainConfig, pipe: Connection) -> None:
+    configure()
+    side = kind(config)
+    with side.stack:
+        while request := pipe.recv():
+            pipe.send(getattr(side, request[0])(*request[1:]))

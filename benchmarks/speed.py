@@ -1,0 +1,188 @@
+"""Times ofax beside the OFA makers' own model. A ratio above 1 means that ofax does better.
+
+Both get the same weights, rows, token ids, precision, frozen BatchNorm, threads and memory
+allocator, and take turns. They must first agree on a loss and on a generated text.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from ofax.console import configure, log, print_json, run_command, table
+
+configure()  # Before torch is imported, as in the product.
+
+import torch
+
+from benchmarks import peer
+from benchmarks.sides import GENERATED_ROWS, Ours, Peer, Side, work_on_request
+from ofax.errors import OfaxError
+from ofax.hardware import has_native_bf16, local_device
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
+from ofax.models.store import save_model
+from ofax.tasks import COMBINED
+from sharding.writer import shard_task
+from trainer.config import TrainConfig, resolve
+
+CASES = ("train-tiny", "train-base", "train-large", "generate", "defaults")
+Call = Callable[..., Any]
+
+
+@contextmanager
+def started(kind: type[Side], config: TrainConfig) -> Iterator[Call]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=work_on_request, args=(kind, config, theirs))
+    process.start()
+    theirs.close()
+
+    def call(*request: Any) -> Any:
+        ours.send(request)
+        return ours.recv()
+
+    try:
+        yield call
+    finally:
+        if process.is_alive():
+            ours.send(None)
+        process.join()
+
+
+def line(case: str, unit: str, ours: list[float], other: list[float]) -> dict[str, Any]:
+    """Each turn's two figures are for the same rows, so the ratio is the median of the turns'."""
+    ratios = [theirs / mine for mine, theirs in zip(ours, other, strict=True)]
+    log.info(f"{case}: {median(ratios):.2f}")
+    medians = {"ours": median(ours), "peer": median(other), "ratio": median(ratios)}
+    return {"case": case, "unit": unit, **medians, "spread": [min(ratios), max(ratios)]}
+
+
+class Bench:
+    def __init__(self, scratch: Path, repeats: int, precision: str) -> None:
+        self.scratch, self.repeats, self.precision = scratch, repeats, precision
+        self.runs = 0
+        self.base_seconds: list[float] = []
+
+    def config(self, size: str, **changes: Any) -> TrainConfig:
+        folder, self.runs = self.scratch / size, self.runs + 1
+        if not folder.exists():
+            torch.manual_seed(0)
+            resolution = 256 if size == "tiny" else 480
+            model = load_model(ModelOptions(model=size, from_scratch=True, resolution=resolution))
+            for parameter in model.parameters():  # Or every generated text would be the same.
+                parameter.data.mul_(3 if parameter.ndim == 2 else 0.5 if parameter.ndim == 4 else 1)
+            save_model(model, folder, {})
+        settings = {"task": "combined", "data": str(self.scratch / "shards"), "model": str(folder)}
+        settings |= {
+            "boxes": "text",
+            "precision": self.precision,
+            "out": str(self.scratch / f"run{self.runs}"),
+        }
+        return resolve(
+            {**settings, "batch_size": 16, "micro_batch_size": 4, "eval_every": 0, **changes}
+        )
+
+    @contextmanager
+    def both(self, size: str) -> Iterator[tuple[Call, Call]]:
+        with started(Ours, self.config(size)) as ours, started(Peer, self.config(size)) as other:
+            (loss, text), (their_loss, their_text) = ours("check"), other("check")
+            if abs(loss - their_loss) > 1e-3 or text != their_text:
+                raise OfaxError(
+                    f"The two sides disagree: {loss} and {their_loss}; {text} and {their_text}."
+                )
+            yield ours, other
+
+    def train(self, size: str) -> Iterator[dict[str, Any]]:
+        with self.both(size) as sides:
+            for side in sides:
+                side("start_training")
+            turns = [[side("train", step) for side in sides] for step in range(self.repeats)]
+            seconds = [[turn[index][0] for turn in turns] for index in (0, 1)]
+            extras = {name: median(turn[0][1][name] for turn in turns) for name in turns[0][0][1]}
+            extras["loader examples/s"] = sides[0]("loader_rate")
+            yield {**line(f"train-{size}", "s per step", *seconds), "notes": extras}
+            if size == "base":
+                self.base_seconds = seconds[0]
+                yield line("train-memory", "GiB", *([side("memory")] for side in sides))
+
+    def generate(self) -> Iterator[dict[str, Any]]:
+        with self.both("base") as sides:
+            turns = [[side("generate", turn) for side in sides] for turn in range(self.repeats)]
+        same = sum(ours[1][row] == other[1][row] for ours, other in turns for row in ours[1])
+        seconds = [[turn[index][0] / GENERATED_ROWS for turn in turns] for index in (0, 1)]
+        notes = {"share of rows with the same text": same / (self.repeats * GENERATED_ROWS)}
+        yield {**line("generate", "s per row", *seconds), "notes": notes}
+
+    def defaults(self) -> Iterator[dict[str, Any]]:
+        """What each default adds. The "peer" of these lines is ofax with the line before's settings."""
+        variants: dict[str, dict[str, str]] = {"location-tokens": {"boxes": "tokens"}}
+        if self.precision == "fp32" and has_native_bf16(local_device()):
+            variants["bf16"] = {"boxes": "tokens", "precision": "bf16"}
+        before = self.base_seconds or self.alone({})
+        for name, changes in variants.items():
+            seconds = self.alone(changes)
+            yield line(f"{name} (against ofax)", "s per step", seconds, before)
+            before = seconds
+
+    def alone(self, changes: dict[str, str]) -> list[float]:
+        with started(Ours, self.config("base", **changes)) as ours:
+            ours("start_training")
+            return [ours("train", step)[0] for step in range(self.repeats)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--source",
+        type=Path,
+        help="Raw files, a folder per task. Default: ../shared/data/evil-mini.",
+    )
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, help="Default: all; train-large only on a GPU."
+    )
+    parser.add_argument(
+        "--repeats", type=int, help="Turns for each side. Default: 3, or 15 on a GPU."
+    )
+    parser.add_argument("--json", action="store_true")
+    arguments, on_gpu = parser.parse_args(), local_device().type == "cuda"
+    source = arguments.source or Path(__file__).parents[2] / "shared/data/evil-mini"
+    cases = arguments.cases or [case for case in CASES if on_gpu or case != "train-large"]
+    peer.install()
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for task in COMBINED:
+            shard_task(task, source / task, scratch / "shards")
+        bench = Bench(
+            scratch, arguments.repeats or (15 if on_gpu else 3), "bf16" if on_gpu else "fp32"
+        )
+        results: list[dict[str, Any]] = []
+        for case in cases:
+            results += bench.train(case[6:]) if case.startswith("train") else getattr(bench, case)()
+    if arguments.json:
+        print_json(results)
+        return
+    rows = [
+        [
+            r["case"],
+            r["unit"],
+            *(f"{r[k]:.2f}" for k in ("ours", "peer", "ratio")),
+            "{:.2f} to {:.2f}".format(*r["spread"]),
+        ]
+        for r in results
+    ]
+    print(table(["case", "unit", "ours", "peer", "ratio", "spread"], rows, labels=2))
+    for result in results:
+        for name, value in result.get("notes", {}).items():
+            print(f"{result['case']}, {name}: {value:.3f}")
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,217 @@
+"""Real Ray Tune sweeps. Each runs in a network namespace that has only loopback, where it can."""
+
+import json
+import os
+import shutil
+import signal
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from ofax.errors import OfaxError
+from ofax.tracking_store import connect
+from tests.helpers import (
+    ROOT,
+    flags,
+    free_port,
+    listening,
+    losses,
+    ofax,
+    run,
+    settings,
+    started,
+    wait_until,
+)
+from tuning.cluster import place, private_ray
+from tuning.folder import objective
+from tuning.space import Range, Space, parse_axis
+
+SMALL = {
+    "task": "vqax",
+    "explanations": False,
+    "lr": None,
+    "batch_size": None,
+    "max_steps": 24,
+    "eval_every": 8,
+    "save_every": 4,
+}
+
+
+def offline():
+    """A prefix for a command, where this machine allows it."""
+    possible = shutil.which("ip") and run("unshare", "-n", "true").returncode == 0
+    return (
+        ("unshare", "-n", "sh", "-c", 'ip link set lo up && HF_HUB_OFFLINE=1 exec "$@"', "-")
+        if possible
+        else ()
+    )
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def test_a_larger_batch_takes_fewer_steps_over_the_same_examples(tmp_path):
+    base = settings("shards", None, max_steps=400, eval_every=100, warmup_steps=40)
+    space = Space(
+        base,
+        {
+            "lr": parse_axis("lr", ["1e-4:1e-2"], base),
+            "batch_size": parse_axis("batch_size", ["8:40"], base),
+        },
+    )
+
+    config = space.config({"lr": 0.5, "batch_size": 32}, tmp_path)
+
+    assert space.axes == {"lr": Range(1e-4, 1e-2), "batch_size": [8, 16, 32]}
+    assert (config.max_steps, config.eval_every, config.warmup_steps, config.lr) == (
+        100,
+        25,
+        10,
+        0.5,
+    )
+
+
+def test_loss_breaks_ties_and_is_minimised_when_it_is_the_metric():
+    def rate(score, loss, metric="score"):
+        return objective({"score": score, "loss": loss, "tasks": {"vcr": {"loss": loss}}}, metric)
+
+    assert rate(50.01, 9) > rate(50, 1) > rate(50, 2)
+    assert rate(0, 1, "vcr/loss") > rate(99, 2, "vcr/loss")
+
+
+def test_resources_that_no_node_can_supply_are_refused():
+    nodes = [{"CPU": 3, "GPU": 2}, {"CPU": 8}]
+
+    assert place(nodes, 2, 2, 0).at_once == 2
+    for ranks, cpus, gpus in ((3, 1, None), (1, 9, 0), (2, 2, 1)):
+        with pytest.raises(OfaxError, match="have room for"):
+            place(nodes, ranks, cpus, gpus)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--lr", "1e-4:1e-2"], "--trials N"),
+        (["--lr", "1e-2:1e-4"], "is no range"),
+        (["--lr", "fast"], "lr: Input should be a valid number"),
+        (["--vary", "dropuot=0,1"], "no such setting"),
+        (["--metric", "vcr/accuracy"], "There is no metric"),
+        (["--batch-size", "3", "--ranks-per-trial", "2"], "Try --batch-size 4"),
+    ],
+)
+def test_a_mistake_is_told_before_ray_starts(shards, tmp_path, capsys, arguments, message):
+    assert ofax("sweep", *flags(shards, tmp_path / "s", **SMALL), *arguments) == 1
+
+    assert message in capsys.readouterr().err
+
+
+def test_data_without_a_val_split_is_refused(shards, tmp_path, capsys):
+    copy = shutil.copytree(shards / "vqax", tmp_path / "data/vqax")
+    manifest = json.loads((copy / "manifest.json").read_text())
+    del manifest["splits"]["val"]
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+
+    assert ofax("sweep", *flags(copy.parent, tmp_path / "s", **SMALL)) == 1
+
+    assert "no val split" in capsys.readouterr().err
+
+
+def test_a_sweep_survives_its_drivers_death_and_picks_the_good_rate(shards, runs):
+    data, out = shutil.copytree(shards, runs / "data"), runs / "sweep"
+    for path in data.glob("*/test*"):
+        path.unlink()
+    grid = ("--lr", "1e-8", "3e-3", "1e4", "--batch-size", 8, "--register", "swept")
+    command = (*offline(), "ofax", "sweep", *flags(data, out, **SMALL), *grid)
+
+    with started(*command, log=runs / "log") as driver:
+        wait_until(lambda: any(out.glob("*/checkpoints/step-*")) or driver.poll() is not None)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        os.kill(driver.pid, signal.SIGKILL)
+        wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 120)
+    done = run(*command)
+
+    assert done.returncode == 0, done.stderr
+    summary = summary_of(out)
+    statuses = {trial["lr"]: trial["status"] for trial in summary["trials"]}
+    assert (summary["best"]["lr"], statuses[3e-3], statuses[1e4], len(statuses)) == (
+        3e-3,
+        "completed",
+        "diverged",
+        3,
+    )
+    assert [path.parent.name for path in out.glob("*/checkpoints")] == [summary["best"]["run"]]
+    assert (out / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+    client = connect(f"sqlite:///{runs}/mlflow.db")
+    logged = client.search_runs([client.get_experiment_by_name("ofax").experiment_id])
+    parents = {r.info.run_id: r.data.tags.get("mlflow.parentRunId") for r in logged}
+    parent = summary["mlflow_run_id"]
+    assert parents == {
+        parent: None,
+        **{trial["mlflow_run_id"]: parent for trial in summary["trials"]},
+    }
+    assert (
+        client.search_model_versions("name = 'swept'")[0].run_id == summary["best"]["mlflow_run_id"]
+    )
+
+    assert ofax("train", "--config", out / "best.json", "--out", runs / "again") == 0
+    assert losses(runs / "again") == pytest.approx(losses(out / summary["best"]["run"]), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_if_every_trial_fails_so_does_the_command(shards, runs):
+    search = ("--lr", "1e4:1e5", "--trials", 2)
+
+    done = run(
+        *offline(), "ofax", "sweep", *flags(shards, runs / "s", **SMALL), *search, "--batch-size", 8
+    )
+
+    assert done.returncode == 1 and "Every trial failed" in done.stderr
+    assert [trial["status"] for trial in summary_of(runs / "s")["trials"]] == ["diverged"] * 2
+
+
+@pytest.mark.slow
+def test_two_rank_trials_on_a_two_node_cluster_through_ray_job_submit(shards, runs):
+    port, dashboard = free_port(), free_port()
+    node = (
+        "ray",
+        "start",
+        "--block",
+        "--num-cpus",
+        1,
+        "--node-ip-address",
+        "127.0.0.1",
+        "--object-store-memory",
+        10**8,
+    )
+    head = ("--head", "--port", port, "--dashboard-port", dashboard, "--disable-usage-stats")
+    search = ("--lr", "3e-3", "1e-8", "--batch-size", 8, "--ranks-per-trial", 2, "--zero-stage", 2)
+    with private_ray() as private, ExitStack() as nodes:
+        private["GLOO_SOCKET_IFNAME"] = "lo"
+        nodes.enter_context(started(*node, *head, log=runs / "head", **private))
+        wait_until(lambda: listening(dashboard) and "started" in (runs / "head").read_text())
+        other = ("--address", f"127.0.0.1:{port}", "--dashboard-agent-listen-port", free_port())
+        nodes.enter_context(started(*node, *other, log=runs / "other", **private))
+        wait_until(lambda: "started" in (runs / "other").read_text())
+        sweep = ("python", ROOT / "tuning/sweep.py", *flags(shards, runs / "s", **SMALL), *search)
+
+        done = run(
+            "ray",
+            "job",
+            "submit",
+            "--address",
+            f"http://127.0.0.1:{dashboard}",
+            "--",
+            *sweep,
+            **private,
+        )
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = summary_of(runs / "s")
+    hardware = json.loads((runs / "s" / summary["best"]["run"] / "run.json").read_text())[
+        "hardware"
+    ]
+    assert (summary["best"]["lr"], hardware["ranks"], hardware["zero_stage"]) == (3e-3, 2, 2)
+    assert {trial["status"] for trial in summary["trials"]} <= {"completed", "stopped"}
