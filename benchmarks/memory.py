@@ -16,7 +16,7 @@ from trainer.data import make_demo_data
 
 
 def ofax(*arguments: object) -> str:
-    command = [Path(sys.executable).with_name("ofax"), *map(str, arguments)]
+    command = [str(Path(sys.executable).with_name("ofax")), *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

@@ -40,7 +40,7 @@ def make_source(folder: Path, rows: int) -> None:
 
 def shard(source: Path, out: Path) -> tuple[float, float]:
     """The seconds and peak MiB of the real command."""
-    command = [Path(sys.executable).with_name("ofax"), "shard", "--task", "esnlive"]
+    command = [str(Path(sys.executable).with_name("ofax")), "shard", "--task", "esnlive"]
     began, peak = time.perf_counter(), 0
     with subprocess.Popen(
         [*command, "--source", source, "--out", out], stdout=sys.stderr
@@ -54,7 +54,7 @@ def shard(source: Path, out: Path) -> tuple[float, float]:
 
 
 def first_batch(shards: Path, step: int) -> tuple[float, float]:
-    """Seconds from opening the shards to a step of 128 examples, and the bytes then held per example."""
+    """Seconds from opening the shards to a step of 128, and the bytes held per example."""
     config = resolve({"task": "esnlive", "data": str(shards), "model": "nano"})
     processor, began = load_model(config).processor, time.perf_counter()
     tracemalloc.start()

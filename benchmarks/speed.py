@@ -122,7 +122,7 @@ class Bench:
         yield {**line("generate", "s per row", *seconds), "notes": notes}
 
     def defaults(self) -> Iterator[dict[str, Any]]:
-        """What each default adds. The "peer" of these lines is ofax with the line before's settings."""
+        """What each default adds. The "peer" here is ofax with the line before's settings."""
         variants: dict[str, dict[str, str]] = {"location-tokens": {"boxes": "tokens"}}
         if self.precision == "fp32" and has_native_bf16(local_device()):
             variants["bf16"] = {"boxes": "tokens", "precision": "bf16"}

@@ -1,7 +1,8 @@
 """Draws a small dataset in the raw layouts of VQA-X, e-SNLI-VE and VCR.
 
 A scene is one coloured shape on a speckled ground. Colour and form are drawn independently of
-the wording and of the box, so no answer about them can be told from the text.
+the wording and of the box, so no answer about them can be told from the text. Most explanations
+name the form, which is the harder of the two to learn.
 """
 
 import csv
@@ -44,7 +45,7 @@ class Scene:
 
     @property
     def colour_reason(self) -> str:
-        return f"it has the colour of {COLOURS[self.colour][1]}"
+        return f"the {self.form} has the colour of {COLOURS[self.colour][1]}"
 
 
 def draw_scene(number: int, rng: random.Random) -> Scene:
@@ -107,11 +108,11 @@ def _esnlive(folder: Path, split: str, scenes: list[Scene], rng: random.Random) 
         _save(folder / "flickr30k_images" / name, scene.jpeg)
         other = rng.choice([colour for colour in COLOURS if colour != scene.colour])
         claims = [
-            (scene.colour, "entailment", f"The shape is {scene.colour}."),
-            (other, "contradiction", f"The shape is {scene.colour}, not {other}."),
+            (scene.colour, "entailment", f"The {scene.form} is {scene.colour}."),
+            (other, "contradiction", f"The {scene.form} is {scene.colour}, not {other}."),
         ]
         if rng.random() < 0.5:
-            claims.append((rng.choice(_UNKNOWABLE), "neutral", "A picture cannot show that."))
+            claims.append((rng.choice(_UNKNOWABLE), "neutral", f"A {scene.form} need not be so."))
         for index, (claim, label, reason) in enumerate(claims):
             hypothesis = f"The shape is {claim}."
             table.writerow(

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ofax.errors import OfaxError
 
@@ -33,7 +33,7 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
         yield image
     except Image.DecompressionBombError:
         raise OfaxError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise OfaxError(f"{name} is not a {', '.join(_EXTENSIONS)} image. Replace it.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise OfaxError(f"{name} is damaged ({error}). Replace it.") from None

@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 import json
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -79,7 +80,9 @@ def register(
 
 def _tags(folder: Path) -> dict[str, str]:
     notes = model_notes(folder)
-    tags = {name: str(notes[name]) for name in ("task", "step", "fingerprint") if name in notes}
+    tags: dict[str, str] = {
+        name: str(notes[name]) for name in ("task", "step", "fingerprint") if name in notes
+    }
     if validation := notes.get("validation"):
         data = {task: notes["splits"][f"{task}/val"] for task in validation["tasks"]}
         tags["val/score"] = repr(validation["score"])
@@ -104,7 +107,8 @@ def _active_run(uri: str, run_id: str) -> Iterator[None]:
     """MLflow logs models only through its global store and run. Both are put back afterwards."""
     import mlflow
 
-    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    variables, before = dict(os.environ), mlflow.get_tracking_uri()
+    from_code = mlflow.is_tracking_uri_set() and before != variables.get("MLFLOW_TRACKING_URI")
     status = connect(uri).get_run(run_id).info.status
     mlflow.set_tracking_uri(uri)
     try:
@@ -113,7 +117,8 @@ def _active_run(uri: str, run_id: str) -> Iterator[None]:
             yield
     finally:
         mlflow.end_run(status)
-        mlflow.set_tracking_uri(before)
+        mlflow.set_tracking_uri(before if from_code else None)  # This also clears the variable.
+        os.environ.update(variables)
 
 
 def _interface() -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from ofax.console import configure
 from ofax.demo import draw_dataset
 from ofax.tasks import COMBINED
 from sharding.writer import shard_task
@@ -17,6 +18,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+configure()
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ["OFAX_CHECKPOINT_URL"] = "file:///no-downloads-in-tests"
 if "PYTEST_XDIST_WORKER" in os.environ:

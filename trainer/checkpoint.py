@@ -95,7 +95,7 @@ def save(engine: Engine, root: Path, step: int, keep: int) -> None:
         for path in partial.glob(f"*rank_{ranks.rank}_*"):
             sync(path)  # Only the machine that wrote a file can flush it.
         names = ranks.on_first(lambda: [p.name for p in partial.iterdir() if p.is_file()])
-        scale = engine.loss_scale and dataclasses.asdict(engine.loss_scale)
+        scale = dataclasses.asdict(engine.loss_scale) if engine.loss_scale else None
         files = _measure(partial, names, ranks)
         state = State(
             step=step, ranks=ranks.count, zero_stage=engine.stage, loss_scale=scale, files=files
@@ -123,17 +123,23 @@ def _clear_scraps(root: Path) -> None:
 def _publish(folder: Path, state: State, keep: int) -> None:
     if state.zero_stage and sum("optim_states" in name for name in state.files) != state.ranks:
         raise OfaxError(
-            f"Not every rank's files reached {folder.parent}. Put --out on storage that all machines share."
+            f"Not every rank's files reached {folder.parent}. Put --out on storage that all "
+            "machines share."
         )
     write_json(partial_folder(folder) / _STATE, state.model_dump())
     publish_folder(folder)
+    for script in folder.parent.glob(
+        "zero_to_*.py"
+    ):  # DeepSpeed's; they would lose frozen weights.
+        script.unlink()
     for old in _newest_first(folder.parent)[keep:]:
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # Never half a step-N.
 
 
 def find(root: Path, ranks: Ranks) -> Checkpoint | None:
     """The newest whole checkpoint. Damaged newer ones are set aside, with a warning."""
-    folders, damaged = ranks.on_first(lambda: _newest_first(root)), []
+    folders = ranks.on_first(lambda: _newest_first(root))
+    damaged: list[Path] = []
     for folder in folders:
         state = ranks.on_first(lambda folder=folder: _read_state(folder))  # type: ignore[misc]
         found = _measure(folder, list(state.files), ranks) if state else {}
@@ -222,12 +228,16 @@ def _to_universal(folder: Path) -> Path:
     )
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         ds_to_universal.main(options)
+    # Stage 3 looks for this file under one name, and stages 1 and 2 under another.
+    names = [target / f"{prefix}mp_rank_00_model_states.pt" for prefix in ("", "zero_pp_rank_0_")]
+    absent, present = sorted(names, key=Path.exists)
+    absent.symlink_to(present.name)
     return target
 
 
 @contextmanager
 def _weights_only(folder: Path) -> Iterator[None]:
-    """DeepSpeed asks torch to unpickle anything. This overrules it, and maps files, not reads them."""
+    """DeepSpeed asks torch to unpickle anything. This overrules it, and has files mapped."""
     from deepspeed.runtime.fp16.loss_scaler import LossScaler
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address
@@ -237,7 +247,8 @@ def _weights_only(folder: Path) -> Iterator[None]:
     before = {name: os.environ.pop(name, None) for name in names}
     os.environ[names[0]] = "1"
     try:
-        with torch.serialization.safe_globals(harmless), serialization.patch("load.mmap", True):
+        mapped = serialization.patch("load.mmap", True)  # type: ignore[attr-defined]
+        with torch.serialization.safe_globals(harmless), mapped:
             yield
     except UnpicklingError as error:
         raise OfaxError(f"{folder} holds more than weights, so it is refused: {error}") from None

@@ -1,11 +1,11 @@
 """Runs a job's body on each rank, so that a failure's cause is the last thing that ofax prints."""
 
 import io
-import multiprocessing
-import multiprocessing.connection
 import os
+import pickle
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +19,10 @@ from ofax.errors import OfaxError
 
 Body = Callable[..., int | None]
 
+STORE_VARIABLE = "OFAX_RENDEZVOUS_FILE"
+"""The ranks that `launch` starts meet through this file, and so open no port to meet."""
+
+_JOB = "job.pickle"
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting|Application timeout"
     r"|remote process exited"
@@ -46,70 +50,69 @@ def run_rank(body: Body, *arguments: Any) -> int:
 
 def launch(count: int, body: Body, *arguments: Any) -> int:
     """Runs a job of `count` ranks on this machine. One rank runs in this very process."""
-    if count < 1:
-        raise OfaxError("--ranks must be 1 or more.")
     if count == 1:
         return run_rank(body, *arguments)
-    context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
+        Path(scratch, _JOB).write_bytes(pickle.dumps((body, arguments)))
+        command = [sys.executable, "-P", "-m", __name__, scratch]
+        sizes = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        shared = {**os.environ, **sizes, STORE_VARIABLE: f"{scratch}/rendezvous"}
         processes = [
-            context.Process(target=_child, args=(rank, count, Path(scratch), body, arguments))
-            for rank in range(count)
+            subprocess.Popen(command, env={**shared, "RANK": rank, "LOCAL_RANK": rank})
+            for rank in map(str, range(count))
         ]
-        for process in processes:
-            process.start()
 
         def pass_on(number: int, _frame: object) -> None:
             for process in processes:
-                if process.pid and process.is_alive():
-                    os.kill(process.pid, number)
+                process.send_signal(number)
 
         before = [(n, signal.signal(n, pass_on)) for n in (signal.SIGINT, signal.SIGTERM)]
         try:
-            return _supervise(processes, Path(scratch))
+            status, cause = _supervise(processes, Path(scratch))
         finally:
             for number, handler in before:
                 signal.signal(number, handler)
-
-
-def _supervise(processes: list[Any], scratch: Path) -> int:
-    status, running = 0, {process.sentinel: rank for rank, process in enumerate(processes)}
-    while running:
-        # A rank's loader workers hold its sentinel open, so it is asked directly as well.
-        multiprocessing.connection.wait(running, timeout=0.5)
-        for sentinel, rank in list(running.items()):
-            code, cause = processes[rank].exitcode, scratch / f"cause-{rank}"
-            if code is None:
-                continue
-            del running[sentinel]
-            if code < 0 or cause.exists():
-                for process in processes:
-                    process.kill()
-                    process.join()
-                if cause.exists():
-                    print(cause.read_text(), end="", file=sys.stderr)
-                    return code
-                raise OfaxError(
-                    f"Rank {rank} was ended by {signal.Signals(-code).name}. If memory ran out, "
-                    "`ofax plan` shows settings that fit. The same command resumes."
-                )
-            status = status or code
+            for process in processes:
+                process.kill()
+                process.wait()
+    print(cause, end="", file=sys.stderr)
     return status
 
 
-def _child(rank: int, count: int, scratch: Path, body: Body, arguments: tuple[Any, ...]) -> None:
-    from trainer.ranks import STORE_VARIABLE
+def _supervise(processes: list["subprocess.Popen[bytes]"], scratch: Path) -> tuple[int, str]:
+    """Waits until all have ended, or one has failed. Gives the exit status, and any cause."""
+    while True:
+        codes = [process.poll() for process in processes]
+        for rank, code in enumerate(codes):
+            if code and code < 0:
+                return 1, (
+                    f"error: rank {rank} was ended by {signal.Signals(-code).name}. If memory ran "
+                    "out, `ofax plan` shows settings that fit. The same command resumes.\n"
+                )
+            if code and (cause := scratch / f"cause-{rank}").exists():
+                return code, cause.read_text()
+            if code and code < 128:  # It failed before it could write a cause, and said why itself.
+                return code, ""
+        if None not in codes:
+            return max(code or 0 for code in codes), ""
+        time.sleep(0.1)
 
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
-    )
-    os.environ[STORE_VARIABLE] = str(scratch / "rendezvous")
+
+def _run_child(scratch: Path) -> int:
+    def job() -> int:
+        body, arguments = pickle.loads((scratch / _JOB).read_bytes())  # Written by `launch`.
+        return run_rank(body, *arguments)
+
     cause = io.StringIO()
     try:
-        status = run_command(lambda: run_rank(body, *arguments), errors=cause)
+        status = run_command(job, errors=cause)
     except Exception:
         traceback.print_exc(file=cause)
         status = 1
     if cause.getvalue():
-        (scratch / f"cause-{rank}").write_text(cause.getvalue())
-    sys.exit(status)
+        (scratch / f"cause-{os.environ['RANK']}").write_text(cause.getvalue())
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_run_child(Path(sys.argv[1])))

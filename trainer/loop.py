@@ -143,8 +143,7 @@ class _Trainer:
         result = {"step": step, **validate(self.engine), "time": time.time()}
         # The kept model itself says how good it is, so no crash can set the two apart.
         kept = self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
-        comparable = kept and kept["criterion"] == result["criterion"]
-        best = not comparable or merit(result) > merit(kept)
+        best = not kept or kept["criterion"] != result["criterion"] or merit(result) > merit(kept)
         if best:
             self._export(step, result)
         if self.ranks.first:

@@ -1,4 +1,4 @@
-"""The entry for launchers: `deepspeed trainer/main.py --task combined`, or the same with torchrun."""
+"""The entry for launchers: `deepspeed trainer/main.py --task combined`, or torchrun."""
 
 import argparse
 import sys

@@ -38,7 +38,7 @@ class Planner:
     def needs(self, config: TrainConfig, model: Footprint) -> float:
         """The peak GiB of one rank, over training, the optimizer's step and validation."""
         zero = deepspeed_config(config, self.ranks)["zero_optimization"]
-        trained, whole = 4 * model.trained, 4 * (model.trained + model.frozen)
+        trained, whole = 4.0 * model.trained, 4.0 * (model.trained + model.frozen)
         share, bucket = trained / self.ranks, min(4 * zero.get("reduce_bucket_size", 5e8), trained)
         # ZeRO keeps a master copy of its share, beside Adam's two moments.
         optimizer = 0 if "offload_optimizer" in zero and self.device == "cuda" else 3 * share
@@ -144,4 +144,5 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
         chosen = None
     if chosen is None:
         return f"Use more ranks, a smaller model or a lower --resolution. Compare them with: {plan}"
-    return f"Add these flags, to need about {chosen[1]:.1f} GiB: {as_flags(chosen[0])}\nFor others: {plan}"
+    changes, needed = chosen
+    return f"Add these flags, to need {needed:.1f} GiB: {as_flags(changes)}\nFor others: {plan}"

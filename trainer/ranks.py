@@ -12,11 +12,9 @@ from torch import Tensor, distributed
 
 from ofax.errors import OfaxError
 from ofax.hardware import local_device
+from trainer.launch import STORE_VARIABLE
 
 T = TypeVar("T")
-
-STORE_VARIABLE = "OFAX_RENDEZVOUS_FILE"
-"""Set by `ofax train --ranks N`, whose ranks meet through a file and so open no port to meet."""
 
 
 class FailedElsewhere(Exception):
@@ -54,7 +52,7 @@ class Ranks:
         return values
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Runs `action` on the first rank while the others wait, and gives all of them its result."""
+        """Runs `action` on the first rank while the others wait. All get its result."""
         try:
             result = action() if self.first else None
         except Exception:

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import subprocess
 import uuid
 from collections.abc import Mapping
@@ -46,6 +47,10 @@ class RunFolder:
 
         `data` holds what else decides the result: the fingerprints, and the clipping.
         """
+        if re.search(
+            r"[*?[]", str(self.path)
+        ):  # DeepSpeed would take it for a pattern on resuming.
+            raise OfaxError(f"{self.path} has *, ? or [ in it. Choose another --out.")
         started = (self.path / "run.json").exists()
         if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
@@ -69,7 +74,7 @@ class RunFolder:
     def _differences(self, config: TrainConfig, data: Mapping[str, Any]) -> list[str]:
         now, info = config.model_dump(mode="json"), self.info()
         # A setting that a later release added had its default in the stored run.
-        defaults = TrainConfig(task=config.task).model_dump(mode="json")
+        defaults = TrainConfig.model_validate({"task": config.task}).model_dump(mode="json")
         before = {**defaults, **self.settings()}
         differences = [
             f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
@@ -79,7 +84,8 @@ class RunFolder:
         if info["gradient_clipping"] != data["gradient_clipping"]:
             differences.append(f"gradient_clipping was {info['gradient_clipping']}")
         return differences + [
-            f"the {name} data has changed (its fingerprint was {str(info['splits'].get(name))[:12]})"
+            f"the {name} data has changed (its fingerprint was "
+            f"{str(info['splits'].get(name))[:12]})"
             for name in sorted({*data["splits"], *info["splits"]})
             if info["splits"].get(name) != data["splits"].get(name) and not name.endswith("/test")
         ]

@@ -118,8 +118,10 @@ def _record_start(
     log.info(
         f"Model {config.model}: {total:,} parameters, of which {trained:,} train.\n"
         f"{config.max_steps:,} steps of {config.batch_size} examples: {setup.ranks.count} "
-        f"{setup.ranks.device.type} rank(s) x {ds_config['gradient_accumulation_steps']} pass(es) x "
-        f"{ds_config['train_micro_batch_size_per_gpu']}, {engine.precision}, ZeRO stage {engine.stage}.\n"
+        f"{setup.ranks.device.type} rank(s) x {ds_config['gradient_accumulation_steps']} pass(es) "
+        "x "
+        f"{ds_config['train_micro_batch_size_per_gpu']}, {engine.precision}, ZeRO stage "
+        f"{engine.stage}.\n"
         f"The mix at temperature {config.temperature:g}:\n"
         f"{setup.data.describe_mix(config.max_steps * config.batch_size)}"
     )

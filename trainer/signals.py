@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from trainer.ranks import STORE_VARIABLE
+from trainer.launch import STORE_VARIABLE
 
 
 class StopRequest:

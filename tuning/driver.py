@@ -58,7 +58,8 @@ def _check_settings(space: Space, config: SweepConfig) -> None:
         deepspeed_config(space.base.replace(batch_size=size), config.ranks_per_trial)
         if space.interval % size or space.budget % size:
             log.warning(
-                f"Steps of {size} do not divide the {space.interval:,} examples between validations, or "
+                f"Steps of {size} do not divide the {space.interval:,} examples between "
+                "validations, or "
                 f"the {space.budget:,} in all, so those trials are rounded to whole steps."
             )
 
@@ -119,7 +120,7 @@ def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]
 
 
 def _complete_in_mlflow(trial: Trial, tags: Mapping[str, str]) -> None:
-    """Tune ends a stopped trial's process abruptly, so its last metrics and status are sent here."""
+    """Tune ends a stopped trial's process abruptly, so its last metrics are sent here."""
     note = trial.note()
     if (trial.path / "run.json").exists():
         outcome = {"status": note["status"], "cause": note["cause"]}
@@ -155,7 +156,8 @@ def _conclude(result: Mapping[str, Any], space: Space, out: Path) -> None:
         if trial != winner and trial.settled:
             trial.prune()
     print(
-        f"The best run is {winner.path}\nTrain it again with: ofax train --config {out / summary.BEST}"
+        f"The best run is {winner.path}\nTrain it again with: ofax train --config "
+        f"{out / summary.BEST}"
     )
     if space.base.register_as:
         print(register_run(winner.run, space.base.register_as).describe())

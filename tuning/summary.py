@@ -102,7 +102,7 @@ def _plot(
         panel.plot([], [], "o", color=f"C{index}", label=f"batch size {size}")
         for entry in (entry for entry in entries if entry["batch_size"] == size):
             if entry["score"] is None:  # Drawn on the axis, as it has no score.
-                where = {"transform": panel.get_xaxis_transform(), "clip_on": False}
+                where: dict[str, Any] = {"transform": panel.get_xaxis_transform(), "clip_on": False}
                 panel.plot(entry["lr"], 0, "x", color=f"C{index}", ms=7 + 3 * index, **where)
             else:
                 fill = None if entry["status"] == folder.COMPLETED else "none"

@@ -122,7 +122,7 @@ def _fit(config: TrainConfig, job: Job, listener: Listener) -> Failure | None:
 
 
 def _rank(config: TrainConfig, job: Job, outbox: Any, inbox: Any) -> None:
-    """One of Ray Train's workers. Only the trial's own process may talk to Tune, so this asks it."""
+    """One of Ray Train's workers. Only the trial's process may talk to Tune, so this asks it."""
 
     def ask(result: dict[str, Any]) -> bool:
         outbox.put(result)

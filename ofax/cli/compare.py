@@ -1,4 +1,4 @@
-"""Scores two systems on the same rows, and gives the second's lead over the first with intervals."""
+"""Scores two systems on the same rows, and gives the second's lead, with intervals."""
 
 import argparse
 from pathlib import Path

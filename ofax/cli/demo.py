@@ -64,5 +64,6 @@ def _show_around(config: TrainConfig) -> None:
         f"Ask it:       ofax predict --model {folder.model} --task vqax --image {picture} "
         '--text "What colour is the shape?"\n'
         f"Read more:    {folder.evaluation('vcr', 'test') / 'report.html'}\n"
-        f"Open MLflow:  mlflow ui --backend-store-uri {without_password(store_for_run(folder.path))}"
+        "Open MLflow:  mlflow ui --backend-store-uri "
+        f"{without_password(store_for_run(folder.path))}"
     )

@@ -3,7 +3,9 @@
 import argparse
 
 from ofax.cli.arguments import count
+from trainer.config import TrainConfig
 from trainer.flags import add_training_flags, training_config
+from trainer.launch import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +19,10 @@ def run(arguments: argparse.Namespace) -> int:
     config = training_config(arguments)
     config.micro_size(arguments.ranks)
 
-    from trainer.job import train
-    from trainer.launch import launch
+    return launch(arguments.ranks, _train, config)
 
-    return launch(arguments.ranks, train, config)
+
+def _train(config: TrainConfig) -> int:
+    from trainer.job import train
+
+    return train(config)

@@ -105,7 +105,8 @@ def _data_warnings(
         )
     if changed := [row.id for row in shared if differs(row)]:
         warnings.append(
-            f"The files hold different data: {len(changed):,} rows, such as {changed[0]}, differ in "
+            f"The files hold different data: {len(changed):,} rows, such as {changed[0]}, differ "
+            "in "
             "their right answers, references or picture. Each file is scored against its own."
         )
     return warnings
@@ -131,7 +132,8 @@ def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
             for name, view, e in lines
             if (e["first"], e["second"]) != (None, None)
         ]
-        caption = f"{task}, protocol {result['protocol']}: {found['rows']} rows, {found['rows_both_right']} right in both"
+        counts = f"{found['rows']} rows, {found['rows_both_right']} right in both"
+        caption = f"{task}, protocol {result['protocol']}: {counts}"
         tables.append(
             Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2)
         )

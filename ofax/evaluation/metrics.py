@@ -76,7 +76,7 @@ def cider(candidates: Texts, references: References, among: NDArray[np.bool_]) -
     """CIDEr-D weighs words by how rare they are in the references of the rows `among`."""
     from pycocoevalcap.cider.cider import Cider
 
-    rows, scores = np.flatnonzero(among), np.zeros(len(candidates))
+    rows, scores = np.flatnonzero(among).tolist(), np.zeros(len(candidates))
     if any(text for row in rows for text in references[row]):
         truth = {row: list(references[row]) for row in rows}
         scores[rows] = Cider().compute_score(truth, {row: [candidates[row]] for row in rows})[1]

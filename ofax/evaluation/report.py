@@ -40,7 +40,8 @@ def write_report(
         list(group) for _, group in itertools.groupby(examples, lambda example: example.image)
     )
     threads = min(os.cpu_count() or 1, 16)
-    cards, pictures = [], []
+    cards: list[dict[str, Any]] = []
+    pictures: list[str] = []
     for group, picture, size in ordered_map(
         lambda g: (g, *_thumbnail(g[0], side)), groups, threads, 4 * threads
     ):

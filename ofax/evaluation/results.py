@@ -86,7 +86,8 @@ def _entries(path: Path) -> Iterator[Fields]:
         first = parse_json(opening, path) if opening.startswith("{") else None
     except OfaxError:
         first = None
-    if not opening or (first is not None and not isinstance(first.get("id"), list)):
+    whole_file = first is None or isinstance(first.get("id"), list) or "annotations" in first
+    if not opening or not whole_file:
         yield from json_line_rows(path)
         return
     whole = read_json(path)
@@ -131,7 +132,8 @@ def _join(said: list[_Said], lookup: Lookup) -> Results:
         rows.append((row, entry.origin))
     if unknown:
         raise OfaxError(
-            f"The data lacks {len(unknown):,} of the ids. Check --data, --task and --split.{abridge(unknown)}"
+            f"The data lacks {len(unknown):,} of the ids. Check --data, --task and "
+            f"--split.{abridge(unknown)}"
         )
     joined = unique(rows)
     present = {(row.task, row.id) for row in joined}

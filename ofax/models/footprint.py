@@ -66,7 +66,9 @@ def _ofa(config: OfaConfig, options: ModelOptions, half: bool) -> Footprint:
     encoder_layer = length * width * (8 + 20.5 * value)
     decoder_layer = width * (TARGET_TOKENS * (12 + 26 * value) + length * 3.5 * value)
     decoder_layer += config.heads * TARGET_TOKENS * length * 4
-    trunk = value * (maps[0] + sum(maps)) * (2 if model.encoder.embed_images.bn1.training else 1)
+    trunk: float = (
+        value * (maps[0] + sum(maps)) * (2 if model.encoder.embed_images.bn1.training else 1)
+    )
     if options.activation_checkpointing:  # Each block's input stays, and one block is recomputed.
         trunk = value * 2 * maps[0] + trunk * 0.6
         layers = 4 * width * length * config.encoder_layers + encoder_layer

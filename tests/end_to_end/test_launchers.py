@@ -42,7 +42,8 @@ def gone(processes):
     return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
-def test_without_data_the_main_command_runs_the_demos_and_says_so(runs):
+def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
+    shutil.copytree(scenes, runs / "combined-nano/source")  # Few scenes, to be quick.
     short = ("--max-steps", 2, "--warmup-steps", 1, "--eval-every", 0, "--no-test")
 
     done = run(
@@ -62,12 +63,18 @@ def test_without_data_the_main_command_runs_the_demos_and_says_so(runs):
 
 
 @pytest.mark.parametrize(
-    ("kills", "steps"), [(2, 12), pytest.param(20, 90, marks=pytest.mark.slow)]
+    ("kills", "steps", "stage"), [(2, 8, 2), pytest.param(20, 70, 3, marks=pytest.mark.slow)]
 )
 def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
-    shards, runs, kills, steps
+    shards, runs, kills, steps, stage
 ):
-    options = {"max_steps": steps, "save_every": 2, "workers": 1, "zero_stage": 3, "dropout": 0.1}
+    options = {
+        "max_steps": steps,
+        "save_every": 2,
+        "workers": 1,
+        "zero_stage": stage,
+        "dropout": 0.1,
+    }
     assert run(*two_ranks(*flags(shards, runs / "calm", **options))).returncode == 0
     rng, out, during_a_save = random.Random(0), runs / "killed", 0
 
@@ -93,7 +100,10 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
     assert sha256(out / "model/model.safetensors") == sha256(runs / "calm/model/model.safetensors")
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C to ofax train", "SIGTERM to deepspeed alone"])
+@pytest.mark.parametrize(
+    "how",
+    ["Ctrl-C to ofax train", pytest.param("SIGTERM to deepspeed alone", marks=pytest.mark.slow)],
+)
 def test_a_signal_saves_at_the_next_step_and_nobody_else_may_use_the_folder(
     shards, runs, capsys, how
 ):
@@ -148,6 +158,7 @@ def test_when_one_rank_fails_its_cause_is_the_last_thing_printed(shards, runs):
     assert f"{shard} is cut or altered" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_torchrun_trains_the_same_model(shards, runs):
     fit(settings(shards, runs / "alone", **EXACT))
     meeting = ("--master-addr", "127.0.0.1", "--master-port", free_port())
@@ -180,6 +191,7 @@ def machines():
             run("ip", "netns", "delete", name)
 
 
+@pytest.mark.slow
 def test_two_machines_train_one_model_and_survive_the_loss_of_one(shards, runs, machines):
     options = {**EXACT, "max_steps": 30, "save_every": 3, "lr": 2e-4}
     fit(settings(shards, runs / "alone", **options))

@@ -42,6 +42,9 @@ class SeaweedFs:
             "-master.volumeSizeLimitMB=16",
             "-master.raftHashicorp",
         ]
+        anyone = {"name": "anonymous", "actions": ["Admin", "Read", "Write", "List"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [anyone]}))
+        options.append(f"-s3.config={self.folder}/s3.json")
         options += [f"-{name}={port}" for name, port in self.ports.items()]
         self._running.enter_context(
             started("weed", "server", *options, log=self.folder / "log", cwd=self.folder)

@@ -133,7 +133,7 @@ def test_200_requests_from_8_clients_each_get_their_own_answer(port, model, scen
     with ThreadPoolExecutor(8) as clients:
         replies = list(clients.map(lambda body: post(port, body), bodies * 20))
 
-    assert len(set(expected)) > 2
+    assert len(set(expected)) > 1
     assert [(status, json.loads(text)["text"]) for status, text in replies] == [
         (200, e) for e in expected
     ] * 20

@@ -123,11 +123,12 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
         },
         "lora": {"model": str(folders["llava"]), "resolution": None, "lora": 2},
     }
-    # Over an epoch, so that one rank finds images in its cache that the other has not seen.
+    # One example at a time, so that a rank finds an image in its cache while the other does not.
     common = {
         "task": "vqax",
-        "max_steps": 7,
-        "eval_every": 7,
+        "batch_size": 4,
+        "max_steps": 4,
+        "eval_every": 4,
         "explanations": False,
         "micro_batch_size": 1,
     }
@@ -136,10 +137,10 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
         for name, case in cases.items()
     ]
 
-    fit_on_two_ranks(runs, [*(config.replace(stop_after=1) for config in two), *two])
+    fit_on_two_ranks(runs, [*(config.replace(stop_after=1) for config in two[2:]), *two])
 
     for config in two:
-        one = config.replace(out=config.out.with_suffix(".one"), zero_stage=0, micro_batch_size=8)
+        one = config.replace(out=config.out.with_suffix(".one"), zero_stage=0, micro_batch_size=4)
         fit(one)
         assert losses(config.out) == pytest.approx(losses(one.out), abs=2e-4)
         ours, theirs = (lines(c.out / "validation.jsonl")[0]["loss"] for c in (config, one))

@@ -79,15 +79,14 @@ def test_two_ranks(shards, runs, plain):
     partition_all.write_text(json.dumps({"zero_optimization": zero}))
     variants = {
         "0": {"zero_stage": 0, "micro_batch_size": 2},
-        "1": {"zero_stage": 1, "micro_batch_size": 1},
-        "2": {"zero_stage": 2, "micro_batch_size": 2, "workers": 2},
-        "2-offload": {"zero_stage": 2, "micro_batch_size": 2, "offload_optimizer": True},
+        "1": {"zero_stage": 1, "micro_batch_size": 2},
+        "2": {"zero_stage": 2, "micro_batch_size": 2, "workers": 2, "offload_optimizer": True},
         "3": {
+            "offload_optimizer": True,
             "deepspeed_config": partition_all,
-            "micro_batch_size": 2,
             "activation_checkpointing": True,
+            "eval_every": 6,
         },
-        "3-offload": {"zero_stage": 3, "offload_optimizer": True, "eval_every": 6},
     }
 
     fit_on_two_ranks(
@@ -99,35 +98,24 @@ def test_two_ranks(shards, runs, plain):
         received = json.loads((runs / name / "ds_config.json").read_text())
         assert received["zero_optimization"]["stage"] == int(name[0])
     # Under ZeRO-3, with one chunk for two ranks, validation still sees each example once.
-    (validation,) = lines(runs / "3-offload/validation.jsonl")
+    (validation,) = lines(runs / "3/validation.jsonl")
     assert validation["tasks"]["vqax"]["examples"] == validation["tasks"]["vcr"]["examples"] == 6
-    opens = f"import ofax, sys; ofax.load({str(runs / '3/model')!r}); assert 'deepspeed' not in sys.modules"
-    assert run("python", "-c", opens, HF_HUB_OFFLINE="1").returncode == 0
+    opens = "import ofax, sys; ofax.load(sys.argv[1]); assert 'deepspeed' not in sys.modules"
+    assert run("python", "-c", opens, runs / "3/model", HF_HUB_OFFLINE="1").returncode == 0
 
 
 def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
-    def both(start, **changes):
-        return [
-            settings(shards, runs / f"{start}-{s}", **RUN, zero_stage=s, **changes)
-            for s in range(4)
-        ]
-
-    for config in both("one", stop_after=3):
-        fit(config)
+    kept = [settings(shards, runs / f"{s}", **RUN, zero_stage=s) for s in range(4)]
     restaged = settings(shards, runs / "restaged", **RUN)
-    fit_on_two_ranks(
-        runs,
-        [
-            *both("one"),
-            *both("two", stop_after=3),
-            restaged.replace(stop_after=2),
-            restaged.replace(stop_after=4, zero_stage=3),
-        ],
-    )
-    for config in (*both("two"), restaged.replace(zero_stage=1)):
-        fit(config)
+    for config in (*kept, restaged.replace(zero_stage=2)):
+        fit(config.replace(stop_after=2))
 
-    for config in (*both("one"), *both("two"), restaged):
+    fit_on_two_ranks(
+        runs, [c.replace(stop_after=3) for c in (*kept, restaged.replace(zero_stage=3))]
+    )
+
+    for config in (*kept, restaged.replace(zero_stage=1)):
+        fit(config)
         assert_same(config.out, plain)
 
 

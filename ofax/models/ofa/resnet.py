@@ -4,6 +4,8 @@ Frozen BatchNorm is an affine map, so it is folded into the convolution before i
 bias still get their gradients, and a pass over the feature map, and a copy of it, are saved.
 """
 
+from typing import Any
+
 import torch
 from timm.models.resnet import Bottleneck, ResNet
 from torch import Tensor, nn
@@ -22,6 +24,14 @@ def _convolve(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
 
 
 class FoldedBottleneck(Block, Bottleneck):
+    conv1: nn.Conv2d
+    conv2: nn.Conv2d
+    conv3: nn.Conv2d
+    bn1: nn.BatchNorm2d
+    bn2: nn.BatchNorm2d
+    bn3: nn.BatchNorm2d
+    downsample: Any
+
     def compute(self, x: Tensor) -> Tensor:
         y = _convolve(self.conv1, self.bn1, x).relu_()
         y = _convolve(self.conv2, self.bn2, y).relu_()

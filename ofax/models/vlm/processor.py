@@ -1,6 +1,6 @@
 """Prompts as one turn of a chat, through the model's own processor and template.
 
-    tokens = the user's turn (image, prompt, instruction), then the assistant's (answer, explanation)
+    user: image, prompt, instruction    assistant: answer because explanation
 
 Only the assistant's tokens, up to its end token, are targets.
 """
