@@ -1,5 +1,6 @@
 """Where shards lie: a local folder, or any address that fsspec knows, such as s3:// or https://."""
 
+import errno
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -63,7 +64,10 @@ class Storage:
             try:
                 result = request(system, path)
             except Exception as error:  # Each store's client has exceptions of its own.
-                if getattr(error, "status", None) == 416 or getattr(error, "errno", None) == 22:
+                past_end = (
+                    getattr(error, "status", 0) == 416 or getattr(error, "errno", 0) == errno.EINVAL
+                )
+                if past_end and name.endswith(".tar"):
                     raise EOFError(name) from None  # The range lies past the file's end.
                 # A store that is starting up may deny having a file for a few seconds.
                 missing = isinstance(error, FileNotFoundError)

@@ -189,10 +189,10 @@ def restore_untrained(model: Backbone, checkpoint: Checkpoint) -> None:
 def needs_conversion(checkpoint: Checkpoint, ranks: int, stage: int) -> bool:
     """Whether the optimizer's state must be divided anew, through a universal checkpoint."""
     saved = checkpoint.state
-    if (saved.zero_stage == 0) != (stage == 0):
+    if saved.zero_stage != stage and {saved.zero_stage, stage} != {1, 2}:
         raise OfaxError(
-            f"{checkpoint.folder} was saved under ZeRO stage {saved.zero_stage}, and a run cannot "
-            f"move to or from stage 0. Resume with --zero-stage {saved.zero_stage}."
+            f"{checkpoint.folder} was saved under ZeRO stage {saved.zero_stage}, and DeepSpeed can "
+            f"move a run only between stages 1 and 2. Resume with --zero-stage {saved.zero_stage}."
         )
     return stage > 0 and (saved.ranks, saved.zero_stage) != (ranks, stage)
 
@@ -208,6 +208,11 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
         )
     if loaded is None:
         raise OfaxError(f"Rank {ranks.rank} cannot see {folder}. All machines must share --out.")
+    # A universal checkpoint gives all of ZeRO-3's sub-groups one step counter, which each of them
+    # would then advance.
+    for state in engine.optimizer.state.values():
+        if "step" in state:
+            state["step"] = state["step"].clone()
     if engine.loss_scale and checkpoint.state.loss_scale:
         vars(engine.loss_scale).update(checkpoint.state.loss_scale)
 
@@ -228,10 +233,6 @@ def _to_universal(folder: Path) -> Path:
     )
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         ds_to_universal.main(options)
-    # Stage 3 looks for this file under one name, and stages 1 and 2 under another.
-    names = [target / f"{prefix}mp_rank_00_model_states.pt" for prefix in ("", "zero_pp_rank_0_")]
-    absent, present = sorted(names, key=Path.exists)
-    absent.symlink_to(present.name)
     return target
 
 

@@ -18,14 +18,14 @@ MICRO_BATCH_SIZE = 4
 
 DEMO = {
     "model": "nano",
-    "max_steps": 700,
+    "max_steps": 600,
     "batch_size": 32,
     "lr": 1.5e-3,
     "warmup_steps": 60,
     "dropout": 0.0,
     "drop_path": 0.0,
     "precision": "fp32",
-    "eval_every": 175,
+    "eval_every": 200,
     "save_every": 200,
     "workers": 0,
     "test": True,

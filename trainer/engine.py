@@ -75,7 +75,7 @@ class Engine:
         self.loss_scale = LossScale() if self.precision == "fp16" else None
         self._library = deepspeed = _import_deepspeed()
         self._twin = _without_weights(model) if self.stage == 3 else None
-        self._optimizer: Any = new_optimizer(model, config)
+        self.optimizer: Any = new_optimizer(model, config)
         self._statistics = [
             buffer
             for module in model.modules()
@@ -89,7 +89,7 @@ class Engine:
             try:
                 self.deepspeed: Any = deepspeed.initialize(
                     model=_Objective(model, self.precision, config.label_smoothing),
-                    optimizer=self._optimizer,
+                    optimizer=self.optimizer,
                     config=copy.deepcopy(ds_config),
                 )[0]
             except ValidationError as error:
@@ -109,7 +109,7 @@ class Engine:
     def step(self, batches: Sequence[Batch], lr: float) -> Outcome:
         """One optimizer step over this rank's micro-batches. Every rank calls it."""
         engine, device = self.deepspeed, self.ranks.device
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
         statistics = [buffer.clone() for buffer in self._statistics]
         tokens = self.ranks.sum(torch.tensor(sum(len(b.targets) for b in batches), device=device))
@@ -139,7 +139,7 @@ class Engine:
         """ZeRO skips a step whose gradient is not finite. Stage 0 needs telling."""
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
-        self._optimizer.found_inf = (~norm.isfinite()).float()  # Fused AdamW then does nothing.
+        self.optimizer.found_inf = (~norm.isfinite()).float()  # Fused AdamW then does nothing.
         return norm
 
     def fetch(self, tensor: Tensor) -> Tensor:

@@ -79,37 +79,47 @@ class _Trainer:
         )
         self.validate = Validator(setup.validation, config, ranks) if setup.validation else None
         self.skipped: list[int] = []
+        self.saved = setup.step
 
     def run(self, steps: Iterator[Step], stop: StopRequest) -> Result:
-        config, result = self.config, Result(self.setup.step, False)
-        # A crash may have come between the last checkpoint and what follows it.
-        finished = result.step == config.max_steps or self.ranks.on_first(self._out_of_patience)
+        config = self.config
         if config.profile and self.ranks.first:
             steps = profiled(steps, self.folder.path / "trace.json")
         peak = measure_peak(self.engine.precision, self.ranks.device)
         with closing(Meter(self.setup.step, config.max_steps, peak)) as meter:
-            for step in meter.timing(() if finished else steps):
+            steps = meter.timing(steps)
+            # A resumed run may still owe what follows its checkpoint's step.
+            result = self._after(self.setup.step, stop, meter) if self.setup.step else None
+            while result is None:
+                step = next(steps)
                 self._train(step, meter)
-                finished, going_on = step.number == config.max_steps, True
-                if self.validate and (finished or _due(step.number, config.eval_every)):
-                    with meter.paused():
-                        going_on = self._validate(step.number, self.validate)
-                    finished = finished or self.ranks.on_first(self._out_of_patience)
-                result = Result(step.number, finished, self.ranks.max(stop.pending()))
-                leaving = (
-                    finished or result.signal or not going_on or step.number == config.stop_after
-                )
-                if leaving or (_due(step.number, config.save_every) and not self.skipped):
-                    with meter.paused():
-                        self._save(step.number)
-                if leaving:
-                    break
+                result = self._after(step.number, stop, meter)
+        self._save(result.step)
         if self.validate is None and not result.signal:
             self._export(result.step, None)
         peaks = self.ranks.gather(round(peak_memory(self.ranks.device) / 2**30, 2))
-        ending = {"finished": True, "step": result.step} if finished else {}
+        ending = {"finished": True, "step": result.step} if result.finished else {}
         self.ranks.on_first(lambda: self.folder.update(peak_memory_gb=peaks, **ending))
-        return Result(result.step, finished, 0 if finished else result.signal)
+        return result
+
+    def _after(self, step: int, stop: StopRequest, meter: Meter) -> Result | None:
+        """Saves and validates if they are due. Gives a result if the run ends or pauses here."""
+        config, last, going_on = self.config, step == self.config.max_steps, True
+        with meter.paused():
+            if last or (_due(step, config.save_every) and not self.skipped):
+                self._save(step)  # First, because validation is long, and may be cut short.
+            if self.validate and (last or _due(step, config.eval_every)):
+                if not self.ranks.on_first(lambda: self._validated(step)):
+                    result = self.validate(self.engine, stop.pending)
+                    if result is None:
+                        return Result(step, False, self.ranks.max(stop.pending()))
+                    going_on = self._record({"step": step, **result, "time": time.time()})
+                last = last or self.ranks.on_first(self._out_of_patience)
+        if last:
+            return Result(step, True)
+        signal = self.ranks.max(stop.pending())
+        pauses = signal or not going_on or step == config.stop_after
+        return Result(step, False, signal) if pauses else None
 
     def _train(self, step: Step, meter: Meter) -> None:
         config, number = self.config, step.number
@@ -139,13 +149,16 @@ class _Trainer:
             f"or look at these examples:{abridge(lines)}"
         )
 
-    def _validate(self, step: int, validate: Validator) -> bool:
-        result = {"step": step, **validate(self.engine), "time": time.time()}
+    def _validated(self, step: int) -> bool:
+        return any(row["step"] == step for row in self.folder.rows(VALIDATIONS))
+
+    def _record(self, result: dict[str, Any]) -> bool:
+        """Keeps the model if it is the best so far, and says whether to go on."""
         # The kept model itself says how good it is, so no crash can set the two apart.
         kept = self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
         best = not kept or kept["criterion"] != result["criterion"] or merit(result) > merit(kept)
         if best:
-            self._export(step, result)
+            self._export(result["step"], result)
         if self.ranks.first:
             self.folder.append(VALIDATIONS, result)
             log.info(describe(result, best))
@@ -166,7 +179,10 @@ class _Trainer:
 
     def _save(self, step: int) -> None:
         self.ranks.on_first(self.folder.sync_logs)
-        checkpoint.save(self.engine, self.folder.checkpoints, step, self.config.keep_checkpoints)
+        if step != self.saved:
+            keep = self.config.keep_checkpoints
+            checkpoint.save(self.engine, self.folder.checkpoints, step, keep)
+            self.saved = step
 
 
 class Diverged(OfaxError):

@@ -2,7 +2,7 @@
 best model: the mean over tasks of accuracy x BERTScore.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -36,16 +36,22 @@ class Validator:
                 log.warning(f"{reason} The best model is chosen by accuracy alone.")
         self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
 
-    def __call__(self, engine: Engine) -> dict[str, Any]:
-        """Ranks take turns at the chunks, and meet only at the end. All get the same result."""
+    def __call__(self, engine: Engine, stopping: Callable[[], int]) -> dict[str, Any] | None:
+        """Ranks take turns at the chunks, and meet only at the end. All get the same result,
+        which is None if the job was asked to stop meanwhile.
+        """
         total = sum(map(len, self.datasets.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
             predictor = Predictor(model, engine.precision, self.ranks.device)
-            mine = {task: self._generate(predictor, task, bar) for task in self.datasets}
+            mine = {task: self._generate(predictor, task, bar, stopping) for task in self.datasets}
+        if self.ranks.max(stopping()):
+            return None
         parts = self.ranks.gather(mine)
         return self.ranks.on_first(lambda: self._summarise(parts))
 
-    def _generate(self, predictor: Predictor, name: str, bar: Any) -> tuple[list[Row], float, int]:
+    def _generate(
+        self, predictor: Predictor, name: str, bar: Any, stopping: Callable[[], int]
+    ) -> tuple[list[Row], float, int]:
         dataset, task, config = self.datasets[name], get_task(name), self.config
         rows: list[Row] = []
         loss, tokens = torch.zeros((), dtype=torch.float64, device=predictor.device), 0
@@ -57,6 +63,8 @@ class Validator:
 
         batch_size = 4 * config.micro_size(self.ranks.count)  # No activations are kept.
         for examples in read_chunks(dataset, chunks(dataset)[self.ranks.rank :: self.ranks.count]):
+            if stopping():
+                break
             prompts = [
                 task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
             ]

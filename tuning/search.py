@@ -1,5 +1,7 @@
 """Ray Tune around the trials: Optuna or a grid proposes them, and ASHA stops the poor ones."""
 
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any
 
 from ray import tune
@@ -90,7 +92,7 @@ def search(job: Job, limit: int | None) -> None:
     resources = (
         {"CPU": placement.cpus, "GPU": placement.gpus} if alone else {"CPU": SUPERVISOR_CPUS}
     )
-    tune.Tuner(
+    tuner = tune.Tuner(
         tune.with_resources(
             tune.with_parameters(run_trial, job=job), tune.PlacementGroupFactory([resources])
         ),
@@ -106,4 +108,6 @@ def search(job: Job, limit: int | None) -> None:
         run_config=tune.RunConfig(
             storage_path=str(job.sweep / ".ray"), verbose=0, callbacks=[_Endings(job)]
         ),
-    ).fit()
+    )
+    with redirect_stdout(StringIO()):  # Tune prints a banner even when told to be quiet.
+        tuner.fit()

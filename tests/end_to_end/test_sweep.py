@@ -118,18 +118,22 @@ def test_data_without_a_val_split_is_refused(shards, tmp_path, capsys):
     assert "no val split" in capsys.readouterr().err
 
 
-def test_a_sweep_survives_its_drivers_death_and_picks_the_good_rate(shards, runs):
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_sweep_picks_the_good_rate_even_after_its_drivers_death(shards, runs, killed):
     data, out = shutil.copytree(shards, runs / "data"), runs / "sweep"
     for path in data.glob("*/test*"):
         path.unlink()
-    grid = ("--lr", "1e-8", "3e-3", "1e4", "--batch-size", 8, "--register", "swept")
+    grid = ("--lr", "3e-3", "1e4", *["1e-8"] * killed, "--batch-size", 8, "--register", "swept")
     command = (*offline(), "ofax", "sweep", *flags(data, out, **SMALL), *grid)
 
-    with started(*command, log=runs / "log") as driver:
-        wait_until(lambda: any(out.glob("*/checkpoints/step-*")) or driver.poll() is not None)
-        family = psutil.Process(driver.pid).children(recursive=True)
-        os.kill(driver.pid, signal.SIGKILL)
-        wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 120)
+    if killed:
+        with started(*command, log=runs / "log") as driver:
+            wait_until(lambda: any(out.glob("*/checkpoints/step-*")) or driver.poll() is not None)
+            family = psutil.Process(driver.pid).children(recursive=True)
+            os.kill(driver.pid, signal.SIGKILL)
+            wait_until(
+                lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 120
+            )
     done = run(*command)
 
     assert done.returncode == 0, done.stderr
@@ -139,7 +143,7 @@ def test_a_sweep_survives_its_drivers_death_and_picks_the_good_rate(shards, runs
         3e-3,
         "completed",
         "diverged",
-        3,
+        2 + killed,
     )
     assert [path.parent.name for path in out.glob("*/checkpoints")] == [summary["best"]["run"]]
     assert (out / "sweep.png").read_bytes().startswith(b"\x89PNG")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.tasks import get_task
 from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, run, settings
@@ -105,15 +106,20 @@ def test_two_ranks(shards, runs, plain):
 
 
 def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
-    kept = [settings(shards, runs / f"{s}", **RUN, zero_stage=s) for s in range(4)]
-    restaged = settings(shards, runs / "restaged", **RUN)
+    several_groups = runs / "ds.json"  # As a large model has them.
+    several_groups.write_text(
+        json.dumps({"zero_optimization": {"sub_group_size": 2e5, "reduce_bucket_size": 2e6}})
+    )
+    common = {**RUN, "deepspeed_config": several_groups}
+    kept = [settings(shards, runs / f"{s}", **common, zero_stage=s) for s in (0, 1, 3)]
+    restaged = settings(shards, runs / "restaged", **common)
     for config in (*kept, restaged.replace(zero_stage=2)):
         fit(config.replace(stop_after=2))
 
-    fit_on_two_ranks(
-        runs, [c.replace(stop_after=3) for c in (*kept, restaged.replace(zero_stage=3))]
-    )
+    fit_on_two_ranks(runs, [c.replace(stop_after=3) for c in (*kept, restaged)])
 
+    with pytest.raises(OfaxError, match="Resume with --zero-stage 2"):
+        fit(restaged.replace(zero_stage=3))
     for config in (*kept, restaged.replace(zero_stage=1)):
         fit(config)
         assert_same(config.out, plain)

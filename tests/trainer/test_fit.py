@@ -73,7 +73,7 @@ def test_the_validation_score_is_the_mean_of_accuracy_times_bertscore(
 def test_the_best_model_is_kept_and_patience_ends_the_run(shards, runs, monkeypatch):
     scores, weights = iter([10, 30, 20, 30, 99]), []
 
-    def scripted(self, engine):
+    def scripted(self, engine, stopping):
         weights.append(engine.model.encoder.image_proj.weight.detach().clone())
         return {
             "score": next(scores),

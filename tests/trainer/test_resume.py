@@ -12,6 +12,7 @@ import torch
 
 from ofax.errors import OfaxError
 from ofax.files import sha256
+from ofax.predict import Predictor
 from ofax.tracking_store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings
@@ -61,6 +62,23 @@ def test_a_resumed_run_is_the_same_run(paused, undisturbed, runs):
         5,
         6,
     ]
+
+
+def test_a_signal_cuts_validation_short_and_the_resume_makes_it_up(shards, runs, monkeypatch):
+    config = settings(shards, runs / "a", max_steps=4, eval_every=2, explanations=False)
+    complete, calls = Predictor.complete, []
+
+    def signalled(*arguments):
+        calls.append(signal.raise_signal(signal.SIGTERM))
+        return complete(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "complete", signalled)
+        result = fit(config)
+
+    assert (result.step, result.signal, len(calls)) == (2, signal.SIGTERM, 1)
+    assert fit(config).finished
+    assert [row["step"] for row in lines(runs / "a/validation.jsonl")] == [2, 4]
 
 
 def test_resuming_a_finished_run_changes_nothing(shards, undisturbed):
