@@ -1,5 +1,6 @@
 """What people see: results on standard output; progress, warnings and errors on standard error."""
 
+import io
 import json
 import logging
 import os
@@ -32,6 +33,8 @@ def configure() -> None:
         "TOKENIZERS_PARALLELISM": "false",
     }.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not log.handlers:
         log.addHandler(_AboveProgressBars())
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

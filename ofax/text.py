@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -101,6 +102,11 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                 yield number, parse_json(line, path, number)
 
 
+def plain(text: str) -> str:
+    """One spelling for texts that look alike: composed accents, and no no-break spaces."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 def field_key(name: str) -> str:
     """What is left of a column's name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", name).lower()
@@ -144,8 +150,6 @@ def _find_header(file: TextIO, path: Path, columns: Sequence[str]) -> tuple[int,
                 continue
             if twice := [name for name in columns if header.count(field_key(name)) > 1]:
                 raise OfaxError(f"{path}, line {number}: two columns are {twice[0]}. Remove one.")
-            while not header[-1]:
-                header.pop()
             return number, separator, header
     raise OfaxError(
         f"{path} has no column {', '.join(missing)}. Its header must name {', '.join(columns)}."

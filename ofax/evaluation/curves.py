@@ -39,7 +39,7 @@ def draw_curves(steps: Log, validations: Log) -> str:
     mix.stackplot(
         numbers, (100 * seen / seen.sum(axis=1, keepdims=True)).T, labels=tasks, alpha=0.8
     )
-    mix.set(title="Share of the examples in logged steps so far", ylim=(0, 100))
+    mix.set(title="Task mix so far, in percent", ylim=(0, 100))
     for panel in panels:
         panel.set_xlabel("step")
         panel.legend(fontsize=8)

@@ -12,6 +12,7 @@ from ofax.files import check_version, write_json_lines
 from ofax.readers.rows import Fields, is_number, is_text, json_line_rows
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
+from ofax.text import plain
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"
@@ -81,7 +82,7 @@ def parse_row(fields: Fields) -> Row:
 
     return Row(
         id=fields.id("id"),
-        task=fields.text("task"),
+        task=fields.text("task").lower(),
         answer=any_text(fields, "answer"),
         explanation=any_text(fields, "explanation"),
         gold_answers=scores_field(fields, "gold_answers", 1),
@@ -97,7 +98,7 @@ def any_text(fields: Fields, name: str) -> str:
     """A text that may be empty."""
     if not is_text(fields.get(name)):
         fields.refuse(name, 'a text, in quotes; "" if there is none')
-    return fields.get(name)
+    return plain(fields.get(name))
 
 
 def scores_field(fields: Fields, name: str, top: int) -> dict[str, float]:
@@ -106,4 +107,4 @@ def scores_field(fields: Fields, name: str, top: int) -> dict[str, float]:
         is_number(v) and 0 <= v <= top for v in values.values()
     ):
         fields.refuse(name, f'answers with numbers from 0 to {top}, like {{"yes": 1}}')
-    return values
+    return {plain(answer): value for answer, value in values.items()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ofax.readers.assets import Assets
-from ofax.readers.rows import Fields, Row, split_files
+from ofax.readers.rows import Fields, Row, at_least_one, split_files
 from ofax.records import Example
 from ofax.tasks.esnlive import LABELS
 from ofax.text import read_table
@@ -15,7 +15,7 @@ COLUMNS = ("pairID", "Flickr30kID", "hypothesis", "gold_label", "explanation")
 
 def read(source: Path, assets: Assets) -> Iterator[Row]:
     for split, path in split_files(source, FILES):
-        for line, cells in read_table(path, COLUMNS):
+        for line, cells in at_least_one(read_table(path, COLUMNS), path):
             fields = Fields(cells, f"{path}, line {line}")
             # The last letter of pairID looks like the label, but often disagrees with it.
             label = fields.text("gold_label").lower()

@@ -1,14 +1,16 @@
 """What readers take in and hand out: checked fields, and examples that know their origin."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ofax.errors import OfaxError
 from ofax.records import Example
-from ofax.text import read_json, read_json_lines
+from ofax.text import plain, read_json, read_json_lines
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Fields:
         value = self.get(name)
         if not is_text(value) or not value.strip():
             self.refuse(name, "a text that is not empty")
-        return value.strip()
+        return plain(value).strip()
 
     def id(self, name: str) -> str:
         value = self.get(name)
@@ -60,7 +62,7 @@ class Fields:
         values = [value] if isinstance(value, str) else value
         if not isinstance(values, list) or not all(map(is_text, values)):
             self.refuse(name, "a list of texts")
-        return tuple(text.strip() for text in values)
+        return tuple(plain(text).strip() for text in values)
 
     def index(self, name: str, count: int) -> int:
         value = self.get(name)
@@ -103,3 +105,13 @@ def split_files(source: Path, names: Mapping[str, str]) -> list[tuple[str, Path]
             "Give --source the folder that holds them; docs/data.md shows the layouts."
         )
     return found
+
+
+def at_least_one(rows: Iterable[T], path: Path) -> Iterator[T]:
+    """A split's file without rows is a failed download or export, not an absent split."""
+    empty = True
+    for row in rows:
+        empty = False
+        yield row
+    if empty:
+        raise OfaxError(f"{path} holds no rows. Fetch it again, or remove it.")

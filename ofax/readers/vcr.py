@@ -12,6 +12,7 @@ from ofax.readers.rows import (
     Dropped,
     Fields,
     Row,
+    at_least_one,
     is_number,
     is_text,
     json_line_rows,
@@ -20,7 +21,7 @@ from ofax.readers.rows import (
 )
 from ofax.records import Box, Example
 from ofax.tasks.vcr import CHOICES, choice_name
-from ofax.text import parse_json
+from ofax.text import parse_json, plain
 
 FILES = {"train.jsonl": "train", "val.jsonl": "val"}  # The official test.jsonl has no labels.
 SPLIT_LISTS = {
@@ -40,7 +41,7 @@ def read(source: Path, assets: Assets) -> Iterator[Row | Dropped]:
         return Fields(parse_json(assets.read(name).decode("utf-8-sig", "replace"), name), name)
 
     for official_split, path in files:
-        for fields in json_line_rows(path):
+        for fields in at_least_one(json_line_rows(path), path):
             example_id = fields.id("annot_id")
             unseen.discard(example_id)
             if split := listed.get(example_id) if listed else official_split:
@@ -69,7 +70,7 @@ def _object_names(classes: tuple[str, ...]) -> list[str]:
     """person, dog, person become person0, dog0, person1."""
     seen: Counter[str] = Counter()
     names = []
-    for name in classes:
+    for name in map(str.lower, classes):
         names.append(f"{name}{seen[name]}")
         seen[name] += 1
     return names
@@ -86,7 +87,7 @@ def _example(fields: Fields, metadata: Callable[[str], Fields]) -> Example:
         words = []
         for token in tokens:
             if is_text(token):
-                words.append(token)
+                words.append(plain(token))
             elif isinstance(token, list) and all(
                 type(index) is int and 0 <= index < len(names) for index in token
             ):

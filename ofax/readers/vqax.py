@@ -4,15 +4,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ofax.readers.assets import Assets
-from ofax.readers.rows import Dropped, Fields, Row, is_number, is_text, json_rows, split_files
+from ofax.readers.rows import (
+    Dropped,
+    Fields,
+    Row,
+    at_least_one,
+    is_number,
+    is_text,
+    json_rows,
+    split_files,
+)
 from ofax.records import Example
+from ofax.text import plain
 
 FILES = {"train_x.json": "train", "val_x.json": "val", "test_x.json": "test"}
 
 
 def read(source: Path, assets: Assets) -> Iterator[Row | Dropped]:
     for split, path in split_files(source, FILES):
-        for fields in json_rows(path):
+        for fields in at_least_one(json_rows(path), path):
             example = Example(
                 id=fields.id("question_id"),
                 task="vqax",
@@ -36,4 +46,4 @@ def _answers(fields: Fields) -> dict[str, float]:
     ):
         fields.refuse("label", 'answers with scores above 0 and up to 1, like {"yes": 1.0}')
     # Sorted, so that the order of a JSON object's keys changes neither training nor fingerprint.
-    return {answer.strip(): float(score) for answer, score in sorted(label.items())}
+    return {plain(answer).strip(): float(score) for answer, score in sorted(label.items())}

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -83,6 +84,8 @@ def test_vcr_follows_the_split_lists_and_refuses_an_id_in_two(tmp_path):
         CSV.encode("utf-16"),
         CSV.encode("utf-16-be"),
         CSV.encode("cp1252"),
+        unicodedata.normalize("NFD", CSV).replace("is asleep", "is\xa0asleep").encode(),
+        "".join(",".join(line.split(",", 1)[::-1]) + "\n" for line in CSV.splitlines()).encode(),
         CSV.replace("\n", "\r\n").encode(),
         CSV.replace("\n", "\r").encode(),
         CSV.replace(",", ";").replace("working; ", "working, ").encode(),
@@ -108,6 +111,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
         (b"Two brothers", b'"Two brothers', "line 5: unexpected end"),
         (b"Hikers", b"H\xefkers", "line 5: these bytes are not utf-8"),
         (b"hypothesis", b"claim", "has no column hypothesis"),
+        (CSV.partition("\n")[2].encode(), b"", "holds no rows"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, old, new, message):
