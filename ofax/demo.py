@@ -1,6 +1,6 @@
 """Draws a small dataset in the raw layouts of VQA-X, e-SNLI-VE and VCR.
 
-A scene is one coloured shape on a speckled ground. Colour and form are drawn independently of
+A scene is one coloured shape on a cloudy ground. Colour and form are drawn independently of
 the wording and of the box, so no answer about them can be told from the text. Most explanations
 name the form, which is the harder of the two to learn.
 """
@@ -53,10 +53,9 @@ def draw_scene(number: int, rng: random.Random) -> Scene:
     size = rng.randint(48, 64)
     left, top = rng.randint(4, SIDE - size - 4), rng.randint(4, SIDE - size - 4)
     box = (left, top, left + size, top + size)
-    grey = rng.randint(15, 60)
-    image = Image.new("RGB", (SIDE, SIDE), (grey, grey, grey))
+    clouds = Image.frombytes("L", (6, 6), bytes(rng.randint(5, 65) for _ in range(36)))
+    image = clouds.resize((SIDE, SIDE), Image.Resampling.BICUBIC).convert("RGB")
     pen = ImageDraw.Draw(image)
-    pen.point([(rng.randrange(SIDE), rng.randrange(SIDE)) for _ in range(40)], (110, 110, 110))
     fill = tuple(channel + rng.randint(-20, 20) for channel in COLOURS[colour][0])
     if form == "ring":
         pen.ellipse(box, outline=fill, width=size // 8)
