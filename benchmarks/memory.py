@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 from ofax.console import table
-from trainer.data import make_demo_data
 
 
 def ofax(*arguments: object) -> str:
@@ -30,7 +29,7 @@ def main() -> None:
     for stage in arguments.stages:
         with tempfile.TemporaryDirectory() as scratch:
             if not arguments.data:
-                make_demo_data(Path(scratch), seed=0)
+                ofax("demo", "--data-only", "--out", scratch)
             flags = [
                 "--task",
                 "combined",

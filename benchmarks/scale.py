@@ -1,7 +1,9 @@
 """How sharding and the loader's start grow with the data, on made-up e-SNLI-VE rows."""
 
 import argparse
+import base64
 import io
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,16 @@ def make_source(folder: Path, rows: int) -> None:
             )
 
 
+def make_tsv(path: Path, megabytes: int) -> None:
+    """The authors' layout, with a picture of 100 kB repeated on each of its rows."""
+    picture = io.BytesIO()
+    Image.effect_noise((430, 430), 64).save(picture, "JPEG")
+    with path.open("w") as file:
+        for row in itertools.takewhile(lambda _: file.tell() < megabytes << 20, itertools.count()):
+            cell = base64.b64encode(picture.getvalue() + b"%d" % (row // 3)).decode()
+            file.write(f"a.jpg#{row}\t_\t{cell}\tIt is outdoors.\tit may not be\tneutral\n")
+
+
 def shard(source: Path, out: Path) -> tuple[float, float]:
     """The seconds and peak MiB of the real command."""
     command = [str(Path(sys.executable).with_name("ofax")), "shard", "--task", "esnlive"]
@@ -71,7 +83,13 @@ def first_batch(shards: Path, step: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=644_000, help="And then ten times as many.")
-    rows, measured = parser.parse_args().rows, []
+    parser.add_argument("--tsv-mb", type=int, default=2048, help="The size of a TSV to convert.")
+    arguments, measured = parser.parse_args(), []
+    rows = arguments.rows
+    with tempfile.TemporaryDirectory() as scratch:
+        make_tsv(Path(scratch, "train.tsv"), arguments.tsv_mb)
+        seconds, peak = shard(Path(scratch, "train.tsv"), Path(scratch, "shards"))
+        print(f"A TSV of {arguments.tsv_mb:,} MiB: {seconds:.0f} s, {peak:.0f} MiB.", flush=True)
     for count in (rows, 10 * rows):
         with tempfile.TemporaryDirectory() as scratch:
             source, out = Path(scratch, "source"), Path(scratch, "shards")

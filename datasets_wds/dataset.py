@@ -5,15 +5,17 @@ All that is held in memory is the index: 32 bytes per image, whatever the rows c
 
 import hashlib
 import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datasets_wds.cache import RecordCache
 from ofax.errors import OfaxError
 from ofax.records import Example
-from sharding.manifest import RECORD, Manifest
-from sharding.record import checksum, decode_examples, untar
+from sharding.manifest import RECORD, Manifest, StoredFile
+from sharding.record import checksum, decode_examples, id_hash, untar
 from sharding.storage import Storage
 from sharding.verify import REMEDY
 
@@ -29,17 +31,32 @@ class ShardDataset:
             )
         self.storage, self.task, self.split = storage, manifest.task, manifest.splits[split]
         self.split_name, self._cache = split, cache
-        name = f"{self.task}/{self.split.index.name}"
-        data = self.read(name)
-        if hashlib.sha256(data).hexdigest() != self.split.index.sha256:
-            raise OfaxError(f"{storage.url(name)} does not match its manifest. {REMEDY}")
-        self.records = np.load(io.BytesIO(data), allow_pickle=False).astype(RECORD, copy=False)
+        self.records = self._array(self.split.index).astype(RECORD, copy=False)
         self._ends = np.cumsum(self.records["examples"], dtype=np.int64)
+        self.left_out = self._gaps = np.zeros(0, np.int64)
+
+    def _array(self, file: StoredFile) -> NDArray[Any]:
+        name = f"{self.task}/{file.name}"
+        data = self.read(name)
+        if hashlib.sha256(data).hexdigest() != file.sha256:
+            raise OfaxError(f"{self.storage.url(name)} does not match its manifest. {REMEDY}")
+        return np.load(io.BytesIO(data), allow_pickle=False)
+
+    def places_of(self, ids: Collection[str]) -> NDArray[np.int64]:
+        """Where the examples with these ids stand, found without reading the tars."""
+        hashes = np.array([id_hash(example_id) for example_id in ids], np.uint64)
+        return np.flatnonzero(np.isin(self._array(self.split.ids), hashes))
+
+    def leave_out(self, ids: Collection[str]) -> None:
+        """Takes the examples with these ids out of indexing. Streaming still gives them."""
+        self.left_out = self.places_of(ids)
+        self._gaps = self.left_out - np.arange(len(self.left_out))
 
     def __len__(self) -> int:
-        return self.split.examples
+        return self.split.examples - len(self.left_out)
 
     def __getitem__(self, index: int) -> Example:
+        index += int(np.searchsorted(self._gaps, index, side="right"))
         record = int(np.searchsorted(self._ends, index, side="right"))
         return self._fetch(record)[index - int(self._ends[record])]
 

@@ -6,6 +6,8 @@ changes no gradient, and saves most of the padding.
 """
 
 import itertools
+import resource
+import shutil
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,12 +20,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import Draw, TemperatureSampler
+from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.models.base import Batch, Processor
 from ofax.records import Prompt
 from ofax.tasks import get_task
 from ofax.threads import ordered_map
 
+_SHARED_BYTES = 1 << 30
 _REMOTE_READS = 16
 """Range requests that each worker has in flight."""
 
@@ -85,6 +89,16 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     @contextmanager
     def start(self, workers: int, *, pin_memory: bool = False) -> Iterator[Iterator[Step]]:
         """Starts `workers` processes that prepare steps ahead. With none, this process does."""
+        # Each tensor that a worker sends holds two descriptors, and a step can have hundreds.
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        if workers and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_BYTES:
+            log.warning(
+                f"/dev/shm has only {free >> 20} MB free, too little for loader workers, so there "
+                "will be "
+                "none. In Docker, pass --shm-size 8g."
+            )
+            workers = 0
         loader = DataLoader(
             self,
             batch_size=None,

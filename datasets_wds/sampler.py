@@ -42,13 +42,22 @@ def shuffled(index: int, size: int, key: str) -> int:
 
 
 class TemperatureSampler:
-    def __init__(self, sizes: Mapping[str, int], temperature: float, seed: int) -> None:
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        temperature: float,
+        seed: int,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """`weights` give the tasks' shares directly, in place of the temperature."""
         self.sizes, self.seed = dict(sorted(sizes.items())), seed
         largest = max(sizes.values())
         self._weights = {
             task: Fraction(size if temperature == 1 else (size / largest) ** (1 / temperature))
             for task, size in self.sizes.items()
         }
+        if weights:
+            self._weights = {task: Fraction(weights[task]) for task in self.sizes}
         self._block: tuple[int, list[tuple[str, int]]] = (-1, [])
 
     def share(self, task: str) -> float:

@@ -1,7 +1,9 @@
 """Which device to compute on, in what precision, and what it can do."""
 
+import ctypes
 import functools
 import os
+import platform
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -35,6 +37,15 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if precision not in DTYPES:
         raise OfaxError(f"There is no precision {precision!r}. Use auto, fp32, bf16 or fp16.")
     return precision
+
+
+def return_freed_memory() -> None:
+    """Makes glibc give each large block back when it is freed, for the rest of this process.
+
+    Otherwise it keeps the heap in which the whole model once lay, after ZeRO-3 has divided it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD
 
 
 def peak_memory(device: torch.device) -> int:

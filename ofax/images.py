@@ -57,3 +57,11 @@ def decode_image(data: bytes, name: str = "The image") -> Image.Image:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def encode_image(image: Image.Image) -> bytes:
+    """Lossless bytes that `decode_image` turns into the same view."""
+    buffer = io.BytesIO()
+    storable = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "F") else image
+    storable.save(buffer, "PNG", exif=image.getexif(), compress_level=1)
+    return buffer.getvalue()

@@ -20,15 +20,13 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         self.predictor = Predictor.load(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
-        examples = []
+        said = []  # One by one, so that an answer does not depend on the rest of the request.
         for number, row in enumerate(model_input.to_dict("records"), 1):
             given = {name: value for name, value in row.items() if isinstance(value, str | bytes)}
             try:
-                examples.append(parse_request(given))
+                said.append(self.predictor.answer(parse_request(given)))
             except OfaxError as error:
                 raise MlflowException.invalid_parameter_value(f"Row {number}: {error}") from None
-        # One by one, so that an answer does not depend on what else was in the request.
-        said = [self.predictor.predict([example])[0] for example in examples]
         return pd.DataFrame(
             [(p.answer, p.explanation) for p in said], columns=["answer", "explanation"]
         )

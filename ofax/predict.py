@@ -1,8 +1,6 @@
 """Examples in, answers and explanations out."""
 
 import dataclasses
-import io
-import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +12,12 @@ from PIL import Image
 
 from ofax.errors import OfaxError
 from ofax.hardware import autocast, choose_precision, local_device
-from ofax.images import check_image
+from ofax.images import check_image, encode_image
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
-from ofax.records import Box, Example, Prediction, Prompt, mentions
-from ofax.tasks import get_task
+from ofax.records import Example, Prediction, Prompt, checked_box
+from ofax.tasks import TASKS, get_task
 
 BATCH_SIZE = 16
 
@@ -49,7 +47,19 @@ class Predictor:
         boxes: Mapping[str, Sequence[float]] | None = None,
     ) -> Prediction:
         """Answers one question. `boxes` gives, in pixels, each object that the texts name."""
-        return self.predict([make_example(image, text, task, choices, boxes or {})])[0]
+        return self.answer(make_example(image, text, task, choices, boxes or {}))
+
+    @property
+    def tasks(self) -> list[str]:
+        """The built-in tasks, and any others that the model was trained on."""
+        return list(dict.fromkeys([*self.model.trained_tasks, *TASKS]))
+
+    def answer(self, example: Example) -> Prediction:
+        if example.task not in self.tasks:
+            raise OfaxError(
+                f"There is no task {example.task!r}. This model takes {', '.join(self.tasks)}."
+            )
+        return self.predict([example])[0]
 
     def predict(
         self, examples: Sequence[Example], batch_size: int = BATCH_SIZE
@@ -77,6 +87,23 @@ class Predictor:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
 
+    def log_probabilities(
+        self, prompts: Sequence[Prompt], batch_size: int = BATCH_SIZE
+    ) -> list[list[float]]:
+        """Of each token of each prompt's target."""
+        found: list[list[float]] = [[] for _ in prompts]
+        with self._turn, self.model.inference(), autocast(self.precision, self.device):
+            for batch in self.model.processor.batches(prompts, batch_size):
+                batch = batch.to(self.device)
+                losses = torch.nn.functional.cross_entropy(
+                    self.model(batch).float(), batch.targets, reduction="none"
+                )
+                for row, own in zip(
+                    batch.rows, losses.neg().split(list(batch.lengths)), strict=True
+                ):
+                    found[row] = own.tolist()
+        return found
+
 
 def make_example(
     image: str | os.PathLike[str] | bytes | Image.Image,
@@ -95,33 +122,15 @@ def make_example(
     all_text = " ".join([text, *choices])
     if all_text != all_text.encode(errors="replace").decode():
         raise OfaxError("The text holds bytes that are not characters. Send it as UTF-8.")
-    checked = {name: _box(name, box, all_text) for name, box in boxes.items()}
+    checked = {name: checked_box(name, box, all_text) for name, box in boxes.items()}
     example = Example("", task, text.strip(), choices=tuple(choices), boxes=checked)
     get_task(task).check(example)
     return dataclasses.replace(example, image=_image_bytes(image))
 
 
-def _box(name: str, values: Sequence[float], text: str) -> Box:
-    try:
-        x1, y1, x2, y2 = map(float, values)
-    except (TypeError, ValueError, OverflowError):
-        x1 = y1 = x2 = y2 = math.nan
-    if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2):
-        raise OfaxError(
-            f"The box of {name} must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2."
-        )
-    if not name or not mentions([name]).search(text):
-        raise OfaxError(f"Neither the text nor a choice names {name!r}. Name it, or drop its box.")
-    return x1, y1, x2, y2
-
-
 def _image_bytes(image: str | os.PathLike[str] | bytes | Image.Image) -> bytes:
     if isinstance(image, Image.Image):
-        buffer = io.BytesIO()
-        image.convert("RGB" if image.mode == "CMYK" else image.mode).save(
-            buffer, "PNG", exif=image.getexif(), compress_level=1
-        )
-        return buffer.getvalue()
+        return encode_image(image)
     if isinstance(image, bytes):
         check_image(image, "The image")
         return image

@@ -1,8 +1,11 @@
 """The three things that pass between the parts of ofax: examples, prompts and predictions."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from ofax.errors import OfaxError
 
 SPLITS = ("train", "val", "test")
 
@@ -26,6 +29,8 @@ class Example:
     answers: Mapping[str, float] = field(default_factory=dict)
     """Each accepted answer, with the credit that it earns, from 0 to 1."""
     explanations: tuple[str, ...] = ()
+    votes: Mapping[str, int] = field(default_factory=dict)
+    """How many people gave each answer, where the dataset says."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Prompt:
     instruction: str
     """How to answer, for models that were trained to follow instructions."""
     target: Target | None = None
+    opening: str = ""
+    """Words that a generated output is made to start with."""
 
 
 @dataclass(frozen=True)
@@ -72,3 +79,18 @@ def mentions(names: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
     alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"
     return re.compile(rf"(?<!\w)({alternatives})(?!\w)")
+
+
+def checked_box(name: str, values: Sequence[float], text: str) -> Box:
+    """A box that a person gave, for an object that `text` must name."""
+    try:
+        x1, y1, x2, y2 = map(float, values)
+    except (TypeError, ValueError, OverflowError):
+        x1 = y1 = x2 = y2 = math.nan
+    if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2):
+        raise OfaxError(
+            f"The box of {name} must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2."
+        )
+    if not name or not mentions([name]).search(text):
+        raise OfaxError(f"Neither the text nor a choice names {name!r}. Name it, or drop its box.")
+    return x1, y1, x2, y2

@@ -7,11 +7,13 @@ import codecs
 import csv
 import io
 import json
+import operator
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from ofax.errors import OfaxError
@@ -24,10 +26,14 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+_FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 _TITLE_LINES = 20
+MAX_LINE = 64 << 20
+"""A row of a TSV holds a whole image."""
+MAX_JSON_BYTES = 2 << 30
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Path, *, whole: bool) -> str:
     """A byte-order mark decides. Without one it is UTF-8 if all of it is, else Windows-1252."""
     with path.open("rb") as file:
         start = file.read(4)
@@ -38,7 +44,7 @@ def _encoding(path: Path) -> str:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
     invalid = False
     with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while block := text.read(1 << 20):
+        while whole and (block := text.read(1 << 20)):
             if not block.isascii():
                 if _BEYOND_ASCII.search(block):
                     return "utf-8"  # Reading a mixture as Windows text would garble this part.
@@ -47,13 +53,16 @@ def _encoding(path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """The file's text, with every kind of line ending as a line feed."""
+def open_text(path: Path, *, sample: bool = False) -> Iterator[TextIO]:
+    """The file's text, with every kind of line ending as a line feed.
+
+    A `sample` is for a look at the start: it reads no further, and tolerates bad bytes.
+    """
     if not path.is_file():
         raise OfaxError(f"There is no file {path}. Check the path.")
-    encoding = _encoding(path)
+    encoding = _encoding(path, whole=not sample)
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=encoding, errors="replace" if sample else "strict") as file:
             yield file
     except UnicodeDecodeError:
         with path.open(encoding=encoding, errors="replace") as file:
@@ -77,12 +86,18 @@ def parse_json(text: str, origin: object, line: int | None = None) -> Any:
         return json.loads(text, object_pairs_hook=_no_repeats)
     except json.JSONDecodeError as error:
         problem = f"line {line or error.lineno}, column {error.colno}: {error.msg}"
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        problem = f"line {line or 1}: its brackets nest many hundreds deep"
+    except ValueError as error:
         problem = f"line {line}: {error}" if line else str(error)
     raise OfaxError(f"{origin}, {problem}. Correct the JSON there, or fetch the file again.")
 
 
 def read_json(path: Path) -> Any:
+    if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
+        raise OfaxError(
+            f"{path} is over {MAX_JSON_BYTES >> 30} GB. Save it as JSON Lines, or in parts."
+        )
     with open_text(path) as file:
         return parse_json(file.read(), path)
 
@@ -94,12 +109,32 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each line's number and value."""
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
     with open_text(path) as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise OfaxError(
+                    f"{path}, line {number} is over {MAX_LINE >> 20} MB. Check its line breaks."
+                )
             if line.strip():
-                yield number, parse_json(line, path, number)
+                yield number, line
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    return ((number, parse_json(line, path, number)) for number, line in read_lines(path))
+
+
+def stream_json_list(path: Path, key: str) -> Iterator[Any]:
+    """The items of the list under `key`, from a file too large to hold."""
+    import ijson
+
+    with open_text(path) as file:
+        as_bytes = SimpleNamespace(read=lambda size: file.read(size).encode())
+        try:
+            yield from ijson.items(as_bytes, f"{key}.item", use_float=True)
+        except ijson.JSONError as error:
+            raise OfaxError(f"{path} is not whole JSON ({error}). Fetch it again.") from None
 
 
 def plain(text: str) -> str:
@@ -112,45 +147,78 @@ def field_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line number and its cells under `columns`, from a CSV or its like.
+Columns = Mapping[str, Sequence[str]]
+"""Each column's name, and the headers under which it may stand."""
 
-    The header is the first line that names all of `columns`, and shows the separator.
+
+def read_table(
+    path: Path, required: Columns, optional: Columns | None = None
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number and its cells, from a CSV or its like.
+
+    The header is the first line that has every required column, and it shows the separator.
     """
     with open_text(path) as file:
-        skipped, separator, header = _find_header(file, path, columns)
-        places = {name: header.index(field_key(name)) for name in columns}
+        skipped, separator, header = _find_header(file, path, required)
+        places = {}
+        for name, spellings in {**required, **(optional or {})}.items():
+            found = [place for place, key in enumerate(header) if key in map(field_key, spellings)]
+            if len(found) > 1:
+                raise OfaxError(f"{path}, line {skipped}: two columns could be {name}. Remove one.")
+            if found:
+                places[name] = found[0]
         rows = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
-        line = skipped + 1
+        line, width = skipped + 1, max(places[name] for name in required) + 1
         try:
             for cells in rows:
-                if any(cell.strip() for cell in cells) and [*map(field_key, cells)] != header:
-                    if len(cells) <= max(places.values()) or any(cells[len(header) :]):
+                if any(cell.strip() for cell in cells) and not _is_header(cells, header):
+                    if len(cells) < width or any(cells[len(header) :]):
                         raise OfaxError(
                             f"{path}, line {line}: {len(cells)} cells under a header of "
                             f"{len(header)}. Fill in the row, and quote text that has a "
                             f"{separator!r} or a line break."
                         )
+                    cells += [""] * (len(header) - len(cells))
                     yield line, {name: cells[place] for name, place in places.items()}
                 line = skipped + rows.line_num + 1
         except csv.Error as error:
             raise OfaxError(f"{path}, line {line}: {error}. Check that row's quotes.") from None
 
 
-def _find_header(file: TextIO, path: Path, columns: Sequence[str]) -> tuple[int, str, list[str]]:
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined end to end repeat it."""
+    return len(cells) == len(header) and all(map(operator.eq, map(field_key, cells), header))
+
+
+def _find_header(file: TextIO, path: Path, columns: Columns) -> tuple[int, str, list[str]]:
     missing = list(columns)
     for number in range(1, _TITLE_LINES + 1):
         line = file.readline(1 << 16)
         for separator in ",;\t|":
-            cells = next(csv.reader(io.StringIO(line), delimiter=separator), [])
-            header = [field_key(cell) for cell in cells]
-            absent = [name for name in columns if field_key(name) not in header]
+            header = [field_key(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
+            absent = [
+                name for name in columns if not set(header) & set(map(field_key, columns[name]))
+            ]
+            if not absent:
+                return number, separator, header
             missing = min(missing, absent, key=len)
-            if absent:
-                continue
-            if twice := [name for name in columns if header.count(field_key(name)) > 1]:
-                raise OfaxError(f"{path}, line {number}: two columns are {twice[0]}. Remove one.")
-            return number, separator, header
     raise OfaxError(
         f"{path} has no column {', '.join(missing)}. Its header must name {', '.join(columns)}."
     )
+
+
+def as_cell(text: str) -> str:
+    """Keeps a spreadsheet from running a text as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def from_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """CSV in which every text stays a text."""
+    text = io.StringIO()
+    cells = ([as_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text).writerows([header, *cells])
+    return text.getvalue()

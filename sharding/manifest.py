@@ -2,18 +2,19 @@
 
 DATA/<task>/manifest.json        counts, checksums and the fingerprint; written last
 DATA/<task>/<split>.index.npy    one RECORD row per image: where it lies in which tar
-DATA/<task>/<split>-NNNNNN.tar
+DATA/<task>/<split>.ids.npy      a hash of each example's id
+    DATA/<task>/<split>-NNNNNN.tar
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ofax.config import Config
 from ofax.errors import OfaxError
 from ofax.files import check_version
-from ofax.tasks import TASKS
+from ofax.tasks import NAME, TASKS
 from ofax.text import parse_json
 from sharding.storage import Storage
 
@@ -37,6 +38,7 @@ class Split(Config):
     fingerprint: str
     """SHA-256 over each image's own SHA-256 and examples, in the order of the examples' ids."""
     index: StoredFile
+    ids: StoredFile
     shards: tuple[StoredFile, ...]
 
 
@@ -82,9 +84,12 @@ def read_manifest(storage: Storage, task: str) -> Manifest:
     return manifest
 
 
-def read_manifests(storage: Storage) -> dict[str, Manifest]:
-    """The manifest of every task that has one."""
-    found = {task: manifest for task in TASKS if (manifest := _find(storage, task))}
+def read_manifests(storage: Storage, tasks: Sequence[str] | None = None) -> dict[str, Manifest]:
+    """The manifests of `tasks`, or of every task that has one."""
+    if tasks:
+        return {task: read_manifest(storage, task) for task in tasks}
+    names = dict.fromkeys([*TASKS, *filter(NAME.fullmatch, storage.names())])
+    found = {task: manifest for task in names if (manifest := _find(storage, task))}
     if not found:
         raise OfaxError(
             f"{storage.root} has no finished shards. Give the --out folder of `ofax shard`."

@@ -4,6 +4,7 @@ every example about that image.
 Keys are running numbers. Dataset ids cannot serve, because a key ends at its first dot.
 """
 
+import hashlib
 import io
 import json
 import tarfile
@@ -24,6 +25,7 @@ def encode_example(example: Example) -> str:
         "canvas": example.canvas,
         "answers": dict(example.answers),
         "explanations": example.explanations,
+        "votes": dict(example.votes),
     }
     present = {name: value for name, value in fields.items() if value}
     return json.dumps(present, ensure_ascii=False, separators=(",", ":"))
@@ -49,7 +51,13 @@ def _example(task: str, image: bytes, fields: dict[str, Any]) -> Example:
         canvas=tuple(fields["canvas"]) if "canvas" in fields else None,
         answers=fields.get("answers", {}),
         explanations=tuple(fields.get("explanations", ())),
+        votes=fields.get("votes", {}),
     )
+
+
+def id_hash(example_id: str) -> int:
+    """Lets training find the rows that it is to leave out, without reading the tars."""
+    return int.from_bytes(hashlib.blake2b(example_id.encode(), digest_size=8).digest())
 
 
 def checksum(members: Mapping[str, bytes]) -> int:

@@ -45,6 +45,18 @@ class Storage:
             )
         return data
 
+    def names(self) -> list[str]:
+        """What lies directly below the root, as far as the store will tell."""
+        import fsspec
+
+        try:
+            system, path = fsspec.core.url_to_fs(self.root)
+            return sorted(
+                name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)
+            )
+        except Exception:  # Web servers, and some buckets, allow no listing.
+            return []
+
     def size(self, name: str) -> int:
         if not self.remote:
             return Path(self.url(name)).stat().st_size

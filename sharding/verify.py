@@ -27,7 +27,7 @@ def verify(
         for task, manifest in manifests.items()
         for name, split in manifest.splits.items()
         if name in splits
-        for file in (split.index, *split.shards)
+        for file in (split.index, split.ids, *split.shards)
     ]
 
     def problem(entry: tuple[str, StoredFile]) -> str | None:

@@ -4,6 +4,7 @@ Nothing is written until every row and image has passed, and the task's folder a
 when it is whole.
 """
 
+import array
 import hashlib
 import os
 import sqlite3
@@ -16,17 +17,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ofax.console import progress
+from ofax.console import log, progress
 from ofax.errors import OfaxError, abridge
-from ofax.files import atomic_folder, exclusive, sha256, write_json
+from ofax.files import atomic_folder, exclusive, sha256, write_json, write_text
 from ofax.images import check_image
-from ofax.readers import READERS
+from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
+from ofax.text import format_table
 from ofax.threads import ordered_map
 from sharding.manifest import MANIFEST, RECORD, Manifest, Split, StoredFile, combine
-from sharding.record import checksum, encode_examples
+from sharding.record import checksum, encode_examples, id_hash
 from sharding.spool import Picture, Record, Spool
 
 SHARD_BYTES = 256 << 20
@@ -42,43 +44,51 @@ class Summary:
 
 def shard_task(
     task: str,
-    source: Path,
+    source: Path | Sequence[Path],
     out: Path,
     *,
+    split: str | None = None,
+    skip_bad: bool = False,
     images: Sequence[Path] = (),
     workers: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Summary:
     """Writes `out/<task>/`, replacing the task's earlier shards."""
-    if not source.exists():
-        raise OfaxError(f"There is no {source}. Give --source the dataset's folder.")
+    sources = [source] if isinstance(source, Path) else source
+    if absent := [path for path in sources if not path.exists()]:
+        raise OfaxError(f"There is no {absent[0]}. Give --source the dataset's folder or file.")
     folder = out / task
     _refuse_foreign_files(folder)
     workers = workers or min(len(os.sched_getaffinity(0)), 16)
-    assets = Assets(images or [source if source.is_dir() else source.parent])
+    roots = [path if path.is_dir() else path.parent for path in sources]
+    assets = Assets(images or roots, scratch=out)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
     with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
         try:
             with closing(Spool(partial / "rows.sqlite")) as spool:
-                dropped = _read_rows(task, READERS[task](source, assets), spool)
-                _check_images(task, spool, assets, workers)
+                dropped = _read_rows(task, read_task(task, sources, assets, split), spool)
+                problems = _check_images(task, spool, assets, workers)
+                dropped += _report_bad(
+                    spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets
+                )
+                spool.divide_unsplit()
                 splits = {}
                 for name in SPLITS:
                     groups = _fill_shards(spool.records(name), shard_bytes)
-                    if split := _write_split(partial, task, name, groups, assets, workers):
-                        splits[name] = split
+                    if written := _write_split(partial, task, name, groups, assets, workers):
+                        splits[name] = written
         except sqlite3.OperationalError as error:
             raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
         if not splits:
-            raise OfaxError(f"The files in {source} hold no usable rows. Fetch them again.")
-        content = combine({name: split.fingerprint for name, split in splits.items()})
+            raise OfaxError(f"{sources[0]} holds no usable {task} rows.{abridge(list(dropped))}")
+        content = combine({name: each.fingerprint for name, each in splits.items()})
         manifest = Manifest(task=task, fingerprint=content, splits=splits)
         write_json(partial / MANIFEST, manifest.model_dump())
     return Summary(manifest, dropped)
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    ours = (MANIFEST, *(f"{split}{tail}" for split in SPLITS for tail in ("-*.tar", ".index.npy")))
+    ours = (MANIFEST, *(f"{split}{tail}" for split in SPLITS for tail in ("-*.tar", ".*.npy")))
     foreign = [path.name for path in folder.glob("*") if not any(map(path.match, ours))]
     if foreign:
         raise OfaxError(
@@ -93,36 +103,58 @@ def _read_rows(task: str, rows: Iterable[Row | Dropped], spool: Spool) -> Counte
         for row in rows:
             if isinstance(row, Dropped):
                 dropped[row.reason] += 1
-            elif not spool.add(row):
-                dropped["exact repeats of an earlier row"] += 1
+            elif reason := spool.add(row):
+                dropped[reason] += 1
             bar.update()
     return dropped
 
 
-def _check_images(task: str, spool: Spool, assets: Assets, workers: int) -> None:
-    def check(named: tuple[str, str]) -> Picture | str:
-        name, origin = named
+def _check_images(task: str, spool: Spool, assets: Assets, workers: int) -> dict[str, str]:
+    """What is wrong with each image that cannot be used."""
+
+    def check(name: str) -> Picture | tuple[str, str]:
         try:
             data = assets.read(name)
             digest = hashlib.sha256(data).hexdigest()
             return Picture(name, digest, check_image(data, name), len(data))
         except OfaxError as error:
-            return f"{origin}: {error}"
+            return name, str(error)
 
     problems = []
     with progress(f"{task}: checking", spool.count_images(), unit=" images") as bar:
-        for result in ordered_map(check, spool.named_images(), workers, ahead=8 * workers):
-            if isinstance(result, str):
-                problems.append(result)
+        for result in ordered_map(check, spool.image_names(), workers, ahead=8 * workers):
+            if isinstance(result, Picture):
+                spool.add_picture(result)
             else:
-                spool.add_pictures([result])
+                problems.append(result)
             bar.update()
-    if problems:
-        raise OfaxError(
-            f"{len(problems):,} of the {task} images cannot be used, so nothing was written:"
-            f"{abridge(problems, 20)}\nThey were sought in {', '.join(map(str, assets.roots))}. "
-            "Restore them, or name their folder or zip with --images."
+    return dict(problems)
+
+
+def _report_bad(
+    spool: Spool, problems: dict[str, str], path: Path, skip: bool, assets: Assets
+) -> Counter[str]:
+    if not problems:
+        path.unlink(missing_ok=True)
+        return Counter()
+    rows = [
+        (row_id, origin, image, problems[image])
+        for row_id, image, origin in spool.without_pictures()
+    ]
+    write_text(path, format_table(["id", "row", "image", "problem"], rows))
+    if skip:
+        log.warning(
+            f"Leaving out {len(rows):,} rows whose image cannot be used. {path} lists them."
         )
+        return Counter({"rows whose image is missing or undecodable": len(rows)})
+    first_rows = {image: f"{origin}: {problem}" for _, origin, image, problem in reversed(rows)}
+    raise OfaxError(
+        f"{len(problems):,} images cannot be used, so no shards were written. {path} lists every "
+        "row."
+        f"{abridge(sorted(first_rows.values()), 20)}\nThey were sought in "
+        f"{', '.join(map(str, assets.roots))}. "
+        "Restore them, name their folder or zip with --images, or go on without with --skip-bad."
+    )
 
 
 def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[Record]]:
@@ -142,13 +174,14 @@ def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[R
 def _write_split(
     folder: Path, task: str, name: str, groups: Iterable[list[Record]], assets: Assets, workers: int
 ) -> Split | None:
-    content = hashlib.sha256()
+    content, ids = hashlib.sha256(), array.array("Q")
 
     def numbered() -> Iterator[tuple[int, int, list[Record]]]:
         first_key = 0
         for number, group in enumerate(groups):
             for record in group:
                 content.update(record.picture.sha256.encode() + encode_examples(record.examples))
+                ids.extend(map(id_hash, record.ids))
             yield number, first_key, group
             first_key += len(group)
 
@@ -167,11 +200,13 @@ def _write_split(
         return None
     index, index_path = np.concatenate(indexes), folder / f"{name}.index.npy"
     np.save(index_path, index, allow_pickle=False)
+    np.save(folder / f"{name}.ids.npy", np.asarray(ids, "<u8"), allow_pickle=False)
     return Split(
         examples=int(index["examples"].sum()),
         images=len(index),
         fingerprint=content.hexdigest(),
         index=_describe(index_path),
+        ids=_describe(folder / f"{name}.ids.npy"),
         shards=tuple(shards),
     )
 

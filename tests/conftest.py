@@ -83,3 +83,25 @@ def trained(tmp_path_factory, shards, _empty_store) -> Path:
     long_enough = {"max_steps": 120, "lr": 4e-3, "warmup_steps": 10, "eval_every": 120}
     fit(settings(shards, folder / "run", **long_enough, micro_batch_size=8, log_every=10))
     return folder / "run"
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not program:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page, errors = (
+            playwright.chromium.launch(executable_path=program, args=quiet).new_page(),
+            [],
+        )
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert errors == []

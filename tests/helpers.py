@@ -19,6 +19,8 @@ SAMPLES = ROOT / "tests/samples"
 REFERENCE = ROOT / "tests/reference"
 BIN = Path(sys.executable).parent
 
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>bold</b>"
+
 QUICK = {
     "task": "combined",
     "model": "nano",

@@ -1,5 +1,6 @@
 """Every setting of a run. The defaults are the paper's recipe."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,6 +41,7 @@ MAY_CHANGE = {
     "data",
     "deepspeed_config",
     "eval_every",
+    "exclude",
     "keep_checkpoints",
     "log_every",
     "micro_batch_size",
@@ -58,7 +60,7 @@ MAY_CHANGE = {
 
 class TrainConfig(ModelOptions):
     task: str
-    """vqax, esnlive, vcr, or combined for all three."""
+    """vqax, esnlive, vcr, combined for those three, or any sharded tasks, as in vqax,mine."""
 
     data: str | None = None
     """The --out of `ofax shard`: a folder, s3://... or https://... Without it, the demo's data
@@ -74,7 +76,7 @@ class TrainConfig(ModelOptions):
     """Pause at this step. The schedule is unchanged."""
 
     batch_size: PositiveInt = 128
-    """Examples per step over all ranks. For vqax alone the default is 16, and for vcr 64."""
+    """Examples per step over all ranks. For one task: 16, but 64 for vcr, 128 for esnlive."""
 
     micro_batch_size: PositiveInt | None = None
     """Examples per forward pass on one rank. Lower it if memory runs out. Default: 4, or the next
@@ -95,6 +97,12 @@ class TrainConfig(ModelOptions):
     temperature: PositiveFloat = 1.0
     """A task with n examples is drawn in proportion to n^(1/T). 1 is the paper's mix, and higher
     values lift the small tasks."""
+
+    weights: str | None = None
+    """The tasks' shares, in place of the temperature, as in vqax=1,mine=3."""
+
+    exclude: Path | None = None
+    """A CSV of task and id, as `ofax audit` writes: rows to leave out of training."""
 
     explanations: bool = True
     """--no-explanations trains on answers alone, the paper's baseline."""
@@ -163,6 +171,21 @@ class TrainConfig(ModelOptions):
     def shards(self) -> str:
         return self.data or str(self.run_folder / "shards")
 
+    def task_weights(self) -> dict[str, float] | None:
+        if self.weights is None:
+            return None
+        if self.temperature != 1:
+            raise OfaxError("--weights and --temperature both set the mix. Give one of them.")
+        try:
+            pairs = [part.split("=") for part in self.weights.split(",")]
+            weights = {task.strip(): float(weight) for task, weight in pairs}
+        except ValueError:
+            weights = {}
+        if set(weights) != set(self.tasks) or not all(0 < w < math.inf for w in weights.values()):
+            example = ",".join(f"{task}=1" for task in self.tasks)
+            raise OfaxError(f"--weights must give each task a number above 0, like {example}.")
+        return weights
+
     def micro_size(self, ranks: int) -> int:
         """Examples per forward pass. It must divide each rank's share of a step."""
         per_pass = ranks * (self.micro_batch_size or 1)
@@ -189,14 +212,17 @@ def read_settings(path: Path) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in values.items()}
 
 
-def resolve(flags: Mapping[str, Any], file: Path | None = None) -> TrainConfig:
-    """Flags win over the file, and the file over the recipe for the task, or the demo's."""
+def resolve(
+    flags: Mapping[str, Any], file: Path | None = None, defaults: Mapping[str, Any] | None = None
+) -> TrainConfig:
+    """Flags win over the file, that over a command's `defaults`, and those over the recipe."""
     given = {**(read_settings(file) if file else {}), **flags}
+    given |= {name: value for name, value in (defaults or {}).items() if given.get(name) is None}
     if "task" not in given:
         raise OfaxError("Say what to train on, with --task vqax, esnlive, vcr or combined.")
     task = str(given["task"])
-    task_names(task)
-    recipe = {"batch_size": PAPER_BATCH_SIZES[task], "drop_path": 0.2 if task == "vqax" else 0.1}
+    size = PAPER_BATCH_SIZES.get(task, 128 if len(task_names(task)) > 1 else 16)
+    recipe = {"batch_size": size, "drop_path": 0.2 if task == "vqax" else 0.1}
     origin = f"{file} or the flags" if file else "the flags"
     config = TrainConfig.parse({**(recipe if given.get("data") else DEMO), **given}, origin)
     if config.register_as is not None:

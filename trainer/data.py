@@ -1,6 +1,7 @@
 """Opens a run's shards, drawing and sharding the demo's first if it has no others."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 
 from datasets_wds.cache import RecordCache, default_folder
@@ -8,8 +9,10 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import TemperatureSampler
 from ofax.console import log, table
 from ofax.demo import draw_dataset
+from ofax.errors import OfaxError
+from ofax.exclusions import read_exclusions
 from ofax.tasks import COMBINED
-from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifest
+from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifests
 from sharding.storage import Storage
 from sharding.writer import shard_task
 from trainer.config import TrainConfig
@@ -46,6 +49,9 @@ class Data:
             for task, manifest in self.manifests.items()
             for name, split in manifest.splits.items()
         }
+        for task, dataset in self.train.items():
+            if len(dataset.left_out):
+                splits[f"{task}/excluded"] = hashlib.sha256(dataset.left_out.tobytes()).hexdigest()
         return {"fingerprint": fingerprint(self.manifests), "splits": splits}
 
     def describe_mix(self, examples_seen: int) -> str:
@@ -59,12 +65,20 @@ class Data:
 
 def open_data(config: TrainConfig) -> Data:
     storage = Storage(config.shards)
-    manifests = {task: read_manifest(storage, task) for task in config.tasks}
+    manifests = read_manifests(storage, config.tasks)
     cache = None
     if storage.remote and config.cache_gb:
         cache = RecordCache(config.cache_dir or default_folder(), int(config.cache_gb * 2**30))
     train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
+    for task, ids in read_exclusions(config.exclude).items() if config.exclude else ():
+        if task in train:
+            train[task].leave_out(ids)
+            if not len(train[task]):
+                raise OfaxError(f"{config.exclude} lists every training row of {task}. Shorten it.")
     sizes = {task: len(dataset) for task, dataset in train.items()}
     return Data(
-        storage, manifests, train, TemperatureSampler(sizes, config.temperature, config.seed)
+        storage,
+        manifests,
+        train,
+        TemperatureSampler(sizes, config.temperature, config.seed, config.task_weights()),
     )

@@ -109,6 +109,6 @@ def score_folders(
         own["data"] = {task: dataset.split.fingerprint for task, dataset in datasets.items()}
         examples = itertools.chain.from_iterable(map(stream, datasets.values()))
         split = next(iter(datasets.values())).split_name
-        write_json(folder / SCORES, own)
+        write_json(folder / SCORES, {**own, "split": split})
         write_report(folder / REPORT, own, rows[folder], examples, split, training)
     return scores

@@ -74,5 +74,5 @@ def add_training_flags(parser: argparse.ArgumentParser, without: Collection[str]
         add_settings(parser, TrainConfig, set(names) - set(without))
 
 
-def training_config(arguments: argparse.Namespace) -> TrainConfig:
-    return resolve(given_settings(arguments, TrainConfig), arguments.config)
+def training_config(arguments: argparse.Namespace, **defaults: Any) -> TrainConfig:
+    return resolve(given_settings(arguments, TrainConfig), arguments.config, defaults)

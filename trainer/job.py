@@ -2,20 +2,23 @@
 
 import gc
 import signal
+from pathlib import Path
 
 import torch
 
 from ofax.console import log
 from ofax.evaluation.report import REPORT
+from ofax.evaluation.score import SCORES
 from ofax.evaluation.tables import render_scores
 from ofax.predict import Predictor
+from ofax.text import read_json_object
 from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.evaluate import generate, score_folders
 from trainer.loop import fit
 from trainer.plan import advice_on_memory_errors
 from trainer.ranks import Ranks, join
-from trainer.registration import log_evaluation, register_run
+from trainer.registration import headline, log_figures, register_run
 from trainer.run_folder import RunFolder
 
 
@@ -46,7 +49,13 @@ def train(config: TrainConfig) -> int:
 def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
-    if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
+
+    def done(out: Path) -> bool:
+        """For these very test rows. If they have changed, `generate` says so."""
+        data = {task: dataset.split.fingerprint for task, dataset in outs[out].items()}
+        return (out / REPORT).exists() and read_json_object(out / SCORES)["data"] == data
+
+    if ranks.on_first(lambda: all(map(done, outs))):
         return
     gc.collect()  # The engine's memory is held by reference cycles.
     torch.cuda.empty_cache()
@@ -56,4 +65,4 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
     if ranks.first:
         scores = score_folders(outs, run=folder.path)
         print(render_scores(scores), flush=True)
-        log_evaluation(folder, "test", scores)
+        log_figures(folder, {"test": headline(scores)})

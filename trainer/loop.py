@@ -23,7 +23,7 @@ from trainer.ranks import join
 from trainer.run_folder import STEPS, VALIDATIONS
 from trainer.setup import Setup, build_engine, open_run, track
 from trainer.signals import StopRequest, stop_requests
-from trainer.validation import Validator, describe, merit
+from trainer.validation import Validator, common_measure, describe, is_better
 
 MAX_SKIPPED_STEPS = 10
 
@@ -96,7 +96,14 @@ class _Trainer:
                 result = self._after(step.number, stop, meter)
         self._save(result.step)
         if self.validate is None and not result.signal:
-            self._export(result.step, None)
+            if kept := self._kept():
+                log.warning(
+                    f"{self.folder.model} stays the best validated model, of step "
+                    f"{kept['step']:,}. "
+                    "To have later steps considered, resume with --eval-every above 0."
+                )
+            else:
+                self._export(result.step, None)
         peaks = self.ranks.gather(round(peak_memory(self.ranks.device) / 2**30, 2))
         ending = {"finished": True, "step": result.step} if result.finished else {}
         self.ranks.on_first(lambda: self.folder.update(peak_memory_gb=peaks, **ending))
@@ -152,11 +159,14 @@ class _Trainer:
     def _validated(self, step: int) -> bool:
         return any(row["step"] == step for row in self.folder.rows(VALIDATIONS))
 
+    def _kept(self) -> dict[str, Any] | None:
+        """The kept model's validation. The model itself holds it, so no crash can part the two."""
+        return self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
+
     def _record(self, result: dict[str, Any]) -> bool:
         """Keeps the model if it is the best so far, and says whether to go on."""
-        # The kept model itself says how good it is, so no crash can set the two apart.
-        kept = self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
-        best = not kept or kept["criterion"] != result["criterion"] or merit(result) > merit(kept)
+        kept = self._kept()
+        best = not kept or is_better(result, kept)
         if best:
             self._export(result["step"], result)
         if self.ranks.first:
@@ -168,7 +178,8 @@ class _Trainer:
         results = self.folder.rows(VALIDATIONS)
         if not self.config.patience or not results:
             return False
-        best = max(range(len(results)), key=lambda index: results[index]["score"])
+        measure = common_measure(results)
+        best = max(range(len(results)), key=lambda index: results[index][measure])
         if exhausted := len(results) - 1 - best >= self.config.patience:
             log.info(f"Stopping early: no better score since step {results[best]['step']}.")
         return exhausted

@@ -15,6 +15,7 @@ from ofax.models.footprint import Footprint, footprint
 from trainer.config import TrainConfig
 from trainer.ds_config import deepspeed_config
 from trainer.ranks import Ranks
+from trainer.run_folder import RunFolder
 
 GIB = 2**30
 STAGES = (0, 1, 2, 3)
@@ -31,6 +32,8 @@ class Planner:
     ranks: int
     memory_gib: float
     device: str
+    stages: tuple[int, ...] | None = None
+    """The only stages to consider, as when a run has a checkpoint."""
 
     def footprint(self, config: TrainConfig) -> Footprint:
         return footprint(config, half=config.precision != "fp32")
@@ -56,10 +59,15 @@ class Planner:
             live = min(4 * zero.get("stage3_max_live_parameters", 1e9), whole)
             resident = whole / self.ranks + share + optimizer + bucket
             passing, stepping = live + activations, 3 * bucket
+        resident += model.lasting_cache_bytes
         validating = 0.0
         if config.eval_every:  # Under ZeRO-3 every rank gathers the whole model to generate.
             resident += _BERTSCORE_BYTES
-            validating = (whole if zero["stage"] == 3 else 0) + activations / 2
+            validating = (
+                (whole if zero["stage"] == 3 else 0)
+                + activations / 2
+                + model.validation_cache_bytes
+            )
         return (_FIXED_BYTES[self.device] + resident + max(passing, stepping, validating)) / GIB
 
     def by_stage(self, config: TrainConfig) -> dict[int, float]:
@@ -77,8 +85,11 @@ class Planner:
         for saver in savers:
             offloads = config.offload_optimizer or "offload_optimizer" in saver
             for micro in micros:
-                for stage in STAGES[1:] if self.ranks > 1 or offloads else STAGES[:1]:
-                    yield {"zero_stage": stage, "micro_batch_size": micro, **saver}
+                for stage in self.stages or (
+                    STAGES[1:] if self.ranks > 1 or offloads else STAGES[:1]
+                ):
+                    if stage or not offloads:
+                        yield {"zero_stage": stage, "micro_batch_size": micro, **saver}
 
     def choose(
         self, config: TrainConfig, below: float = float("inf")
@@ -133,7 +144,11 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
     memory = psutil.virtual_memory().total / ranks.count
     if ranks.device.type == "cuda":
         memory = torch.cuda.get_device_properties(ranks.device).total_memory
-    planner = Planner(ranks.count, memory / GIB, ranks.device.type)
+    folder, stages = RunFolder(config.run_folder), None
+    if any(folder.checkpoints.glob("step-*")):  # A resume can move only between stages 1 and 2.
+        stage = folder.info()["hardware"]["zero_stage"]
+        config, stages = config.replace(zero_stage=stage), (1, 2) if stage in (1, 2) else (stage,)
+    planner = Planner(ranks.count, memory / GIB, ranks.device.type, stages)
     config = config.replace(precision=choose_precision(config.precision, ranks.device))
     plan = f"ofax plan --model {config.model} --ranks {ranks.count} --memory-gb {memory / GIB:.0f}"
     try:

@@ -83,7 +83,9 @@ def _start_group(rank: int, count: int, device: torch.device) -> None:
     timeout = timedelta(minutes=float(os.environ.get("DEEPSPEED_TIMEOUT", "30")))
     c10d: Any = distributed.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
-    here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or count)
+    local_master = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
+    stated = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+    here = int(stated or (count if local_master else 1))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // here))
     if here == count and "lo" in dict(socket.if_nameindex()).values():

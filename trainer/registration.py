@@ -1,5 +1,6 @@
 """Puts what a finished run made into MLflow: its test scores, and its model."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,10 @@ from trainer.run_folder import RunFolder
 from trainer.tracking import find_or_create_run, flatten
 
 
+class _Unreachable(OfaxError):
+    pass
+
+
 @contextmanager
 def _mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
     """The store, and the run's id in it."""
@@ -24,29 +29,30 @@ def _mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
     try:
         yield uri, find_or_create_run(connect(uri), uri, identity, folder.path.resolve().name, {})
     except MlflowException as error:
-        raise OfaxError(
+        raise _Unreachable(
             f"MLflow at {without_password(uri)}: {error.message[:300]}\n{remedy}"
         ) from None
 
 
-def _figures(scores: Mapping[str, Any], prefix: str) -> dict[str, float]:
-    results = {
+def headline(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """What MLflow gets of a scores.json."""
+    return {
         task: {name: result[name] for name in ("accuracy", *VIEWS)}
         for task, result in scores["tasks"].items()
     }
-    return dict(flatten(results, f"{prefix}/"))
 
 
-def log_evaluation(folder: RunFolder, split: str, scores: Mapping[str, Any]) -> None:
+def log_figures(folder: RunFolder, figures: Mapping[str, Any]) -> None:
+    """Adds nested figures to a finished run, under names like test/vqax/accuracy."""
     from mlflow.entities import Metric
 
     try:
-        with _mlflow_run(folder, f"The scores are in {folder.path / 'eval'}.") as (uri, run_id):
-            client = connect(uri)
-            time = client.get_run(run_id).info.start_time  # Fixed, so that a repeat adds nothing.
-            metrics = [Metric(k, v, time, 0) for k, v in _figures(scores, split).items()]
-            client.log_batch(run_id, metrics=metrics)
-    except OfaxError as error:
+        with _mlflow_run(folder, "The figures were not logged there.") as (uri, run_id):
+            now = int(1000 * time.time())
+            connect(uri).log_batch(
+                run_id, metrics=[Metric(k, v, now, 0) for k, v in flatten(figures)]
+            )
+    except _Unreachable as error:
         log.warning(str(error))
 
 
@@ -60,7 +66,8 @@ def register_run(
         )
     scores: dict[str, float] = {}
     for path in sorted(folder.path.glob(f"eval/*/{SCORES}")):
-        scores |= _figures(read_json_object(path), path.parent.name.rpartition("-")[2])
+        found = read_json_object(path)
+        scores |= flatten({found["split"]: headline(found)})
     remedy = f"The model is safe. Register it with: ofax register {folder.path} --name {name}"
     with _mlflow_run(folder, remedy) as (uri, run_id):
         return register(folder.model, name, uri, run_id, scores, alias, if_better=if_better)

@@ -11,7 +11,9 @@ import torch
 from datasets_wds.dataset import ShardDataset
 from ofax.console import log
 from ofax.errors import OfaxError
+from ofax.exclusions import read_exclusions
 from ofax.files import exclusive, write_json
+from ofax.hardware import return_freed_memory
 from ofax.models.loading import load_model
 from ofax.records import SPLITS
 from sharding.verify import verify
@@ -93,6 +95,8 @@ def build_engine(setup: Setup) -> Engine:
         saved, ranks.count, ds_config["zero_optimization"]["stage"]
     ):
         ds_config["checkpoint"] = {"load_universal": True}
+    if ranks.device.type == "cpu" and ds_config["zero_optimization"]["stage"] == 3:
+        return_freed_memory()
     torch.manual_seed(config.seed)
     model = load_model(config)
     model.prepare_training(config)
@@ -122,9 +126,16 @@ def _record_start(
         "x "
         f"{ds_config['train_micro_batch_size_per_gpu']}, {engine.precision}, ZeRO stage "
         f"{engine.stage}.\n"
-        f"The mix at temperature {config.temperature:g}:\n"
+        f"The mix {'by weights' if config.weights else f'at temperature {config.temperature:g}'}:\n"
         f"{setup.data.describe_mix(config.max_steps * config.batch_size)}"
     )
+    if config.exclude:
+        listed = sum(map(len, read_exclusions(config.exclude).values()))
+        found = sum(len(dataset.left_out) for dataset in setup.data.train.values())
+        log.info(
+            f"{config.exclude} lists {listed:,} rows. {found:,} of them are training rows, and "
+            "left out."
+        )
     if config.warmup_steps > config.max_steps:
         log.warning("The warm-up outlasts the run, so --lr is never reached. Lower --warmup-steps.")
     if setup.step:

@@ -3,21 +3,33 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
+from ofax.console import log
 from trainer.launch import STORE_VARIABLE
+
+_INSIST_SECONDS = 5
 
 
 class StopRequest:
     def __init__(self) -> None:
-        self._signal = 0
+        self._signal, self._since = 0, 0.0
         self._launchers = _launchers()
 
     def note(self, number: int, _frame: object) -> None:
-        self._signal = number
+        """Launchers repeat a signal at once. One that comes much later is a person who insists."""
+        if not self._signal:
+            self._signal, self._since = number, time.monotonic()
+            if number == signal.SIGINT:
+                log.info(
+                    f"Saving after this step. Ctrl-C again, in {_INSIST_SECONDS} s, quits without."
+                )
+        elif number == signal.SIGINT and time.monotonic() - self._since > _INSIST_SECONDS:
+            raise KeyboardInterrupt
 
     def pending(self) -> int:
         """The number of the signal that asked, or 0."""

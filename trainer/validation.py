@@ -2,7 +2,8 @@
 best model: the mean over tasks of accuracy x BERTScore.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -110,6 +111,13 @@ def describe(result: Mapping[str, Any], best: bool) -> str:
     return f"{heading}\n{table(['val', 'loss', 'accuracy', 'BERTScore'], rows)}"
 
 
-def merit(result: Mapping[str, Any]) -> tuple[float, float]:
-    """Orders validations: by score, and between equal scores by loss."""
-    return result["score"], -float("inf") if result["loss"] is None else -result["loss"]
+def common_measure(results: Sequence[Mapping[str, Any]]) -> str:
+    """The score, unless a resume on a machine without BERTScore has changed what that means."""
+    return "score" if len({result["criterion"] for result in results}) == 1 else "accuracy"
+
+
+def is_better(result: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """By score, and between equal scores by loss."""
+    measure = common_measure([result, other])
+    merits = [(r[measure], -math.inf if r["loss"] is None else -r["loss"]) for r in (result, other)]
+    return merits[0] > merits[1]

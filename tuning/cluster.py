@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import site
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -53,6 +54,7 @@ def private_ray() -> Iterator[dict[str, str]]:
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
         yield {
             "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
             "HF_HOME": os.environ.get("HF_HOME") or f"{cache}/huggingface",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -9,6 +9,7 @@ from typing import Any
 
 from ofax.console import log
 from ofax.errors import OfaxError
+from ofax.evaluation.bertscore import BertScore
 from ofax.files import exclusive
 from ofax.tracking_store import connect, store_for_run, without_password
 from trainer.data import make_demo_data, open_data
@@ -75,6 +76,10 @@ def _check_data(space: Space, metric: str) -> dict[str, str]:
     known = kinds + [f"{task}/{kind}" for task in validated for kind in (*kinds, "bertscore")]
     if metric not in known:
         raise OfaxError(f"There is no metric {metric!r}. Choose from {', '.join(known)}.")
+    if metric.endswith("bertscore"):
+        if not space.base.explanations:
+            raise OfaxError("Without explanations there is no BERTScore. Choose another --metric.")
+        BertScore("cpu")  # It says what is missing, if anything is.
     return {
         f"the fingerprint of {task}/{name}": split.fingerprint
         for task, manifest in data.manifests.items()
@@ -112,6 +117,8 @@ def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         placement = place(nodes, config.ranks_per_trial, config.cpus_per_rank, config.gpus_per_rank)
+        if not placement.gpus:  # Ray leaves every GPU visible to a worker that asked for none.
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         log.info(
             f"{wanted} trials of up to {space.budget:,} examples, {placement.at_once} at a time."
         )

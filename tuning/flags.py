@@ -9,8 +9,7 @@ from pydantic import Field, PositiveInt
 
 from ofax.config import Config
 from ofax.errors import OfaxError
-from trainer.config import TrainConfig, read_settings, resolve
-from trainer.flags import add_settings, add_training_flags, given_settings
+from trainer.flags import add_settings, add_training_flags, given_settings, training_config
 from tuning.space import Space, parse_axis
 
 _AXES = ("lr", "batch_size", "temperature")
@@ -60,11 +59,7 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def sweep_settings(arguments: argparse.Namespace) -> tuple[Space, SweepConfig]:
-    in_file = read_settings(arguments.config) if arguments.config else {}
-    defaults = {"task": in_file.get("task", "combined"), "out": "runs/sweep"}
-    base = resolve(
-        {**defaults, **given_settings(arguments, TrainConfig), "stop_after": None}, arguments.config
-    )
+    base = training_config(arguments, task="combined", out="runs/sweep").replace(stop_after=None)
     words = {"lr": [str(base.lr)], "batch_size": [str(base.batch_size)]}
     words |= {name: given for name in _AXES if (given := getattr(arguments, f"axis_{name}"))}
     for text in arguments.vary:
@@ -75,7 +70,7 @@ def sweep_settings(arguments: argparse.Namespace) -> tuple[Space, SweepConfig]:
     # Workers run in other folders.
     paths = {
         name: getattr(base, name)
-        for name in ("out", "data", "model", "deepspeed_config", "cache_dir")
+        for name in ("out", "data", "model", "deepspeed_config", "cache_dir", "exclude")
     }
     local = {
         name: path

@@ -54,8 +54,8 @@ class Trial:
 
     @property
     def settled(self) -> bool:
-        """Whether running it again could change nothing. A failure of unknown cause is retried."""
-        return self.note().get("status") in (COMPLETED, STOPPED, DIVERGED, OUT_OF_MEMORY)
+        """Whether running it again could change nothing. Other failures may have been mended."""
+        return self.note().get("status") in (COMPLETED, STOPPED, DIVERGED)
 
     def validations(self) -> list[dict[str, Any]]:
         return self.run.rows(VALIDATIONS)
@@ -91,7 +91,7 @@ def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:
         sweep / SWEEP_FILE,
         {k: v for k, v in settings.items() if k not in MAY_CHANGE - {"eval_every"}},
     )
-    if path.exists() and any(sweep.glob("*/validation.jsonl")):
+    if path.exists() and any(trial.steps() for trial in trials(sweep)):
         stored = read_json_object(path)
         check_version(stored.get("format_version"), FORMAT_VERSION, path)
         before = stored["settings"]

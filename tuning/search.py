@@ -37,7 +37,7 @@ class _RecordingAsha(ASHAScheduler):
             super().on_trial_result(controller, trial, result),
             Trial.at(self._sweep, trial.config),
         )
-        if ours.settled:  # It is only retelling its history.
+        if ours.note()["status"] != folder.RUNNING:  # It is only retelling its history.
             return str(self.CONTINUE)
         if verdict == self.STOP:
             ours.mark(

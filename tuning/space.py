@@ -40,7 +40,8 @@ def parse_axis(name: str, words: Sequence[str], base: TrainConfig) -> list[Any] 
         raise OfaxError(f"{name} must be the same in every trial. Leave it out of the search.")
 
     def checked(word: str) -> Any:
-        return base.replace(**{name: word}).model_dump(mode="json")[name]
+        value = int(word) if name == "zero_stage" and word.isdigit() else word
+        return base.replace(**{name: value}).model_dump(mode="json")[name]
 
     if len(words) > 1 or words[0].count(":") != 1 or "/" in words[0]:
         return list(dict.fromkeys(map(checked, words)))

@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "draw a dataset, and shard, train, test and register on it",
     "shard": "turn a dataset's raw files into WebDataset shards",
     "inspect": "show, and check, what a folder of shards holds",
+    "audit": "check data for leaks and skew, and a model for bias and faithfulness",
     "train": "fine-tune a model on this machine, without a launcher",
     "plan": "estimate the memory of a run, and find settings that fit",
     "sweep": "search learning rate and batch size with Ray Tune",
@@ -22,6 +23,7 @@ COMMANDS = {
     "evaluate": "run a model over a split, and score it",
     "score": "score saved predictions, without a model",
     "compare": "compare two systems' predictions, with intervals",
+    "study": "have people rate explanations",
     "register": "register a run's model in MLflow",
     "serve": "serve a model behind a page and a JSON endpoint",
 }

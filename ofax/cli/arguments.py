@@ -41,8 +41,17 @@ def model_options(arguments: argparse.Namespace) -> ModelOptions:
     return ModelOptions.parse(given_settings(arguments, ModelOptions), "the flags")
 
 
+def add_address(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=8000, help="Default: 8000. 0 picks a free one.")
+    parser.add_argument("--host", default="127.0.0.1", help="Default: this machine only.")
+
+
 def add_scoring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--protocol", choices=PROTOCOLS, help="How to score. Default: ofax.")
+    add_metrics(parser)
+
+
+def add_metrics(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metrics",
         nargs="*",

@@ -3,7 +3,6 @@ train combined under DeepSpeed, test on unseen scenes, register. Any training fl
 """
 
 import argparse
-from pathlib import Path
 
 from ofax.console import table
 from trainer.config import TrainConfig
@@ -16,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    defaults = {"task": "combined", "out": Path("runs/demo"), "register": "ofax-demo"}
-    config = training_config(argparse.Namespace(**{**defaults, **vars(arguments)}))
+    config = training_config(arguments, task="combined", out="runs/demo", register="ofax-demo")
 
     from trainer.data import make_demo_data
 

@@ -14,7 +14,7 @@ from ofax.tasks import task_names
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, help="The --out of `ofax shard`, or its address.")
-    add("--task", required=True, help="vqax, esnlive, vcr, or combined for all three.")
+    add("--task", required=True, help="One task, several as in vqax,mine, or combined.")
     add("--split", required=True, choices=SPLITS)
     add("--out", required=True, type=Path, metavar="DIR")
     add("--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1.")

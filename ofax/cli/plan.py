@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
             **flags,
             **chosen[0],
         }
-        command = f"deepspeed --num_gpus {arguments.ranks} trainer/main.py {as_flags(settings)}"
+        where = f"--num_gpus {arguments.ranks}" if arguments.ranks <= 8 else "--hostfile HOSTS"
+        command = f"deepspeed {where} trainer/main.py {as_flags(settings)}"
     model, limit = planner.footprint(config), HEADROOM * arguments.memory_gb
     if arguments.json:
         print_json(

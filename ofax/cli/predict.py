@@ -9,10 +9,14 @@ from ofax.errors import OfaxError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--task", required=True, help="vqax, esnlive or vcr.")
+    add(
+        "--task",
+        required=True,
+        help="vqax, esnlive, vcr, or another that the model was trained on.",
+    )
     add("--image", required=True, metavar="FILE")
     add("--text", required=True, help="The question, or for esnlive the hypothesis.")
-    add("--choice", action="append", default=[], metavar="TEXT", help="One of vcr's four choices.")
+    add("--choice", action="append", default=[], metavar="TEXT", help="A choice; vcr takes four.")
     add(
         "--box",
         action="append",
@@ -33,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(boxes) < len(arguments.box):
         raise OfaxError("Two --box flags give the same name. Give each object its own.")
     example = make_example(arguments.image, arguments.text, arguments.task, arguments.choice, boxes)
-    (said,) = Predictor.load(model_options(arguments), arguments.precision).predict([example])
+    said = Predictor.load(model_options(arguments), arguments.precision).answer(example)
     if arguments.json:
         print_json({"answer": said.answer, "explanation": said.explanation, "text": said.text})
     else:

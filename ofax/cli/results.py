@@ -18,7 +18,7 @@ def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]
     add = parser.add_argument
     add("--data", help="Shards with the right answers, for a file that lacks them.")
     add("--task", help="Look only in this task of --data.")
-    add("--split", choices=SPLITS, help="Look only in this split. Default: test, or else val.")
+    add("--split", choices=SPLITS, help="Look only in this split. Default: the one with the ids.")
     add("--format", choices=formats, default="text", help="Of the tables. Default: text.")
     add_scoring(parser)
     add_json(parser)
@@ -28,7 +28,7 @@ def load_results(path: Path, arguments: argparse.Namespace) -> "Results":
     from ofax.evaluation.results import read_results
 
     results = read_results(
-        path, (lambda ids: _examples(arguments, ids)) if arguments.data else None
+        path, (lambda ids: examples_among(arguments, ids)) if arguments.data else None
     )
     if results.absent:
         log.warning(
@@ -39,22 +39,19 @@ def load_results(path: Path, arguments: argparse.Namespace) -> "Results":
     return results
 
 
-def _examples(arguments: argparse.Namespace, ids: set[str]) -> Iterator[Example]:
+def examples_among(arguments: argparse.Namespace, ids: set[str]) -> Iterator[Example]:
+    """Each task's whole split that holds some of `ids`."""
     from datasets_wds.dataset import ShardDataset
     from datasets_wds.stream import stream
-    from sharding.manifest import read_manifest, read_manifests
+    from sharding.manifest import read_manifests
     from sharding.storage import Storage
 
     storage = Storage(arguments.data)
-    manifests = (
-        [read_manifest(storage, task) for task in task_names(arguments.task)]
-        if arguments.task
-        else list(read_manifests(storage).values())
-    )
-    for manifest in manifests:
-        for split in [arguments.split] if arguments.split else ["test", "val"]:
+    manifests = read_manifests(storage, task_names(arguments.task) if arguments.task else None)
+    for manifest in manifests.values():
+        for split in [arguments.split] if arguments.split else ["test", "val", "train"]:
             if split in manifest.splits:
                 dataset = ShardDataset(storage, manifest, split)
-                if any(example.id in ids for example in stream(dataset)):
+                if len(dataset.places_of(ids)):
                     yield from stream(dataset)
                     break

@@ -2,22 +2,18 @@
 
 import argparse
 
-from ofax.cli.arguments import add_model, model_options
+from ofax.cli.arguments import add_address, add_model, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, default=8000, help="Default: 8000. 0 picks a free one.")
-    parser.add_argument(
-        "--host",
-        default="127.0.0.1",
-        help="Default: this machine only. There is no login, so put a proxy before any other.",
-    )
+    add_address(parser)
     add_model(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ofax.predict import Predictor
-    from ofax.serve import listen, serve
+    from ofax.serve import serve
+    from ofax.web import listen
 
     with listen(arguments.host, arguments.port) as listener:
         predictor = Predictor.load(model_options(arguments), arguments.precision)

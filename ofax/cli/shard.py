@@ -1,19 +1,35 @@
 """Turns a dataset's raw files into WebDataset shards, in OUT/TASK."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from ofax.cli.arguments import count
 from ofax.console import table
 from ofax.errors import OfaxError
-from ofax.tasks import task_names
+from ofax.records import SPLITS
+from ofax.tasks import TASKS, task_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--task", required=True, help="vqax, esnlive, vcr, or combined for all three.")
     add(
-        "--source", required=True, type=Path, help="The raw files. For combined, a folder per task."
+        "--task",
+        required=True,
+        help=f"{', '.join(TASKS)}, combined, or a name for a table of your own.",
+    )
+    add(
+        "--source",
+        required=True,
+        action="append",
+        type=Path,
+        help="A raw file or folder; may be repeated. For combined, a folder per task.",
+    )
+    add("--split", choices=SPLITS, help="Put every row in this split, whatever its file is called.")
+    add(
+        "--skip-bad",
+        action="store_true",
+        help="Leave out, and list, rows whose image is missing or damaged.",
     )
     add(
         "--images",
@@ -27,6 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard-mb", type=count, default=256, help="The size at which a tar ends. Default: 256.")
 
 
+def _import_webdataset_lightly() -> None:
+    """It imports torch if it can, which costs seconds and half a gigabyte. Writing needs none."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import webdataset  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 def run(arguments: argparse.Namespace) -> None:
     from sharding.storage import is_remote
     from sharding.writer import shard_task
@@ -34,18 +60,18 @@ def run(arguments: argparse.Namespace) -> None:
     if is_remote(arguments.out):
         raise OfaxError("Shards are written to a local folder. Copy that to the store afterwards.")
     tasks = task_names(arguments.task)
-    sources = {
-        task: arguments.source / task if len(tasks) > 1 else arguments.source for task in tasks
-    }
-    if len(tasks) > 1 and (absent := [str(path) for path in sources.values() if not path.is_dir()]):
-        raise OfaxError(
-            f"For combined, --source needs a folder per task. Missing: {', '.join(absent)}"
-        )
-    for task, source in sources.items():
+    _import_webdataset_lightly()
+    for task in tasks:
+        source = [
+            path / task if len(tasks) > 1 and (path / task).is_dir() else path
+            for path in arguments.source
+        ]
         summary = shard_task(
             task,
             source,
             Path(arguments.out),
+            split=arguments.split,
+            skip_bad=arguments.skip_bad,
             images=arguments.images,
             workers=arguments.workers,
             shard_bytes=arguments.shard_mb << 20,

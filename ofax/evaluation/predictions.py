@@ -47,6 +47,8 @@ def make_row(example: Example, prediction: Prediction) -> Row:
         explanation=prediction.explanation,
         gold_answers=example.answers,
         references=tuple(map(get_task(example.task).reference, example.explanations)),
+        answer_counts=example.votes or None,
+        majority_answer=next(iter(example.votes), None),
         text=prediction.text,
         image=hashlib.sha256(example.image).hexdigest()[:16] if example.image else None,
     )

@@ -1,7 +1,5 @@
 """Scores as tables: for the terminal, Markdown, CSV and LaTeX. Each says how it was made."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from typing import Any
 
 from ofax.console import figure, table
 from ofax.evaluation.protocols import METRICS, VIEWS
+from ofax.text import format_table
 
 
 @dataclass(frozen=True)
@@ -122,26 +121,22 @@ def _latex(tables: list[Table], notes: list[str]) -> str:
     return "\n\n".join(parts) + "\n" + "".join(f"% {escape(note)}\n" for note in notes[1:])
 
 
-def as_cell(text: str) -> str:
-    """Keeps a spreadsheet from running a text as a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r")
-        else text
-    )
-
-
 def _csv(scores: Mapping[str, Any]) -> str:
     """One line for each figure, at full precision. One that did not run is an empty cell."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["protocol", "task", "view", "metric", "value", "low", "high"])
-    for task, result in {**scores["tasks"], "mean": scores.get("combined")}.items():
-        for view in ("accuracies", *VIEWS) if result else ():
-            for name, value in result[view].items():
-                bounds = result["intervals"][view][name] or (None, None)
-                writer.writerow([scores["protocol"], as_cell(task), view, name, value, *bounds])
-    return text.getvalue()
+    rows = [
+        [
+            scores["protocol"],
+            task,
+            view,
+            name,
+            value,
+            *(result["intervals"][view][name] or (None, None)),
+        ]
+        for task, result in {**scores["tasks"], "mean": scores.get("combined")}.items()
+        for view in (("accuracies", *VIEWS) if result else ())
+        for name, value in result[view].items()
+    ]
+    return format_table(["protocol", "task", "view", "metric", "value", "low", "high"], rows)
 
 
 RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {

@@ -30,6 +30,7 @@ class Encoded:
     source: list[int]
     target: list[int]
     image: Any
+    opening: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Batch:
     """[N]: every example's target tokens, one example after another, with no padding."""
     rows: tuple[int, ...]
     """Which of the prompts that were batched together each example is."""
+    lengths: tuple[int, ...] = ()
+    """How many of the targets each has."""
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -87,7 +90,12 @@ class Processor(ABC):
             rows = tuple(order[start : start + size])
             targets = [token for row in rows for token in encoded[row].target]
             inputs = self.collate([encoded[row] for row in rows])
-            yield Batch(inputs, torch.tensor(targets, dtype=torch.long), rows)
+            yield Batch(
+                inputs,
+                torch.tensor(targets, dtype=torch.long),
+                rows,
+                tuple(len(encoded[row].target) for row in rows),
+            )
 
 
 class Backbone(nn.Module, ABC):
@@ -97,6 +105,7 @@ class Backbone(nn.Module, ABC):
     """Its name in `BACKBONES` and in a model folder's config.json."""
 
     processor: Processor
+    trained_tasks: tuple[str, ...] = ()
 
     @classmethod
     @abstractmethod

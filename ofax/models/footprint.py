@@ -17,6 +17,7 @@ from ofax.models.ofa.flops import convolutions
 from ofax.models.ofa.model import Ofa, read_config, with_options
 from ofax.models.options import ModelOptions
 from ofax.models.store import CONFIG, backbone_of
+from ofax.models.vlm.tower import CAPACITY
 from ofax.text import read_json_object
 
 SOURCE_TOKENS, TARGET_TOKENS = 150, 50
@@ -32,6 +33,8 @@ class Footprint:
     """Activations that a micro-batch shares,"""
     example_bytes: float
     """and that each of its examples adds."""
+    lasting_cache_bytes: float = 0
+    validation_cache_bytes: float = 0
 
 
 def footprint(options: ModelOptions, half: bool) -> Footprint:
@@ -78,7 +81,8 @@ def _ofa(config: OfaConfig, options: ModelOptions, half: bool) -> Footprint:
     logits = 3 * 4 * TARGET_TOKENS * config.vocabulary
     biases = (config.encoder_layers + 5) * config.heads * length**2 * value
     copies = 2 * (trained + frozen) if half else 0  # Autocast's 16-bit weights.
-    return Footprint(trained, frozen, biases + copies, trunk + layers + logits)
+    patches = 128 * config.grid**2 * width * value  # Kept for each image of a chunk.
+    return Footprint(trained, frozen, biases + copies, trunk + layers + logits, 0, patches)
 
 
 def _transformers(folder: Path, options: ModelOptions, half: bool) -> Footprint:
@@ -105,4 +109,11 @@ def _transformers(folder: Path, options: ModelOptions, half: bool) -> Footprint:
     per_example = (
         layer * kept * (3 if options.train_vision else 1) + 12 * TARGET_TOKENS * text.vocab_size
     )
-    return Footprint(trained, total - trained, 2 * total if half else 0, per_example)
+    return Footprint(
+        trained,
+        total - trained,
+        2 * total if half else 0,
+        per_example,
+        0 if options.train_vision else CAPACITY,
+        CAPACITY,
+    )

@@ -11,8 +11,9 @@ from ofax.models.ofa.config import SIZES
 from ofax.models.ofa.convert import HUB_WEIGHTS, import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.options import ModelOptions
-from ofax.models.store import CONFIG, backbone_of
+from ofax.models.store import CONFIG, backbone_of, model_notes
 from ofax.models.vlm.model import PretrainedVlm
+from ofax.tasks import task_names
 from ofax.text import read_json_object
 from ofax.tracking_store import connect, store_for_lookup, without_password
 
@@ -62,7 +63,10 @@ def _from_folder(folder: Path, options: ModelOptions) -> Backbone:
         raise OfaxError(f"--ema and --trained-on are for published OFA checkpoints, not {folder}.")
     if kind is not None and kind not in BACKBONES:
         raise OfaxError(f"{folder} holds a model of the unknown kind {kind!r}. Upgrade ofax.")
-    return BACKBONES[kind or PretrainedVlm.kind].from_folder(folder, options)
+    model = BACKBONES[kind or PretrainedVlm.kind].from_folder(folder, options)
+    if kind and (trained_on := model_notes(folder).get("task")):
+        model.trained_tasks = task_names(trained_on)
+    return model
 
 
 def _from_hub(repository: str, options: ModelOptions) -> Backbone:

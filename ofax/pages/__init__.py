@@ -15,14 +15,12 @@ _FOLDER = Path(__file__).parent
 
 
 def render_page(name: str, **values: Any) -> str:
-    script, style = (
-        (_FOLDER / f"{name}.js").read_text("utf-8"),
-        (_FOLDER / "style.css").read_text("utf-8"),
-    )
+    own, style = _FOLDER / f"{name}.js", (_FOLDER / "style.css").read_text("utf-8")
+    script = own.read_text("utf-8") if own.exists() else ""
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
-        "img-src data: blob:; connect-src 'self'"
+        "img-src 'self' data:; connect-src 'self'"
     )
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined

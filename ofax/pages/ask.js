@@ -44,7 +44,7 @@ function place(event) {
 }
 
 function dragBox(down) {
-  if ($("task").value !== "vcr") return;
+  if ($("more").hidden) return;
   const kind = $("kind").value.trim() || "thing";
   let number = 0;
   while (boxes.has(kind + number)) number += 1;
@@ -61,7 +61,7 @@ function dragBox(down) {
 
 function request() {
   const body = { task: $("task").value, text: $("text").value, image };
-  if (body.task !== "vcr") return body;
+  if ($("more").hidden) return body;
   const sides = [$("photo").naturalWidth, $("photo").naturalHeight];
   const inPixels = ([name, box]) => [name, box.map((share, index) => share * sides[index % 2])];
   const choices = [...document.querySelectorAll(".choice")].map((input) => input.value).filter(Boolean);
@@ -82,16 +82,19 @@ async function ask(event) {
   $("ask").disabled = false;
 }
 
+function showTask() {
+  $("more").hidden = ["vqax", "esnlive"].includes($("task").value); // These take no choices.
+  clearBoxes();
+}
+
+showTask();
 $("file").addEventListener("change", () => take($("file").files[0]));
 document.addEventListener("dragover", (event) => event.preventDefault());
 document.addEventListener("drop", (event) => {
   event.preventDefault();
   take(event.dataTransfer.files[0]);
 });
-$("task").addEventListener("change", () => {
-  $("vcr").hidden = $("task").value !== "vcr";
-  clearBoxes();
-});
+$("task").addEventListener("change", showTask);
 $("picture").addEventListener("pointerdown", dragBox);
 $("clear").addEventListener("click", clearBoxes);
 $("form").addEventListener("submit", ask);

@@ -27,7 +27,7 @@ function drawCard(row) {
   }
   add(card, "p", "note", `${row.task} ${row.id}: ${row.right ? "right" : "wrong"}`);
   add(card, "p", "question", row.question);
-  row.choices.forEach((choice, index) => add(card, "p", "note", `answer${index}: ${choice}`));
+  row.choices.forEach((choice, index) => add(card, "p", "note", row.task === "vcr" ? `answer${index}: ${choice}` : choice));
   line(card, "Model:", row.explanation ? `${row.answer} because ${row.explanation}` : row.answer);
   line(card, "Right answer:", row.gold.join(", "));
   row.references.forEach((reference) => line(card, "Reference:", reference));

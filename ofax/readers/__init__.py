@@ -1,14 +1,70 @@
-"""One reader per raw layout. Each yields rows, and stops at a malformed one, naming it."""
+"""Finds a task's files among the sources, and reads them. A malformed row is named."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from ofax.readers import esnlive, vcr, vqax
+from ofax.console import log
+from ofax.errors import OfaxError
+from ofax.readers import actx, aokvqa, esnlive, own, tsv, vcr, vqax
 from ofax.readers.assets import Assets
-from ofax.readers.rows import Dropped, Row
+from ofax.readers.layouts import SourceFile, preferred, recognise
+from ofax.readers.rows import Dropped, Row, at_least_one
 
-READERS: dict[str, Callable[[Path, Assets], Iterator[Row | Dropped]]] = {
-    "vqax": vqax.read,
-    "esnlive": esnlive.read,
-    "vcr": vcr.read,
-}
+Reader = Callable[[SourceFile], Iterator[Row | Dropped]]
+
+
+def _readers(task: str, files: Sequence[SourceFile], assets: Assets) -> dict[str, Reader]:
+    """A task's layouts, from the one that keeps the most to the one that keeps the least."""
+    tsvs: dict[str, Reader] = dict.fromkeys(
+        (tsv.SINGLE, tsv.UNIFIED), partial(tsv.read, task, assets)
+    )
+    every: dict[str, dict[str, Reader]] = {
+        "vqax": {
+            "the original VQA-X": vqax.OriginalRelease(files).read,
+            "e-ViL's VQA-X": vqax.read_evil,
+            "NLX-GPT's VQA-X": vqax.read_nlxgpt,
+            **tsvs,
+        },
+        "esnlive": {
+            "e-ViL's e-SNLI-VE CSV": esnlive.read_csv,  # Early copies of the JSON have old labels.
+            "e-ViL's e-SNLI-VE JSON": esnlive.read_json,
+            "NLX-GPT's e-SNLI-VE": esnlive.read_nlxgpt,
+            **tsvs,
+        },
+        "vcr": tsvs,
+        "actx": {"the original ACT-X": actx.read_original, "NLX-GPT's ACT-X": actx.read_nlxgpt},
+        "aokvqa": {"A-OKVQA": aokvqa.read_choices},
+        "aokvqa-direct": {"A-OKVQA": aokvqa.read_direct},
+    }
+    return every.get(task, {})
+
+
+def read_task(
+    task: str, sources: Sequence[Path], assets: Assets, split: str | None = None
+) -> Iterator[Row | Dropped]:
+    if not _readers(task, [], assets):
+        yield from own.read(task, sources, assets, split)
+        return
+    files = [kept for file in recognise(sources, split) if (kept := tsv.narrow(file, task))]
+    if task == "vcr" and any(file.layout in vcr.LAYOUTS for file in files):
+        yield from vcr.read(files, assets)
+        return
+    readers = _readers(task, files, assets)
+    chosen = preferred(files, list(readers))
+    if not chosen:
+        seen = "".join(f"\n  {file.path}: {file.layout}" for file in files)
+        raise OfaxError(
+            f"There are no {task} files in {', '.join(map(str, sources))}. Give --source the "
+            f"folder that holds them; docs/data.md lists the layouts.{seen}"
+        )
+    for file in files:
+        if file.layout in readers:
+            outcome = (
+                file.split
+                if file in chosen
+                else f"not used, as {file.split} is there in a fuller form"
+            )
+            log.info(f"{file.path}: {file.layout}, {outcome}")
+    for file in chosen:
+        yield from at_least_one(readers[file.layout](file), file.path)

@@ -1,13 +1,18 @@
 """Finds the files that rows name (images, and VCR's box files) in folders and zips."""
 
+import functools
+import hashlib
 import os
+import tempfile
 import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from ofax.errors import OfaxError
+from ofax.text import plain
 
 MAX_BYTES = 256 << 20
 
@@ -19,17 +24,19 @@ class Assets:
     outside the roots.
     """
 
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self.roots = roots
+    def __init__(self, roots: Sequence[Path], scratch: Path | None = None) -> None:
+        """Images that rows hold inline wait in the folder `scratch`."""
+        self.roots, self._scratch = roots, scratch
+        self._kept: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._archives: dict[str, zipfile.ZipFile] = {}
-        # File name to its (folder, zip) pairs. The pairs are shared, which keeps this small.
-        self._places: dict[str, list[tuple[str, str]]] = {}
+        # A file name to where it is: the folder, the zip if any, and its own spelling of the name.
+        self._places: dict[str, list[tuple[str, str, str]]] = {}
         for root in roots:
             if not root.exists():
                 raise OfaxError(f"There is no folder or zip {root}. Check the path.")
             for place, name in self._zip(str(root)) if root.is_file() else self._folder(root):
-                self._places.setdefault(name, []).append(place)
+                self._places.setdefault(plain(name), []).append((*place, name))
 
     def _folder(self, root: Path) -> Iterator[tuple[tuple[str, str], str]]:
         seen = set()
@@ -53,13 +60,27 @@ class Assets:
             folder, _, name = member.rpartition("/")
             yield (folder, path), name
 
+    @functools.cached_property
+    def _store(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._scratch)
+
+    def keep(self, data: bytes) -> str:
+        """Sets an inline image aside on disk, and gives the name under which to `read` it."""
+        name = f"the inline image {hashlib.sha256(data).hexdigest()[:24]}"
+        if name not in self._kept:
+            self._kept[name] = (self._store.tell(), self._store.write(data))
+            self._store.flush()
+        return name
+
     def read(self, name: str) -> bytes:
         """The file's bytes. Several files may have that name if their bytes are the same."""
+        if name in self._kept:
+            return os.pread(self._store.fileno(), self._kept[name][1], self._kept[name][0])
         wanted = PurePosixPath(name.replace("\\", "/"))
         copies = {
-            self._read(str(PurePosixPath(folder, wanted.name)), archive): archive or folder
-            for folder, archive in self._places.get(wanted.name, ())
-            if f"/{folder}/{wanted.name}".endswith(f"/{wanted}")
+            self._read(str(PurePosixPath(folder, spelling)), archive): archive or folder
+            for folder, archive, spelling in self._places.get(wanted.name, ())
+            if plain(f"/{folder}/{wanted.name}").endswith(f"/{wanted}")
         }
         if not copies:
             raise OfaxError(f"{name} is missing.")

@@ -8,9 +8,13 @@ from typing import Any, NoReturn, TypeVar
 
 from ofax.errors import OfaxError
 from ofax.records import Example
-from ofax.text import plain, read_json, read_json_lines
+from ofax.text import plain, read_json, read_json_lines, read_json_object
 
 T = TypeVar("T")
+
+UNSPLIT = ""
+"""The split of a row that sharding is to assign, by its image."""
+MAX_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Row:
     example: Example
     image_name: str
     origin: str
+    id_within_split: bool = False
+    """Another split may use the same id."""
+    one_of_several: bool = False
+    """Other rows with this id hold the question's other answers."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,12 @@ class Fields:
 
     def refuse(self, name: str, expected: str) -> NoReturn:
         found = f"is {self.values[name]!r:.80}" if name in self.values else "is missing"
+        if (
+            isinstance(self.get(name), str)
+            and len(self.get(name)) > MAX_CHARACTERS
+            and name != "image"
+        ):
+            expected = f"at most {MAX_CHARACTERS:,} characters long"
         raise OfaxError(f"{self.origin}: {name} {found}. It must be {expected}.")
 
     def get(self, name: str) -> Any:
@@ -73,8 +87,10 @@ class Fields:
 
 def is_text(value: Any) -> bool:
     """JSON can spell half of a surrogate pair, which is no character and cannot be stored."""
-    return isinstance(value, str) and (
-        value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value)
+    return (
+        isinstance(value, str)
+        and len(value) <= MAX_CHARACTERS
+        and (value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value))
     )
 
 
@@ -95,16 +111,9 @@ def json_line_rows(path: Path) -> Iterator[Fields]:
         yield Fields(row, f"{path}, line {number}")
 
 
-def split_files(source: Path, names: Mapping[str, str]) -> list[tuple[str, Path]]:
-    """The split and path of each of the files in `names` that `source` has, or is."""
-    candidates = [source] if source.is_file() else sorted(source.iterdir())
-    found = [(names[path.name.lower()], path) for path in candidates if path.name.lower() in names]
-    if not found:
-        raise OfaxError(
-            f"{source} has none of the files {', '.join(names)}. "
-            "Give --source the folder that holds them; docs/data.md shows the layouts."
-        )
-    return found
+def keyed_rows(path: Path) -> Iterator[tuple[str, Fields]]:
+    for key, row in read_json_object(path).items():
+        yield Fields({"key": key}, str(path)).text("key"), Fields(row, f"{path}, row {key}")
 
 
 def at_least_one(rows: Iterable[T], path: Path) -> Iterator[T]:

@@ -1,13 +1,14 @@
-"""Official VCR, divided by e-ViL's split lists where they are present."""
+"""Official VCR, divided by e-ViL's or NLX-GPT's lists where they are present."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ofax.console import log
 from ofax.errors import OfaxError, abridge
 from ofax.readers.assets import Assets
+from ofax.readers.layouts import SourceFile, preferred
 from ofax.readers.rows import (
     Dropped,
     Fields,
@@ -17,52 +18,68 @@ from ofax.readers.rows import (
     is_text,
     json_line_rows,
     json_rows,
-    split_files,
+    keyed_rows,
 )
 from ofax.records import Box, Example
 from ofax.tasks.vcr import CHOICES, choice_name
 from ofax.text import parse_json, plain
 
-FILES = {"train.jsonl": "train", "val.jsonl": "val"}  # The official test.jsonl has no labels.
-SPLIT_LISTS = {
-    "vcr_train_split.json": "train",
-    "vcr_dev_split.json": "val",
-    "vcr_valtest.json": "test",
-}
+_OFFICIAL = "official VCR"
+_LISTS = ("e-ViL's VCR split list", "NLX-GPT's VCR")
+"""These serve for membership alone: the one has no boxes, and the other no wrong choices."""
+LAYOUTS = (_OFFICIAL, *_LISTS)
 
 
-def read(source: Path, assets: Assets) -> Iterator[Row | Dropped]:
-    files = split_files(source, FILES)
-    listed = _listed_splits(source)
+def read(files: Sequence[SourceFile], assets: Assets) -> Iterator[Row | Dropped]:
+    lists = preferred(files, _LISTS)
+    official = [file for file in files if file.layout == _OFFICIAL] or _beside_the_images(assets)
+    for file in (*lists, *official):
+        log.info(f"{file.path}: {file.layout}")
+    listed = _listed_splits(lists)
     unseen = set(listed)
 
     @functools.lru_cache(maxsize=16)  # An image's rows follow one another.
     def metadata(name: str) -> Fields:
         return Fields(parse_json(assets.read(name).decode("utf-8-sig", "replace"), name), name)
 
-    for official_split, path in files:
-        for fields in at_least_one(json_line_rows(path), path):
+    for file in official:
+        if (
+            file.named_split == "test"
+            and "answer_label" not in next(json_line_rows(file.path)).values
+        ):
+            log.info(f"{file.path} is not used: the official test split has no answers.")
+            continue
+        for fields in at_least_one(json_line_rows(file.path), file.path):
             example_id = fields.id("annot_id")
             unseen.discard(example_id)
-            if split := listed.get(example_id) if listed else official_split:
+            if split := listed.get(example_id) if listed else file.split:
                 yield Row(split, _example(fields, metadata), fields.text("img_fn"), fields.origin)
             else:
                 yield Dropped("rows in none of the split lists")
     if unseen:
         raise OfaxError(
-            f"The split lists in {source} name rows that are in neither train.jsonl nor "
-            f"val.jsonl. Put both whole files beside them.{abridge(sorted(unseen))}"
+            f"{lists[0].path} and its like name rows that are in neither train.jsonl nor "
+            "val.jsonl, "
+            "which hold the choices and boxes. Add the folder of those official files with another "
+            f"--source.{abridge(sorted(unseen))}"
         )
 
 
-def _listed_splits(source: Path) -> dict[str, str]:
+def _beside_the_images(assets: Assets) -> list[SourceFile]:
+    folders = {folder for root in assets.roots for folder in (root, root.parent)}
+    paths = sorted(folder / f"{split}.jsonl" for folder in folders for split in ("train", "val"))
+    return [SourceFile(path, _OFFICIAL, path.stem) for path in paths if path.is_file()]
+
+
+def _listed_splits(lists: Sequence[SourceFile]) -> dict[str, str]:
     listed: dict[str, str] = {}
-    for name, split in SPLIT_LISTS.items():
-        if (source / name).is_file():
-            for fields in json_rows(source / name):
-                earlier = listed.setdefault(fields.id("question_id"), split)
-                if earlier != split:
-                    fields.refuse("question_id", f"in one split only, and {earlier} has it too")
+    for file in lists:
+        by_evil = file.layout == _LISTS[0]
+        name = "question_id" if by_evil else "annot_id"
+        for fields in json_rows(file.path) if by_evil else (f for _, f in keyed_rows(file.path)):
+            earlier = listed.setdefault(fields.id(name), file.split)
+            if earlier != file.split:
+                fields.refuse(name, f"in one split only, and {earlier} has it too")
     return listed
 
 

@@ -1,29 +1,36 @@
-"""The tasks, by name."""
+"""The tasks, by name. A name that is not built in is a task of the user's own."""
+
+import re
 
 from ofax.errors import OfaxError
 from ofax.tasks.base import Task
 from ofax.tasks.esnlive import ESnliVe
+from ofax.tasks.general import General
 from ofax.tasks.vcr import Vcr
 from ofax.tasks.vqax import VqaX
 
-TASKS: dict[str, Task] = {task.name: task for task in (VqaX(), ESnliVe(), Vcr())}
+TASKS: dict[str, Task] = {
+    task.name: task
+    for task in (VqaX(), ESnliVe(), Vcr(), *map(General, ("aokvqa", "aokvqa-direct", "actx")))
+}
 
 COMBINED = ("vqax", "esnlive", "vcr")
 """The paper's e-ViL-combined. It does not grow when a task is added."""
 
+NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
+
 
 def get_task(name: str) -> Task:
-    if name not in TASKS:
-        raise OfaxError(f"There is no task {name!r}. Choose from {', '.join(TASKS)}.")
-    return TASKS[name]
+    if name in ("combined", "mean") or not NAME.fullmatch(name):
+        raise OfaxError(
+            f"There is no task {name!r}. Choose from {', '.join(TASKS)}, or name your own with "
+            "lower-case letters, digits, '-' and '_'."
+        )
+    return TASKS.get(name) or General(name)
 
 
 def task_names(selection: str) -> tuple[str, ...]:
-    """The tasks that a `--task` value stands for."""
-    if selection == "combined":
-        return COMBINED
-    if selection not in TASKS:
-        raise OfaxError(
-            f"There is no task {selection!r}. Choose from {', '.join(TASKS)} or combined."
-        )
-    return (selection,)
+    """The tasks that a `--task` value, such as `combined,mine`, stands for."""
+    words = (word.strip() for word in selection.split(","))
+    names = [name for word in words for name in (COMBINED if word == "combined" else [word])]
+    return tuple(dict.fromkeys(get_task(name).name for name in names))

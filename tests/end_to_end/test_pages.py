@@ -3,7 +3,6 @@
 import base64
 import http.client
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,33 +13,10 @@ from ofax.evaluation.predictions import make_row
 from ofax.evaluation.report import write_report
 from ofax.evaluation.score import score
 from ofax.records import Example, Prediction
-from tests.helpers import free_port, lines, listening, settings, started, wait_until
+from tests.helpers import MARKUP, free_port, lines, listening, settings, started, wait_until
 from trainer.data import open_data
 
 pytestmark = pytest.mark.xdist_group("pages")
-MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>bold</b>"
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import sync_playwright
-
-    program = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not program:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page, errors = (
-            playwright.chromium.launch(executable_path=program, args=quiet).new_page(),
-            [],
-        )
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        assert errors == []
 
 
 def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, shards, tmp_path):

@@ -47,10 +47,7 @@ def outputs(model, prompts, size):
     logits, said = {}, {}
     with model.inference():
         for batch in model.processor.batches(prompts, size):
-            lengths = [
-                len(next(model.processor.batches([prompts[r]], 1)).targets) for r in batch.rows
-            ]
-            logits |= zip(batch.rows, model(batch).split(lengths), strict=True)
+            logits |= zip(batch.rows, model(batch).split(batch.lengths), strict=True)
             said |= zip(batch.rows, model.generate(batch, 8), strict=True)
     return torch.cat([logits[row] for row in sorted(logits)]), said
 
@@ -85,6 +82,27 @@ def test_cached_decoding_picks_what_a_full_forward_pass_would(model, prompts):
         inputs = model.processor.collate([dataclasses.replace(encoded, target=said[row])])
         batch = dataclasses.replace(next(model.processor.batches([prompt], 1)), inputs=inputs)
         assert model(batch).argmax(1).tolist()[:8] == said[row][:8]
+
+
+def test_a_forced_opening_is_continued_as_if_the_model_had_said_it(model, prompts):
+    forced = [
+        dataclasses.replace(p, target=None, opening="no because" * (i % 2))
+        for i, p in enumerate(prompts)
+    ]
+    (batch,) = model.processor.batches(forced, 4)
+    with model.inference():
+        said = dict(zip(batch.rows, model.generate(batch, 8), strict=True))
+
+    encoded = model.processor.encode(
+        forced[1], model.processor.prepare_image(forced[1].example.image)
+    )
+    whole = dataclasses.replace(
+        batch, inputs=model.processor.collate([dataclasses.replace(encoded, target=said[1])])
+    )
+    given = len(encoded.opening)
+    assert model.processor.decode(said[1][:given]) == "no because"
+    assert model(whole).argmax(1).tolist()[given:8] == said[1][given:8]
+    assert said[0] == outputs(model, prompts, 4)[1][0]
 
 
 def test_it_can_overfit_one_batch(model, prompts):

@@ -13,7 +13,7 @@ from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BOS, EOS, SIZES, authors_conventions
 from ofax.models.ofa.processor import OfaProcessor, spell_boxes
 from ofax.models.ofa.tokenizer import new_tokenizer
-from ofax.readers import READERS
+from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.records import Example
 from ofax.tasks import get_task
@@ -60,8 +60,10 @@ def test_token_ids_equal_the_authors_under_their_conventions(shared, tokenizer, 
     rows = json.loads((shared / "reference/prompts.json").read_text())["rows"]
     assert len(rows) == 47
     for row in rows:
-        as_raw_files(row, tmp_path)
-        (read,) = READERS[row["task"]](tmp_path, Assets([tmp_path]))
+        folder = tmp_path / f"{row['task']}{row['id']}"
+        folder.mkdir()
+        as_raw_files(row, folder)
+        (read,) = read_task(row["task"], [folder], Assets([folder]))
         for run, expected in (("combined", row), (row["task"], {**row, **row["single_task"]})):
             config = SIZES["large"].replace(conventions=authors_conventions(run, "large"))
             processor = OfaProcessor(config, tokenizer)
@@ -79,7 +81,7 @@ def test_every_real_vcr_row_is_rendered_as_the_authors_did(shared):
     expected = json.loads((shared / "data/expected/vcr_rendered.json").read_text())
     source, task, rendered = shared / "data/evil-mini/vcr", get_task("vcr"), {}
 
-    for row in READERS["vcr"](source, Assets([source])):
+    for row in read_task("vcr", [source], Assets([source])):
         example = row.example
         rendered[example.id] = {
             "text": spell_boxes(task.text(example), scaled_boxes(example, (0, 0), 999)),

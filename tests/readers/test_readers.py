@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ofax.errors import OfaxError
-from ofax.readers import READERS
+from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.readers.rows import Dropped
 from ofax.records import Example
@@ -22,7 +22,7 @@ VCR = lines(SAMPLES / "vcr/val.jsonl")
 
 
 def read(task, source):
-    return list(READERS[task](source, Assets([SAMPLES / "vcr"])))
+    return list(read_task(task, [source], Assets([SAMPLES / "vcr"])))
 
 
 def test_vqax_keeps_every_answer_and_reference():
@@ -70,7 +70,7 @@ def test_vcr_follows_the_split_lists_and_refuses_an_id_in_two(tmp_path):
     assert [row.split for row in read("vcr", tmp_path)] == ["train", "train", "val", *["test"] * 3]
 
     (tmp_path / "vcr_dev_split.json").write_text('[{"question_id": "train-0"}]')
-    with pytest.raises(OfaxError, match=r"vcr_dev_split.json, row 1.*train-0.*one split only"):
+    with pytest.raises(OfaxError, match=r"_split.json, row 1.*train-0.*one split only"):
         read("vcr", tmp_path)
     (tmp_path / "vcr_dev_split.json").write_text('[{"question_id": "train-9"}]')
     with pytest.raises(OfaxError, match=r"(?s)in neither.*train-9"):

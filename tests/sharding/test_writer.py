@@ -90,6 +90,15 @@ def test_all_bad_images_are_reported_at_once_and_the_old_shards_stay(source, tmp
     assert "train_x.json, row 9: scene_000005.jpg is not a" in message
     assert read_manifest(Storage(tmp_path / "out"), "vqax") == before
 
+    assert (
+        ofax("shard", "--task", "vqax", "--source", source, "--out", tmp_path / "out", "--skip-bad")
+        == 0
+    )
+
+    assert "52 rows read, 48 kept, 4 dropped" in capsys.readouterr().out
+    listed = (tmp_path / "out/vqax-bad-images.csv").read_text().splitlines()
+    assert [line.partition(",")[0] for line in listed] == ["id", "2000", "2001", "5000", "5001"]
+
 
 def test_sharding_into_the_raw_files_own_folder_is_refused(scenes):
     with pytest.raises(OfaxError, match="holds other files"):

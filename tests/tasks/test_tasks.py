@@ -1,7 +1,7 @@
 import pytest
 
 from ofax.records import Example, Target
-from ofax.tasks import TASKS, get_task
+from ofax.tasks import COMBINED, get_task
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_the_best_answer_is_taught_unless_they_take_turns():
     assert [task.target(example, turn=turn).answer for turn in range(3)] == ["yes", "no", "yes"]
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", COMBINED)
 def test_saying_the_target_earns_full_credit(name, shards):
     from datasets_wds.dataset import ShardDataset
     from sharding.manifest import read_manifest

@@ -98,6 +98,30 @@ def test_the_best_model_is_kept_and_patience_ends_the_run(shards, runs, monkeypa
     )
 
 
+def test_the_best_model_outlasts_a_resume_without_validation_or_bertscore(
+    shards, runs, monkeypatch
+):
+    results = iter([("accuracy x BERTScore", 40, 50), ("accuracy", 45, 45)])
+
+    def scripted(self, engine, stopping):
+        criterion, score, accuracy = next(results)
+        return {
+            "score": score,
+            "loss": 1,
+            "accuracy": accuracy,
+            "criterion": criterion,
+            "tasks": {},
+        }
+
+    monkeypatch.setattr(Validator, "__call__", scripted)
+    config = settings(shards, runs / "a", eval_every=1, explanations=False)
+
+    fit(config.replace(stop_after=2))
+    fit(config.replace(eval_every=0))
+
+    assert model_notes(runs / "a/model")["step"] == 1
+
+
 def test_without_bertscores_model_that_is_said_before_step_one(shards, runs, monkeypatch, capsys):
     monkeypatch.setenv("OFAX_BERTSCORE_MODEL", str(runs))
 

@@ -1,5 +1,7 @@
 """Greedy decoding, one token at a time, from cached keys and values."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
@@ -10,9 +12,15 @@ from ofax.models.ofa.network import Decoder, Memory
 
 
 def greedy(
-    decoder: Decoder, table: nn.Embedding, memory: Memory, max_tokens: int, start_tokens: int
+    decoder: Decoder,
+    table: nn.Embedding,
+    memory: Memory,
+    max_tokens: int,
+    start_tokens: int,
+    openings: Sequence[Sequence[int]] = (),
 ) -> list[list[int]]:
-    """Each row's tokens, ending in </s>, which is forced after `max_tokens`.
+    """Each row's tokens, ending in </s>, which is forced after `max_tokens`. They start with
+    the row's opening, if it has one.
 
     The authors' evaluation forces a second <s>. It counts towards `max_tokens`, is left out of
     the result, and takes the one position at which </s> is banned.
@@ -26,7 +34,7 @@ def greedy(
     output = table.weight.to(keys.dtype)  # Under autocast, once rather than for every token.
     real = memory.real
     outputs: list[list[int]] = [[] for _ in real]
-    unfinished = outputs
+    unfinished, forced = outputs, list(openings) or [()] * len(outputs)
     tokens = torch.full((len(real),), BOS, device=real.device)
 
     for position in range(max_tokens):
@@ -36,6 +44,9 @@ def greedy(
         logits = linear(states[:, 0], output)
         logits[:, [PAD] if position else [PAD, EOS]] = -torch.inf
         tokens = logits.argmax(dim=1)
+        for index, (row, opening) in enumerate(zip(unfinished, forced, strict=True)):
+            if len(row) < len(opening):
+                tokens[index] = opening[len(row)]
         for row, token in zip(unfinished, tokens.tolist(), strict=True):
             row.append(token)
         going = [index for index, row in enumerate(unfinished) if row[-1] != EOS]
@@ -44,6 +55,7 @@ def greedy(
         if len(going) < len(unfinished):
             rows = torch.tensor(going, device=real.device)
             unfinished, tokens, real = [unfinished[i] for i in going], tokens[rows], real[rows]
+            forced = [forced[i] for i in going]
             for cache in caches:
                 cache.keep(rows)
     for row in unfinished:

@@ -167,7 +167,12 @@ class Ofa(Backbone):
     def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
         starts = self.config.conventions.start_tokens
         return greedy(
-            self.decoder, self.encoder.embed_tokens, self._encode(batch), max_tokens, starts
+            self.decoder,
+            self.encoder.embed_tokens,
+            self._encode(batch),
+            max_tokens,
+            starts,
+            batch.inputs.get("openings", ()),
         )
 
 

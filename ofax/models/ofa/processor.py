@@ -58,13 +58,15 @@ class OfaProcessor(Processor):
         square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
         return Pixels(np.asarray(square), image.size, hashlib.sha256(data).digest())
 
-    def _clean(self, text: str) -> str:
+    def _words(self, text: str) -> list[str]:
         """The form in which OFA met questions during pre-training."""
         text = text.lower().lstrip(",.!?*#:;~").replace("-", " ").replace("/", " ")
         if not self.conventions.keep_person_tag:
             text = text.replace("<person>", "person")
-        words = re.sub(r"\s{2,}", " ", text).strip().split(" ")
-        return " ".join(words[: self.conventions.source_words])
+        return re.sub(r"\s{2,}", " ", text).strip().split(" ")
+
+    def _clean(self, text: str) -> str:
+        return " ".join(self._words(text)[: self.conventions.source_words])
 
     def _ids(self, text: str, bins: Bins) -> list[int]:
         """Token ids, with the location tokens of its box after each object's name."""
@@ -76,17 +78,29 @@ class OfaProcessor(Processor):
             rest, start = " )", match.end()
         return ids + encode(rest + text[start:], add_special_tokens=False).ids
 
-    def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
-        bins = scaled_boxes(prompt.example, image.original_size, BINS - 1)
-        as_text, as_tokens = (bins, {}) if self.conventions.boxes == "text" else ({}, bins)
+    def _boxes(self, prompt: Prompt, image_size: tuple[int, int]) -> tuple[Bins, Bins]:
+        """The boxes to spell out, and those to give as location tokens."""
+        bins = scaled_boxes(prompt.example, image_size, BINS - 1)
+        return (bins, {}) if self.conventions.boxes == "text" else ({}, bins)
 
+    def cuts_words(self, prompt: Prompt) -> bool:
+        words = self._words(spell_boxes(prompt.text, self._boxes(prompt, (1, 1))[0]))
+        return len(words) > (self.conventions.source_words or len(words))
+
+    def source(self, prompt: Prompt, image_size: tuple[int, int]) -> list[int]:
+        as_text, as_tokens = self._boxes(prompt, image_size)
         text = prompt.frame(self._clean(spell_boxes(prompt.text, as_text)))
-        source = self._ids(text, {self._clean(name): box for name, box in as_tokens.items()})
-        source = _fit(source, MAX_POSITIONS - 2, prompt)
+        return self._ids(text, {self._clean(name): box for name, box in as_tokens.items()})
+
+    def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
+        as_text, as_tokens = self._boxes(prompt, image.original_size)
+        source = _fit(self.source(prompt, image.original_size), MAX_POSITIONS - 2, prompt)
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
         if prompt.target is None:
-            return Encoded(source, [], image)
+            return Encoded(
+                source, [], image, self._ids(f" {prompt.opening}", {}) if prompt.opening else ()
+            )
 
         target = self._ids(f" {prompt.target.answer}", {})
         if prompt.target.explanation:
@@ -104,6 +118,7 @@ class OfaProcessor(Processor):
             "image_keys": [example.image.key for example in examples],
             "source": pad([example.source for example in examples], PAD),
             "decoder_input": decoder_input,
+            "openings": [example.opening for example in examples],
             "target_places": real.flatten().nonzero()[:, 0],
         }
 

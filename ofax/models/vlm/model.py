@@ -169,9 +169,10 @@ class PretrainedVlm(Backbone):
             eos_token_id=self.processor.end_tokens,
             pad_token_id=self.processor.padding,
         )
-        return [
-            self.processor.up_to_end(row) for row in ids[:, inputs["input_ids"].shape[1] :].tolist()
-        ]
+        pairs = zip(
+            batch.inputs["openings"], ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True
+        )
+        return [opening + self.processor.up_to_end(new) for opening, new in pairs]
 
 
 def _inputs(batch: Batch, text: str) -> dict[str, Tensor]:

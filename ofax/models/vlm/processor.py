@@ -94,18 +94,22 @@ class ChatProcessor(Processor):
             {name: value for name, value in outputs.items() if "token_type" not in name},
         )
         if prompt.target is None:
-            return Encoded(ids[0].tolist(), [], extras)
+            forced = self._reply(question, prompt.opening)[:-1] if prompt.opening else []
+            return Encoded(ids[0].tolist(), [], extras, forced)
         reply = prompt.target.answer
         if prompt.target.explanation:
             reply += f" because {prompt.target.explanation}"
-        whole = self._render(question, self._plain(reply))
-        if not whole.startswith(opening):
+        return Encoded(ids[0].tolist(), self._reply(question, reply), extras)
+
+    def _reply(self, question: str, reply: str) -> list[int]:
+        """The tokens that the template puts after the open turn, up to the end token."""
+        asked, whole = self._render(question), self._render(question, self._plain(reply))
+        if not whole.startswith(asked):
             raise OfaxError(
                 "This model's chat template writes a finished turn differently from an open one, "
                 "so the answer cannot be told from the prompt. Use another model."
             )
-        target = self.tokenizer.encode(whole[len(opening) :], add_special_tokens=False)
-        return Encoded(ids[0].tolist(), self.up_to_end(target), extras)
+        return self.up_to_end(self.tokenizer.encode(whole[len(asked) :], add_special_tokens=False))
 
     def up_to_end(self, ids: list[int]) -> list[int]:
         ends = [place for place, token in enumerate(ids) if token in self.end_tokens]
@@ -113,7 +117,9 @@ class ChatProcessor(Processor):
 
     def _token_inputs(self, examples: Sequence[Encoded], *, answered: bool) -> dict[str, Tensor]:
         """With the answers, padded on the right; or to generate from, padded on the left."""
-        replies = [example.target[:-1] if answered else [] for example in examples]
+        replies = [
+            example.target[:-1] if answered else list(example.opening) for example in examples
+        ]
         pairs = list(zip(examples, replies, strict=True))
         rows = {
             "input_ids": [example.source + reply for example, reply in pairs],
@@ -136,7 +142,8 @@ class ChatProcessor(Processor):
             for row, example in enumerate(examples)
             for offset in range(len(example.target))
         ]
-        inputs = {"target_places": torch.tensor(places, dtype=torch.long)}
+        inputs: dict[str, Any] = {"target_places": torch.tensor(places, dtype=torch.long)}
+        inputs["openings"] = [list(example.opening) for example in examples]
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
         inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
         for name in examples[0].image.per_image:

@@ -1,0 +1,1 @@
+"""Checks on data and on models that go beyond scores."""

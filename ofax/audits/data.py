@@ -1,0 +1,187 @@
+"""A dataset's leaks, repeats, conflicts, skew, stock explanations, cut prompts."""
+
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ofax.audits.copies import Signature, copies, signature
+from ofax.console import progress
+from ofax.models.ofa.config import MAX_POSITIONS, SIZES, authors_conventions
+from ofax.models.ofa.processor import OfaProcessor
+from ofax.models.ofa.tokenizer import new_tokenizer
+from ofax.records import Example
+from ofax.tasks import get_task
+from ofax.threads import ordered_map
+
+Place = tuple[str, str]
+"""A task and a split."""
+
+
+@dataclass
+class _Tally:
+    """One split of one task."""
+
+    rows: int = 0
+    answers: Counter[str] = field(default_factory=Counter)
+    explanations: defaultdict[str, Counter[str]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+    duplicates: list[list[str]] = field(default_factory=list)
+    conflicts: list[list[str]] = field(default_factory=list)
+    cut: Counter[str] = field(default_factory=Counter)
+
+    def add(self, examples: list[Example]) -> None:
+        """`examples` are all those about one picture."""
+        same_question: dict[object, list[Example]] = defaultdict(list)
+        for example in examples:
+            self.rows += 1
+            self.answers[_best(example)] += 1
+            for text in {_words(text) for text in example.explanations}:
+                self.explanations[text][_best(example)] += 1
+            same_question[
+                _words(example.question), example.choices, tuple(example.boxes.items())
+            ].append(example)
+        for group in same_question.values():
+            if len(group) > 1:
+                kind = self.conflicts if len(set(map(_best, group))) > 1 else self.duplicates
+                kind.append([example.id for example in group])
+
+    def summary(self) -> dict[str, Any]:
+        top, count = self.answers.most_common(1)[0]
+        share, limit = count / self.rows, 0.5 if len(self.answers) > 2 else 0.75
+        ranked = sorted(self.explanations.items(), key=lambda pair: -pair[1].total())
+        return {
+            "rows": self.rows,
+            "answers": {answer: 100 * n / self.rows for answer, n in self.answers.most_common(10)},
+            # Three standard errors, so that a small split is not flagged by chance.
+            "skewed_to": top
+            if share - 3 * (limit * (1 - limit) / self.rows) ** 0.5 > limit
+            else None,
+            "commonest_explanations": {text: uses.total() for text, uses in ranked[:5]},
+            "stock_explanations": {
+                text: uses.total() for text, uses in ranked if self._is_stock(uses)
+            },
+            "duplicates": self.duplicates,
+            "conflicts": self.conflicts,
+            "prompts_cut": self.cut["ours"],
+            "prompts_cut_by_the_authors": self.cut["authors"],
+        }
+
+    def _is_stock(self, uses: Counter[str]) -> bool:
+        """Common, and given for several answers, so that it explains none of them."""
+        return uses.total() >= max(5, self.rows / 100) and max(uses.values()) <= 0.8 * uses.total()
+
+
+def _best(example: Example) -> str:
+    return max(example.answers, key=example.answers.__getitem__, default="")
+
+
+def _words(text: str) -> str:
+    return " ".join(text.lower().split()).rstrip(".?! ")
+
+
+class _Lengths:
+    """Whether OFA-large would cut a prompt, under our conventions and under the authors'."""
+
+    def __init__(self) -> None:
+        large, tokenizer = SIZES["large"], new_tokenizer(SIZES["large"].vocabulary)
+        self._ours = OfaProcessor(large, tokenizer)
+        self._authors = OfaProcessor(
+            large.replace(conventions=authors_conventions("combined", "large")), tokenizer
+        )
+
+    def cut_by(self, example: Example) -> list[str]:
+        prompt = get_task(example.task).prompt(example)
+        long = len(prompt.text) > 100 and len(self._ours.source(prompt, (1, 1))) + 2 > MAX_POSITIONS
+        return ["ours"] * long + ["authors"] * self._authors.cuts_words(prompt)
+
+
+def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
+    """Each split's examples come with those of one picture together, as shards hold them."""
+    tallies, lengths, threads = (
+        {place: _Tally() for place in splits},
+        _Lengths(),
+        min(os.cpu_count() or 1, 16),
+    )
+    signatures: list[Signature] = []
+    owners: list[tuple[Place, list[str]]] = []
+    with progress("auditing", unit=" examples", leave=False) as bar:
+        for place, examples in splits.items():
+            groups = (list(group) for _, group in itertools.groupby(examples, lambda e: e.image))
+            for group, found in ordered_map(
+                lambda g: (g, signature(g[0].image)), groups, threads, 4 * threads
+            ):
+                tallies[place].add(group)
+                tallies[place].cut.update(
+                    who for example in group for who in lengths.cut_by(example)
+                )
+                signatures.append(found)
+                owners.append((place, [example.id for example in group]))
+                bar.update(len(group))
+    leaks = [
+        {
+            "exact": signatures[a].digest == signatures[b].digest,
+            "places": [
+                {"task": place[0], "split": place[1], "ids": ids}
+                for place, ids in (owners[a], owners[b])
+            ],
+        }
+        for a, b in copies(signatures)
+        if owners[a][0] != owners[b][0]
+    ]
+    tasks: dict[str, dict[str, Any]] = defaultdict(dict)
+    for (task, split), tally in tallies.items():
+        tasks[task][split] = tally.summary()
+    return {"findings": _findings(tasks, leaks), "leaks": leaks, "tasks": dict(tasks)}
+
+
+def _findings(tasks: Mapping[str, Mapping[str, Any]], leaks: list[dict[str, Any]]) -> list[str]:
+    between: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for leak in leaks:
+        between[
+            " and ".join(f"{place['task']} {place['split']}" for place in leak["places"])
+        ].append(leak)
+    findings = [
+        f"{places} share {len(found)} picture(s), {sum(leak['exact'] for leak in found)} exactly; "
+        f"see {' and '.join(place['ids'][0] for place in found[0]['places'])}."
+        for places, found in between.items()
+    ]
+    for task, splits in tasks.items():
+        for split, found in splits.items():
+            notes = [
+                f"{len(groups)} question(s) stand twice, with {how} answers; see {groups[0][0]}."
+                for how, groups in (
+                    ("the same", found["duplicates"]),
+                    ("different", found["conflicts"]),
+                )
+                if groups
+            ]
+            if (top := found["skewed_to"]) is not None:
+                notes.append(f"{found['answers'][top]:.0f}% of the answers are {top!r}.")
+            notes += [
+                f"{n} rows, with different answers, say {text!r}."
+                for text, n in found["stock_explanations"].items()
+            ]
+            if found["prompts_cut"]:
+                notes.append(
+                    f"{found['prompts_cut']} prompt(s) exceed OFA's {MAX_POSITIONS:,} tokens."
+                )
+            findings += [f"{task} {split}: {note}" for note in notes]
+    return findings
+
+
+def rows_to_exclude(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Training rows whose picture is held out somewhere, that conflict, or that repeat another."""
+    rows = set()
+    for leak in result["leaks"]:
+        trained = [place for place in leak["places"] if place["split"] == "train"]
+        if len(trained) == 1:
+            rows |= {(trained[0]["task"], row_id) for row_id in trained[0]["ids"]}
+    for task, splits in result["tasks"].items():
+        train = splits.get("train", {"conflicts": [], "duplicates": []})
+        groups = [*train["conflicts"], *(group[1:] for group in train["duplicates"])]
+        rows |= {(task, row_id) for group in groups for row_id in group}
+    return sorted(rows)

@@ -1,0 +1,211 @@
+"""Checks data for leaks and skew, and explanations for bias and for faithfulness."""
+
+import argparse
+import itertools
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ofax.cli.arguments import add_json, add_model, count, model_options
+from ofax.console import figure, log, print_json, table
+from ofax.errors import OfaxError
+from ofax.exclusions import write_exclusions
+from ofax.records import SPLITS
+from ofax.tasks import task_names
+
+if TYPE_CHECKING:
+    from datasets_wds.dataset import ShardDataset
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(dest="kind", required=True)
+    data = kinds.add_parser("data", help="leaks, repeats, conflicts, skew and cut prompts")
+    bias = kinds.add_parser(
+        "bias", help="a word-list screen of references, or of a model's outputs"
+    )
+    bias.add_argument(
+        "--predictions", type=Path, help="A model's outputs, to compare with the references."
+    )
+    bias.add_argument("--split", choices=SPLITS, help="Default: train, or the predictions' own.")
+    faithful = kinds.add_parser(
+        "faithfulness", help="whether explanations follow what answers follow"
+    )
+    add_model(faithful)
+    add = faithful.add_argument
+    add("--out", required=True, type=Path, metavar="DIR")
+    add("--split", choices=SPLITS, default="val", help="Default: val.")
+    add("--examples", type=count, default=300, help="Drawn from each task. Default: 300.")
+    add("--occluded", type=count, default=40, help="Of those, how many get heat maps. Default: 40.")
+    add("--seed", type=int, default=0)
+    for kind in (data, bias, faithful):
+        kind.add_argument(
+            "--data", required=True, help="The --out of `ofax shard`, or its address."
+        )
+        kind.add_argument("--task", help="Only these tasks. Default: all that are there.")
+        add_json(kind)
+    for kind in (data, bias):
+        kind.add_argument(
+            "--write-ids",
+            type=Path,
+            metavar="FILE",
+            help="List the rows found, for training's --exclude.",
+        )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    {"data": _data, "bias": _bias, "faithfulness": _faithfulness}[arguments.kind](arguments)
+
+
+def _open(
+    arguments: argparse.Namespace, splits: Sequence[str]
+) -> dict[tuple[str, str], "ShardDataset"]:
+    from datasets_wds.dataset import ShardDataset
+    from sharding.manifest import read_manifests
+    from sharding.storage import Storage
+
+    storage = Storage(arguments.data)
+    manifests = read_manifests(storage, task_names(arguments.task) if arguments.task else None)
+    found = {
+        (task, split): ShardDataset(storage, manifest, split)
+        for task, manifest in manifests.items()
+        for split in splits
+        if split in manifest.splits
+    }
+    if not found:
+        raise OfaxError(
+            f"{arguments.data} has no {' or '.join(splits)} split. Give another --split."
+        )
+    return found
+
+
+def _write_ids(arguments: argparse.Namespace, rows: list[tuple[str, str]]) -> None:
+    if arguments.write_ids:
+        write_exclusions(arguments.write_ids, rows)
+        log.info(f"Listed {len(rows):,} rows. Train without them: --exclude {arguments.write_ids}")
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from datasets_wds.stream import stream
+    from ofax.audits.data import audit_data, rows_to_exclude
+
+    result = audit_data(
+        {place: stream(dataset) for place, dataset in _open(arguments, SPLITS).items()}
+    )
+    _write_ids(arguments, rows_to_exclude(result))
+    if arguments.json:
+        print_json(result)
+        return
+    rows = []
+    for task, splits in result["tasks"].items():
+        for split, found in splits.items():
+            answer, share = next(iter(found["answers"].items()))
+            repeated = (
+                100 * max(found["commonest_explanations"].values(), default=0) / found["rows"]
+            )
+            counts = (found[name] for name in ("rows", "prompts_cut", "prompts_cut_by_the_authors"))
+            rows.append(
+                [task, split, f"{answer:.30}", f"{share:.1f}", f"{repeated:.1f}", *map(str, counts)]
+            )
+    header = [
+        "task",
+        "split",
+        "commonest answer",
+        "%",
+        "commonest reason %",
+        "rows",
+        "cut",
+        "cut by the authors",
+    ]
+    print(table(header, rows, labels=3), end="\n\n")
+    print(
+        "\n".join(result["findings"]) or "No leaks, repeats, conflicts, skew or stock explanations."
+    )
+
+
+def _bias(arguments: argparse.Namespace) -> None:
+    from datasets_wds.stream import stream
+    from ofax.audits.bias import audit_bias
+    from ofax.cli.results import load_results
+
+    said = None
+    if arguments.predictions:
+        said = {
+            (row.task, row.id): row for row in load_results(arguments.predictions, arguments).rows
+        }
+    splits = [arguments.split] if arguments.split else ["test", "val"] if said else ["train"]
+    result = audit_bias(
+        itertools.chain.from_iterable(map(stream, _open(arguments, splits).values())), said
+    )
+    if not result["tasks"]:
+        raise OfaxError(
+            f"None of the predictions' rows is in {arguments.data}. Check --data and --split."
+        )
+    shown = [
+        entry
+        for entry in result["examples"]
+        if entry["source"] == ("model" if said else "references")
+    ]
+    _write_ids(arguments, sorted({(entry["task"], entry["id"]) for entry in shown}))
+    if arguments.json:
+        print_json(result)
+    else:
+        _print_bias(result, shown)
+
+
+def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]]) -> None:
+    from ofax.evaluation.tables import with_interval
+
+    rows = [
+        [
+            task,
+            kind,
+            figure(found["references"]),
+            figure(found.get("model")),
+            with_interval(found.get("difference"), found.get("interval"), "+"),
+            "the model uses more" * found.get("model_uses_more", False),
+        ]
+        for task, kinds in result["tasks"].items()
+        for kind, found in kinds.items()
+        if kind != "rows"
+    ]
+    print("Explanations, in percent, with a term that the question never mentioned:")
+    print(table(["task", "kind", "references", "model", "difference [95%]", ""], rows, labels=2))
+    for entry in shown[:20]:
+        terms = ", ".join(word for words in entry["terms"].values() for word in words)
+        print(
+            f"\n{entry['task']} {entry['id']} ({terms}): {entry['question']!r}\n  "
+            f"{entry['explanation']!r}"
+        )
+    print(f"\n{len(shown):,} explanations were flagged; --json lists them all.\n{result['caveat']}")
+
+
+def _faithfulness(arguments: argparse.Namespace) -> None:
+    from ofax.audits.faithfulness import NOTES, audit_task, faithfulness_table, write_results
+    from ofax.evaluation.tables import RENDERERS
+    from ofax.predict import Predictor
+
+    datasets, seed = _open(arguments, [arguments.split]), abs(arguments.seed)
+    predictor, tasks, cards = Predictor.load(model_options(arguments), arguments.precision), {}, []
+    for (task, _), dataset in datasets.items():
+        drawn = random.Random(seed).sample(
+            range(len(dataset)), min(arguments.examples, len(dataset))
+        )
+        tasks[task], own = audit_task(
+            predictor, [dataset[i] for i in drawn], arguments.occluded, seed
+        )
+        cards += own
+    data = {task: dataset.split.fingerprint for (task, _), dataset in datasets.items()}
+    result = {
+        "format_version": 1,
+        "split": arguments.split,
+        "seed": seed,
+        "data": data,
+        "tasks": tasks,
+    }
+    write_results(arguments.out, result, cards)
+    if arguments.json:
+        print_json(result)
+    else:
+        print(RENDERERS["text"]([faithfulness_table(tasks)], NOTES))
+        print(f"The heat maps are in {arguments.out / 'faithfulness.html'}")

@@ -1,0 +1,18 @@
+"""The list of rows that training leaves out: a CSV with the columns task and id."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ofax.files import write_text
+from ofax.text import format_table, from_cell, read_table
+
+
+def write_exclusions(path: Path, rows: Iterable[tuple[str, str]]) -> None:
+    write_text(path, format_table(["task", "id"], rows))
+
+
+def read_exclusions(path: Path) -> dict[str, set[str]]:
+    ids: dict[str, set[str]] = {}
+    for _, cells in read_table(path, {"task": ("task",), "id": ("id",)}):
+        ids.setdefault(cells["task"].strip().lower(), set()).add(from_cell(cells["id"].strip()))
+    return ids

@@ -1,0 +1,198 @@
+"""A study's SQLite file. Every change is on disk before its function returns."""
+
+import dataclasses
+import json
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError
+from ofax.files import check_version
+from ofax.study.protocol import SIDES, Item, Judgement, Rating
+
+FORMAT_VERSION = 1
+DATABASE = "study.sqlite"
+LEASE_SECONDS = 30 * 60
+"""How long an item stays set aside for a rater who has opened it."""
+
+_SCHEMA = f"""
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE items (number INTEGER PRIMARY KEY, content TEXT);
+CREATE TABLE raters (token TEXT PRIMARY KEY, code TEXT UNIQUE);
+CREATE TABLE assignments (
+    id TEXT PRIMARY KEY,
+    item INTEGER REFERENCES items,
+    rater TEXT REFERENCES raters,
+    first TEXT,      -- The side that is shown first.
+    opened REAL,
+    answer INTEGER,  -- The rater's own answer to the task.
+    rating TEXT,
+    UNIQUE (item, rater)
+);
+CREATE INDEX by_rater ON assignments (rater);
+"""
+
+_NEEDIEST_ITEM = """
+SELECT number, count(id) AS taken FROM items
+LEFT JOIN assignments ON item = number AND (rating IS NOT NULL OR opened > :fresh)
+WHERE number NOT IN (SELECT item FROM assignments WHERE rater = :rater)
+GROUP BY number HAVING taken < :raters ORDER BY taken, random() LIMIT 1
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    id: str
+    item: Item
+    sides: tuple[str, ...]
+    """In the order shown."""
+    answer: int | None
+    rated: bool
+
+
+def create(path: Path, items: Sequence[Item], settings: Mapping[str, Any]) -> None:
+    keys = {name: secrets.token_urlsafe(24) for name in ("rater_key", "results_key")}
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript(_SCHEMA)
+        pairs = [(name, json.dumps(value)) for name, value in {**settings, **keys}.items()]
+        database.executemany("INSERT INTO settings VALUES (?, ?)", pairs)
+        contents = [(json.dumps(dataclasses.asdict(item)),) for item in items]
+        database.executemany("INSERT INTO items (content) VALUES (?)", contents)
+    path.chmod(0o600)  # It holds the keys.
+
+
+class Study:
+    def __init__(self, path: Path) -> None:
+        self.path = path / DATABASE if path.is_dir() else path
+        if not self.path.is_file():
+            raise OfaxError(f"There is no study at {path}. Give the --out of `ofax study build`.")
+        try:
+            with closing(sqlite3.connect(self.path, timeout=60)) as database:
+                check_version(
+                    database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, self.path
+                )
+                self.settings = {
+                    k: json.loads(v) for k, v in database.execute("SELECT * FROM settings")
+                }
+                self.items = {
+                    n: Item(**json.loads(c)) for n, c in database.execute("SELECT * FROM items")
+                }
+        except sqlite3.DatabaseError as error:
+            raise OfaxError(f"{self.path} is not a whole study ({error}). Restore it.") from None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+            database.execute("PRAGMA synchronous = EXTRA")
+            database.execute("BEGIN IMMEDIATE")
+            yield database
+
+    def join(self) -> str:
+        """A new rater's token, with which they can come back."""
+        token = secrets.token_urlsafe(24)
+        with self._transaction() as database:
+            database.execute(
+                "INSERT INTO raters VALUES (?, ?)", (token, secrets.token_hex(5).upper())
+            )
+        return token
+
+    def progress(self, rater: str) -> tuple[str, int] | None:
+        """A rater's completion code and number of ratings, or None for an unknown token."""
+        query = (
+            "SELECT code, count(rating) FROM raters LEFT JOIN assignments ON rater = token "
+            "WHERE token = ? GROUP BY token"
+        )
+        with closing(sqlite3.connect(self.path, timeout=60)) as database:
+            return database.execute(query, (rater,)).fetchone()
+
+    def _find(
+        self, database: sqlite3.Connection, condition: str, *values: str
+    ) -> Assignment | None:
+        query = f"SELECT id, item, first, answer, rating FROM assignments WHERE {condition}"
+        if (row := database.execute(query, values).fetchone()) is None:
+            return None
+        sides = SIDES if row[2] == SIDES[0] else SIDES[::-1]
+        return Assignment(row[0], self.items[row[1]], sides, row[3], row[4] is not None)
+
+    def next_for(self, rater: str) -> Assignment | None:
+        """The rater's open item, or else one that is new to them and still needs raters."""
+        with self._transaction() as database:
+            if found := self._find(database, "rater = ? AND rating IS NULL", rater):
+                return found
+            values = {
+                "fresh": time.time() - LEASE_SECONDS,
+                "rater": rater,
+                "raters": self.settings["raters"],
+            }
+            if (row := database.execute(_NEEDIEST_ITEM, values).fetchone()) is None:
+                return None
+            new = (secrets.token_urlsafe(12), row[0], rater, secrets.choice(SIDES), time.time())
+            database.execute("INSERT INTO assignments VALUES (?, ?, ?, ?, ?, NULL, NULL)", new)
+            return self._find(database, "id = ?", new[0])
+
+    @contextmanager
+    def _own(self, rater: str, assignment: str) -> Iterator[tuple[sqlite3.Connection, Assignment]]:
+        with self._transaction() as database:
+            if (found := self._find(database, "id = ? AND rater = ?", assignment, rater)) is None:
+                raise OfaxError("That item was not given to you. Reload the page.")
+            yield database, found
+
+    def answer(self, rater: str, assignment: str, option: int) -> None:
+        """The first answer stands, because the explanations that follow give the right one away."""
+        with self._own(rater, assignment) as (database, found):
+            if option not in range(len(found.item.options)):
+                raise OfaxError("Choose one of the answers.")
+            database.execute(
+                "UPDATE assignments SET answer = ? WHERE id = ? AND answer IS NULL",
+                (option, assignment),
+            )
+
+    def rate(
+        self, rater: str, assignment: str, judgements: Sequence[Judgement], preferred: int | None
+    ) -> None:
+        """`judgements` and `preferred` go by the order shown. A repeat changes nothing."""
+        with self._own(rater, assignment) as (database, found):
+            if found.answer is None:
+                raise OfaxError("Answer the question first.")
+            rating = {
+                side: dataclasses.asdict(j) for side, j in zip(found.sides, judgements, strict=True)
+            }
+            preference = "neither" if preferred is None else found.sides[preferred]
+            content = json.dumps({**rating, "preference": preference})
+            database.execute(
+                "UPDATE assignments SET rating = ? WHERE id = ? AND rating IS NULL",
+                (content, assignment),
+            )
+
+    def ratings(self) -> list[Rating]:
+        """A rater is named by their completion code, never by their token."""
+        query = (
+            "SELECT item, code, answer, rating FROM assignments JOIN raters ON rater = token "
+            "WHERE rating IS NOT NULL ORDER BY item, code"
+        )
+        with closing(sqlite3.connect(self.path, timeout=60)) as database:
+            rows = database.execute(query).fetchall()
+        found = []
+        for number, code, answer, content in rows:
+            item, rating = self.items[number], json.loads(content)
+            judgements = {
+                s: Judgement(rating[s]["verdict"], tuple(rating[s]["shortcomings"])) for s in SIDES
+            }
+            texts = item.explanations["model"], tuple(item.references)
+            found.append(
+                Rating(
+                    item.task,
+                    item.id,
+                    code,
+                    answer == item.right,
+                    judgements,
+                    rating["preference"],
+                    *texts,
+                )
+            )
+        return found

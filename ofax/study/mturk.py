@@ -1,0 +1,142 @@
+"""Mechanical Turk: writing a batch, and reading the export of one, ours or the paper's.
+
+A row holds five items. Their answers are one JSON object in `Answer.taskAnswers`, whose keys
+`task1_...` to `task5_...` belong to the columns `Input...._0` to `Input...._4`.
+"""
+
+import html
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError
+from ofax.files import write_text
+from ofax.pages import render_page
+from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Item, Judgement, Rating
+from ofax.text import format_table, from_cell, parse_json, read_table
+
+PER_PAGE = 5
+_INPUTS = (
+    "id",
+    "answer",
+    "output_explanation",
+    "explanation",
+    "first",
+    "task",
+    "statement",
+    "answer0",
+)
+
+
+def _as_html(text: str) -> str:
+    """Mechanical Turk pastes cells into the form as they are, and refuses emoji in a CSV."""
+    escaped = html.escape(text).encode("ascii", "xmlcharrefreplace").decode()
+    return f"&#{ord(escaped[0])};{escaped[1:]}" if escaped[:1] in tuple("=+-@") else escaped
+
+
+def _cells(item: Item, options: int, image_url: str, rng: random.Random) -> dict[str, str]:
+    """The form uses only the columns from `image_url` on, so no browser sees the others."""
+    sides = rng.sample(SIDES, 2)
+    offered = itertools.zip_longest(range(options), item.options, fillvalue="")
+    return {
+        "task": item.task,
+        "id": item.id,
+        "answer": f"option{item.right}",
+        "first": sides[0],
+        "output_explanation": _as_html(item.explanations["model"]),
+        "explanation": _as_html(item.references[0]),
+        "image_url": _as_html(f"{image_url.rstrip('/')}/{item.image}"),
+        "question": _as_html(item.question),
+        **{f"option{index}": _as_html(text) for index, text in offered},
+        **{f"shown{place}": _as_html(item.shown(side)) for place, side in enumerate(sides, 1)},
+    }
+
+
+def write_batches(folder: Path, items: Sequence[Item], image_url: str, seed: int) -> None:
+    """For each task, `<task>.csv` and the form `<task>.html`."""
+    rng = random.Random(seed)
+    for task in dict.fromkeys(item.task for item in items):
+        own = [item for item in items if item.task == task]
+        options = max(len(item.options) for item in own)
+        cells = [_cells(item, options, image_url, rng) for item in own]
+        cells += [dict.fromkeys(cells[0], "")] * (-len(cells) % PER_PAGE)
+        header = [f"{name}_{place}" for place in range(PER_PAGE) for name in cells[0]]
+        pages = (cells[start : start + PER_PAGE] for start in range(0, len(cells), PER_PAGE))
+        write_text(
+            folder / f"{task}.csv",
+            format_table(header, ([v for c in page for v in c.values()] for page in pages)),
+        )
+        form = render_page(
+            "mturk",
+            per_page=PER_PAGE,
+            options=options,
+            verdicts=VERDICTS,
+            shortcomings=SHORTCOMINGS,
+        )
+        write_text(folder / f"{task}.html", form)
+
+
+def read_export(path: Path) -> Iterator[Rating]:
+    """Every rating in an assignment that was not rejected."""
+    needed = ("WorkerId", "AssignmentStatus", "Answer.taskAnswers", "Input.id_0", "Input.answer_0")
+    optional = [f"Input.{name}_{place}" for name in _INPUTS for place in range(PER_PAGE)]
+    for line, cells in read_table(path, {n: (n,) for n in needed}, {n: (n,) for n in optional}):
+        origin = f"{path}, line {line}"
+        if cells["AssignmentStatus"].strip().lower() == "rejected":
+            continue
+        answers = parse_json(cells["Answer.taskAnswers"], f"{origin}, Answer.taskAnswers")
+        if not (isinstance(answers, list) and len(answers) == 1 and isinstance(answers[0], dict)):
+            raise OfaxError(
+                f"{origin}: Answer.taskAnswers must be a list of one object. Export it again."
+            )
+        for place in range(PER_PAGE):
+            inputs = {
+                n: cells[key].strip() for n in _INPUTS if (key := f"Input.{n}_{place}") in cells
+            }
+            prefix = f"task{place + 1}_"
+            own = {
+                key.removeprefix(prefix): v
+                for key, v in answers[0].items()
+                if key.startswith(prefix)
+            }
+            if inputs.get("id"):
+                yield _rating(inputs, own, cells["WorkerId"].strip(), origin)
+
+
+def _rating(inputs: dict[str, str], answers: dict[str, Any], rater: str, origin: str) -> Rating:
+    def ticked(name: str, known: Sequence[str] | None = None) -> str | None:
+        group = answers.get(name, {})
+        chosen = [key for key, on in group.items() if on] if isinstance(group, dict) else [None]
+        if len(chosen) > 1 or (
+            chosen and (chosen[0] is None or (known and chosen[0] not in known))
+        ):
+            raise OfaxError(
+                f"{origin}: {name} is {group!r:.80}, not one ticked choice. Export it again."
+            )
+        return chosen[0] if chosen else None
+
+    sides = SIDES[::-1] if inputs.get("first") == SIDES[1] else SIDES  # The paper's never swaps.
+    judgements = {
+        side: Judgement(
+            ticked(f"explanation{place}_explanation_justifies_answer", list(VERDICTS)),
+            tuple(
+                name for name in SHORTCOMINGS if ticked(f"explanation{place}_shortcomings_{name}")
+            ),
+        )
+        for place, side in enumerate(sides, 1)
+    }
+    preferences = {"expl_1": sides[0], "expl_2": sides[1], "no_preference": "neither"}
+    given = ticked("answer") or ticked("image_statement_relationship")
+    return Rating(
+        task=inputs.get("task")
+        or ("esnlive" if "statement" in inputs else "vcr" if "answer0" in inputs else "vqax"),
+        example=from_cell(inputs["id"]),
+        rater=rater,
+        answered_right=given == inputs.get("answer", ""),
+        judgements=judgements,
+        preference=preferences.get(ticked("preference", list(preferences)) or ""),
+        explanation=html.unescape(inputs.get("output_explanation", "")),
+        references=tuple(filter(None, [html.unescape(inputs.get("explanation", ""))])),
+    )

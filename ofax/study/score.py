@@ -1,0 +1,178 @@
+"""The paper's tables from a study's ratings, with intervals, agreement, and the metrics' worth.
+
+A rating whose rater got the task wrong is dropped. A side's rating is the mean of its verdicts that
+are not blank. Shortcomings and preferences are shares of all kept ratings.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ofax.console import figure
+from ofax.errors import OfaxError
+from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.measure import Scorer
+from ofax.evaluation.metrics import Statistic, mean
+from ofax.evaluation.predictions import Row
+from ofax.evaluation.protocols import METRICS, get_protocol
+from ofax.evaluation.tables import RENDERERS, Table, with_interval
+from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating
+
+PREFERENCES = ("model", "neither", "reference", "blank")
+
+
+def agreement(units: Sequence[Sequence[float]]) -> float | None:
+    """Krippendorff's alpha for interval data: 1 is full agreement, and 0 is chance."""
+    paired = [np.array(unit) for unit in units if len(unit) > 1]
+    values = np.concatenate(paired) if paired else np.zeros(2)
+    if not values.var():
+        return None
+    within = sum(len(unit) * unit.var(ddof=1) for unit in paired) / len(values)
+    return float(1 - within / values.var(ddof=1))
+
+
+def _verdicts(ratings: Sequence[Rating], side: str) -> dict[tuple[str, str], list[float]]:
+    by_example = defaultdict(list)
+    for rating in ratings:
+        if verdict := rating.judgements[side].verdict:
+            by_example[rating.task, rating.example].append(VERDICTS[verdict])
+    return by_example
+
+
+def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
+    kept = [rating for rating in ratings if rating.answered_right]
+    statistics: dict[tuple[str, str], Statistic] = {}
+    for side in SIDES:
+        judged = [rating.judgements[side] for rating in kept]
+        counts = np.array(
+            [[VERDICTS.get(j.verdict or "", 0), bool(j.verdict)] for j in judged], float
+        )
+        statistics[side, "rating"] = Statistic(counts, lambda sums: sums[:, 0] / sums[:, 1])
+        statistics |= {
+            (side, name): mean([name in j.shortcomings for j in judged]) for name in SHORTCOMINGS
+        }
+    statistics |= {
+        ("preference", p): mean([(r.preference or "blank") == p for r in kept]) for p in PREFERENCES
+    }
+    examples = [(rating.task, rating.example) for rating in kept]
+    drawn = (
+        resample(lambda w: {k: 100 * s(w) for k, s in statistics.items()}, examples, SAMPLES)
+        if kept
+        else {}
+    )
+
+    def arranged(summary: Any) -> dict[str, Any]:
+        sides = {
+            side: {
+                "rating": summary(drawn.get((side, "rating"))),
+                "shortcomings": {name: summary(drawn.get((side, name))) for name in SHORTCOMINGS},
+            }
+            for side in SIDES
+        }
+        return {
+            **sides,
+            "preference": {p: summary(drawn.get(("preference", p))) for p in PREFERENCES},
+        }
+
+    return {
+        "kept": len(kept),
+        "total": len(ratings),
+        "examples": len(set(examples)),
+        "raters": len({rating.rater for rating in ratings}),
+        **arranged(estimate),
+        "intervals": arranged(interval),
+        "agreement": agreement([unit for side in SIDES for unit in _verdicts(kept, side).values()]),
+    }
+
+
+def _correlations(ratings: Sequence[Rating], scorer: Scorer) -> dict[str, float | None]:
+    """Spearman's, over examples, between each metric and the model's mean rating."""
+    from scipy.stats import spearmanr
+
+    kept = [rating for rating in ratings if rating.answered_right and rating.references]
+    human, texts = (
+        _verdicts(kept, "model"),
+        {(rating.task, rating.example): rating for rating in kept},
+    )
+    found: dict[str, float | None] = dict.fromkeys(METRICS)
+    if len({fmean(values) for values in human.values()}) > 1:
+        rows = [
+            Row(key[1], key[0], "", texts[key].explanation, {}, texts[key].references)
+            for key in human
+        ]
+        for name, statistic in scorer.measure(rows).unfiltered.items():
+            if np.ptp(values := statistic.formula(statistic.counts)):
+                found[name] = float(spearmanr(values, [fmean(v) for v in human.values()]).statistic)
+    return found
+
+
+def score_study(ratings: Sequence[Rating], metrics: Collection[str] = METRICS) -> dict[str, Any]:
+    """The figures at the top are over all tasks' ratings together."""
+    if not ratings:
+        raise OfaxError("There are no ratings yet.")
+    (rater, task, example), count = Counter(
+        (r.rater, r.task, r.example) for r in ratings
+    ).most_common(1)[0]
+    if count > 1:
+        raise OfaxError(
+            f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
+        )
+    tasks = {}
+    with closing(Scorer(get_protocol("ofax"), metrics)) as scorer:
+        for task in dict.fromkeys(rating.task for rating in ratings):
+            own = [rating for rating in ratings if rating.task == task]
+            tasks[task] = {**_summary(own), "metric_correlations": _correlations(own, scorer)}
+    return {**_summary(ratings), "tasks": tasks, "missing": scorer.missing}
+
+
+def render_study(result: Mapping[str, Any], form: str = "text") -> str:
+    rated, preferred, faults, tracked = [], [], [], []
+    for task, found in result["tasks"].items():
+        bounds = found["intervals"]
+        sides = [with_interval(found[side]["rating"], bounds[side]["rating"]) for side in SIDES]
+        rated.append(
+            [task, f"{found['kept']} of {found['total']}", *sides, figure(found["agreement"], 2)]
+        )
+        preferred.append(
+            [
+                task,
+                *(
+                    with_interval(found["preference"][p], bounds["preference"][p])
+                    for p in PREFERENCES
+                ),
+            ]
+        )
+        for side in SIDES:
+            pairs = zip(
+                found[side]["shortcomings"].values(),
+                bounds[side]["shortcomings"].values(),
+                strict=True,
+            )
+            faults.append([task, side, *(with_interval(*pair) for pair in pairs)])
+        tracked.append(
+            [task, *(figure(value, 2) for value in found["metric_correlations"].values())]
+        )
+    tables = [
+        Table("Ratings", ["task", "kept", *SIDES, "agreement"], rated, 1),
+        Table("Preferences, in percent", ["task", *PREFERENCES], preferred, 1),
+        Table(
+            "Shortcomings, in percent",
+            ["task", "side", *(n.replace("_", " ") for n in SHORTCOMINGS)],
+            faults,
+            2,
+        ),
+        Table(
+            "Spearman's correlation with the model's ratings, protocol ofax",
+            ["task", *METRICS.values()],
+            tracked,
+            1,
+        ),
+    ]
+    notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
+    return RENDERERS[form](
+        tables, notes + [f"{METRICS[n]} did not run. {why}" for n, why in result["missing"].items()]
+    )

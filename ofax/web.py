@@ -1,0 +1,79 @@
+"""What both of our servers need: a socket, JSON bodies of bounded size, and refusals as JSON."""
+
+import ipaddress
+import socket
+from typing import Any
+
+import uvicorn
+from starlette.concurrency import run_in_threadpool
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp
+
+from ofax.errors import OfaxError
+from ofax.text import parse_json
+
+
+class Refusal(OfaxError):
+    """Any other OfaxError is answered with 400."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _refuse(_request: Request, error: Exception) -> Response:
+    message = str(error).encode(errors="replace").decode()
+    return JSONResponse({"error": message}, getattr(error, "status", 400))
+
+
+refusals = {OfaxError: _refuse}
+
+
+async def json_body(request: Request, limit: int) -> dict[str, Any]:
+    # Another site's page cannot send this type without asking first, which we never grant.
+    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+        raise Refusal(415, "Send JSON, with the header Content-Type: application/json.")
+    too_large = Refusal(413, f"The request is over {limit / 2**20:.3g} MB. Send less.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise OfaxError("The request was cut short.") from None
+    fields = await run_in_threadpool(
+        parse_json, body.decode("utf-8-sig", "surrogateescape"), "The request"
+    )
+    if not isinstance(fields, dict):
+        raise OfaxError("The request must be one JSON object.")
+    return fields
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise OfaxError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --port."
+        ) from None
+
+
+def only_by_local_names(app: ASGIApp, listener: socket.socket) -> ASGIApp:
+    """On loopback, keeps a site from reaching a server without keys by pointing its DNS here."""
+    address = listener.getsockname()[0]
+    if not ipaddress.ip_address(address).is_loopback:
+        return app
+    return TrustedHostMiddleware(app, ["localhost", address, f"[{address}]"])
+
+
+def run_server(app: ASGIApp, listener: socket.socket, connections: int) -> None:
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", limit_concurrency=connections)).run(
+        [listener]
+    )

@@ -1,0 +1,268 @@
+"""The form in a real browser, and the server under many raters and a crash."""
+
+import csv
+import html
+import http.client
+import io
+import json
+import re
+import time
+import urllib.error
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from datasets_wds.stream import stream
+from ofax.evaluation.predictions import make_row, write_predictions
+from ofax.records import Prediction
+from ofax.study.database import Study
+from ofax.study.mturk import read_export
+from tests.helpers import MARKUP, free_port, listening, ofax, settings, started, wait_until
+from trainer.data import open_data
+
+SAID = f"=1+1 {MARKUP}"
+
+
+def built(shards, folder, size, raters, seed=0):
+    """Every third row was answered wrongly."""
+    examples = [
+        e for dataset in open_data(settings(shards, None)).train.values() for e in stream(dataset)
+    ]
+    rows = [
+        make_row(e, Prediction("", next(iter(e.answers)) if i % 3 else "?", SAID, ""))
+        for i, e in enumerate(examples)
+    ]
+    write_predictions(folder / "predictions.jsonl", rows)
+    options = ("--size", size, "--raters", raters, "--seed", seed, "--image-url", "pictures")
+    assert (
+        ofax("study", "build", folder, "--data", shards, "--out", folder / f"study{seed}", *options)
+        == 0
+    )
+    return Study(folder / f"study{seed}"), {(row.task, row.id) for row in rows if row.credit}
+
+
+@contextmanager
+def hosted(study, port):
+    with started(
+        "ofax", "study", "serve", study.path, "--port", port, log=study.path.parent / "log"
+    ):
+        wait_until(lambda: listening(port))
+        yield f"http://127.0.0.1:{port}/rate/{study.settings['rater_key']}/"
+
+
+def test_the_sample_is_seeded_right_and_never_overwritten(shards, tmp_path):
+    def drawn(folder, seed):
+        study, right = built(shards, tmp_path / folder, 6, 5, seed)
+        keys = [(item.task, item.id) for item in study.items.values()]
+        assert len(set(keys)) == 18 and set(keys) <= right
+        return keys
+
+    assert drawn("a", 0) == drawn("b", 0) != drawn("a", 1)
+    assert (
+        ofax("study", "build", tmp_path / "a", "--data", shards, "--out", tmp_path / "a/study0")
+        == 1
+    )
+
+
+def test_a_rater_completes_each_task_by_keyboard_on_a_phone_without_learning_whose_is_whose(
+    shards, tmp_path, page
+):
+    (study, _), port, received = built(shards, tmp_path, 4, 1), free_port(), []
+    by_image = {item.image: item for item in study.items.values()}
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.on("response", lambda r: r.request.method == "POST" and received.append(r.json()))
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    with hosted(study, port) as link:
+        page.goto(link)
+        for rated in range(12):
+            page.wait_for_selector(f"text=You have rated {rated}.")
+            item = by_image[page.get_attribute("#photo", "src").removeprefix("images/")]
+            press("Space", *["ArrowDown"] * item.right, "Enter")
+            page.wait_for_selector("#ratings")
+            if rated == 5:
+                page.goto("about:blank")
+                page.goto(link)  # Coming back finds the same item, at the same point.
+                page.wait_for_selector("#ratings")
+            ours_first = page.inner_text("#explanation0") == f"because {SAID.lower()}"
+            praise, blame = ("Space", "Tab"), ("ArrowUp", "Tab", "Space", "Tab", "Tab", "Tab")
+            assert page.evaluate("document.documentElement.scrollWidth") <= 375
+            press(
+                *(praise + blame if ours_first else blame + praise),
+                "Space" if ours_first else "ArrowDown",
+                "Enter",
+            )
+        page.wait_for_selector("text=Your completion code")
+        results = f"http://127.0.0.1:{port}/results/{study.settings['results_key']}/"
+        exported = list(
+            csv.DictReader(
+                io.StringIO(urllib.request.urlopen(results + "ratings.csv").read().decode())
+            )
+        )
+
+    assert page.title() != "ran" and page.inner_text("#done").endswith(exported[0]["rater_code"])
+    assert {key for reply in received for key in reply} <= {
+        *(
+            "rater",
+            "rated",
+            "done",
+            "code",
+            "assignment",
+            "image",
+            "question",
+            "options",
+            "answer",
+            "explanations",
+        )
+    }
+    assert not any(reply.get("explanations") for reply in received if reply.get("answer") is None)
+    assert Counter(row["task"] for row in exported) == {"vqax": 4, "esnlive": 4, "vcr": 4}
+    columns = (
+        "answered_right",
+        "model_verdict",
+        "reference_verdict",
+        "reference_shortcomings",
+        "preference",
+        "model_explanation",
+    )
+    assert {tuple(row[name] for name in columns) for row in exported} == {
+        ("True", "yes", "no", "incorrect_description", "model", f"'{SAID}")
+    }
+
+
+def post(url, **body):
+    request = urllib.request.Request(
+        url, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    return json.load(urllib.request.urlopen(request, timeout=120))
+
+
+def test_fifty_raters_and_a_crash_lose_and_double_nothing(shards, tmp_path):
+    (study, _), port, acknowledged, firsts = built(shards, tmp_path, 12, 5), free_port(), [], []
+
+    def insist(url, **body):
+        for _ in range(600):
+            try:
+                return post(url, **body)
+            except urllib.error.HTTPError:
+                raise
+            except (OSError, http.client.HTTPException):
+                time.sleep(0.1)
+        raise TimeoutError
+
+    def work(link):
+        rater = insist(link + "join")["rater"]
+        state = insist(link + "next", rater=rater)
+        while not state["done"]:
+            mine = {"rater": rater, "assignment": state["assignment"]}
+            shown = insist(link + "answer", **mine, option=0)
+            firsts.append(shown["explanations"][0] == SAID.lower())
+            for _ in range(2):  # As a browser does when an acknowledgement is lost.
+                state = insist(
+                    link + "rate", **mine, judgements=[{"verdict": "yes"}] * 2, preferred=None
+                )
+            acknowledged.append((study.progress(rater)[0], shown["image"]))
+
+    with ThreadPoolExecutor(50) as raters:
+        with hosted(study, port) as link:
+            working = [raters.submit(work, link) for _ in range(50)]
+            wait_until(lambda: len(acknowledged) > 40, pause=0.005)
+        assert len(acknowledged) < 180
+        with hosted(study, port):
+            for rater in working:
+                rater.result()
+
+    images = {(item.task, item.id): f"images/{item.image}" for item in study.items.values()}
+    stored = [(rating.rater, images[rating.task, rating.example]) for rating in study.ratings()]
+    assert sorted(stored) == sorted(acknowledged) and len(set(stored)) == 180
+    assert set(Counter(image for _, image in stored).values()) == {5}
+    assert 50 < sum(firsts) < 130
+
+
+def test_a_request_without_its_key_or_with_a_bad_rating_is_refused(shards, tmp_path):
+    (study, _), port = built(shards, tmp_path, 1, 5), free_port()
+
+    def status(call, *arguments, **body):
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            call(*arguments, **body)
+        return refusal.value.code
+
+    with hosted(study, port) as link:
+        root, get = f"http://127.0.0.1:{port}", urllib.request.urlopen
+        one, other = (post(link + "join")["rater"] for _ in range(2))
+        state = post(link + "next", rater=one)
+        mine = {"rater": one, "assignment": state["assignment"]}
+        assert (
+            status(get, f"{root}/rate/guess/")
+            == status(get, f"{root}/rate/guess/{state['image']}")
+            == 403
+        )
+        assert status(get, f"{root}/results/{study.settings['rater_key']}/ratings.csv") == 403
+        assert status(post, link + "next", rater="guess") == 403
+        assert status(post, link + "answer", **{**mine, "rater": other}, option=0) == 400
+        assert (
+            status(post, link + "rate", **mine, judgements=[{"verdict": "yes"}] * 2, preferred=0)
+            == 400
+        )
+        assert [post(link + "answer", **mine, option=option)["answer"] for option in (1, 0)] == [
+            1,
+            1,
+        ]
+        assert (
+            status(post, link + "rate", **mine, judgements=[{"verdict": "no"}] * 2, preferred=0)
+            == 400
+        )
+
+    assert study.ratings() == []
+
+
+def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
+    shards, tmp_path, page
+):
+    study, _ = built(shards, tmp_path, 7, 5)
+    with (study.path.parent / "mturk/vcr.csv").open() as file:
+        cells = list(csv.DictReader(file))[-1]  # Two items, and three empty places.
+    form = (study.path.parent / "mturk/vcr.html").read_text()
+    assert {name.rpartition("_")[0] for name in re.findall(r"\$\{(\w+)\}", form)} == {
+        *("image_url", "question", "shown1", "shown2", "option0", "option1", "option2", "option3")
+    }
+    assert not any(cell.startswith("=") for cell in cells.values())
+
+    page.set_content(
+        re.sub(r"\$\{(\w+)\}", lambda match: cells[match[1]], form.partition("</script>")[2])
+    )
+    assert page.locator(".item").count() == 2
+    for place in range(2):
+        item = page.locator(".item").nth(place)
+        item.locator(f"[value={cells[f'answer_{place}']}]").check()
+        ours = item.locator(".explanation", has_text=html.unescape(SAID.lower()))
+        ours.locator("[value=weak_no]").check()
+        ours.locator("[name$=confusing_sentence]").check()
+        item.locator(".explanation", has_not_text="bold").locator("[name$=preference]").check()
+    gather = """inputs => inputs.reduce(
+        (all, i) => ({...all, [i.name]: {...all[i.name], [i.value]: i.checked}}), {})"""
+    answers = json.dumps([page.eval_on_selector_all("input", gather)])
+    row = {"WorkerId": "W", "AssignmentStatus": "Approved", "Answer.taskAnswers": answers}
+    row |= {f"Input.{name}": value for name, value in cells.items()}
+    with (tmp_path / "export.csv").open("w") as file:
+        csv.writer(file).writerows([row, row.values()])
+
+    ratings = list(read_export(tmp_path / "export.csv"))
+
+    assert page.title() != "ran" and len(ratings) == 2
+    for rating in ratings:
+        assert (rating.answered_right, rating.preference, rating.explanation) == (
+            True,
+            "reference",
+            SAID,
+        )
+        assert (rating.judgements["model"].verdict, rating.judgements["model"].shortcomings) == (
+            "weak_no",
+            ("confusing_sentence",),
+        )

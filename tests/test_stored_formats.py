@@ -1,0 +1,36 @@
+"""What earlier releases stored still opens. Never regenerate tests/stored; add a folder to it.
+
+The samples are made up: drawn scenes, a model of width 4, and one scripted rating.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT, losses, ofax
+
+
+@pytest.fixture
+def stored(runs, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", runs, dirs_exist_ok=True))
+    return runs
+
+
+def test_shards_a_model_folder_and_a_checkpoint_of_version_1_train_on(stored):
+    assert ofax("inspect", "shards", "--verify") == 0
+
+    assert ofax("train", "--config", "run/config.json", "--stop-after", 4) == 0
+
+    assert losses(stored / "run") == pytest.approx(LOSSES, abs=1e-4)
+
+
+def test_predictions_and_a_study_of_version_1_score(stored, capsys):
+    assert ofax("score", "predictions.jsonl", "--json", "--metrics") == 0
+    assert json.loads(capsys.readouterr().out)["tasks"]["vcr"]["accuracy"] == 100
+
+    assert ofax("study", "score", "study.sqlite", "--json", "--metrics") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [found[side]["rating"] for side in ("model", "reference")] == pytest.approx(
+        [100, 200 / 3]
+    )
