@@ -107,11 +107,19 @@ def peer_generate(model: Any, batch: Batch, tokens: int) -> list[list[int]]:
     source = _source(batch)
     memory, cache = model.encoder(**source), None
     ids = torch.full_like(source["input_ids"][:, :1], BOS)
+    # `OFAModel.forward` sizes this mask for the whole prefix, which fails with a cache.
+    states = memory.last_hidden_state
+    mask = sys.modules[type(model).__module__]._expand_mask(memory.padding_mask, states.dtype, 1)
     for position in range(tokens):
-        output = model(
-            decoder_input_ids=ids, encoder_outputs=memory, past_key_values=cache, use_cache=True
+        output = model.decoder(
+            input_ids=ids,
+            encoder_hidden_states=states,
+            encoder_attention_mask=mask,
+            src_pos_embed=memory.position_embedding,
+            past_key_values=cache,
+            use_cache=True,
         )
-        logits, cache = output.logits[:, -1], output.past_key_values
+        logits, cache = output.last_hidden_state[:, -1], output.past_key_values
         logits[:, [PAD] if position else [PAD, EOS]] = -torch.inf
         ids = torch.cat([ids, logits.argmax(1, keepdim=True)], 1)
     rows = [[*row, EOS] for row in ids[:, 1:].tolist()]
