@@ -40,9 +40,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         path, began = Path(scratch, "report.html"), time.perf_counter()
         write_report(path, score(rows, "paper", (), samples=0), rows, examples, "test")
-        print(
-            f"{len(rows):,} rows: {path.stat().st_size >> 20} MB, written in {time.perf_counter() - began:.0f} s"
-        )
+        seconds, megabytes = time.perf_counter() - began, path.stat().st_size >> 20
+        print(f"{len(rows):,} rows: {megabytes} MB, written in {seconds:.0f} s")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         for name, action in (
             ("open", lambda: page.goto(path.as_uri())),

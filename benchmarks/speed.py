@@ -60,7 +60,10 @@ def started(kind: type[Side], config: TrainConfig) -> Iterator[Call]:
 def line(case: str, unit: str, ours: list[float], other: list[float]) -> dict[str, Any]:
     """Each turn's two figures are for the same rows, so the ratio is the median of the turns'."""
     ratios = [theirs / mine for mine, theirs in zip(ours, other, strict=True)]
-    log.info(f"{case}: {median(ratios):.2f}")
+    log.info(
+        f"{case}: "
+        + ", ".join(f"{a:.2f} against {b:.2f}" for a, b in zip(ours, other, strict=True))
+    )
     medians = {"ours": median(ours), "peer": median(other), "ratio": median(ratios)}
     return {"case": case, "unit": unit, **medians, "spread": [min(ratios), max(ratios)]}
 
@@ -104,7 +107,10 @@ class Bench:
         with self.both(size) as sides:
             for side in sides:
                 side("start_training")
-            turns = [[side("train", step) for side in sides] for step in range(self.repeats)]
+            turns = [
+                [side("train", step) for side in sides]
+                for step in range(self.repeats * (3 if size == "tiny" else 1))
+            ]
             seconds = [[turn[index][0] for turn in turns] for index in (0, 1)]
             extras = {name: median(turn[0][1][name] for turn in turns) for name in turns[0][0][1]}
             extras["loader examples/s"] = sides[0]("loader_rate")
@@ -149,7 +155,9 @@ def main() -> None:
         "--cases", nargs="+", choices=CASES, help="Default: all; train-large only on a GPU."
     )
     parser.add_argument(
-        "--repeats", type=int, help="Turns for each side. Default: 3, or 15 on a GPU."
+        "--repeats",
+        type=int,
+        help="Turns for each side. Default: 3, or 15 on a GPU; thrice that for tiny.",
     )
     parser.add_argument("--json", action="store_true")
     arguments, on_gpu = parser.parse_args(), local_device().type == "cuda"

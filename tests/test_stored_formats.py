@@ -22,7 +22,7 @@ def test_shards_a_model_folder_and_a_checkpoint_of_version_1_train_on(stored):
 
     assert ofax("train", "--config", "run/config.json", "--stop-after", 4) == 0
 
-    assert losses(stored / "run") == pytest.approx(LOSSES, abs=1e-4)
+    assert losses(stored / "run") == pytest.approx([7.14232, 7.12978, 7.12743, 7.12581], abs=5e-5)
 
 
 def test_predictions_and_a_study_of_version_1_score(stored, capsys):

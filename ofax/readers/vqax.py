@@ -71,7 +71,7 @@ class OriginalRelease:
 
     def _find(self, kind: str, wanted: Collection[str]) -> dict[str, Fields]:
         """Most of VQA v2 has no explanation, and its files are large, so they are streamed."""
-        found = {}
+        found: dict[str, Fields] = {}
         for file in self._files:
             if file.layout == f"VQA v2's {kind}" and len(found) < len(wanted):
                 for number, values in enumerate(stream_json_list(file.path, kind), 1):
