@@ -25,7 +25,7 @@ from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.loss import summed_loss
 from trainer.ranks import join
-from trainer.setup import build_engine, open_run
+from trainer.setup import build_engine, open_run, start_loader
 
 TOKENS, GENERATED_ROWS, GENERATION_BATCH = 20, 16, 8
 
@@ -42,8 +42,7 @@ class Side:
         self.test_rows = map(task.prompt, stream(self.data.held_out("test")["esnlive"]))
 
     def prompts(self, step: int) -> list[Prompt]:
-        size = self.config.batch_size
-        draws = map(self.data.sampler.at, range(step * size, (step + 1) * size))
+        draws = self.data.sampler.step(step + 1, self.config.batch_size)
         pairs = [(get_task(task), self.data.train[task][index]) for task, index, _ in draws]
         return [task.prompt(example, task.target(example)) for task, example in pairs]
 
@@ -71,13 +70,9 @@ class Ours(Side):
             return loss.item(), model.generate(batch, TOKENS)
 
     def start_training(self) -> None:
-        config, on_gpu, self.model = self.config, self.device.type == "cuda", None
-        self.engine = build_engine(self.stack.enter_context(open_run(config, join())))
-        steps, micro = range(1, config.max_steps + 1), config.micro_size(1)
-        loader = StepLoader(
-            self.data.train, self.data.sampler, self.processor, steps, config.batch_size, micro
-        )
-        self.steps = self.stack.enter_context(loader.start(4 if on_gpu else 1, pin_memory=on_gpu))
+        self.model, setup = None, self.stack.enter_context(open_run(self.config, join()))
+        self.engine = build_engine(setup)
+        self.steps = self.stack.enter_context(start_loader(setup, self.engine))
 
     def train(self, _step: int) -> tuple[float, dict[str, float]]:
         waited, step = self.timed(lambda: next(self.steps))

@@ -56,17 +56,13 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     explanations: bool = True
     all_answers: bool = False
 
-    def draws(self, step: int) -> list[Draw]:
-        positions = range((step - 1) * self.batch_size, step * self.batch_size)
-        return [self.sampler.at(position) for position in positions]
-
     def _prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
         turn = draw.epoch if self.all_answers else 0
         return task.prompt(example, task.target(example, explain=self.explanations, turn=turn))
 
     def _load(self, steps: range) -> Iterator[Step]:
-        planned, to_fetch = itertools.tee(map(self.draws, steps))
+        planned, to_fetch = itertools.tee(self.sampler.step(n, self.batch_size) for n in steps)
         mine = (draw for draws in to_fetch for draw in draws[self.rank :: self.ranks])
         share = self.batch_size // self.ranks
         prompts: Iterator[Prompt] = map(self._prompt, mine)
@@ -87,8 +83,13 @@ class StepLoader(IterableDataset[Step | OfaxError]):
             yield error  # Raised here, torch would bury its message in a traceback.
 
     @contextmanager
-    def start(self, workers: int, *, pin_memory: bool = False) -> Iterator[Iterator[Step]]:
-        """Starts `workers` processes that prepare steps ahead. With none, this process does."""
+    def start(
+        self, workers: int, *, pin_memory: bool = False, fork: bool = True
+    ) -> Iterator[Iterator[Step]]:
+        """Starts `workers` processes that prepare steps ahead. With none, this process does.
+
+        Forking is quick, but a forked worker keeps its own copy of all that we later overwrite.
+        """
         # Each tensor that a worker sends holds two descriptors, and a step can have hundreds.
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -105,7 +106,7 @@ class StepLoader(IterableDataset[Step | OfaxError]):
             num_workers=workers,
             pin_memory=pin_memory,
             worker_init_fn=_leave_signals_to_the_trainer,
-            multiprocessing_context="fork" if workers else None,
+            multiprocessing_context=("fork" if fork else "spawn") if workers else None,
             generator=torch.Generator(),  # Leaves the global generator to dropout.
         )
         steps: Any = iter(loader)

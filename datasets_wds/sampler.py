@@ -68,6 +68,10 @@ class TemperatureSampler:
         epoch, place = divmod(count, self.sizes[task])
         return Draw(task, shuffled(place, self.sizes[task], f"{self.seed}/{task}/{epoch}"), epoch)
 
+    def step(self, number: int, size: int) -> list[Draw]:
+        """The examples of a step, counting from 1."""
+        return [self.at(position) for position in range((number - 1) * size, number * size)]
+
     def _due(self, positions: int) -> dict[str, int]:
         """Each task's count among the first `positions`. No count ever falls as that grows."""
         counts, rest = {}, sum(self._weights.values())

@@ -18,7 +18,17 @@ log = logging.getLogger("ofax")
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        write = tqdm.write if sys.stderr.isatty() else print
+        write(prefix + record.getMessage(), file=sys.stderr)
+
+
+class _AsLines(io.StringIO):
+    """Gives each drawing of a progress bar a line of its own, as a log file needs."""
+
+    def write(self, text: str) -> int:
+        if line := text.replace("\x1b[A", "").strip():
+            print(line, file=sys.stderr, flush=True)
+        return len(text)
 
 
 def configure() -> None:
@@ -67,8 +77,8 @@ def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]
     return tqdm(
         desc=label,
         total=total,
-        file=sys.stderr,
-        dynamic_ncols=True,
+        file=sys.stderr if sys.stderr.isatty() else _AsLines(),
+        dynamic_ncols=sys.stderr.isatty(),
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
         delay=0.5,

@@ -70,6 +70,8 @@ class Engine:
         self, model: Backbone, config: TrainConfig, ds_config: dict[str, Any], ranks: Ranks
     ) -> None:
         self.model, self.ranks = model.to(ranks.device), ranks
+        self.parameters = sum(p.numel() for p in model.parameters())
+        self.trained_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.stage: int = ds_config["zero_optimization"]["stage"]
         self.precision = choose_precision(config.precision, ranks.device)
         self.loss_scale = LossScale() if self.precision == "fp16" else None

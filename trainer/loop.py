@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from datasets_wds.loader import Step, StepLoader
+from datasets_wds.loader import Step
 from ofax.console import log
 from ofax.errors import OfaxError, abridge
 from ofax.hardware import measure_peak, peak_memory
@@ -21,7 +21,7 @@ from trainer.meter import Meter, profiled
 from trainer.optim import learning_rate
 from trainer.ranks import join
 from trainer.run_folder import STEPS, VALIDATIONS
-from trainer.setup import Setup, build_engine, open_run, track
+from trainer.setup import Setup, build_engine, open_run, start_loader, track
 from trainer.signals import StopRequest, stop_requests
 from trainer.validation import Validator, common_measure, describe, is_better
 
@@ -51,10 +51,8 @@ def fit(
         engine = stack.enter_context(closing(build_engine(setup)))
         trainer = _Trainer(setup, engine, listener)
         stop = stack.enter_context(stop_requests())
-        on_gpu = setup.ranks.device.type == "cuda"
-        workers = (4 if on_gpu else 1) if config.workers is None else config.workers
-        # The workers fork, so they start before the tracker's thread does.
-        steps = stack.enter_context(trainer.loader.start(workers, pin_memory=on_gpu))
+        # The workers may fork, so they start before the tracker's thread does.
+        steps = stack.enter_context(start_loader(setup, engine))
         stack.enter_context(track(setup, tags or {}))
         return trainer.run(steps, stop)
 
@@ -64,19 +62,6 @@ class _Trainer:
         self.setup, self.engine, self.listener = setup, engine, listener
         self.config, self.ranks, self.folder = setup.config, setup.ranks, setup.folder
         config, ranks = self.config, self.ranks
-        last = min(config.stop_after or config.max_steps, config.max_steps)
-        self.loader = StepLoader(
-            setup.data.train,
-            setup.data.sampler,
-            engine.model.processor,
-            steps=range(setup.step + 1, last + 1),
-            batch_size=config.batch_size,
-            micro_batch_size=config.micro_size(ranks.count),
-            rank=ranks.rank,
-            ranks=ranks.count,
-            explanations=config.explanations,
-            all_answers=config.all_answers,
-        )
         self.validate = Validator(setup.validation, config, ranks) if setup.validation else None
         self.skipped: list[int] = []
         self.saved = setup.step
@@ -148,7 +133,7 @@ class _Trainer:
     def _give_up(self) -> None:
         lines = []
         for number in self.skipped:
-            draws = self.loader.draws(number)
+            draws = self.setup.data.sampler.step(number, self.config.batch_size)
             ids = (f"{d.task}:{self.setup.data.train[d.task][d.example].id}" for d in draws)
             lines.append(f"step {number}: {' '.join(ids)}")
         raise Diverged(

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from datasets_wds.dataset import ShardDataset
+from datasets_wds.loader import Step, StepLoader
 from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.exclusions import read_exclusions
@@ -25,6 +26,9 @@ from trainer.engine import Engine
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 from trainer.tracking import Tracker
+
+_FORK_BELOW = 50_000_000
+"""Forked workers would double the memory of a larger model that trains on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -100,27 +104,24 @@ def build_engine(setup: Setup) -> Engine:
     torch.manual_seed(config.seed)
     model = load_model(config)
     model.prepare_training(config)
-    total = sum(p.numel() for p in model.parameters())
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     if saved:
         checkpoint.restore_untrained(model, saved)
     engine = Engine(model, config, ds_config, ranks)
     if saved:
         checkpoint.restore(engine, saved)
-    ranks.on_first(lambda: _record_start(setup, engine, ds_config, total, trained))
+    ranks.on_first(lambda: _record_start(setup, engine, ds_config))
     return engine
 
 
-def _record_start(
-    setup: Setup, engine: Engine, ds_config: dict[str, Any], total: int, trained: int
-) -> None:
+def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any]) -> None:
     config, folder = setup.config, setup.folder
     folder.rewind(setup.step)
     write_json(folder.path / "ds_config.json", ds_config)
     hardware = {"ranks": setup.ranks.count, "device": setup.ranks.device.type}
     folder.update(hardware={**hardware, "precision": engine.precision, "zero_stage": engine.stage})
     log.info(
-        f"Model {config.model}: {total:,} parameters, of which {trained:,} train.\n"
+        f"Model {config.model}: {engine.parameters:,} parameters, of which "
+        f"{engine.trained_parameters:,} train.\n"
         f"{config.max_steps:,} steps of {config.batch_size} examples: {setup.ranks.count} "
         f"{setup.ranks.device.type} rank(s) x {ds_config['gradient_accumulation_steps']} pass(es) "
         "x "
@@ -140,6 +141,27 @@ def _record_start(
         log.warning("The warm-up outlasts the run, so --lr is never reached. Lower --warmup-steps.")
     if setup.step:
         log.info(f"Resuming {folder.path} after step {setup.step:,}.")
+
+
+def start_loader(setup: Setup, engine: Engine) -> AbstractContextManager[Iterator[Step]]:
+    config, ranks = setup.config, setup.ranks
+    loader = StepLoader(
+        setup.data.train,
+        setup.data.sampler,
+        engine.model.processor,
+        steps=range(
+            setup.step + 1, min(config.stop_after or config.max_steps, config.max_steps) + 1
+        ),
+        batch_size=config.batch_size,
+        micro_batch_size=config.micro_size(ranks.count),
+        rank=ranks.rank,
+        ranks=ranks.count,
+        explanations=config.explanations,
+        all_answers=config.all_answers,
+    )
+    on_gpu = ranks.device.type == "cuda"
+    workers = (4 if on_gpu else 1) if config.workers is None else config.workers
+    return loader.start(workers, pin_memory=on_gpu, fork=on_gpu or engine.parameters < _FORK_BELOW)
 
 
 @contextmanager

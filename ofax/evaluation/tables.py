@@ -33,11 +33,15 @@ def describe_method(scores: Mapping[str, Any]) -> str:
     )
 
 
-def describe_missing(scores: Mapping[str, Any]) -> list[str]:
+def describe_unavailable(missing: Mapping[str, str]) -> list[str]:
     names: dict[str, list[str]] = {}
-    for name, reason in scores["missing"].items():
+    for name, reason in missing.items():
         names.setdefault(reason, []).append(METRICS[name])
-    notes = [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
+    return [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
+
+
+def describe_missing(scores: Mapping[str, Any]) -> list[str]:
+    notes = describe_unavailable(scores["missing"])
     notes += [f"No {part} figures. {reason}" for part, reason in scores["withheld"].items()]
     return notes + [
         f"{task} has no filtered scores: the filter kept none of its rows."

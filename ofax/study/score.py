@@ -19,7 +19,7 @@ from ofax.evaluation.measure import Scorer
 from ofax.evaluation.metrics import Statistic, mean
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, get_protocol
-from ofax.evaluation.tables import RENDERERS, Table, with_interval
+from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, with_interval
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating
 
 PREFERENCES = ("model", "neither", "reference", "blank")
@@ -173,6 +173,4 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
         ),
     ]
     notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
-    return RENDERERS[form](
-        tables, notes + [f"{METRICS[n]} did not run. {why}" for n, why in result["missing"].items()]
-    )
+    return RENDERERS[form](tables, notes + describe_unavailable(result["missing"]))

@@ -55,7 +55,7 @@ def test_ranks_workers_and_micro_batches_do_not_change_a_steps_examples(shards, 
             loader = StepLoader(
                 data.train, data.sampler, processor, range(3, 8), 8, micro, rank, ranks
             )
-            with loader.start(workers) as steps:
+            with loader.start(workers, fork=rank == 0) as steps:
                 for step in steps:
                     lengths = []
                     for batch in step.batches:
