@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ofax.errors import OfaxError
 
@@ -47,10 +47,19 @@ def check_image(data: bytes, name: str) -> str:
         return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
 
 
+def _with_orientation_only(image: Image.Image) -> Image.Image:
+    """Pillow writes the other EXIF fields anew when it turns a picture, and fails on odd ones."""
+    image.load()
+    exif = image.getexif()
+    for tag in set(exif) - {ExifTags.Base.Orientation}:
+        del exif[tag]
+    return image
+
+
 def decode_image(data: bytes, name: str = "The image") -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, transparent parts on white."""
     with _opened(data, name) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        ImageOps.exif_transpose(_with_orientation_only(image), in_place=True)
         if image.mode.startswith("I;16"):  # `convert` would clip these rather than scale them.
             image = image.convert("I").point(lambda value: value / 257)
         if image.has_transparency_data:
@@ -61,7 +70,8 @@ def decode_image(data: bytes, name: str = "The image") -> Image.Image:
 
 def encode_image(image: Image.Image) -> bytes:
     """Lossless bytes that `decode_image` turns into the same view."""
-    buffer = io.BytesIO()
+    buffer, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
     storable = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "F") else image
-    storable.save(buffer, "PNG", exif=image.getexif(), compress_level=1)
+    storable.save(buffer, "PNG", exif=exif, compress_level=1)
     return buffer.getvalue()

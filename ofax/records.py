@@ -87,9 +87,10 @@ def checked_box(name: str, values: Sequence[float], text: str) -> Box:
         x1, y1, x2, y2 = map(float, values)
     except (TypeError, ValueError, OverflowError):
         x1 = y1 = x2 = y2 = math.nan
-    if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2):
+    if not (math.isfinite(x1 + y1 + x2 + y2) and x1 < x2 and y1 < y2 and max(x2, y2) > 1):
         raise OfaxError(
-            f"The box of {name} must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2."
+            f"The box of {name} must be X1,Y1,X2,Y2 in pixels, with X1 < X2 and Y1 < Y2, "
+            "and not fractions of the picture."
         )
     if not name or not mentions([name]).search(text):
         raise OfaxError(f"Neither the text nor a choice names {name!r}. Name it, or drop its box.")

@@ -5,6 +5,7 @@ Every reader of JSON, JSON Lines and CSV goes through here.
 
 import codecs
 import csv
+import functools
 import io
 import json
 import operator
@@ -16,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
 
+from ofax.console import log
 from ofax.errors import OfaxError
 
 _MARKS = (
@@ -25,6 +27,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 _TITLE_LINES = 20
@@ -37,6 +40,8 @@ def _encoding(path: Path, *, whole: bool) -> str:
     """A byte-order mark decides. Without one it is UTF-8 if all of it is, else Windows-1252."""
     with path.open("rb") as file:
         start = file.read(4)
+    if start in _WORKBOOKS:
+        raise OfaxError(f"{path} is a workbook or a zip. Export its sheet as CSV, or unpack it.")
     for mark, name in _MARKS:
         if start.startswith(mark):
             return name
@@ -49,7 +54,21 @@ def _encoding(path: Path, *, whole: bool) -> str:
                 if _BEYOND_ASCII.search(block):
                     return "utf-8"  # Reading a mixture as Windows text would garble this part.
                 invalid = True
+    if invalid:
+        _warn_of_guess(path)
     return "cp1252" if invalid else "utf-8"
+
+
+@functools.cache
+def _warn_of_guess(path: Path) -> None:
+    """Nothing in the bytes tells one Windows code page from another, but their owner can."""
+    with path.open(encoding="cp1252", errors="replace") as text:
+        number, line = next((n, line) for n, line in enumerate(text, 1) if not line.isascii())
+    at = next(place for place, character in enumerate(line) if not character.isascii())
+    log.warning(
+        f"{path} is not UTF-8, and is read as Windows-1252. If {line[max(at - 15, 0) : at + 15]!r} "
+        f"in line {number} is garbled, save the file as UTF-8."
+    )
 
 
 @contextmanager
@@ -169,6 +188,8 @@ def read_table(
                 places[name] = found[0]
         rows = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
         line, width = skipped + 1, max(places[name] for name in required) + 1
+        named = max(place for place, key in enumerate(header) if key) + 1
+        first_line_with: dict[bool, int] = {}
         try:
             for cells in rows:
                 if any(cell.strip() for cell in cells) and not _is_header(cells, header):
@@ -177,6 +198,12 @@ def read_table(
                             f"{path}, line {line}: {len(cells)} cells under a header of "
                             f"{len(header)}. Fill in the row, and quote text that has a "
                             f"{separator!r} or a line break."
+                        )
+                    first_line_with.setdefault(any(cells[named:]), line)
+                    if len(first_line_with) > 1:  # A column without a name is full, or empty.
+                        raise OfaxError(
+                            f"{path}, line {first_line_with[True]}: a cell stands under no header. "
+                            f"Name that column, or quote text that has a {separator!r}."
                         )
                     cells += [""] * (len(header) - len(cells))
                     yield line, {name: cells[place] for name, place in places.items()}

@@ -81,6 +81,11 @@ def shard_task(
             raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
         if not splits:
             raise OfaxError(f"{sources[0]} holds no usable {task} rows.{abridge(list(dropped))}")
+        if lost := [s for s in SPLITS if s not in splits and (folder / f"{s}.index.npy").exists()]:
+            log.warning(
+                f"{folder} no longer has {' or '.join(lost)}. To keep several splits, give all "
+                "their files in one command."
+            )
         content = combine({name: each.fingerprint for name, each in splits.items()})
         manifest = Manifest(task=task, fingerprint=content, splits=splits)
         write_json(partial / MANIFEST, manifest.model_dump())

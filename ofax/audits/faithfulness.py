@@ -79,16 +79,16 @@ def _changes(before: Sequence[Prediction], after: Sequence[Prediction], part: st
 
 
 def _together(answers: Sequence[Array], explanations: Sequence[Array]) -> Statistic:
-    """The phi coefficient over every example at every level."""
-    a, e = np.array(answers), np.array(explanations)
+    """The phi coefficient within each level, pooled. Both change more as the noise grows, so one
+    coefficient over all levels would be high even if they changed on unrelated examples.
+    """
+    a, e = np.array(answers).T, np.array(explanations).T  # [examples, levels]
 
     def phi(sums: Array) -> Array:
-        p, q, both = (sums[:, column] / sums[:, 3] for column in range(3))
-        return (both - p * q) / np.sqrt(p * (1 - p) * q * (1 - q))
+        p, q, both = np.split(sums[:, 1:] / sums[:, :1], 3, axis=1)
+        return (both - p * q).sum(1) / np.sqrt((p * (1 - p)).sum(1) * (q * (1 - q)).sum(1))
 
-    return Statistic(
-        np.stack([a.sum(0), e.sum(0), (a * e).sum(0), np.full(a.shape[1], len(a))], 1), phi
-    )
+    return Statistic(np.hstack([np.ones((len(a), 1)), a, e, a * e]), phi)
 
 
 def _where_defined(values: Sequence[float]) -> Statistic:

@@ -13,6 +13,7 @@ from ofax.images import decode_image, encode_image
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction, Target
 from ofax.tasks import get_task
+from ofax.tasks.base import BECAUSE
 
 GRID = 4
 GREY = (128, 128, 128)
@@ -31,7 +32,7 @@ def importance(predictor: Predictor, example: Example, said: Prediction) -> tupl
         )
         covered.paste(GREY, (left, top, right, bottom))
         variants.append(dataclasses.replace(example, image=encode_image(covered)))
-    answer = said.text.partition(" because")[0]
+    answer = BECAUSE.split(said.text, 1)[0].strip()
     scores = predictor.log_probabilities(
         [task.prompt(e, Target(answer, said.explanation)) for e in variants]
     )

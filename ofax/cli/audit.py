@@ -126,17 +126,20 @@ def _data(arguments: argparse.Namespace) -> None:
 def _bias(arguments: argparse.Namespace) -> None:
     from datasets_wds.stream import stream
     from ofax.audits.bias import audit_bias
-    from ofax.cli.results import load_results
+    from ofax.cli.results import load_results, splits_among
 
-    said = None
     if arguments.predictions:
-        said = {
-            (row.task, row.id): row for row in load_results(arguments.predictions, arguments).rows
-        }
-    splits = [arguments.split] if arguments.split else ["test", "val"] if said else ["train"]
-    result = audit_bias(
-        itertools.chain.from_iterable(map(stream, _open(arguments, splits).values())), said
-    )
+        rows = load_results(arguments.predictions, arguments).rows
+        said = {(row.task, row.id): row for row in rows}
+        datasets = splits_among(arguments, {row.id: row.image for row in rows})
+    else:
+        said, datasets = None, _open(arguments, [arguments.split or "train"])
+    if arguments.write_ids and any(split != "train" for _, split in datasets):
+        raise OfaxError(
+            "--write-ids lists training rows, and these are held out. Audit the train split, or "
+            "predictions made on it."
+        )
+    result = audit_bias(itertools.chain.from_iterable(map(stream, datasets.values())), said)
     if not result["tasks"]:
         raise OfaxError(
             f"None of the predictions' rows is in {arguments.data}. Check --data and --split."

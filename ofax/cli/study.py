@@ -7,6 +7,7 @@ from typing import Any
 from ofax.cli.arguments import add_address, add_json, add_metrics, count
 from ofax.console import print_json
 from ofax.evaluation.tables import RENDERERS
+from ofax.records import SPLITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="IMAGE_URL",
         help="Where you will host STUDY/images for Mechanical Turk.",
     )
-    build.set_defaults(task=None, split=None)
+    add("--split", choices=SPLITS, help="Default: the one that the predictions are from.")
+    build.set_defaults(task=None)
 
     serve = steps.add_parser("serve", help="host the form")
     serve.add_argument("study", type=Path, metavar="STUDY")
@@ -61,9 +63,8 @@ def _build(arguments: argparse.Namespace) -> None:
     rows = load_results(arguments.predictions, arguments).rows
     others = load_results(arguments.against, arguments).rows if arguments.against else None
     options = {name: getattr(arguments, name) for name in ("size", "raters", "seed", "image_url")}
-    items = build(
-        arguments.out, rows, others, examples_among(arguments, {row.id for row in rows}), **options
-    )
+    examples = examples_among(arguments, {row.id: row.image for row in rows})
+    items = build(arguments.out, rows, others, examples, **options)
     print(f"Wrote {len(items)} items. Host them with: ofax study serve {arguments.out}")
 
 
@@ -86,10 +87,12 @@ def _score(arguments: argparse.Namespace) -> None:
     from ofax.study.score import render_study, score_study
 
     path = arguments.ratings
-    is_export = path.is_file() and not _starts_with(path, b"SQLite format 3")
-    result = score_study(
-        list(read_export(path)) if is_export else Study(path).ratings(), arguments.metrics
-    )
+    if path.is_file() and not _starts_with(path, b"SQLite format 3"):
+        result = score_study(list(read_export(path)), arguments.metrics)
+    else:
+        study = Study(path)
+        result = score_study(study.ratings(), arguments.metrics)
+        result["against"] = study.settings["against"]
     if arguments.json:
         print_json(result)
     else:

@@ -50,8 +50,12 @@ def make_row(example: Example, prediction: Prediction) -> Row:
         answer_counts=example.votes or None,
         majority_answer=next(iter(example.votes), None),
         text=prediction.text,
-        image=hashlib.sha256(example.image).hexdigest()[:16] if example.image else None,
+        image=picture_name(example),
     )
+
+
+def picture_name(example: Example) -> str | None:
+    return hashlib.sha256(example.image).hexdigest()[:16] if example.image else None
 
 
 def write_predictions(path: Path, rows: Iterable[Row]) -> None:

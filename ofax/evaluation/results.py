@@ -25,8 +25,8 @@ from ofax.tasks.esnlive import LABELS
 from ofax.tasks.vcr import CHOICES, choice_name
 from ofax.text import open_text, parse_json, read_json
 
-Lookup = Callable[[set[str]], Iterable[Example]]
-"""Given ids, the examples of every split that holds some of them."""
+Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
+"""Given ids, with their pictures' names where known, the examples of the splits they are from."""
 
 _NO_ANSWERS = "The file holds explanations only."
 _ONLY_RIGHT = "The file holds only rows that were answered correctly."
@@ -60,7 +60,7 @@ def read_results(path: Path, lookup: Lookup | None = None) -> Results:
     first = entries[0].values
     if "gold_answers" in first or "references" in first:
         rows = unique((parse_row(entry), entry.origin) for entry in entries)
-        return Results(rows, absent=_absent(rows, lookup({r.id for r in rows})) if lookup else ())
+        return Results(rows, absent=_absent(rows, lookup) if lookup else ())
     if "generated_explanation" in first:
         return _evil(entries, lookup or (lambda _: map(_evil_example, entries)))
     if lookup is None:
@@ -104,14 +104,15 @@ def _entries(path: Path) -> Iterator[Fields]:
         yield Fields(row, f"{path}, row {number}")
 
 
-def _absent(rows: list[Row], examples: Iterable[Example]) -> tuple[str, ...]:
+def _absent(rows: list[Row], lookup: Lookup) -> tuple[str, ...]:
+    examples = lookup({row.id: row.image for row in rows})
     present = {(row.task, row.id) for row in rows}
     return tuple(e.id for e in examples if (e.task, e.id) not in present)
 
 
 def _join(said: list[_Said], lookup: Lookup) -> Results:
     known: dict[str, list[Row]] = {}
-    for example in lookup({entry.id for entry in said}):
+    for example in lookup(dict.fromkeys(entry.id for entry in said)):
         known.setdefault(example.id, []).append(make_row(example, Prediction("", "", "", "")))
     rows, unknown = [], []
     for entry in said:

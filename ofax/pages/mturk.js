@@ -4,8 +4,14 @@ for (const item of document.querySelectorAll(".item")) {
   if (!item.querySelector(".question").textContent.trim()) item.remove(); // The last page may be short.
   const [first, second] = item.querySelectorAll(".explanation");
   if (Math.random() < 0.5) first.before(second);
+  // The first answer stands, because the explanations give the right one away.
+  item.querySelector("button").addEventListener("click", (event) => {
+    if (!item.querySelector(".option :checked")) return;
+    item.querySelectorAll(".option input:not(:checked)").forEach((option) => (option.disabled = true));
+    item.querySelector(".explanations").hidden = false;
+    event.target.hidden = true;
+  });
   item.addEventListener("change", () => {
-    item.querySelector(".explanations").hidden = !item.querySelector(".option :checked");
     for (const explanation of [first, second]) {
       const faults = explanation.querySelector(".faults");
       faults.hidden = !explanation.querySelector("[value=weak_no]:checked, [value=no]:checked");

@@ -76,6 +76,8 @@ attempt(async () => {
   rater ||= (await post("join", {})).rater;
   const state = await post("next", { rater });
   localStorage.setItem(MEMORY, rater);
-  history.replaceState(null, "", `#${rater}`);
+  // The address bar keeps the study's link, or passing it on would make two people one rater.
+  history.replaceState(null, "", location.pathname);
+  $("own").textContent = `${location.href}#${rater}`;
   return state;
 });

@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import os
+import re
 import tempfile
 import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -15,6 +17,16 @@ from ofax.errors import OfaxError
 from ofax.text import plain
 
 MAX_BYTES = 256 << 20
+
+Place = tuple[str, str, str]
+"""Where a file is: its folder, its zip if any, and its own spelling of its name."""
+
+
+def _as_meant(name: str) -> str:
+    """Some programs write UTF-8 names into a zip without saying so, and they come out as CP437."""
+    with suppress(UnicodeError):
+        name = name.encode("cp437").decode()
+    return plain(name)
 
 
 class Assets:
@@ -30,13 +42,12 @@ class Assets:
         self._kept: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._archives: dict[str, zipfile.ZipFile] = {}
-        # A file name to where it is: the folder, the zip if any, and its own spelling of the name.
-        self._places: dict[str, list[tuple[str, str, str]]] = {}
+        self._places: dict[str, list[Place]] = {}
         for root in roots:
             if not root.exists():
                 raise OfaxError(f"There is no folder or zip {root}. Check the path.")
             for place, name in self._zip(str(root)) if root.is_file() else self._folder(root):
-                self._places.setdefault(plain(name), []).append((*place, name))
+                self._places.setdefault(_as_meant(name), []).append((*place, name))
 
     def _folder(self, root: Path) -> Iterator[tuple[tuple[str, str], str]]:
         seen = set()
@@ -79,14 +90,30 @@ class Assets:
         wanted = PurePosixPath(name.replace("\\", "/"))
         copies = {
             self._read(str(PurePosixPath(folder, spelling)), archive): archive or folder
-            for folder, archive, spelling in self._places.get(wanted.name, ())
-            if plain(f"/{folder}/{wanted.name}").endswith(f"/{wanted}")
+            for folder, archive, spelling in self._best_places(wanted)
         }
         if not copies:
             raise OfaxError(f"{name} is missing.")
         if len(copies) > 1:
             raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
         return next(iter(copies))
+
+    def _best_places(self, wanted: PurePosixPath) -> list[Place]:
+        """Those whose path ends as `wanted` does, and of them any at just that path from a root.
+
+        A path from another folder or computer need only agree in the name of the file's folder.
+        """
+        places = {
+            place: _as_meant(f"/{place[0]}/{place[2]}")
+            for place in self._places.get(wanted.name, ())
+        }
+        ending = [place for place, path in places.items() if path.endswith(f"/{wanted}")]
+        if not ending and re.match(r"/|\.\./|[A-Za-z]:/", str(wanted)) and len(wanted.parts) > 2:
+            return self._best_places(PurePosixPath(wanted.parent.name, wanted.name))
+        if len(ending) < 2 or len(self.roots) > 1:
+            return ending
+        exact = plain(f"/{self.roots[0].absolute()}/{wanted}")
+        return [place for place in ending if places[place] == exact] or ending
 
     def _read(self, path: str, archive: str) -> bytes:
         try:

@@ -1,9 +1,12 @@
 """A task of the user's own: a table of image, question, answer and explanation."""
 
+import ast
 import dataclasses
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +49,14 @@ _OPTIONAL = {
     "boxes": ("boxes",),
 }
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_LIST = re.compile(r"""\s*\[\s*(["']|[-\d.,\s]*\]\s*$)""")
 
 
 def read(task: str, sources: Sequence[Path], assets: Assets, split: str | None) -> Iterator[Row]:
-    paths = files_in(sources, _SUFFIXES)
+    below = [path for source in sources for path in source.glob("*/") if split_named(path.name)]
+    paths = files_in(sources, _SUFFIXES) or files_in(sorted(below), _SUFFIXES)
+    # One folder called dev or test is more likely a place of work than a split.
+    by_folder = len({split_named(path.parent.name) for path in paths} - {None}) > 1
     if not paths:
         raise OfaxError(
             f"{task} is none of the built-in tasks ({', '.join(TASKS)}), and {sources[0]} holds no "
@@ -57,14 +64,20 @@ def read(task: str, sources: Sequence[Path], assets: Assets, split: str | None) 
             "JSON Lines or Parquet file to make it from."
         )
     for path in paths:
-        log.info(f"{path}: a table of the task {task}")
+        named = split or split_of(path) or (split_named(path.parent.name) if by_folder else None)
+        log.info(
+            f"{path}: a table of the task {task}. Rows without a split of their own "
+            + (f"go to {named}." if named else "are divided by image.")
+        )
         for fields in at_least_one(_rows(path), path):
-            own_split = split or split_of(path) or UNSPLIT
+            own_split = named or UNSPLIT
             if "split" in fields.values and not split:
                 own_split = split_named(fields.text("split")) or fields.refuse(
                     "split", "train, val or test"
                 )
             image = _image(fields, assets)
+            if by_folder and (path.parent / image).is_file():  # Each folder may have a 1.jpg.
+                image = f"{path.parent.name}/{image}"
             yield Row(
                 own_split, _example(task, fields, image), image, fields.origin, id_within_split=True
             )
@@ -72,13 +85,12 @@ def read(task: str, sources: Sequence[Path], assets: Assets, split: str | None) 
 
 def _rows(path: Path) -> Iterator[Fields]:
     with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        return map(_renamed, _parquet_rows(path))
+        if file.read(4) == b"PAR1":
+            return map(_renamed, _parquet_rows(path))
     with open_text(path) as text:
-        opening = text.read(1 << 12).lstrip()[:1]
-    if opening and opening in "[{":
-        return map(_renamed, json_rows(path) if opening == "[" else json_line_rows(path))
+        opening = re.match(r'\s*(\[(?=\s*[\[\]{])|\{(?=\s*"))', text.read(1 << 12))
+    if opening:
+        return map(_renamed, json_rows(path) if opening[1] == "[" else json_line_rows(path))
     return (
         Fields(cells, f"{path}, line {line}")
         for line, cells in read_table(path, _REQUIRED, _OPTIONAL)
@@ -120,11 +132,22 @@ def _image(fields: Fields, assets: Assets) -> str:
     return Fields({"image": value}, fields.origin).text("image")
 
 
+def _written_list(fields: Fields, name: str) -> Any:
+    """In JSON, or as pandas writes one. Python would join NumPy's ['a' 'b'] into one text."""
+    text = fields.text(name)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if not re.search(r"""['"]\s+['"]""", text):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(text)
+    return fields.refuse(name, 'a whole list with commas, like ["two", "2"]')
+
+
 def _several(fields: Fields, name: str, separator: str | None = None) -> tuple[str, ...]:
-    """A list, one value, or in a cell a JSON list. Numbers and truth values become words."""
+    """A list, one value, or in a cell a written list. Numbers and truth values become words."""
     value = fields.get(name)
-    if isinstance(value, str) and re.match(r'\s*\[\s*"', value):
-        value = parse_json(value, f"{fields.origin}, {name}")
+    if isinstance(value, str) and _LIST.match(value):
+        value = _written_list(fields, name)
     elif isinstance(value, str) and separator:
         value = value.split(separator)
 
@@ -165,6 +188,8 @@ def _example(task: str, fields: Fields, image: str) -> Example:
         if not all(answer.casefold() in spelling for answer in answers):
             fields.refuse("answer", f"one of the row's choices: {' | '.join(choices)}")
         answers = tuple(spelling[answer.casefold()] for answer in answers)
+    else:
+        answers = tuple(answer.lower() for answer in answers)  # Or "Yes" would not match "yes".
     example = Example(
         id="",
         task=task,

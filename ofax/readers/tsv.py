@@ -49,6 +49,8 @@ def narrow(file: SourceFile, task: str) -> SourceFile | None:
     if file.layout != SINGLE:
         return file
     tasks = {_task_of(line) for _, line in itertools.islice(read_lines(file.path), 200)}
+    if task not in tasks:  # Files may have been joined end to end.
+        tasks |= {_task_of(line) for _, line in read_lines(file.path)}
     if len(tasks) > 1 or "unified" in file.path.name.lower():
         return dataclasses.replace(file, layout=UNIFIED)
     return file if task in tasks else None

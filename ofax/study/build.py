@@ -21,6 +21,7 @@ from ofax.study.protocol import Item
 from ofax.tasks import get_task
 
 _SIDE = 900
+_OPPOSITES = {"yes": ["no"], "no": ["yes"]}
 _ENTAILMENT = {
     "entailment": "It is true",
     "neutral": "It may or may not be true",
@@ -31,13 +32,12 @@ _ENTAILMENT = {
 def sample(
     rows: Sequence[Row], others: Mapping[tuple[str, str], Row] | None, size: int, seed: int
 ) -> list[Row]:
-    """For each task, `size` rows that were answered correctly, by both models if there are two."""
+    """For each task, `size` rows that were answered correctly, and alike if by two models."""
 
     def usable(row: Row) -> bool:
         other = row if others is None else others.get((row.task, row.id))
-        return bool(
-            other and row.references and all(r.credit and r.explanation for r in (row, other))
-        )
+        agrees = other and other.answer == row.answer and other.explanation
+        return bool(agrees and row.credit and row.explanation and row.references)
 
     chosen = []
     for task, own in by_task(rows).items():
@@ -65,7 +65,7 @@ def _options(
     if example.choices:
         options = [c for c in example.choices if c == row.answer or c not in example.answers]
     else:
-        opposite = [{"yes": "no", "no": "yes"}[row.answer]] if row.answer in ("yes", "no") else []
+        opposite = [a for a in _OPPOSITES.get(row.answer, ()) if a not in example.answers]
         wrong = [a for a in answers if a not in (*example.answers, *opposite)]
         options = [row.answer, *opposite, *rng.sample(wrong, min(2 - len(opposite), len(wrong)))]
         rng.shuffle(options)

@@ -52,7 +52,6 @@ class Assignment:
     sides: tuple[str, ...]
     """In the order shown."""
     answer: int | None
-    rated: bool
 
 
 def create(path: Path, items: Sequence[Item], settings: Mapping[str, Any]) -> None:
@@ -113,11 +112,11 @@ class Study:
     def _find(
         self, database: sqlite3.Connection, condition: str, *values: str
     ) -> Assignment | None:
-        query = f"SELECT id, item, first, answer, rating FROM assignments WHERE {condition}"
+        query = f"SELECT id, item, first, answer FROM assignments WHERE {condition}"
         if (row := database.execute(query, values).fetchone()) is None:
             return None
         sides = SIDES if row[2] == SIDES[0] else SIDES[::-1]
-        return Assignment(row[0], self.items[row[1]], sides, row[3], row[4] is not None)
+        return Assignment(row[0], self.items[row[1]], sides, row[3])
 
     def next_for(self, rater: str) -> Assignment | None:
         """The rater's open item, or else one that is new to them and still needs raters."""
@@ -155,7 +154,7 @@ class Study:
     def rate(
         self, rater: str, assignment: str, judgements: Sequence[Judgement], preferred: int | None
     ) -> None:
-        """`judgements` and `preferred` go by the order shown. A repeat changes nothing."""
+        """`judgements` and `preferred` go by the order shown. An exact repeat changes nothing."""
         with self._own(rater, assignment) as (database, found):
             if found.answer is None:
                 raise OfaxError("Answer the question first.")
@@ -164,10 +163,9 @@ class Study:
             }
             preference = "neither" if preferred is None else found.sides[preferred]
             content = json.dumps({**rating, "preference": preference})
-            database.execute(
-                "UPDATE assignments SET rating = ? WHERE id = ? AND rating IS NULL",
-                (content, assignment),
-            )
+            update = "UPDATE assignments SET rating = ?1 WHERE id = ?2 AND ifnull(rating, ?1) = ?1"
+            if not database.execute(update, (content, assignment)).rowcount:
+                raise OfaxError("This item was already rated in another window. Reload the page.")
 
     def ratings(self) -> list[Rating]:
         """A rater is named by their completion code, never by their token."""

@@ -5,7 +5,7 @@ import re
 from ofax.errors import OfaxError
 from ofax.records import Example, Prediction, Prompt, Target
 
-_BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
+BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
 _BIN = r"<bin_\d+>"
 _CUT_BIN = r"<(?:b(?:i(?:n(?:_\d*)?)?)?)?"
 _BOXES = re.compile(
@@ -67,5 +67,5 @@ class Task:
 
     def parse(self, example_id: str, text: str, *, whole_word: bool = True) -> Prediction:
         """Splits an output at its first "because". Without one, all of it is the answer."""
-        answer, *rest = _BECAUSE.split(text, 1) if whole_word else text.split("because", 1)
+        answer, *rest = BECAUSE.split(text, 1) if whole_word else text.split("because", 1)
         return Prediction(example_id, self.meant(answer.strip()), strip_boxes("".join(rest)), text)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ofax.audits.faithfulness import audit_task
+from ofax.audits.faithfulness import _together, audit_task
 from ofax.images import decode_image, encode_image
 from ofax.records import Example, Prediction
 from sharding.writer import shard_task
@@ -77,6 +77,16 @@ def test_a_faithful_and_an_unfaithful_model_get_the_figures_that_they_must():
     )
     assert faithful["regions_above_chance"] > 90 and abs(unfaithful["regions_above_chance"]) < 1
     assert (faithful["forced_same_explanation"], unfaithful["forced_same_explanation"]) == (0, 100)
+
+
+def test_changes_that_both_grow_with_the_noise_are_not_taken_for_changing_together():
+    rng = np.random.default_rng(0)
+    answers, explanations = (
+        [(rng.random(5000) < rate).astype(float) for rate in rates]
+        for rates in ((0.05, 0.15, 0.4, 0.7), (0.15, 0.35, 0.65, 0.9))
+    )
+
+    assert _together(answers, explanations)(np.ones((1, 5000))) == pytest.approx(0, abs=0.03)
 
 
 def audit(capsys, model, data, out, *more):

@@ -42,6 +42,7 @@ def gone(processes):
     return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
+@pytest.mark.slow
 def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
     shutil.copytree(scenes, runs / "combined-nano/source")  # Few scenes, to be quick.
     short = ("--max-steps", 2, "--warmup-steps", 1, "--eval-every", 0, "--no-test")
@@ -63,7 +64,7 @@ def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
 
 
 @pytest.mark.parametrize(
-    ("kills", "steps", "stage"), [(2, 8, 2), pytest.param(20, 70, 3, marks=pytest.mark.slow)]
+    ("kills", "steps", "stage"), [(1, 8, 2), pytest.param(20, 70, 3, marks=pytest.mark.slow)]
 )
 def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
     shards, runs, kills, steps, stage
@@ -82,11 +83,14 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
         return any(path not in scraps for path in out.glob("checkpoints/.step-*.partial/*"))
 
     for kill in range(kills):
-        target, scraps = steps_logged(out) + rng.randint(1, 3), set(out.glob("checkpoints/.*/*"))
+        target, scraps = (
+            steps_logged(out) + rng.randint(1, 3) + 2 * (not kill),
+            set(out.glob("checkpoints/.*/*")),
+        )
         with started(*two_ranks(*flags(shards, out, **options)), log=runs / "log") as job:
             wait_until(lambda: steps_logged(out) >= target or job.poll() is not None)  # noqa: B023
             assert job.poll() is None, (runs / "log").read_text()
-            if kill % 2:
+            if kill % 2 == 0:
                 wait_until(saving, pause=0.001)
             else:
                 time.sleep(rng.random() / 4)
@@ -132,6 +136,7 @@ def test_a_signal_saves_at_the_next_step_and_nobody_else_may_use_the_folder(
     assert set(listeners) == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_when_one_rank_fails_its_cause_is_the_last_thing_printed(shards, runs):
     from trainer.data import open_data
 

@@ -1,11 +1,13 @@
 import io
+import struct
+import zipfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from ofax.errors import OfaxError
-from ofax.images import check_image, decode_image
+from ofax.images import check_image, decode_image, encode_image
 from ofax.readers.assets import Assets
 from tests.helpers import SAMPLES
 
@@ -68,3 +70,27 @@ def test_one_name_with_two_contents_is_refused(tmp_path):
 
     with pytest.raises(OfaxError, match="differs between"):
         Assets([tmp_path, SAMPLES / "images/flickr30k_kaggle.zip"]).read("99000002.jpg")
+
+
+def test_an_odd_exif_field_does_not_stop_a_photo_from_being_turned():
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    data = saved(Image.new("RGB", (40, 20)), "JPEG", exif=exif)
+
+    assert decode_image(data).size == (20, 40)
+    assert decode_image(encode_image(Image.open(io.BytesIO(data)))).size == (20, 40)
+    assert decode_image(encode_image(decode_image(data))).size == (20, 40)
+
+
+def test_an_image_is_found_however_its_path_was_written(tmp_path):
+    (tmp_path / "thumbs").mkdir()
+    (tmp_path / "a.jpg").write_bytes(b"large")
+    (tmp_path / "thumbs/a.jpg").write_bytes(b"small")
+    with zipfile.ZipFile(tmp_path / "more.zip", "w") as archive:
+        archive.writestr("caf__.jpg", b"zipped")
+    unflagged = (tmp_path / "more.zip").read_bytes().replace(b"caf__", "caf\u00e9".encode())
+    (tmp_path / "more.zip").write_bytes(unflagged)
+    names = ("a.jpg", "../old/thumbs/a.jpg", r"C:\Users\me\thumbs\a.jpg", "caf\u00e9.jpg")
+
+    assert list(map(Assets([tmp_path]).read, names)) == [b"large", b"small", b"small", b"zipped"]

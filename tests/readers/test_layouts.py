@@ -228,3 +228,12 @@ def test_a_decompression_bomb_is_refused_in_a_gigabyte(tmp_path):
     )
 
     assert done.returncode == 1 and "a.jpg has over 120,000,000 pixels" in done.stderr
+
+
+def test_a_task_is_found_at_the_end_of_tsvs_that_were_joined(tmp_path):
+    first, last = (SAMPLES / f"ofax_tsv/{name}.tsv" for name in ("test_x", "esnlive_test"))
+    (tmp_path / "test.tsv").write_text("\n" + first.read_text() * 40 + last.read_text())
+
+    joined = sharded("esnlive", tmp_path / "test.tsv", tmp_path / "a")
+
+    assert joined == sharded("esnlive", last, tmp_path / "b")

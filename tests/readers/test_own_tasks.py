@@ -12,6 +12,11 @@ import pytest
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.errors import OfaxError
+from ofax.evaluation.predictions import make_row, write_predictions
+from ofax.readers import read_task
+from ofax.readers.assets import Assets
+from ofax.records import Prediction
+from ofax.study.database import Study
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, ofax, settings
 from trainer.data import open_data
@@ -94,6 +99,8 @@ def test_parquet_may_hold_the_images_and_a_column_the_splits(rows, tmp_path):
         ({"explanation": " "}, "explanation is"),
         ({"question": "a" * 100_001}, "at most 100,000 characters"),
         ({"boxes": {"cat0": [1, 2, 3, 4]}}, "names 'cat0'"),
+        ({"boxes": {"dog0": [0.1, 0.2, 0.5, 0.9]}}, "not fractions"),
+        ({"answer": "['yes' 'no']"}, "a whole list with commas"),
         ({"split": "holdout"}, "train, val or test"),
         ({"Photo": "b.jpg"}, "both image and Photo"),
     ],
@@ -138,3 +145,71 @@ def test_it_mixes_by_weight_and_is_evaluated_and_answered(rows, shards, tmp_path
     assert model.ask(picture, "Is it?", task="mine", choices=["yes", "no"]).text is not None
     with pytest.raises(OfaxError, match="This model takes vqax, mine"):
         model.ask(picture, "Is it?", task="mien")
+
+
+def read(path):
+    return list(read_task("mine", [path], Assets([path.parent])))
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [
+        ("[2, 3]", ["2", "3"]),
+        ("['two', \"it's 2\"]", ["two", "it's 2"]),
+        ('["YES"]', ["yes"]),
+        ("[sic] Cat", ["[sic] cat"]),
+    ],
+)
+def test_a_cell_may_hold_a_list_as_json_or_pandas_writes_it(tmp_path, cell, answers):
+    header = ["image", "question", "answer", "explanation"]
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([["[Draft] Export"], header, ["a.jpg", "What?", cell, "it is"]])
+
+    assert list(read(tmp_path / "a.csv")[0].example.answers) == answers
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            b"image,question,answer,explanation,,\na.jpg,?,red, white,a flag,\n",
+            "line 2: 6 cells",
+        ),
+        (b"PK\3\4\xff", "Export its sheet as CSV"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+
+    with pytest.raises(OfaxError, match=message):
+        read(tmp_path / "a.csv")
+
+
+def test_splits_in_folders_whose_ids_start_again_are_never_confused(rows, tmp_path, capsys):
+    source, data = tmp_path / "folders", tmp_path / "data"
+    for place, split in enumerate(("train", "val", "test")):
+        (source / split).mkdir(parents=True)
+        table = ["id,file_name,question,answer,explanation"]
+        for number in range(3):
+            picture = tmp_path / "source" / rows[2 * (3 * place + number)]["image"]
+            shutil.copy(picture, source / split / f"{number}.jpg")
+            table.append(
+                f"{number},{number}.jpg,{split}?,yes,{'it' if split == 'val' else 'he'} is"
+            )
+        (source / split / "metadata.csv").write_text("\n".join(table))
+    shard_task("mine", source, data)
+    val = stream(open_data(settings(data, None, task="mine")).held_out("val")["mine"])
+    said = Prediction("", "yes", "so it is", "")
+    write_predictions(tmp_path / "predictions.jsonl", [make_row(e, said) for e in val])
+    (tmp_path / "bare.jsonl").write_text('{"id": 0, "answer": "yes", "explanation": "it is"}')
+
+    assert ofax("study", "build", tmp_path, "--data", data, "--out", tmp_path / "study") == 0
+    assert {item.question for item in Study(tmp_path / "study").items.values()} == {"val?"}
+    capsys.readouterr()
+    bias = ("audit", "bias", "--data", data, "--predictions", tmp_path)
+    assert ofax(*bias, "--json") == 0
+    found = json.loads(capsys.readouterr().out)["tasks"]["mine"]
+    assert (found["rows"], found["gender"]["references"]) == (3, 0)
+    assert ofax(*bias, "--write-ids", tmp_path / "ids.csv") == 1
+    assert ofax("score", tmp_path / "bare.jsonl", "--data", data) == 1
+    assert "alike. Give --split" in capsys.readouterr().err

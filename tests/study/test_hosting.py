@@ -5,6 +5,7 @@ import html
 import http.client
 import io
 import json
+import random
 import re
 import time
 import urllib.error
@@ -16,8 +17,10 @@ from contextlib import contextmanager
 import pytest
 
 from datasets_wds.stream import stream
+from ofax.errors import OfaxError
 from ofax.evaluation.predictions import make_row, write_predictions
-from ofax.records import Prediction
+from ofax.records import Example, Prediction
+from ofax.study.build import _options, sample
 from ofax.study.database import Study
 from ofax.study.mturk import read_export
 from tests.helpers import MARKUP, free_port, listening, ofax, settings, started, wait_until
@@ -87,6 +90,7 @@ def test_a_rater_completes_each_task_by_keyboard_on_a_phone_without_learning_who
             press("Space", *["ArrowDown"] * item.right, "Enter")
             page.wait_for_selector("#ratings")
             if rated == 5:
+                assert page.url == link and page.inner_text("#own").startswith(f"{link}#")
                 page.goto("about:blank")
                 page.goto(link)  # Coming back finds the same item, at the same point.
                 page.wait_for_selector("#ratings")
@@ -134,6 +138,15 @@ def test_a_rater_completes_each_task_by_keyboard_on_a_phone_without_learning_who
     assert {tuple(row[name] for name in columns) for row in exported} == {
         ("True", "yes", "no", "incorrect_description", "model", f"'{SAID}")
     }
+
+
+def test_both_models_gave_the_answer_and_no_other_right_one_is_offered():
+    example = Example("1", "vqax", "Is it?", answers={"yes": 1, "no": 0.3}, explanations=("a",))
+    yes, no = (make_row(example, Prediction("", said, "so", "")) for said in ("yes", "no"))
+
+    assert sorted(_options(example, no, ["yes", "no", "2"], random.Random(0))[0]) == ["2", "no"]
+    with pytest.raises(OfaxError, match="nothing to rate"):
+        sample([yes], {("vqax", "1"): no}, 1, 0)
 
 
 def post(url, **body):
@@ -218,8 +231,12 @@ def test_a_request_without_its_key_or_with_a_bad_rating_is_refused(shards, tmp_p
             status(post, link + "rate", **mine, judgements=[{"verdict": "no"}] * 2, preferred=0)
             == 400
         )
+        assert study.ratings() == []
+        post(link + "rate", **mine, judgements=[{"verdict": "yes"}] * 2, preferred=None)
+        again = {"judgements": [{"verdict": "weak_yes"}] * 2, "preferred": None}
+        assert status(post, link + "rate", **mine, **again) == 400
 
-    assert study.ratings() == []
+    assert [rating.judgements["model"].verdict for rating in study.ratings()] == ["yes"]
 
 
 def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
@@ -241,6 +258,8 @@ def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
     for place in range(2):
         item = page.locator(".item").nth(place)
         item.locator(f"[value={cells[f'answer_{place}']}]").check()
+        item.locator("button").click()
+        assert item.locator(".option input:enabled").count() == 1
         ours = item.locator(".explanation", has_text=html.unescape(SAID.lower()))
         ours.locator("[value=weak_no]").check()
         ours.locator("[name$=confusing_sentence]").check()
