@@ -172,8 +172,8 @@ def test_a_cell_may_hold_a_list_as_json_or_pandas_writes_it(tmp_path, cell, answ
     ("content", "message"),
     [
         (
-            b"image,question,answer,explanation,,\na.jpg,?,red, white,a flag,\n",
-            "line 2: 6 cells",
+            b"image,question,answer,reason,\na,?,red, white,flag\nb,?,no,so,",
+            "line 2: a cell stands under no header",
         ),
         (b"PK\3\4\xff", "Export its sheet as CSV"),
     ],
