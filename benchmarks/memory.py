@@ -6,17 +6,35 @@ does not know go to both commands.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ofax.console import table
 
+_SHORT_RUN = (
+    "--task combined --ranks 2 --from-scratch --resolution 224 --precision fp32 --batch-size 4 "
+    "--micro-batch-size 1 --max-steps 3 --warmup-steps 3 --eval-every 0"
+)
 
-def ofax(*arguments: object) -> str:
-    command = [str(Path(sys.executable).with_name("ofax")), *map(str, arguments)]
+
+def ofax(*arguments: str) -> str:
+    command = [str(Path(sys.executable).with_name("ofax")), *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def measure(stage: str, flags: list[str], out: Path) -> Iterator[list[str]]:
+    flags = [*_SHORT_RUN.split(), *flags, f"--zero-stage={stage}", f"--out={out}"]
+    plan = json.loads(ofax("plan", *flags, "--memory-gb=12", "--json"))
+    estimate = plan["stages"][stage]["memory_gb"]
+    for phase, pause in (("train", ["--stop-after=2"]), ("resume", [])):
+        ofax("train", *flags, *pause)
+        peaks = json.loads((out / "run.json").read_text())["peak_memory_gb"]
+        yield [stage, phase, *(f"{v:.2f}" for v in (*peaks, estimate, estimate / max(peaks)))]
+    shutil.rmtree(out)
 
 
 def main() -> None:
@@ -25,54 +43,13 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", default=["1", "2", "3"])
     parser.add_argument("--data", help="Shards. Default: the demo's.")
     arguments, extra = parser.parse_known_args()
-    rows = []
-    for stage in arguments.stages:
-        with tempfile.TemporaryDirectory() as scratch:
-            if not arguments.data:
-                ofax("demo", "--data-only", "--out", scratch)
-            flags = [
-                "--task",
-                "combined",
-                "--data",
-                arguments.data or f"{scratch}/shards",
-                "--ranks",
-                2,
-            ]
-            flags += [
-                "--model",
-                arguments.model,
-                "--from-scratch",
-                "--resolution",
-                224,
-                "--precision",
-                "fp32",
-            ]
-            flags += [
-                "--batch-size",
-                4,
-                "--micro-batch-size",
-                1,
-                "--max-steps",
-                3,
-                "--warmup-steps",
-                3,
-            ]
-            flags += ["--eval-every", 0, "--zero-stage", stage, "--out", f"{scratch}/run", *extra]
-            plan = json.loads(ofax("plan", *flags, "--memory-gb", 12, "--json"))["stages"][stage][
-                "memory_gb"
-            ]
-            for phase, pause in (("train", ["--stop-after", 2]), ("resume", [])):
-                ofax("train", *flags, *pause)
-                peaks = json.loads(Path(scratch, "run/run.json").read_text())["peak_memory_gb"]
-                figures = [f"{value:.2f}" for value in (*peaks, plan, plan / max(peaks))]
-                rows.append([arguments.model, stage, phase, *figures])
-    print(
-        table(
-            ["model", "stage", "phase", "rank 0 GiB", "rank 1 GiB", "plan GiB", "plan / peak"],
-            rows,
-            3,
-        )
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        if not arguments.data:
+            ofax("demo", "--data-only", f"--out={scratch}/demo")
+        data, out = arguments.data or f"{scratch}/demo/shards", Path(scratch, "run")
+        flags = [f"--data={data}", f"--model={arguments.model}", *extra]
+        rows = [row for stage in arguments.stages for row in measure(stage, flags, out)]
+    print(table(["stage", "phase", "rank 0 GiB", "rank 1 GiB", "plan GiB", "plan / peak"], rows, 2))
 
 
 if __name__ == "__main__":

@@ -31,9 +31,8 @@ def make_source(folder: Path, rows: int) -> None:
         file.write("pairID,Flickr30kID,hypothesis,gold_label,explanation\n")
         for row in range(rows):
             name = f"{row // ROWS_PER_IMAGE}.jpg"
-            if (
-                row % ROWS_PER_IMAGE == 0
-            ):  # Bytes after a JPEG's end make it distinct, and harm nothing.
+            # Bytes after a JPEG's end make it distinct, and harm nothing.
+            if row % ROWS_PER_IMAGE == 0:
                 (folder / "images" / name).write_bytes(picture.getvalue() + name.encode())
             file.write(
                 f"{name}#{row},{name},Person {row} is outdoors.,neutral,It may be indoors.\n"

@@ -96,8 +96,7 @@ class StepLoader(IterableDataset[Step | OfaxError]):
         if workers and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_BYTES:
             log.warning(
                 f"/dev/shm has only {free >> 20} MB free, too little for loader workers, so there "
-                "will be "
-                "none. In Docker, pass --shm-size 8g."
+                "will be none. In Docker, pass --shm-size 8g."
             )
             workers = 0
         loader = DataLoader(

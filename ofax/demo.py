@@ -27,10 +27,7 @@ COLOURS = {
     "blue": ((50, 90, 225), "the sea"),
     "yellow": ((235, 215, 50), "a lemon"),
 }
-FORMS = {
-    "ring": "it is round with a hole",
-    "square": "it has four equal sides",
-}
+FORMS = {"ring": "it is round with a hole", "square": "it has four equal sides"}
 _KINDS = [["a", kind] for kind in ("ring", "star", "square", "cat")]
 _UNKNOWABLE = ("old", "new", "heavy", "cheap", "lost", "a gift")
 

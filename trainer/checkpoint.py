@@ -128,9 +128,8 @@ def _publish(folder: Path, state: State, keep: int) -> None:
         )
     write_json(partial_folder(folder) / _STATE, state.model_dump())
     publish_folder(folder)
-    for script in folder.parent.glob(
-        "zero_to_*.py"
-    ):  # DeepSpeed's; they would lose frozen weights.
+    # DeepSpeed's; they would lose frozen weights.
+    for script in folder.parent.glob("zero_to_*.py"):
         script.unlink()
     for old in _newest_first(folder.parent)[keep:]:
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # Never half a step-N.

@@ -84,8 +84,8 @@ class _Trainer:
             if kept := self._kept():
                 log.warning(
                     f"{self.folder.model} stays the best validated model, of step "
-                    f"{kept['step']:,}. "
-                    "To have later steps considered, resume with --eval-every above 0."
+                    f"{kept['step']:,}. To have later steps considered, resume with "
+                    "--eval-every above 0."
                 )
             else:
                 self._export(result.step, None)

@@ -47,9 +47,8 @@ class RunFolder:
 
         `data` holds what else decides the result: the fingerprints, and the clipping.
         """
-        if re.search(
-            r"[*?[]", str(self.path)
-        ):  # DeepSpeed would take it for a pattern on resuming.
+        # DeepSpeed would take it for a pattern on resuming.
+        if re.search(r"[*?[]", str(self.path)):
             raise OfaxError(f"{self.path} has *, ? or [ in it. Choose another --out.")
         started = (self.path / "run.json").exists()
         if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):

@@ -119,9 +119,7 @@ def place(nodes: list[Mapping[str, float]], ranks: int, cpus: float, gpus: int |
         total = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
         raise OfaxError(
             f"A trial needs {ranks} rank(s), each with {cpus:g} CPU and {gpus} GPU on one node. "
-            "The "
-            f"cluster's {total['CPU']:g} CPUs and {total['GPU']:g} GPUs have room for {room}. "
-            "Lower "
-            "--ranks-per-trial, --cpus-per-rank or --gpus-per-rank, or add nodes."
+            f"The cluster's {total['CPU']:g} CPUs and {total['GPU']:g} GPUs have room for {room}. "
+            "Lower --ranks-per-trial, --cpus-per-rank or --gpus-per-rank, or add nodes."
         )
     return Placement(ranks, cpus, gpus, room // ranks)

@@ -60,8 +60,8 @@ def _check_settings(space: Space, config: SweepConfig) -> None:
         if space.interval % size or space.budget % size:
             log.warning(
                 f"Steps of {size} do not divide the {space.interval:,} examples between "
-                "validations, or "
-                f"the {space.budget:,} in all, so those trials are rounded to whole steps."
+                f"validations, or the {space.budget:,} in all, so those trials are rounded to "
+                "whole steps."
             )
 
 
@@ -108,9 +108,8 @@ def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]
         return
     variables = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     variables["MLFLOW_TRACKING_URI"] = uri
-    if (
-        not config.address
-    ):  # The embedded Ray has a HOME of its own; the trials get the user's back.
+    # The embedded Ray has a HOME of its own; the trials get the user's back.
+    if not config.address:
         variables["HOME"] = str(Path.home())
     with ray_session(config.address) as ray:
         from tuning.search import search

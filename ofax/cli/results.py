@@ -35,8 +35,7 @@ def load_results(path: Path, arguments: argparse.Namespace) -> "Results":
     if results.absent:
         log.warning(
             f"{path} lacks {len(results.absent):,} of the data's rows, such as "
-            f"{results.absent[0]}. "
-            "Only those that it holds are scored."
+            f"{results.absent[0]}. Only those that it holds are scored."
         )
     return results
 

@@ -106,8 +106,7 @@ def _data_warnings(
     if changed := [row.id for row in shared if differs(row)]:
         warnings.append(
             f"The files hold different data: {len(changed):,} rows, such as {changed[0]}, differ "
-            "in "
-            "their right answers, references or picture. Each file is scored against its own."
+            "in their right answers, references or picture. Each file is scored against its own."
         )
     return warnings
 

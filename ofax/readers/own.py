@@ -60,8 +60,7 @@ def read(task: str, sources: Sequence[Path], assets: Assets, split: str | None) 
     if not paths:
         raise OfaxError(
             f"{task} is none of the built-in tasks ({', '.join(TASKS)}), and {sources[0]} holds no "
-            "CSV, "
-            "JSON Lines or Parquet file to make it from."
+            "CSV, JSON Lines or Parquet file to make it from."
         )
     for path in paths:
         named = split or split_of(path) or (split_named(path.parent.name) if by_folder else None)

@@ -68,8 +68,7 @@ def read(task: str, assets: Assets, file: SourceFile) -> Iterator[Row | Dropped]
         if len(cells) not in _COLUMNS:
             raise OfaxError(
                 f"{origin}: expected 6 or 7 cells between tabs, and found {len(cells)}. A line "
-                "break or "
-                "a tab in a text does this: replace it with a space."
+                "break or a tab in a text does this: replace it with a space."
             )
         if _task_of(line) != task:
             yield Dropped("rows of other tasks")

@@ -59,9 +59,8 @@ def read(files: Sequence[SourceFile], assets: Assets) -> Iterator[Row | Dropped]
     if unseen:
         raise OfaxError(
             f"{lists[0].path} and its like name rows that are in neither train.jsonl nor "
-            "val.jsonl, "
-            "which hold the choices and boxes. Add the folder of those official files with another "
-            f"--source.{abridge(sorted(unseen))}"
+            "val.jsonl, which hold the choices and boxes. Add the folder of those official files "
+            f"with another --source.{abridge(sorted(unseen))}"
         )
 
 

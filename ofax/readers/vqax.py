@@ -88,8 +88,8 @@ class OriginalRelease:
             if not all(key in part for part in joined):
                 raise OfaxError(
                     f"{file.path}: the question {key} is not in VQA v2's questions and "
-                    "annotations. "
-                    f"Put both {images} files in the source folder, or add theirs with --source."
+                    f"annotations. Put both {images} files in the source folder, or add theirs "
+                    "with --source."
                 )
             question, annotation = (part[key] for part in joined)
             texts = {"question": question.text("question"), "explanations": explanations.texts(key)}

@@ -34,9 +34,8 @@ def test_planted_faults_are_found_and_left_out_of_training(scenes, shards, tmp_p
     )
     images, rows = source / "images", json.loads((source / "train_x.json").read_text())
     shutil.copy(images / "scene_000021.jpg", images / "scene_000001.jpg")  # From val, exactly.
-    held_out = Image.open(
-        max((scenes / "vcr/vcr1images/drawn").glob("*.jpg"))
-    )  # From another task's test.
+    # From another task's test.
+    held_out = Image.open(max((scenes / "vcr/vcr1images/drawn").glob("*.jpg")))
     ImageEnhance.Brightness(held_out.resize((150, 150))).enhance(0.9).save(
         images / "scene_000002.jpg", quality=60
     )

@@ -95,14 +95,10 @@ def audit(capsys, model, data, out, *more):
         ofax(
             "audit",
             "faithfulness",
-            "--model",
-            model,
-            "--data",
-            data,
-            "--out",
-            out,
-            "--precision",
-            "fp32",
+            f"--model={model}",
+            f"--data={data}",
+            f"--out={out}",
+            "--precision=fp32",
             *more,
             "--json",
         )
@@ -145,14 +141,11 @@ def test_the_demo_model_is_told_from_ones_that_never_saw_a_picture_or_a_true_exp
         assert (
             ofax(
                 "train",
-                "--task",
-                "vqax",
+                "--task=vqax",
                 "--out",
                 runs / name,
-                "--max-steps",
-                250,
-                "--eval-every",
-                0,
+                "--max-steps=250",
+                "--eval-every=0",
                 "--no-test",
             )
             == 0
@@ -162,10 +155,8 @@ def test_the_demo_model_is_told_from_ones_that_never_saw_a_picture_or_a_true_exp
             runs / name,
             runs / "drawn/shards",
             runs / f"{name}-audit",
-            "--task",
-            "vqax",
-            "--split",
-            "test",
+            "--task=vqax",
+            "--split=test",
         )["vqax"]
 
     def bounds(name, figure):

@@ -48,14 +48,7 @@ def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
     short = ("--max-steps", 2, "--warmup-steps", 1, "--eval-every", 0, "--no-test")
 
     done = run(
-        "deepspeed",
-        "--master_port",
-        free_port(),
-        MAIN,
-        "--task",
-        "combined",
-        *short,
-        cwd=runs.parent,
+        "deepspeed", "--master_port", free_port(), MAIN, "--task=combined", *short, cwd=runs.parent
     )
 
     assert done.returncode == 0, done.stderr
@@ -154,8 +147,7 @@ def test_when_one_rank_fails_its_cause_is_the_last_thing_printed(shards, runs):
     done = run(
         "ofax",
         "train",
-        "--ranks",
-        2,
+        "--ranks=2",
         *flags(damaged, runs / "a", task="vqax", batch_size=2, workers=2),
     )
 

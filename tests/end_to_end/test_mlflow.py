@@ -106,8 +106,7 @@ def test_from_training_through_an_outage_to_a_served_version(
             "serve",
             "-m",
             "models:/shapes@champion",
-            "--env-manager",
-            "local",
+            "--env-manager=local",
         )
         with started(*command, "-h", "127.0.0.1", "-p", serving, log=runs / "serve.log") as process:
             wait_until(lambda: listening(serving) or process.poll() is not None)

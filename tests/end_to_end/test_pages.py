@@ -66,15 +66,7 @@ def test_published_rows_stand_beside_a_full_test_set_only(scenes, tmp_path):
 def port(trained, tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("serve") / "log"
     with started(
-        "ofax",
-        "serve",
-        "--model",
-        trained / "model",
-        "--port",
-        port,
-        "--precision",
-        "fp32",
-        log=log,
+        "ofax", "serve", "--model", trained / "model", f"--port={port}", "--precision=fp32", log=log
     ):
         wait_until(lambda: listening(port))
         yield port

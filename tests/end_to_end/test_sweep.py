@@ -183,10 +183,8 @@ def test_two_rank_trials_on_a_two_node_cluster_through_ray_job_submit(shards, ru
         "ray",
         "start",
         "--block",
-        "--num-cpus",
-        1,
-        "--node-ip-address",
-        "127.0.0.1",
+        "--num-cpus=1",
+        "--node-ip-address=127.0.0.1",
         "--object-store-memory",
         10**8,
     )

@@ -16,14 +16,10 @@ def command(trained, shards, out, split="train"):
     return (
         "evaluate",
         *what,
-        "--out",
-        out,
-        "--precision",
-        "fp32",
-        "--protocol",
-        "paper",
-        "--metrics",
-        "bleu1",
+        f"--out={out}",
+        "--precision=fp32",
+        "--protocol=paper",
+        "--metrics=bleu1",
     )
 
 

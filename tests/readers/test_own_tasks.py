@@ -127,9 +127,8 @@ def test_it_mixes_by_weight_and_is_evaluated_and_answered(rows, shards, tmp_path
 
     assert ofax("train", *flags(data, runs / "a", **mix)) == 0
 
-    assert (
-        sum(row["examples"]["mine"] for row in lines(runs / "a/metrics.jsonl")) == 54
-    )  # 3/4 of 72
+    # 3/4 of 72
+    assert sum(row["examples"]["mine"] for row in lines(runs / "a/metrics.jsonl")) == 54
     where = ("--data", data, "--task", "mine", "--split", "test", "--out", runs / "e")
     assert (
         ofax("evaluate", "--model", runs / "a", *where, "--protocol", "paper", "--metrics", "bleu1")

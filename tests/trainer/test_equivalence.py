@@ -46,9 +46,8 @@ def plain(shards):
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
         found.append(loss.item())
-    assert found[-1] < found[0] - 0.1 and max(norms) > 1 > min(
-        norms
-    )  # It learns, and clips at times.
+    # It learns, and clips at times.
+    assert found[-1] < found[0] - 0.1 and max(norms) > 1 > min(norms)
     return found, norms, model.state_dict()
 
 

@@ -52,15 +52,7 @@ def test_the_validation_score_is_the_mean_of_accuracy_times_bertscore(
 ):
     where = ("--model", trained / "model", "--data", shards, "--task", "combined", "--split", "val")
     ofax(
-        "evaluate",
-        *where,
-        "--out",
-        tmp_path,
-        "--precision",
-        "fp32",
-        "--metrics",
-        "bertscore",
-        "--json",
+        "evaluate", *where, f"--out={tmp_path}", "--precision=fp32", "--metrics=bertscore", "--json"
     )
     tasks = json.loads(capsys.readouterr().out)["tasks"].values()
 

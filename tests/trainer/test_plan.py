@@ -18,16 +18,11 @@ def test_each_stage_divides_what_it_should(capsys):
     def at(ranks):
         return plan(
             capsys,
-            "--model",
-            "huge",
-            "--ranks",
-            ranks,
-            "--memory-gb",
-            80,
-            "--eval-every",
-            0,
-            "--batch-size",
-            256,
+            "--model=huge",
+            f"--ranks={ranks}",
+            "--memory-gb=80",
+            "--eval-every=0",
+            "--batch-size=256",
         )
 
     few, many = at(8), at(64)
