@@ -220,7 +220,7 @@ def resolve(
     given |= {name: value for name, value in (defaults or {}).items() if given.get(name) is None}
     if "task" not in given:
         raise OfaxError("Say what to train on, with --task vqax, esnlive, vcr or combined.")
-    task = str(given["task"])
+    task = given["task"] = str(given["task"]).strip().lower()
     size = PAPER_BATCH_SIZES.get(task, 128 if len(task_names(task)) > 1 else 16)
     recipe = {"batch_size": size, "drop_path": 0.2 if task == "vqax" else 0.1}
     origin = f"{file} or the flags" if file else "the flags"

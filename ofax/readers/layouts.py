@@ -19,7 +19,7 @@ _SPLIT_WORDS = {
 TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 
 _MARKS = {
-    "the OFA-X authors' TSV": r"\A(?:[ \t]*\n)*[^\n]*\t(b')?[A-Za-z0-9+/_-]{60}",
+    "the OFA-X authors' TSV": r"\A(?:[ \t]*\n)*[^\n]*\t(b'|\")?[A-Za-z0-9+/_-]{60}",
     "VQA v2's annotations": r'"multiple_choice_answer"\s*:',
     "VQA v2's questions": r'"questions"\s*:\s*\[',
     "NLX-GPT's VCR": r'"boxes_data"\s*:',

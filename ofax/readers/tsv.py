@@ -35,7 +35,19 @@ _CHOICES = re.compile(
         [r"(.*?)", r"answer0: (.*?)\.", r"answer1: (.*?)\.", r"answer2: (.*?)\.", r"answer3: (.*)"]
     )
 )
+_QUOTED = re.compile(r'"(?:[^"]++|"")*"')
 _BINS = (999.0, 999.0)
+
+
+def _cells(line: str) -> list[str]:
+    """A spreadsheet that saves such a file quotes the cells with quotes in them, or every cell."""
+    cells = line.rstrip("\t\n").split("\t")
+    return [
+        cell[1:-1].replace('""', '"')
+        if _QUOTED.fullmatch(cell) and ('""' in cell or line.startswith('"'))
+        else cell
+        for cell in cells
+    ]
 
 
 def _task_of(line: str) -> str:
@@ -63,7 +75,7 @@ def read(task: str, assets: Assets, file: SourceFile) -> Iterator[Row | Dropped]
         )
     last_cell = image = None
     for number, line in read_lines(file.path):
-        cells = line.rstrip("\n").split("\t")
+        cells = _cells(line)
         origin = f"{file.path}, line {number} (id {cells[0]:.60})"
         if len(cells) not in _COLUMNS:
             raise OfaxError(

@@ -31,6 +31,6 @@ def get_task(name: str) -> Task:
 
 def task_names(selection: str) -> tuple[str, ...]:
     """The tasks that a `--task` value, such as `combined,mine`, stands for."""
-    words = (word.strip() for word in selection.split(","))
+    words = (word.strip() for word in selection.lower().split(","))
     names = [name for word in words for name in (COMBINED if word == "combined" else [word])]
     return tuple(dict.fromkeys(get_task(name).name for name in names))

@@ -1,6 +1,7 @@
 """Every layout shards, and the same rows give the same prompts wherever they came from."""
 
 import base64
+import csv
 import json
 import resource
 import shutil
@@ -228,6 +229,18 @@ def test_a_decompression_bomb_is_refused_in_a_gigabyte(tmp_path):
     )
 
     assert done.returncode == 1 and "a.jpg has over 120,000,000 pixels" in done.stderr
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_reads_the_same_after_a_spreadsheet_saved_it(tmp_path, quoting):
+    clean = SAMPLES / "ofax_tsv/esnlive_test.tsv"
+    with (tmp_path / "test.tsv").open("w") as file:
+        writer = csv.writer(file, delimiter="\t", quoting=quoting, lineterminator="\t\r\n")
+        writer.writerows(line.split("\t") for line in clean.read_text().splitlines())
+
+    saved = sharded("esnlive", tmp_path / "test.tsv", tmp_path / "a")
+
+    assert saved == sharded("esnlive", clean, tmp_path / "b")
 
 
 def test_a_task_is_found_at_the_end_of_tsvs_that_were_joined(tmp_path):
