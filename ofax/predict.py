@@ -42,16 +42,16 @@ class Predictor:
         image: str | os.PathLike[str] | bytes | Image.Image,
         text: str,
         *,
-        task: str = "vqax",
+        task: str | None = None,
         choices: Sequence[str] = (),
         boxes: Mapping[str, Sequence[float]] | None = None,
     ) -> Prediction:
         """Answers one question. `boxes` gives, in pixels, each object that the texts name."""
-        return self.answer(make_example(image, text, task, choices, boxes or {}))
+        return self.answer(make_example(image, text, task or self.tasks[0], choices, boxes or {}))
 
     @property
     def tasks(self) -> list[str]:
-        """The built-in tasks, and any others that the model was trained on."""
+        """Those that the model was trained on, and then the other built-in ones."""
         return list(dict.fromkeys([*self.model.trained_tasks, *TASKS]))
 
     def answer(self, example: Example) -> Prediction:

@@ -3,7 +3,6 @@
 import importlib.metadata
 import io
 import json
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from ofax.errors import OfaxError
 from ofax.files import sha256
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
-from ofax.tracking_store import check_registry_names, connect
+from ofax.tracking_store import as_global_store, check_registry_names, connect
 
 _NEEDED = (
     "filelock",
@@ -104,21 +103,16 @@ def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str |
 
 @contextmanager
 def _active_run(uri: str, run_id: str) -> Iterator[None]:
-    """MLflow logs models only through its global store and run. Both are put back afterwards."""
+    """MLflow logs models only into its active run. The run keeps its status."""
     import mlflow
 
-    variables, before = dict(os.environ), mlflow.get_tracking_uri()
-    from_code = mlflow.is_tracking_uri_set() and before != variables.get("MLFLOW_TRACKING_URI")
     status = connect(uri).get_run(run_id).info.status
-    mlflow.set_tracking_uri(uri)
-    try:
+    with as_global_store(uri), warnings.catch_warnings(action="ignore"):
         mlflow.start_run(run_id)
-        with warnings.catch_warnings(action="ignore"):
+        try:
             yield
-    finally:
-        mlflow.end_run(status)
-        mlflow.set_tracking_uri(before if from_code else None)  # This also clears the variable.
-        os.environ.update(variables)
+        finally:
+            mlflow.end_run(status)
 
 
 def _interface() -> dict[str, Any]:

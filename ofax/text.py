@@ -229,9 +229,8 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> tuple[int, str, 
             if not absent:
                 return number, separator, header
             missing = min(missing, absent, key=len)
-    raise OfaxError(
-        f"{path} has no column {', '.join(missing)}. Its header must name {', '.join(columns)}."
-    )
+    wanted = "; ".join(" or ".join(columns[name]) for name in missing)
+    raise OfaxError(f"{path} has no column {', '.join(missing)}. Add to its header: {wanted}.")
 
 
 def as_cell(text: str) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -54,6 +56,22 @@ def connect(uri: str) -> Any:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         return MlflowClient(uri, uri)
+
+
+@contextmanager
+def as_global_store(uri: str) -> Iterator[None]:
+    """Some of MLflow's functions use its global store, whatever they are told. It is put back."""
+    import mlflow
+
+    variables, before = dict(os.environ), mlflow.get_tracking_uri()
+    from_code = mlflow.is_tracking_uri_set() and before != variables.get("MLFLOW_TRACKING_URI")
+    connect(uri)
+    mlflow.set_tracking_uri(uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(before if from_code else None)  # This also clears the variable.
+        os.environ.update(variables)
 
 
 def check_registry_names(name: str, alias: str | None = None) -> None:

@@ -74,11 +74,18 @@ def _find(storage: Storage, task: str) -> Manifest | None:
     return manifest
 
 
+def _find_all(storage: Storage) -> dict[str, Manifest]:
+    names = dict.fromkeys([*TASKS, *filter(NAME.fullmatch, storage.names())])
+    return {task: manifest for task in names if (manifest := _find(storage, task))}
+
+
 def read_manifest(storage: Storage, task: str) -> Manifest:
     manifest = _find(storage, task)
     if manifest is None:
+        held = ", ".join(_find_all(storage))
         raise OfaxError(
-            f"{storage.root} has no finished {task} shards. Make them with:\n"
+            f"{storage.root} has no finished {task} shards{held and f', only {held}'}. Make them "
+            "with:\n"
             f"  ofax shard --task {task} --source RAW_FILES --out {storage.root}"
         )
     return manifest
@@ -88,10 +95,10 @@ def read_manifests(storage: Storage, tasks: Sequence[str] | None = None) -> dict
     """The manifests of `tasks`, or of every task that has one."""
     if tasks:
         return {task: read_manifest(storage, task) for task in tasks}
-    names = dict.fromkeys([*TASKS, *filter(NAME.fullmatch, storage.names())])
-    found = {task: manifest for task in names if (manifest := _find(storage, task))}
+    found = _find_all(storage)
     if not found:
         raise OfaxError(
-            f"{storage.root} has no finished shards. Give the --out folder of `ofax shard`."
+            f"{storage.root} has no finished shards. Give the --out folder of `ofax shard`, which "
+            "holds a folder for each task."
         )
     return found

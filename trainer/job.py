@@ -27,7 +27,7 @@ def train(config: TrainConfig) -> int:
     if config.data is None:
         log.info(
             "No --data, so this runs the demo's drawn data and model. For real data: "
-            f"deepspeed trainer/main.py --task {config.task} --data SHARDS"
+            f"deepspeed trainer/main.py --task {config.task} --data SHARDS (or: ofax train ...)"
         )
     ranks, folder = join(), RunFolder(config.run_folder)
     with advice_on_memory_errors(config, ranks):

@@ -153,10 +153,10 @@ def _bias(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(result)
     else:
-        _print_bias(result, shown)
+        _print_bias(result, shown, "model's" if said else "dataset's")
 
 
-def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]]) -> None:
+def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str) -> None:
     from ofax.evaluation.tables import with_interval
 
     rows = [
@@ -180,7 +180,8 @@ def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]]) -> None:
             f"\n{entry['task']} {entry['id']} ({terms}): {entry['question']!r}\n  "
             f"{entry['explanation']!r}"
         )
-    print(f"\n{len(shown):,} explanations were flagged; --json lists them all.\n{result['caveat']}")
+    print(f"\nFlagged among the {source} explanations: {len(shown):,}. --json lists them all.")
+    print(result["caveat"])
 
 
 def _faithfulness(arguments: argparse.Namespace) -> None:

@@ -44,8 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
             **flags,
             **chosen[0],
         }
-        where = f"--num_gpus {arguments.ranks}" if arguments.ranks <= 8 else "--hostfile HOSTS"
-        command = f"deepspeed {where} trainer/main.py {as_flags(settings)}"
+        one_machine, several = "ofax train --ranks", "deepspeed --hostfile HOSTS trainer/main.py"
+        start = f"{one_machine} {arguments.ranks}" if arguments.ranks <= 8 else several
+        command = f"{start} {as_flags(settings)}"
     model, limit = planner.footprint(config), HEADROOM * arguments.memory_gb
     if arguments.json:
         print_json(

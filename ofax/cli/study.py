@@ -66,6 +66,7 @@ def _build(arguments: argparse.Namespace) -> None:
     examples = examples_among(arguments, {row.id: row.image for row in rows})
     items = build(arguments.out, rows, others, examples, **options)
     print(f"Wrote {len(items)} items. Host them with: ofax study serve {arguments.out}")
+    print(f"The batch in {arguments.out / 'mturk'} expects the images at {arguments.image_url}.")
 
 
 def _serve(arguments: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ from ofax.models.store import CONFIG, backbone_of, model_notes
 from ofax.models.vlm.model import PretrainedVlm
 from ofax.tasks import task_names
 from ofax.text import read_json_object
-from ofax.tracking_store import connect, store_for_lookup, without_password
+from ofax.tracking_store import as_global_store, store_for_lookup, without_password
 
 BACKBONES: dict[str, type[Backbone]] = {
     backbone.kind: backbone for backbone in (Ofa, PretrainedVlm)
@@ -81,12 +81,12 @@ def _registered_folder(uri: str, scratch: Path) -> Path:
     """Downloads a registered version. The code that is stored with it is not run."""
     import mlflow
 
+    if not re.search("[/@]", uri.removeprefix("models:/")):
+        raise OfaxError(f"Say which version: {uri}/1, {uri}/latest or {uri}@ALIAS.")
     store = store_for_lookup()
-    connect(store)
     try:
-        root = mlflow.artifacts.download_artifacts(
-            uri, dst_path=str(scratch), tracking_uri=store, registry_uri=store
-        )
+        with as_global_store(store):
+            root = mlflow.artifacts.download_artifacts(uri, dst_path=str(scratch))
     except mlflow.MlflowException as error:
         raise OfaxError(
             f"Cannot get {uri} from {without_password(store)}: {error.message}\n"

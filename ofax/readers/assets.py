@@ -75,6 +75,11 @@ class Assets:
     def _store(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch)
 
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, str]:
+        pairs = (name.rpartition(".") for name in self._places)
+        return {stem.lower(): f"{stem}.{end}" for stem, _, end in pairs if end != "json"}
+
     def keep(self, data: bytes) -> str:
         """Sets an inline image aside on disk, and gives the name under which to `read` it."""
         name = f"the inline image {hashlib.sha256(data).hexdigest()[:24]}"
@@ -93,7 +98,8 @@ class Assets:
             for folder, archive, spelling in self._best_places(wanted)
         }
         if not copies:
-            raise OfaxError(f"{name} is missing.")
+            near = self._by_stem.get(wanted.stem.lower(), wanted.name)
+            raise OfaxError(f"{name} is missing." + f" Is it {near}?" * (near != wanted.name))
         if len(copies) > 1:
             raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
         return next(iter(copies))

@@ -178,10 +178,10 @@ def _boxes(fields: Fields, text: str) -> dict[str, Box]:
 def _example(task: str, fields: Fields, image: str) -> Example:
     question, choices = fields.text("question"), _several(fields, "choices", "|")
     answers, explanations = _several(fields, "answer"), _several(fields, "explanation")
-    if not answers or any("because" in answer.lower().split() for answer in answers):
+    if any("because" in answer.lower().split() for answer in answers):
         fields.refuse("answer", 'a text without the word "because", which starts the explanation')
-    if not explanations:
-        fields.refuse("explanation", "a text that is not empty")
+    if not (answers and explanations):
+        fields.refuse("explanation" if answers else "answer", "a text that is not empty")
     if choices:
         spelling = {choice.casefold(): choice for choice in choices}
         if not all(answer.casefold() in spelling for answer in answers):

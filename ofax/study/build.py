@@ -21,7 +21,7 @@ from ofax.study.protocol import Item
 from ofax.tasks import get_task
 
 _SIDE = 900
-_OPPOSITES = {"yes": ["no"], "no": ["yes"]}
+_YES_NO = ("yes", "no")
 _ENTAILMENT = {
     "entailment": "It is true",
     "neutral": "It may or may not be true",
@@ -65,9 +65,9 @@ def _options(
     if example.choices:
         options = [c for c in example.choices if c == row.answer or c not in example.answers]
     else:
-        opposite = [a for a in _OPPOSITES.get(row.answer, ()) if a not in example.answers]
-        wrong = [a for a in answers if a not in (*example.answers, *opposite)]
-        options = [row.answer, *opposite, *rng.sample(wrong, min(2 - len(opposite), len(wrong)))]
+        pool = _YES_NO if row.answer in _YES_NO and set(_YES_NO) - set(example.answers) else answers
+        wrong = [answer for answer in pool if answer not in example.answers]
+        options = [row.answer, *rng.sample(wrong, min(2, len(wrong)))]
         rng.shuffle(options)
     return options, options.index(row.answer)
 

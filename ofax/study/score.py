@@ -173,6 +173,7 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
         ),
     ]
     notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
+    notes.append("Agreement needs two raters of one item, and a correlation values that vary.")
     if "against" in result:
         notes.append(f"The reference explanations are those of {result['against']}.")
     return RENDERERS[form](tables, notes + describe_unavailable(result["missing"]))

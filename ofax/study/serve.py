@@ -113,6 +113,7 @@ def _progress(study: Study) -> dict[str, Any]:
         "items": len(study.items),
         "items_complete": sum(count >= study.settings["raters"] for count in per_item.values()),
         "ratings": len(ratings),
+        "export": "ratings.csv",
         "ratings_by_completion_code": Counter(rating.rater for rating in ratings),
     }
 

@@ -2,10 +2,12 @@
 
 import base64
 import json
+import os
 import shutil
 import urllib.request
 from contextlib import contextmanager
 
+import ofax as library
 from ofax.tracking_store import connect
 from tests.helpers import (
     flags,
@@ -146,6 +148,10 @@ def test_an_alias_moves_only_to_a_better_model_on_the_same_data(
     ]
     assert "not validated on the same data" in capsys.readouterr().out
     assert len(client.search_model_versions("name = 'm'")) == 3
+
+    monkeypatch.chdir(runs.parent)  # Without MLFLOW_TRACKING_URI, the store is runs/mlflow.db.
+    assert library.load("models:/m@champion").tasks[:3] == ["vqax", "esnlive", "vcr"]
+    assert not (runs.parent / "mlflow.db").exists() and "MLFLOW_TRACKING_URI" not in os.environ
 
     script = (
         "import mlflow, sys\n"

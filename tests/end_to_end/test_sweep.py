@@ -192,6 +192,7 @@ def test_two_rank_trials_on_a_two_node_cluster_through_ray_job_submit(shards, ru
     search = ("--lr", "3e-3", "1e-8", "--batch-size", 8, "--ranks-per-trial", 2, "--zero-stage", 2)
     with private_ray() as private, ExitStack() as nodes:
         private["GLOO_SOCKET_IFNAME"] = "lo"
+        run("ray", "get-auth-token", "--generate", **private).check_returncode()
         nodes.enter_context(started(*node, *head, log=runs / "head", **private))
         wait_until(lambda: listening(dashboard) and "started" in (runs / "head").read_text())
         other = ("--address", f"127.0.0.1:{port}", "--dashboard-agent-listen-port", free_port())

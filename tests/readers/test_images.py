@@ -94,3 +94,5 @@ def test_an_image_is_found_however_its_path_was_written(tmp_path):
     names = ("a.jpg", "../old/thumbs/a.jpg", r"C:\Users\me\thumbs\a.jpg", "caf\u00e9.jpg")
 
     assert list(map(Assets([tmp_path]).read, names)) == [b"large", b"small", b"small", b"zipped"]
+    with pytest.raises(OfaxError, match=r"A is missing. Is it a.jpg\?"):
+        Assets([tmp_path]).read("A")

@@ -63,7 +63,7 @@ def test_auto_is_bf16_only_where_the_hardware_has_it(monkeypatch, features, chos
         ({"batch_size": 0}, "batch_size: Input should be greater than 0"),
         ({"lr": "nan"}, "lr: Input should be a finite number"),
         ({"max_step": 3}, "did you mean --max-steps?"),
-        ({"task": "VQA X"}, "There is no task 'VQA X'"),
+        ({"task": "VQA X"}, "There is no task 'vqa x'"),
         ({"task": "vqa"}, "has no finished vqa shards"),
         ({"weights": "vqax=1"}, "like vqax=1,esnlive=1,vcr=1"),
         ({"resolution": 100}, "multiple of 16"),

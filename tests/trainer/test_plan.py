@@ -41,7 +41,8 @@ def test_the_printed_command_parses_and_fits(capsys):
     parser = Parser()
     add_training_flags(parser)
 
-    config = training_config(parser.parse(shlex.split(found["command"].partition("main.py")[2])))
+    given = shlex.split(found["command"].removeprefix("ofax train --ranks 4"))
+    config = training_config(parser.parse(given))
 
     assert not any(stage["fits"] for stage in found["stages"].values())
     assert (config.model, config.task, config.batch_size) == ("huge-caption", "vcr", 64)
