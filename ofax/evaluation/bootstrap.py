@@ -39,7 +39,7 @@ def estimate(values: Array | None) -> float | None:
 
 
 def interval(values: Array | None) -> list[float] | None:
-    """The 95% interval, from the resamplings in which the figure exists."""
-    if values is None or np.isnan(values[0]) or np.isnan(values[1:]).all():
+    """The 95% interval. A figure that many resamplings lack rests on too few rows to have one."""
+    if values is None or len(values) < 2 or np.isnan(values[0]) or np.isnan(values).mean() > 0.05:
         return None
     return [float(bound) for bound in np.nanpercentile(values[1:], [2.5, 97.5])]

@@ -14,8 +14,6 @@ from ofax.tracking_store import connect
 from tests.helpers import (
     ROOT,
     flags,
-    free_port,
-    listening,
     losses,
     ofax,
     run,
@@ -178,38 +176,30 @@ def test_if_every_trial_fails_so_does_the_command(shards, runs):
 
 @pytest.mark.slow
 def test_two_rank_trials_on_a_two_node_cluster_through_ray_job_submit(shards, runs):
-    port, dashboard = free_port(), free_port()
-    node = (
-        "ray",
-        "start",
-        "--block",
-        "--num-cpus=1",
-        "--node-ip-address=127.0.0.1",
-        "--object-store-memory",
-        10**8,
-    )
-    head = ("--head", "--port", port, "--dashboard-port", dashboard, "--disable-usage-stats")
+    if not offline():
+        pytest.skip("Ray starts a second node only if it may look outside, so it needs a namespace")
     search = ("--lr", "3e-3", "1e-8", "--batch-size", 8, "--ranks-per-trial", 2, "--zero-stage", 2)
-    with private_ray() as private, ExitStack() as nodes:
-        private["GLOO_SOCKET_IFNAME"] = "lo"
-        run("ray", "get-auth-token", "--generate", **private).check_returncode()
-        nodes.enter_context(started(*node, *head, log=runs / "head", **private))
-        wait_until(lambda: listening(dashboard) and "started" in (runs / "head").read_text())
-        other = ("--address", f"127.0.0.1:{port}", "--dashboard-agent-listen-port", free_port())
-        nodes.enter_context(started(*node, *other, log=runs / "other", **private))
-        wait_until(lambda: "started" in (runs / "other").read_text())
-        sweep = ("python", ROOT / "tuning/sweep.py", *flags(shards, runs / "s", **SMALL), *search)
+    sweep = ("python", ROOT / "tuning/sweep.py", *flags(shards, runs / "s", **SMALL), *search)
+    with private_ray() as private, ExitStack() as stack:
+        private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        private["HF_HUB_OFFLINE"] = "1"
 
-        done = run(
-            "ray",
-            "job",
-            "submit",
-            "--address",
-            f"http://127.0.0.1:{dashboard}",
-            "--",
-            *sweep,
-            **private,
-        )
+        def start(name, *command):
+            process = stack.enter_context(started(*command, log=runs / name, **private))
+            wait_until(lambda: "started" in (runs / name).read_text() or process.poll() is not None)
+            assert process.poll() is None, (runs / name).read_text()
+            return process
+
+        network = start("network", *offline(), "sh", "-c", "echo started; sleep 1000")
+        ray = ("nsenter", f"--target={network.pid}", "--net", "ray")
+        run(*ray, "get-auth-token", "--generate", **private).check_returncode()
+        node = (*ray, "start", "--block", "--num-cpus=1", f"--object-store-memory={10**8}")
+        start("head", *node, "--node-ip-address=127.0.0.2", "--head", "--disable-usage-stats")
+        other = ("--address=127.0.0.2:6379", "--dashboard-agent-listen-port=52366")
+        start("other", *node, "--node-ip-address=127.0.0.3", *other)
+
+        submit = (*ray, "job", "submit", "--address=http://127.0.0.1:8265", "--")
+        done = run(*submit, *sweep, **private)
 
     assert done.returncode == 0, done.stdout + done.stderr
     summary = summary_of(runs / "s")
