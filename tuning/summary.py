@@ -1,5 +1,6 @@
 """What a sweep ends with: a table, summary.json, a plot, and best.json for `--config`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,12 @@ def summarise(sweep: Path, space: Space, metric: str, parent: str | None) -> dic
     return summary
 
 
+def _gist(cause: str) -> str:
+    """One line of a cause, without a last sentence that only leads into a list."""
+    line = cause.splitlines()[-1 if "Traceback" in cause else 0]
+    return re.sub(r"(?<=\.) [^.]*:$", "", line)
+
+
 def describe(summary: Mapping[str, Any], axes: Sequence[str]) -> str:
     rows = [
         [
@@ -81,7 +88,7 @@ def describe(summary: Mapping[str, Any], axes: Sequence[str]) -> str:
         for entry in summary["trials"]
     ]
     causes = [
-        f"{entry['run']}: {entry['cause'].splitlines()[-1 if 'Traceback' in entry['cause'] else 0]}"
+        f"{entry['run']}: {_gist(entry['cause'])}"
         for entry in summary["trials"]
         if entry["cause"] and entry["status"] != folder.STOPPED
     ]
