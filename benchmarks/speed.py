@@ -1,7 +1,7 @@
 """Times ofax beside the OFA makers' own model. A ratio above 1 means that ofax does better.
 
-Both get the same weights, rows, token ids, precision, frozen BatchNorm, threads and memory
-allocator, and take turns. They must first agree on a loss and on a generated text.
+Both get the same weights, rows, token ids, precision, frozen BatchNorm, threads and huge pages,
+and take turns. They must first agree on a loss and on a generated text.
 """
 
 import argparse
@@ -109,7 +109,7 @@ class Bench:
                 side("start_training")
             turns = [
                 [side("train", step) for side in sides]
-                for step in range(self.repeats * (3 if size == "tiny" else 1))
+                for step in range(self.repeats * (5 if size == "tiny" else 1))
             ]
             seconds = [[turn[index][0] for turn in turns] for index in (0, 1)]
             extras = {name: median(turn[0][1][name] for turn in turns) for name in turns[0][0][1]}
@@ -157,7 +157,7 @@ def main() -> None:
     parser.add_argument(
         "--repeats",
         type=int,
-        help="Turns for each side. Default: 3, or 15 on a GPU; thrice that for tiny.",
+        help="Turns for each side. Default: 3, or 15 on a GPU; five times that for tiny.",
     )
     parser.add_argument("--json", action="store_true")
     arguments, on_gpu = parser.parse_args(), local_device().type == "cuda"

@@ -39,13 +39,16 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def return_freed_memory() -> None:
-    """Makes glibc give each large block back when it is freed, for the rest of this process.
+def tune_allocator(*, thrifty: bool) -> None:
+    """Sets what glibc does with freed tensors, for the rest of this process.
 
-    Otherwise it keeps the heap in which the whole model once lay, after ZeRO-3 has divided it.
+    Keeping them spares each step its page faults. But after ZeRO-3 has divided a model, glibc would
+    keep the heap in which all of it once lay, so `thrifty` gives each large block back.
     """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD
+        mallopt, mmap_threshold, trim_threshold = ctypes.CDLL(None).mallopt, -3, -1
+        mallopt(mmap_threshold, 1 << 20 if thrifty else 32 << 20)
+        mallopt(trim_threshold, 1 << 17 if thrifty else 1 << 30)
 
 
 def peak_memory(device: torch.device) -> int:
@@ -57,17 +60,15 @@ def peak_memory(device: torch.device) -> int:
 
 
 @functools.cache
-def _has_onednn() -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return x86 and torch.backends.mkldnn.is_available()
+def prefers_onednn() -> bool:
+    """torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and torch.backends.mkldnn.is_available()
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a·bᵀ + bias by the quickest route, without a gradient.
-
-    torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does.
-    """
-    if a.is_cpu and a.dtype == torch.float32 and a.numel() and _has_onednn():
+    """a·bᵀ + bias by the quickest route, without a gradient."""
+    if a.is_cpu and a.dtype == torch.float32 and a.numel() and prefers_onednn():
         return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
     return torch.nn.functional.linear(a, b, bias)
 

@@ -14,7 +14,7 @@ from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.exclusions import read_exclusions
 from ofax.files import exclusive, write_json
-from ofax.hardware import return_freed_memory
+from ofax.hardware import tune_allocator
 from ofax.models.loading import load_model
 from ofax.records import SPLITS
 from sharding.verify import verify
@@ -99,8 +99,8 @@ def build_engine(setup: Setup) -> Engine:
         saved, ranks.count, ds_config["zero_optimization"]["stage"]
     ):
         ds_config["checkpoint"] = {"load_universal": True}
-    if ranks.device.type == "cpu" and ds_config["zero_optimization"]["stage"] == 3:
-        return_freed_memory()
+    if ranks.device.type == "cpu":
+        tune_allocator(thrifty=ds_config["zero_optimization"]["stage"] == 3)
     torch.manual_seed(config.seed)
     model = load_model(config)
     model.prepare_training(config)

@@ -76,10 +76,8 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
         return any(path not in scraps for path in out.glob("checkpoints/.step-*.partial/*"))
 
     for kill in range(kills):
-        target, scraps = (
-            steps_logged(out) + rng.randint(1, 3) + 2 * (not kill),
-            set(out.glob("checkpoints/.*/*")),
-        )
+        target = max(steps_logged(out), 2) + rng.randint(1, 3)  # There is a checkpoint by then.
+        scraps = set(out.glob("checkpoints/.*/*"))
         with started(*two_ranks(*flags(shards, out, **options)), log=runs / "log") as job:
             wait_until(lambda: steps_logged(out) >= target or job.poll() is not None)  # noqa: B023
             assert job.poll() is None, (runs / "log").read_text()

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ofax import hardware
 from ofax.models.loading import load_model
-from ofax.models.ofa import attention, kernels
+from ofax.models.ofa import attention, convolution, kernels
 from ofax.models.options import ModelOptions
 from ofax.tasks import get_task
 from tests.helpers import settings
@@ -30,8 +30,32 @@ def test_attention_and_its_gradients(monkeypatch, tiled_from, queries):
     )
 
 
+@pytest.fixture(params=[False, True], ids=["MKL", "oneDNN"])
+def library(request, monkeypatch):
+    """Either library runs on any x86 processor, whichever is quicker there."""
+    if request.param and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("this route is for x86")
+    for module in (hardware, kernels, convolution):
+        monkeypatch.setattr(module, "prefers_onednn", lambda: request.param)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
+def test_convolution_and_its_gradients(library, monkeypatch, side, stride):
+    monkeypatch.setattr(convolution, "WINOGRAD_FROM", (0, 0))
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(128, 130, side, stride, side // 2)
+    inputs = [torch.randn(2, 128, 7, 10, requires_grad=True), conv.weight, conv.bias]
+
+    ours, plain = convolution.convolve(conv, *inputs).mul_(1), conv(inputs[0])
+
+    grad = torch.randn_like(plain)
+    torch.testing.assert_close(ours, plain, atol=3e-5, rtol=0)
+    found, expected = (torch.autograd.grad(y, inputs, grad) for y in (ours, plain))
+    torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)
+
+
 @pytest.mark.parametrize("outputs", [3, 20])
-def test_linear_and_its_gradients(outputs):
+def test_linear_and_its_gradients(library, outputs):
     torch.manual_seed(0)
     inputs = [
         torch.randn(shape, requires_grad=True) for shape in ((2, 5, 8), (outputs, 8), (outputs,))
@@ -58,7 +82,8 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean():
 
 
 def test_the_flop_count_agrees_with_torchs_own_counter(shards, monkeypatch):
-    monkeypatch.setattr(hardware, "_has_onednn", lambda: False)  # The counter does not know it.
+    for module in (kernels, convolution):  # The plain operations are the ones that count.
+        monkeypatch.setattr(module, "in_cpu_fp32", lambda _: False)
     monkeypatch.setattr(attention, "TILED_FROM", 10**9)
     options = ModelOptions(model="tiny", from_scratch=True, resolution=128)
     model, task = load_model(options), get_task("vcr")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ofax.hardware import autocast, has_native_bf16
-from ofax.models.ofa import attention
+from ofax.models.ofa import attention, convolution
 from ofax.models.ofa.config import SIZES, authors_conventions
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
@@ -58,7 +58,9 @@ def test_each_size_has_the_published_parameters(size, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("size", "recompute"), [("tiny", False), ("tiny", True), ("base", False)])
-def test_logits_loss_and_gradients_match(size, recompute, device):
+def test_logits_loss_and_gradients_match(monkeypatch, size, recompute, device):
+    monkeypatch.setattr(convolution, "WINOGRAD_FROM", (256, 0))  # As in a batch at 480 pixels,
+    monkeypatch.setattr(attention, "TILED_FROM", 50_000)  # whatever the processor.
     golden, model = arrays(size), seeded_model(size).to(device)
     batch = golden_batch(golden).to(device)
     model.prepare_training(

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ofax.hardware import product
+from ofax.hardware import prefers_onednn, product
 from ofax.models.ofa.kernels import on_plain_cpu
 
-TILED_FROM = 50_000
+TILED_FROM = 50_000 if prefers_onednn() else 250_000
 """The Q·K from which a CPU is quicker taking one head at a time."""
 
 _FAR = -60_000.0  # Still finite in fp16.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from timm.models.resnet import Bottleneck, ResNet
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ofax.models.ofa.block import Block
+from ofax.models.ofa.convolution import convolve
 
 
 def _convolve(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def _convolve(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     assert norm.running_mean is not None and norm.running_var is not None
     gain = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     weight, bias = conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
-    return functional.conv2d(x, weight, bias, conv.stride, conv.padding)
+    return convolve(conv, x, weight, bias)
 
 
 class FoldedBottleneck(Block, Bottleneck):
