@@ -176,3 +176,10 @@ def test_a_run_of_non_finite_losses_stops_with_the_examples_ids(shards, runs, po
         fit(settings(shards, runs / "a", max_steps=50, save_every=1))
 
     assert sorted(path.name for path in (runs / "a/checkpoints").iterdir()) == ["step-1", "step-2"]
+
+
+def test_profile_writes_a_trace_of_three_steps(shards, runs):
+    fit(settings(shards, runs / "a", max_steps=6, profile=True))
+
+    events = json.loads((runs / "a/trace.json").read_text())["traceEvents"]
+    assert sum(event["name"].startswith("ProfilerStep") for event in events) == 3
