@@ -67,7 +67,7 @@ def splits_among(
         places = dataset.places_of(ids)
         return any(picture_name(dataset[int(at)]) in names for at in places[:8]), len(places)
 
-    chosen = {}
+    chosen: dict[tuple[str, str], ShardDataset] = {}
     manifests = read_manifests(storage, task_names(arguments.task) if arguments.task else None)
     for task, manifest in manifests.items():
         splits = [split for split in manifest.splits if arguments.split in (None, split)]

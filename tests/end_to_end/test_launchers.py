@@ -69,7 +69,12 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
         "zero_stage": stage,
         "dropout": 0.1,
     }
-    assert run(*two_ranks(*flags(shards, runs / "calm", **options))).returncode == 0
+
+    def command(folder):
+        arguments = flags(shards, folder, **options)  # `ofax train` starts in half the time.
+        return two_ranks(*arguments) if kills == 1 else ("ofax", "train", "--ranks=2", *arguments)
+
+    assert run(*command(runs / "calm")).returncode == 0
     rng, out, during_a_save = random.Random(0), runs / "killed", 0
 
     def saving():
@@ -78,7 +83,7 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
     for kill in range(kills):
         target = max(steps_logged(out), 2) + rng.randint(1, 3)  # There is a checkpoint by then.
         scraps = set(out.glob("checkpoints/.*/*"))
-        with started(*two_ranks(*flags(shards, out, **options)), log=runs / "log") as job:
+        with started(*command(out), log=runs / "log") as job:
             wait_until(lambda: steps_logged(out) >= target or job.poll() is not None)  # noqa: B023
             assert job.poll() is None, (runs / "log").read_text()
             if kill % 2 == 0:
@@ -87,7 +92,7 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
                 time.sleep(rng.random() / 4)
             os.killpg(job.pid, signal.SIGKILL)
         during_a_save += any(out.glob("checkpoints/.step-*.partial"))
-    done = run(*two_ranks(*flags(shards, out, **options)))
+    done = run(*command(out))
 
     assert done.returncode == 0 and during_a_save, done.stderr
     assert [row["step"] for row in lines(out / "metrics.jsonl")] == list(range(1, steps + 1))
