@@ -46,9 +46,10 @@ def tune_allocator(*, thrifty: bool) -> None:
     keep the heap in which all of it once lay, so `thrifty` gives each large block back.
     """
     if platform.libc_ver()[0] == "glibc":
-        mallopt, mmap_threshold, trim_threshold = ctypes.CDLL(None).mallopt, -3, -1
-        mallopt(mmap_threshold, 1 << 20 if thrifty else 32 << 20)
-        mallopt(trim_threshold, 1 << 17 if thrifty else 1 << 30)
+        mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
+        mallopt(mmap_threshold, 1 << 20)
+        mallopt(mmap_max, 1 << 16 if thrifty else 0)
+        mallopt(trim_threshold, 1 << 17 if thrifty else -1)
 
 
 def peak_memory(device: torch.device) -> int:
@@ -60,15 +61,24 @@ def peak_memory(device: torch.device) -> int:
 
 
 @functools.cache
-def prefers_onednn() -> bool:
-    """torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does."""
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and torch.backends.mkldnn.is_available()
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@functools.cache
+def has_onednn() -> bool:
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return on_x86 and torch.backends.mkldnn.is_available()
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a·bᵀ + bias by the quickest route, without a gradient."""
-    if a.is_cpu and a.dtype == torch.float32 and a.numel() and prefers_onednn():
+    """a·bᵀ + bias by the quickest route, without a gradient.
+
+    torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does, and
+    without AVX-512 it is still the quicker of the two for a large `b` in row order.
+    """
+    can = a.is_cpu and a.dtype == torch.float32 and a.numel() and has_onednn()
+    if can and (has_avx512() or (b.is_contiguous() and b.numel() >= 1 << 19)):
         return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
     return torch.nn.functional.linear(a, b, bias)
 
@@ -84,9 +94,9 @@ def measure_peak(precision: str, device: torch.device) -> float:
         side = 256  # Emulated, and so very slow.
     matrix = torch.rand(side, side, generator=torch.Generator()).to(device, DTYPES[precision])
     best = 0.0
-    for _ in range(5):
+    for route in (product, torch.nn.functional.linear) * 4:
         began = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
+        route(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
         best = max(best, 2 * side**3 / (time.perf_counter() - began))
     return best
 

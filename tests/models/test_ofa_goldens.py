@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ofax.hardware import autocast, has_native_bf16
-from ofax.models.ofa import attention, convolution
+from ofax.models.ofa import attention, kernels
 from ofax.models.ofa.config import SIZES, authors_conventions
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
@@ -58,9 +58,7 @@ def test_each_size_has_the_published_parameters(size, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("size", "recompute"), [("tiny", False), ("tiny", True), ("base", False)])
-def test_logits_loss_and_gradients_match(monkeypatch, size, recompute, device):
-    monkeypatch.setattr(convolution, "WINOGRAD_FROM", (256, 0))  # As in a batch at 480 pixels,
-    monkeypatch.setattr(attention, "TILED_FROM", 50_000)  # whatever the processor.
+def test_logits_loss_and_gradients_match(size, recompute, device):
     golden, model = arrays(size), seeded_model(size).to(device)
     batch = golden_batch(golden).to(device)
     model.prepare_training(
@@ -125,7 +123,8 @@ def test_bf16_stays_within_the_authors_own_error(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_fused_route_that_gpus_take_matches(monkeypatch, compiled, device):
-    monkeypatch.setattr(attention, "TILED_FROM", 10**9)
+    for module in (attention, kernels):
+        monkeypatch.setattr(module, "on_plain_cpu", lambda _: False)
     golden, model = arrays("tiny"), seeded_model("tiny").to(device)
     batch = golden_batch(golden).to(device)
     model.prepare_training(
@@ -133,3 +132,5 @@ def test_the_fused_route_that_gpus_take_matches(monkeypatch, compiled, device):
     )
 
     assert_golden_step(model, batch, golden)
+    with model.inference():
+        assert model.generate(batch, 32) == unpadded(golden["greedy_ids"])

@@ -9,18 +9,19 @@ model. Neither route builds one for its forward pass, or keeps one for its backw
 torch's CPU fallback, which serves only short sequences.
 """
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ofax.hardware import prefers_onednn, product
+from ofax.hardware import has_avx512, product
 from ofax.models.ofa.kernels import on_plain_cpu
 
-TILED_FROM = 50_000 if prefers_onednn() else 250_000
-"""The Q·K from which a CPU is quicker taking one head at a time."""
+TILED_FROM = 50_000
+"""The Q·K from which a CPU is quicker taking a few heads at a time."""
 
 _FAR = -60_000.0  # Still finite in fp16.
 
@@ -43,14 +44,33 @@ def attend(
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
-def _tiles(
-    q: Tensor, k: Tensor, bias: Tensor, lengths: list[int]
-) -> Iterator[tuple[int, int, int, Tensor]]:
-    """Each head's and example's attention weights [Q, its real keys], which stay in the cache."""
-    for head in range(q.shape[1]):
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """a·bᵀ for each head."""
+    return product(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
+
+
+class _Tile(NamedTuple):
+    """Some queries of a few heads of one example: few enough that `weights` stay in the cache."""
+
+    queries: tuple[int, slice, slice]
+    keys: tuple[int, slice, slice]
+    weights: Tensor
+
+
+def _tiles(q: Tensor, k: Tensor, bias: Tensor, lengths: list[int]) -> Iterator[_Tile]:
+    """MKL gives each thread a head of its own. oneDNN shares one among them."""
+    heads_at_once, queries_at_once = (1, 2048) if has_avx512() else (torch.get_num_threads(), 480)
+    for heads in _slices(q.shape[1], heads_at_once):
         for row, length in enumerate(lengths):
-            scores = product(q[row, head], k[row, head, :length].contiguous())
-            yield row, head, length, scores.add_(bias[head, :, :length]).softmax(dim=1)
+            keys = k[row, heads, :length].contiguous()
+            for queries in _slices(q.shape[2], queries_at_once):
+                scores = _products(q[row, heads, queries], keys).add_(bias[heads, queries, :length])
+                yield _Tile((row, heads, queries), (row, heads, slice(length)), scores.softmax(2))
+
+
+def _slices(total: int, at_most: int) -> list[slice]:
+    size = math.ceil(total / math.ceil(total / at_most))
+    return [slice(start, start + size) for start in range(0, total, size)]
 
 
 class _Tiled(torch.autograd.Function):
@@ -65,8 +85,18 @@ class _Tiled(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, bias)
         ctx.lengths = lengths
         output = torch.empty_like(q)
-        for row, head, length, weights in _tiles(q, k, bias, lengths):
-            output[row, head] = product(weights, v[row, head, :length].contiguous().T)
+        if has_avx512():
+            for queries, keys, weights in _tiles(q, k, bias, lengths):
+                output[queries] = _products(weights, v[keys].contiguous().mT)
+            return output
+        for row, length in enumerate(lengths):
+            output[row] = functional.scaled_dot_product_attention(
+                q[row, None],
+                k[row, None, :, :length],
+                v[row, None, :, :length],
+                bias.detach()[None, ..., :length],
+                scale=1,
+            )[0]
         return output
 
     @staticmethod
@@ -74,12 +104,11 @@ class _Tiled(torch.autograd.Function):
         q, k, v, bias = ctx.saved_tensors
         q_grad, k_grad, v_grad = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         bias_grad = torch.zeros_like(bias)
-        for row, head, length, weights in _tiles(q, k, bias, ctx.lengths):
-            keys, values = k[row, head, :length].contiguous(), v[row, head, :length].contiguous()
-            weights_grad = product(grad[row, head], values)
-            scores_grad = torch._softmax_backward_data(weights_grad, weights, 1, weights.dtype)
-            bias_grad[head, :, :length] += scores_grad
-            q_grad[row, head] = product(scores_grad, keys.T)
-            k_grad[row, head, :length] = product(q[row, head].T, scores_grad.T).T
-            v_grad[row, head, :length] = product(grad[row, head].T, weights.T).T
+        for queries, keys, weights in _tiles(q, k, bias, ctx.lengths):
+            weights_grad = _products(grad[queries], v[keys].contiguous())
+            scores_grad = torch._softmax_backward_data(weights_grad, weights, 2, weights.dtype)
+            bias_grad[queries[1], queries[2], keys[2]].add_(scores_grad)
+            q_grad[queries] = _products(scores_grad, k[keys].contiguous().mT)
+            k_grad[keys].add_(_products(q[queries].mT, scores_grad.mT).mT)
+            v_grad[keys].add_(_products(grad[queries].mT, weights.mT).mT)
         return q_grad, k_grad, v_grad, bias_grad, None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ofax.models.ofa.config import BOS, EOS, PAD
 from ofax.models.ofa.kernels import linear
@@ -28,10 +28,14 @@ def greedy(
     caches = []
     for layer in decoder.layers:
         assert isinstance(layer, DecoderLayer)
-        keys, values = layer.encoder_attn.keys_values(memory.states)
-        caches.append(LayerCache((keys.contiguous(), values.contiguous())))
+        seen = layer.encoder_attn.remember(memory.states)
+        if not isinstance(seen, Tensor):
+            seen = seen[0].contiguous(), seen[1].contiguous()
+        caches.append(LayerCache(seen))
     biases = decoder.biases(max_tokens, memory)
-    output = table.weight.to(keys.dtype)  # Under autocast, once rather than for every token.
+    output = table.weight.to(
+        biases.cross.dtype
+    )  # Under autocast, once rather than for every token.
     real = memory.real
     outputs: list[list[int]] = [[] for _ in real]
     unfinished, forced = outputs, list(openings) or [()] * len(outputs)

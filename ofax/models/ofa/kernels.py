@@ -2,14 +2,13 @@
 to the stock operation. docs/performance.md has the measurements behind them.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.hardware import prefers_onednn, product
+from ofax.hardware import has_avx512, has_onednn, product
 
 
 def on_plain_cpu(x: Tensor) -> bool:
@@ -20,19 +19,11 @@ def in_cpu_fp32(x: Tensor) -> bool:
     return on_plain_cpu(x) and not torch.is_autocast_enabled("cpu")
 
 
-def linear_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, needed: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """Those of a linear layer's input, weight and bias that are `needed`."""
-    rows, inputs = grad.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
-    weight_grad = None
-    if needed[1]:  # oneDNN copies its first argument into row order, so that is the smaller.
-        flip = prefers_onednn() and inputs.shape[1] < rows.shape[1] <= 4 * len(rows)
-        weight_grad = (
-            product(inputs.T, rows.T).T.contiguous() if flip else product(rows.T, inputs.T)
-        )
-    x_grad = product(rows, weight.T).view(x.shape) if needed[0] else None
-    return x_grad, weight_grad, rows.sum(0) if needed[2] else None
+def _weight_gradient(rows: Tensor, inputs: Tensor) -> Tensor:
+    if has_avx512() and inputs.shape[1] < rows.shape[1] <= 4 * len(rows):
+        # oneDNN copies its first argument into row order, so that is the smaller.
+        return product(inputs.T, rows.T).T.contiguous()
+    return product(rows.T, inputs.T)
 
 
 class _Linear(torch.autograd.Function):
@@ -43,12 +34,17 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return linear_gradients(grad, x, weight, ctx.needs_input_grad)
+        (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.flatten(0, -2).contiguous()
+        return (
+            product(rows, weight.T).view(x.shape) if needed[0] else None,
+            _weight_gradient(rows, x.flatten(0, -2).contiguous()) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if in_cpu_fp32(x) and prefers_onednn():
+    if in_cpu_fp32(x) and has_onednn():
         return _Linear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 

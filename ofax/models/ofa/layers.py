@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ofax.models.ofa.attention import attend
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.kernels import Linear, dropout
+from ofax.models.ofa.kernels import Linear, dropout, in_cpu_fp32
 from ofax.models.ofa.positions import score_scale
 
 KeysValues = tuple[Tensor, Tensor]
@@ -31,9 +31,37 @@ class Attention(nn.Module):
     def keys_values(self, x: Tensor) -> KeysValues:
         return self._split(self.k_proj(x)), self._split(self.v_proj(x))
 
-    def forward(self, x: Tensor, seen: KeysValues, bias: Tensor, real: Tensor | None) -> Tensor:
-        heads = attend(self._split(self.q_proj(x)), *seen, bias, real, self.scale).transpose(1, 2)
+    def forward(
+        self, x: Tensor, seen: KeysValues | Tensor, bias: Tensor, real: Tensor | None
+    ) -> Tensor:
+        q = self._split(self.q_proj(x))
+        if isinstance(seen, Tensor):
+            assert real is not None
+            heads = self._attend_to_states(q * self.scale, seen, bias, real)
+        else:
+            heads = attend(q, *seen, bias, real, self.scale)
+        heads = heads.transpose(1, 2)
         return self.out_proj((heads * self.c_attn[:, None].to(heads.dtype)).flatten(2))
+
+    def remember(self, states: Tensor) -> KeysValues | Tensor:
+        """The encoder's states, in the form in which the decoder attends to them.
+
+        The choice must not depend on the batch: ZeRO needs gradients in one order on all ranks.
+        """
+        return states if in_cpu_fp32(states) else self.keys_values(states)
+
+    def _attend_to_states(self, q: Tensor, states: Tensor, bias: Tensor, real: Tensor) -> Tensor:
+        """Projects the few queries and results rather than the many states: q·(W·s) = (q·W)·s.
+
+        That is less arithmetic while there are fewer than E queries.
+        """
+        keys, values = (p.weight.unflatten(0, (self.heads, -1)) for p in (self.k_proj, self.v_proj))
+        key_bias, value_bias = (p.bias.view(self.heads, 1, -1) for p in (self.k_proj, self.v_proj))
+        wide = torch.einsum("bhte,hed->bhtd", q, keys).flatten(1, 2)
+        scores = (wide @ states.mT).unflatten(1, q.shape[1:3]) + bias + q @ key_bias.mT
+        weights = scores.masked_fill_(~real[:, None, None], -torch.inf).softmax(dim=3)
+        mixed = (weights.flatten(1, 2) @ states).unflatten(1, q.shape[1:3])
+        return torch.einsum("bhtd,hed->bhte", mixed, values) + value_bias
 
 
 class Layer(Block):
@@ -75,7 +103,7 @@ class EncoderLayer(Layer):
 class LayerCache:
     """What a decoder layer keeps from one generated token to the next."""
 
-    memory: KeysValues
+    memory: KeysValues | Tensor
     past: KeysValues | None = None
 
     def extend(self, new: KeysValues) -> KeysValues:
@@ -85,7 +113,10 @@ class LayerCache:
         return new
 
     def keep(self, rows: Tensor) -> None:
-        self.memory = self.memory[0][rows], self.memory[1][rows]
+        memory = self.memory
+        self.memory = (
+            memory[rows] if isinstance(memory, Tensor) else (memory[0][rows], memory[1][rows])
+        )
         self.past = self.past and (self.past[0][rows], self.past[1][rows])
 
 
@@ -102,7 +133,7 @@ class DecoderLayer(Layer):
     ) -> Tensor:
         cache = memory
         if isinstance(cache, Tensor):
-            cache = LayerCache(self.encoder_attn.keys_values(cache))
+            cache = LayerCache(self.encoder_attn.remember(cache))
         normed = self.self_attn_layer_norm(y)
         # Padding is on the right, so the causal bias already hides it from every real position.
         past = cache.extend(self.self_attn.keys_values(normed))
