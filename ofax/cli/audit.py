@@ -3,19 +3,15 @@
 import argparse
 import itertools
 import random
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ofax.cli.arguments import add_json, add_model, count, model_options
+from ofax.cli.splits import open_splits, splits_among
 from ofax.console import figure, log, print_json, table
 from ofax.errors import OfaxError
 from ofax.exclusions import write_exclusions
 from ofax.records import SPLITS
-from ofax.tasks import task_names
-
-if TYPE_CHECKING:
-    from datasets_wds.dataset import ShardDataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,28 +53,6 @@ def run(arguments: argparse.Namespace) -> None:
     {"data": _data, "bias": _bias, "faithfulness": _faithfulness}[arguments.kind](arguments)
 
 
-def _open(
-    arguments: argparse.Namespace, splits: Sequence[str]
-) -> dict[tuple[str, str], "ShardDataset"]:
-    from datasets_wds.dataset import ShardDataset
-    from sharding.manifest import read_manifests
-    from sharding.storage import Storage
-
-    storage = Storage(arguments.data)
-    manifests = read_manifests(storage, task_names(arguments.task) if arguments.task else None)
-    found = {
-        (task, split): ShardDataset(storage, manifest, split)
-        for task, manifest in manifests.items()
-        for split in splits
-        if split in manifest.splits
-    }
-    if not found:
-        raise OfaxError(
-            f"{arguments.data} has no {' or '.join(splits)} split. Give another --split."
-        )
-    return found
-
-
 def _write_ids(arguments: argparse.Namespace, rows: list[tuple[str, str]]) -> None:
     if arguments.write_ids:
         write_exclusions(arguments.write_ids, rows)
@@ -90,7 +64,7 @@ def _data(arguments: argparse.Namespace) -> None:
     from ofax.audits.data import audit_data, rows_to_exclude
 
     result = audit_data(
-        {place: stream(dataset) for place, dataset in _open(arguments, SPLITS).items()}
+        {place: stream(dataset) for place, dataset in open_splits(arguments, SPLITS).items()}
     )
     _write_ids(arguments, rows_to_exclude(result))
     if arguments.json:
@@ -126,14 +100,14 @@ def _data(arguments: argparse.Namespace) -> None:
 def _bias(arguments: argparse.Namespace) -> None:
     from datasets_wds.stream import stream
     from ofax.audits.bias import audit_bias
-    from ofax.cli.results import load_results, splits_among
+    from ofax.cli.results import load_results
 
     if arguments.predictions:
         rows = load_results(arguments.predictions, arguments).rows
         said = {(row.task, row.id): row for row in rows}
         datasets = splits_among(arguments, {row.id: row.image for row in rows})
     else:
-        said, datasets = None, _open(arguments, [arguments.split or "train"])
+        said, datasets = None, open_splits(arguments, [arguments.split or "train"])
     if arguments.write_ids and any(split != "train" for _, split in datasets):
         raise OfaxError(
             "--write-ids lists training rows, and these are held out. Audit the train split, or "
@@ -189,7 +163,7 @@ def _faithfulness(arguments: argparse.Namespace) -> None:
     from ofax.evaluation.tables import RENDERERS
     from ofax.predict import Predictor
 
-    datasets, seed = _open(arguments, [arguments.split]), abs(arguments.seed)
+    datasets, seed = open_splits(arguments, [arguments.split]), abs(arguments.seed)
     predictor, tasks, cards = Predictor.load(model_options(arguments), arguments.precision), {}, []
     for (task, _), dataset in datasets.items():
         drawn = random.Random(seed).sample(

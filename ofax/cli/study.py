@@ -57,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    from ofax.cli.results import examples_among, load_results
+    from ofax.cli.results import load_results
+    from ofax.cli.splits import examples_among
     from ofax.study.build import build
 
     rows = load_results(arguments.predictions, arguments).rows

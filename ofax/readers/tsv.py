@@ -7,7 +7,6 @@ the others  id, image id, image, text, explanation, answer
 import base64
 import binascii
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -60,9 +59,12 @@ def narrow(file: SourceFile, task: str) -> SourceFile | None:
     """Tells a unified TSV from one task's, and gives None for another task's."""
     if file.layout != SINGLE:
         return file
-    tasks = {_task_of(line) for _, line in itertools.islice(read_lines(file.path), 200)}
-    if task not in tasks:  # Files may have been joined end to end.
-        tasks |= {_task_of(line) for _, line in read_lines(file.path)}
+    tasks: set[str] = set()
+    for count, (_, line) in enumerate(read_lines(file.path), 1):
+        tasks.add(_task_of(line))
+        # Files may have been joined end to end, so only the whole of one can rule the task out.
+        if len(tasks) > 1 or (count >= 200 and task in tasks):
+            break
     if len(tasks) > 1 or "unified" in file.path.name.lower():
         return dataclasses.replace(file, layout=UNIFIED)
     return file if task in tasks else None
