@@ -1,5 +1,7 @@
 """What people see: results on standard output; progress, warnings and errors on standard error."""
 
+import atexit
+import gc
 import io
 import json
 import logging
@@ -43,6 +45,10 @@ def configure() -> None:
         "TOKENIZERS_PARALLELISM": "false",
     }.items():
         os.environ.setdefault(name, value)
+    # The libraries hold millions of lasting objects. Searching them for garbage, again and again
+    # while they load and once more at exit, would take seconds.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know every character.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not log.handlers:

@@ -1,16 +1,28 @@
-"""A launcher script for tests: fits each config in a JSON list."""
+"""Fits each config in a JSON list on two ranks, which it starts unless a launcher has."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
-from ofax.console import configure
-from trainer.config import TrainConfig
-from trainer.loop import fit
-from trainer.ranks import leave
+from ofax.console import run_command
+from trainer.launch import launch, run_rank
+
+
+def fit_each(plan):
+    from trainer.config import TrainConfig
+    from trainer.loop import fit
+
+    for values in json.loads(Path(plan).read_text()):
+        fit(TrainConfig.model_validate(values))
+
+
+def main():
+    from tests.fit_each import fit_each  # Under a name by which the ranks can find it.
+
+    plan = sys.argv[-1]
+    return run_rank(fit_each, plan) if "RANK" in os.environ else launch(2, fit_each, plan)
+
 
 if __name__ == "__main__":
-    configure()
-    for values in json.loads(Path(sys.argv[-1]).read_text()):
-        fit(TrainConfig.model_validate(values))
-    leave()
+    sys.exit(run_command(main))

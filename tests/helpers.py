@@ -138,10 +138,9 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def fit_on_two_ranks(folder, configs):
-    """Runs each config in turn in one real `deepspeed` launch, which takes seconds to start."""
+def fit_on_two_ranks(folder, configs, launcher=("python",)):
+    """Runs each config in turn in one real launch, which takes seconds to start."""
     plan = Path(folder) / f"plan-{time.monotonic_ns()}.json"
     plan.write_text(json.dumps([config.model_dump(mode="json") for config in configs]))
-    script = ROOT / "tests/fit_each.py"
-    done = run("deepspeed", "--num_gpus", 2, "--master_port", free_port(), script, plan)
+    done = run(*launcher, ROOT / "tests/fit_each.py", plan)
     assert done.returncode == 0, done.stderr[-4000:]

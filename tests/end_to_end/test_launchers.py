@@ -71,8 +71,7 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
     }
 
     def command(folder):
-        arguments = flags(shards, folder, **options)  # `ofax train` starts in half the time.
-        return two_ranks(*arguments) if kills == 1 else ("ofax", "train", "--ranks=2", *arguments)
+        return "ofax", "train", "--ranks=2", *flags(shards, folder, **options)
 
     assert run(*command(runs / "calm")).returncode == 0
     rng, out, during_a_save = random.Random(0), runs / "killed", 0

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.tasks import get_task
-from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, run, settings
+from tests.helpers import EXACT, fit_on_two_ranks, free_port, lines, losses, run, settings
 from trainer.data import open_data
 from trainer.loop import fit
 
@@ -89,9 +89,8 @@ def test_two_ranks(shards, runs, plain):
         },
     }
 
-    fit_on_two_ranks(
-        runs, [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
-    )
+    configs = [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
+    fit_on_two_ranks(runs, configs, ("deepspeed", "--num_gpus", 2, "--master_port", free_port()))
 
     for name in variants:
         assert_same(runs / name, plain)
