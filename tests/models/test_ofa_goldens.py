@@ -123,8 +123,9 @@ def test_bf16_stays_within_the_authors_own_error(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_fused_route_that_gpus_take_matches(monkeypatch, compiled, device):
-    for module in (attention, kernels):
-        monkeypatch.setattr(module, "on_plain_cpu", lambda _: False)
+    if not compiled:  # Compiled blocks take it of their own accord.
+        for module in (attention, kernels):
+            monkeypatch.setattr(module, "on_plain_cpu", lambda _: False)
     golden, model = arrays("tiny"), seeded_model("tiny").to(device)
     batch = golden_batch(golden).to(device)
     model.prepare_training(
