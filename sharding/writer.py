@@ -4,8 +4,8 @@ Nothing is written until every row and image has passed, and the task's folder a
 when it is whole.
 """
 
-import array
 import hashlib
+import itertools
 import os
 import sqlite3
 from collections import Counter
@@ -27,6 +27,7 @@ from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
 from ofax.text import format_table
 from ofax.threads import ordered_map
+from sharding.arrays import growing_array
 from sharding.manifest import MANIFEST, RECORD, Manifest, Split, StoredFile, combine
 from sharding.record import checksum, encode_examples, id_hash
 from sharding.spool import Picture, Record, Spool
@@ -177,16 +178,19 @@ def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[R
 
 
 def _write_split(
-    folder: Path, task: str, name: str, groups: Iterable[list[Record]], assets: Assets, workers: int
+    folder: Path, task: str, name: str, groups: Iterator[list[Record]], assets: Assets, workers: int
 ) -> Split | None:
-    content, ids = hashlib.sha256(), array.array("Q")
+    if (first := next(groups, None)) is None:
+        return None
+    content, shards, images, examples = hashlib.sha256(), [], 0, 0
+    index_path, ids_path = folder / f"{name}.index.npy", folder / f"{name}.ids.npy"
 
     def numbered() -> Iterator[tuple[int, int, list[Record]]]:
         first_key = 0
-        for number, group in enumerate(groups):
+        for number, group in enumerate(itertools.chain([first], groups)):
             for record in group:
                 content.update(record.picture.sha256.encode() + encode_examples(record.examples))
-                ids.extend(map(id_hash, record.ids))
+            add_ids([id_hash(example_id) for record in group for example_id in record.ids])
             yield number, first_key, group
             first_key += len(group)
 
@@ -195,23 +199,22 @@ def _write_split(
         rows = _write_tar(path, *job, assets)
         return _describe(path), rows
 
-    shards, indexes = [], []
-    with progress(f"{task}: writing {name}", unit=" images") as bar:
+    with (
+        growing_array(index_path, RECORD) as add_rows,
+        growing_array(ids_path, np.dtype("<u8")) as add_ids,
+        progress(f"{task}: writing {name}", unit=" images") as bar,
+    ):
         for shard, rows in ordered_map(write, numbered(), workers, ahead=workers):
             shards.append(shard)
-            indexes.append(rows)
+            add_rows(rows)
+            images, examples = images + len(rows), examples + int(rows["examples"].sum())
             bar.update(len(rows))
-    if not shards:
-        return None
-    index, index_path = np.concatenate(indexes), folder / f"{name}.index.npy"
-    np.save(index_path, index, allow_pickle=False)
-    np.save(folder / f"{name}.ids.npy", np.asarray(ids, "<u8"), allow_pickle=False)
     return Split(
-        examples=int(index["examples"].sum()),
-        images=len(index),
+        examples=examples,
+        images=images,
         fingerprint=content.hexdigest(),
         index=_describe(index_path),
-        ids=_describe(folder / f"{name}.ids.npy"),
+        ids=_describe(ids_path),
         shards=tuple(shards),
     )
 

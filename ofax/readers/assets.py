@@ -14,12 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from ofax.errors import OfaxError
+from ofax.readers.names import NameIndex, Place
 from ofax.text import plain
 
 MAX_BYTES = 256 << 20
-
-Place = tuple[str, str, str]
-"""Where a file is: its folder, its zip if any, and its own spelling of its name."""
 
 
 def _as_meant(name: str) -> str:
@@ -27,6 +25,12 @@ def _as_meant(name: str) -> str:
     with suppress(UnicodeError):
         name = name.encode("cp437").decode()
     return plain(name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # A link that leads to itself.
+        return entry.is_dir()
+    return False
 
 
 class Assets:
@@ -42,43 +46,44 @@ class Assets:
         self._kept: dict[str, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._archives: dict[str, zipfile.ZipFile] = {}
-        self._places: dict[str, list[Place]] = {}
-        for root in roots:
-            if not root.exists():
-                raise OfaxError(f"There is no folder or zip {root}. Check the path.")
-            for place, name in self._zip(str(root)) if root.is_file() else self._folder(root):
-                self._places.setdefault(_as_meant(name), []).append((*place, name))
+        if absent := [root for root in roots if not root.exists()]:
+            raise OfaxError(f"There is no folder or zip {absent[0]}. Check the path.")
+        places = (
+            place
+            for root in roots
+            for place in (self._zip(str(root)) if root.is_file() else self._folder(root))
+        )
+        self._names = NameIndex((_as_meant(place[2]), place) for place in places)
 
-    def _folder(self, root: Path) -> Iterator[tuple[tuple[str, str], str]]:
-        seen = set()
-        for folder, subfolders, names in os.walk(root.absolute(), followlinks=True):
-            real = os.path.realpath(folder)
-            subfolders[:] = [] if real in seen else sorted(subfolders)  # Links can form a loop.
-            seen.add(real)
-            place = (folder, "")
-            for name in names:
-                if name.lower().endswith(".zip") and zipfile.is_zipfile(f"{folder}/{name}"):
-                    yield from self._zip(f"{folder}/{name}")
-                else:
-                    yield place, name
+    def _folder(self, root: Path) -> Iterator[Place]:
+        """Not os.walk, which would hold all of a folder's names at once."""
+        seen, waiting = set(), [str(root.absolute())]
+        while waiting:
+            folder, subfolders = waiting.pop(), []
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if _is_folder(entry):
+                        subfolders.append(entry.path)
+                    elif entry.name.lower().endswith(".zip") and zipfile.is_zipfile(entry.path):
+                        yield from self._zip(entry.path)
+                    else:
+                        yield folder, "", entry.name
+            if (real := os.path.realpath(folder)) not in seen:  # Links can form a loop.
+                seen.add(real)
+                waiting += sorted(subfolders, reverse=True)
 
-    def _zip(self, path: str) -> Iterator[tuple[tuple[str, str], str]]:
+    def _zip(self, path: str) -> Iterator[Place]:
         try:
             archive = self._archives[path] = zipfile.ZipFile(path)
         except zipfile.BadZipFile:
             raise OfaxError(f"{path} is not a folder or a whole zip. Fetch it again.") from None
         for member in archive.namelist():
             folder, _, name = member.rpartition("/")
-            yield (folder, path), name
+            yield folder, path, name
 
     @functools.cached_property
     def _store(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch)
-
-    @functools.cached_property
-    def _by_stem(self) -> dict[str, str]:
-        pairs = (name.rpartition(".") for name in self._places)
-        return {stem.lower(): f"{stem}.{end}" for stem, _, end in pairs if end != "json"}
 
     def keep(self, data: bytes) -> str:
         """Sets an inline image aside on disk, and gives the name under which to `read` it."""
@@ -98,7 +103,8 @@ class Assets:
             for folder, archive, spelling in self._best_places(wanted)
         }
         if not copies:
-            near = self._by_stem.get(wanted.stem.lower(), wanted.name)
+            alike = (other for other, _ in self._names.with_stem(wanted.stem))
+            near = next((other for other in alike if not other.endswith(".json")), wanted.name)
             raise OfaxError(f"{name} is missing." + f" Is it {near}?" * (near != wanted.name))
         if len(copies) > 1:
             raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
@@ -110,8 +116,7 @@ class Assets:
         A path from another folder or computer need only agree in the name of the file's folder.
         """
         places = {
-            place: _as_meant(f"/{place[0]}/{place[2]}")
-            for place in self._places.get(wanted.name, ())
+            place: _as_meant(f"/{place[0]}/{place[2]}") for place in self._names.places(wanted.name)
         }
         ending = [place for place, path in places.items() if path.endswith(f"/{wanted}")]
         if not ending and re.match(r"/|\.\./|[A-Za-z]:/", str(wanted)) and len(wanted.parts) > 2:

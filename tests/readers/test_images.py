@@ -96,3 +96,14 @@ def test_an_image_is_found_however_its_path_was_written(tmp_path):
     assert list(map(Assets([tmp_path]).read, names)) == [b"large", b"small", b"small", b"zipped"]
     with pytest.raises(OfaxError, match=r"A is missing. Is it a.jpg\?"):
         Assets([tmp_path]).read("A")
+
+
+def test_looped_links_and_odd_names_hide_no_image(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/back").symlink_to(tmp_path)
+    (tmp_path / "itself").symlink_to(tmp_path / "itself")
+    names = ["caf\udce9.jpg", "no-ending", "two.dots.jpg"]  # The first is not UTF-8.
+    for number, name in enumerate(names):
+        (tmp_path / "inner" / name).write_bytes(b"%d" % number)
+
+    assert list(map(Assets([tmp_path]).read, names)) == [b"0", b"1", b"2"]
