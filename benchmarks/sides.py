@@ -15,7 +15,7 @@ from benchmarks.peer import peer_generate, peer_loss, peer_model
 from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
 from ofax.console import configure
-from ofax.hardware import autocast, local_device, measure_peak, peak_memory
+from ofax.hardware import autocast, local_device, measure_peak, peak_memory, tune_allocator
 from ofax.models.base import Batch
 from ofax.models.loading import load_model
 from ofax.models.ofa.model import Ofa
@@ -83,6 +83,8 @@ class Ours(Side):
 
     def generate(self, _turn: int) -> tuple[float, dict[int, list[int]]]:
         prompts = list(itertools.islice(self.test_rows, GENERATED_ROWS))
+        if self.device.type == "cpu":
+            tune_allocator(thrifty=False)  # As `ofax evaluate` does.
 
         def work() -> dict[int, list[int]]:
             said: dict[int, list[int]] = {}

@@ -71,7 +71,8 @@ class StepLoader(IterableDataset[Step | OfaxError]):
         for number, draws in zip(steps, planned, strict=True):
             groups = self.processor.batches(itertools.islice(prompts, share), self.micro_batch_size)
             counts = Counter(draw.task for draw in draws)
-            yield Step(number, list(groups), {task: counts[task] for task in self.datasets})
+            longest_first = list(groups)[::-1]  # The others then fit in the memory that it frees.
+            yield Step(number, longest_first, {task: counts[task] for task in self.datasets})
 
     def __iter__(self) -> Iterator[Step | OfaxError]:
         worker = get_worker_info()

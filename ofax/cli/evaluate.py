@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace) -> None:
     from datasets_wds.dataset import ShardDataset
     from ofax.evaluation.tables import render_scores
+    from ofax.hardware import tune_allocator
     from ofax.predict import Predictor
     from sharding.manifest import read_manifest
     from sharding.storage import Storage
@@ -45,6 +46,8 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         for task in task_names(arguments.task)
     }
     predictor = Predictor.load(model_options(arguments), arguments.precision)
+    if ranks.device.type == "cpu":
+        tune_allocator(thrifty=False)
     generate(predictor, datasets, arguments.out, ranks, arguments.batch_size)
     if ranks.first:
         model = Path(arguments.model)

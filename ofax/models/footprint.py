@@ -21,7 +21,7 @@ from ofax.models.vlm.tower import CAPACITY
 from ofax.text import read_json_object
 
 SOURCE_TOKENS, TARGET_TOKENS = 150, 50
-"""A long VCR example, as a step's last micro-batch holds them."""
+"""A long VCR example, as a step's first micro-batch holds them."""
 _IMAGE_TOKENS = 256
 
 
