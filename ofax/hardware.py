@@ -42,8 +42,8 @@ def choose_precision(precision: str, device: torch.device) -> str:
 def tune_allocator(*, thrifty: bool) -> None:
     """Sets what glibc does with freed tensors, for the rest of this process.
 
-    Keeping them spares each step its page faults. But after ZeRO-3 has divided a model, glibc would
-    keep the heap in which all of it once lay, so `thrifty` gives each large block back.
+    Keeping them spares each step its page faults. But ZeRO frees whole copies of a model, and glibc
+    would keep the heap in which they lay, so `thrifty` gives each large block back.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
