@@ -58,7 +58,7 @@ def test_ranks_workers_and_micro_batches_do_not_change_a_steps_examples(shards, 
             with loader.start(workers, fork=rank == 0) as steps:
                 for step in steps:
                     lengths = []
-                    for batch in step.batches:
+                    for batch in reversed(step.batches):  # The longest comes first.
                         sources = [row[row != 1].tolist() for row in batch.inputs["source"]]
                         found[step.number] += zip(batch.inputs["image_keys"], sources, strict=True)
                         lengths += map(len, sources)
