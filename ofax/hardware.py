@@ -39,13 +39,13 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def tune_allocator(*, thrifty: bool) -> None:
+def tune_allocator(device: torch.device, *, thrifty: bool) -> None:
     """Sets what glibc does with freed tensors, for the rest of this process.
 
     Keeping them spares each step its page faults. But ZeRO frees whole copies of a model, and glibc
     would keep the heap in which they lay, so `thrifty` gives each large block back.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
         mallopt(mmap_threshold, 1 << 20)
         mallopt(mmap_max, 1 << 16 if thrifty else 0)

@@ -99,8 +99,7 @@ def build_engine(setup: Setup) -> Engine:
         saved, ranks.count, ds_config["zero_optimization"]["stage"]
     ):
         ds_config["checkpoint"] = {"load_universal": True}
-    if ranks.device.type == "cpu":
-        tune_allocator(thrifty=ds_config["zero_optimization"]["stage"] > 0)
+    tune_allocator(ranks.device, thrifty=ds_config["zero_optimization"]["stage"] > 0)
     torch.manual_seed(config.seed)
     model = load_model(config)
     model.prepare_training(config)

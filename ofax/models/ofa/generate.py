@@ -33,9 +33,7 @@ def greedy(
             seen = seen[0].contiguous(), seen[1].contiguous()
         caches.append(LayerCache(seen))
     biases = decoder.biases(max_tokens, memory)
-    output = table.weight.to(
-        biases.cross.dtype
-    )  # Under autocast, once rather than for every token.
+    output = table.weight.to(biases.cross.dtype)  # Under autocast, once and not for every token.
     real = memory.real
     outputs: list[list[int]] = [[] for _ in real]
     unfinished, forced = outputs, list(openings) or [()] * len(outputs)
