@@ -106,3 +106,9 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[obj
     if precision == "fp32":
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, DTYPES[precision])
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """The type in which matrix products run here and now."""
+    on = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if on else torch.float32

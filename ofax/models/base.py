@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from ofax.errors import OfaxError
 from ofax.models.options import ModelOptions
 from ofax.records import Prompt
 
@@ -131,6 +132,11 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
         """Each example's greedy output, up to and including its end token."""
+
+    def set_compiled(self, on: bool) -> None:
+        """Has training go through torch.compile, or not."""
+        if on:
+            raise OfaxError("--compile is for OFA. Leave it out for a transformers model.")
 
     def flops(self, batch: Batch) -> int | None:
         """The arithmetic that training on `batch` needs, if the backbone can count it."""

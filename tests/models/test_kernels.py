@@ -97,17 +97,14 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean():
     assert values.max().item() == pytest.approx(1 / 0.9, rel=1e-4)
 
 
-def test_the_flop_count_agrees_with_torchs_own_counter(shards, monkeypatch):
-    for module in (kernels, convolution, layers):  # The plain operations are the ones that count.
-        monkeypatch.setattr(module, "in_cpu_fp32", lambda _: False)
-    monkeypatch.setattr(attention, "TILED_FROM", 10**9)
+def test_the_flop_count_agrees_with_torchs_own_counter(shards):
     options = ModelOptions(model="tiny", from_scratch=True, resolution=128)
     model, task = load_model(options), get_task("vcr")
     example = open_data(settings(shards, None)).train["vcr"][0]
     model.prepare_training(options)
     (batch,) = model.processor.batches([task.prompt(example, task.target(example))] * 2, 2)
 
-    with FlopCounterMode(display=False) as counter:
+    with kernels.stock_kernels(), FlopCounterMode(display=False) as counter:
         model(batch).sum().backward()
 
     assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.03)

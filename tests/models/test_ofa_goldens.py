@@ -1,14 +1,15 @@
 """Our OFA computes the authors' function."""
 
 import csv
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 from ofax.hardware import autocast, has_native_bf16
-from ofax.models.ofa import attention, kernels
 from ofax.models.ofa.config import SIZES, authors_conventions
+from ofax.models.ofa.kernels import stock_kernels
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE
@@ -102,13 +103,14 @@ def test_training_batch_norm_matches_and_counts_a_batch_once(recompute):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_bf16_stays_within_the_authors_own_error(device):
+@pytest.mark.parametrize("route", [nullcontext, stock_kernels])
+def test_bf16_stays_within_the_authors_own_error(route, device):
     if not has_native_bf16(torch.device(device)):
         pytest.skip("emulated bf16 takes minutes")
     golden, model = arrays("tiny"), seeded_model("tiny").to(device)
     batch = golden_batch(golden).to(device)
 
-    with autocast("bf16", torch.device(device)):
+    with route(), autocast("bf16", torch.device(device)):
         logits = model(batch)
     loss = summed_loss(logits, batch.targets, 0.1) / len(batch.targets)
     loss.backward()
@@ -122,16 +124,13 @@ def test_bf16_stays_within_the_authors_own_error(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_fused_route_that_gpus_take_matches(monkeypatch, compiled, device):
-    if not compiled:  # Compiled blocks take it of their own accord.
-        for module in (attention, kernels):
-            monkeypatch.setattr(module, "on_plain_cpu", lambda _: False)
+def test_the_fused_route_that_gpus_take_matches(compiled, device):
     golden, model = arrays("tiny"), seeded_model("tiny").to(device)
     batch = golden_batch(golden).to(device)
-    model.prepare_training(
-        ModelOptions(dropout=0, drop_path=0, train_embeddings=True, compile=compiled)
-    )
+    model.prepare_training(ModelOptions(dropout=0, drop_path=0, train_embeddings=True))
+    model.set_compiled(compiled)
 
-    assert_golden_step(model, batch, golden)
-    with model.inference():
-        assert model.generate(batch, 32) == unpadded(golden["greedy_ids"])
+    with stock_kernels():
+        assert_golden_step(model, batch, golden)
+        with model.inference():
+            assert model.generate(batch, 32) == unpadded(golden["greedy_ids"])

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ofax.hardware import has_avx512, product
 from ofax.models.ofa.kernels import on_plain_cpu
@@ -24,15 +25,16 @@ TILED_FROM = 50_000
 """The Q·K from which a CPU is quicker taking a few heads at a time."""
 
 _FAR = -60_000.0  # Still finite in fp16.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Without cuDNN's, which builds a new plan for every length that it has not seen."""
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, real: Tensor | None, scale: float
 ) -> Tensor:
     if on_plain_cpu(q) and real is not None and bias[0].numel() >= TILED_FROM:
-        with torch.autocast("cpu", enabled=False):
-            return _Tiled.apply(q * scale, k, v, bias.to(q.dtype), real.sum(1).tolist())
-    mask = bias[None].to(q.dtype)
+        return _Tiled.apply(q * scale, k, v, bias, real.sum(1).tolist())
+    mask = bias[None]
     if real is not None and q.shape[2] == 1:  # One new token: the mask is smaller than the keys.
         mask = mask.masked_fill(~real[:, None, None], -torch.inf)
     elif real is not None:
@@ -41,7 +43,15 @@ def attend(
         extra = functional.pad((~real * _FAR)[:, None, :, None].to(k.dtype), (0, 7))
         k = torch.cat([k, extra.expand(-1, k.shape[1], -1, -1)], dim=3)
         q = functional.pad(q, (0, 8), value=1.0)
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    with sdpa_kernel(_BACKENDS):
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+def aligned(length: int, like: Tensor) -> int:
+    """How long to pad a sequence. The fused kernel copies a bias whose rows are not whole
+    multiples of 8, and a compiled graph would need a variant for those.
+    """
+    return length if on_plain_cpu(like) else length + -length % 8
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:

@@ -1,14 +1,19 @@
 """Greedy decoding, one token at a time, from cached keys and values."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
+from ofax.models.base import pad
 from ofax.models.ofa.config import BOS, EOS, PAD
-from ofax.models.ofa.kernels import linear
+from ofax.models.ofa.kernels import linear, on_plain_cpu
 from ofax.models.ofa.layers import DecoderLayer, LayerCache
 from ofax.models.ofa.network import Decoder, Memory
+
+_TOKENS_PER_WAIT = 8
+"""To see which rows have ended, the host must wait for the GPU, which then stands idle."""
 
 
 def greedy(
@@ -25,41 +30,49 @@ def greedy(
     The authors' evaluation forces a second <s>. It counts towards `max_tokens`, is left out of
     the result, and takes the one position at which </s> is banned.
     """
-    caches = []
-    for layer in decoder.layers:
-        assert isinstance(layer, DecoderLayer)
-        seen = layer.encoder_attn.remember(memory.states)
-        if not isinstance(seen, Tensor):
-            seen = seen[0].contiguous(), seen[1].contiguous()
-        caches.append(LayerCache(seen))
-    biases = decoder.biases(max_tokens, memory)
-    output = table.weight.to(biases.cross.dtype)  # Under autocast, once and not for every token.
-    real = memory.real
-    outputs: list[list[int]] = [[] for _ in real]
-    unfinished, forced = outputs, list(openings) or [()] * len(outputs)
+    biases, states, real = decoder.biases(max_tokens, memory), memory.states, memory.real
+    output_layer = table.weight.to(states.dtype)  # Under autocast, once and not for every token.
+    outputs: list[list[int]] = [[] for _ in range(len(real))]
+    forced = pad(openings or outputs, PAD).to(real.device)
     tokens = torch.full((len(real),), BOS, device=real.device)
+    unfinished, unread, interval = outputs, [], 1 if on_plain_cpu(real) else _TOKENS_PER_WAIT
 
-    for position in range(max_tokens):
-        states = decoder.run(table(tokens)[:, None], caches, biases.at(position), real)
-        if position + 1 < start_tokens:
-            continue
-        logits = linear(states[:, 0], output)
-        logits[:, [PAD] if position else [PAD, EOS]] = -torch.inf
-        tokens = logits.argmax(dim=1)
-        for index, (row, opening) in enumerate(zip(unfinished, forced, strict=True)):
-            if len(row) < len(opening):
-                tokens[index] = opening[len(row)]
-        for row, token in zip(unfinished, tokens.tolist(), strict=True):
-            row.append(token)
-        going = [index for index, row in enumerate(unfinished) if row[-1] != EOS]
-        if not going:
-            return outputs
-        if len(going) < len(unfinished):
-            rows = torch.tensor(going, device=real.device)
-            unfinished, tokens, real = [unfinished[i] for i in going], tokens[rows], real[rows]
-            forced = [forced[i] for i in going]
-            for cache in caches:
-                cache.keep(rows)
+    with ExitStack() as stack:
+        caches = []
+        for layer in decoder.layers:
+            assert isinstance(layer, DecoderLayer)
+            seen = layer.encoder_attn.remember(states)
+            if not isinstance(seen, Tensor):
+                seen = seen[0].contiguous(), seen[1].contiguous()
+            caches.append(LayerCache(seen))
+            stack.enter_context(layer.cast_weights(states.dtype))  # Once for all tokens, too.
+
+        for position in range(max_tokens):
+            hidden = decoder.run(table(tokens)[:, None], caches, biases.at(position), real)
+            if (place := position + 1 - start_tokens) < 0:
+                continue
+            logits = linear(hidden[:, 0], output_layer)
+            logits[:, PAD : (PAD if position else EOS) + 1].fill_(-torch.inf)
+            tokens = logits.argmax(dim=1)
+            if place < forced.shape[1]:
+                tokens = torch.where(forced[:, place] == PAD, tokens, forced[:, place])
+            unread.append(tokens)
+            if len(unread) < interval and position + 1 < max_tokens:
+                continue
+
+            for row, new in zip(unfinished, torch.stack(unread, 1).tolist(), strict=True):
+                row += new[: new.index(EOS) + 1] if EOS in new else new
+            going, unread = [index for index, row in enumerate(unfinished) if row[-1] != EOS], []
+            if not going:
+                return outputs
+            if len(going) < len(unfinished):
+                rows, unfinished = (
+                    torch.tensor(going).to(real.device),
+                    [unfinished[i] for i in going],
+                )
+                tokens, real, forced, states = tokens[rows], real[rows], forced[rows], states[rows]
+                for cache in caches:
+                    cache.keep(rows, states)
     for row in unfinished:
         row.append(EOS)
     return outputs

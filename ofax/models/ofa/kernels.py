@@ -2,6 +2,8 @@
 to the stock operation. docs/performance.md has the measurements behind them.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +12,35 @@ from torch.nn import functional
 
 from ofax.hardware import has_avx512, has_onednn, product
 
+_stock = False
+
+
+@contextmanager
+def stock_kernels() -> Iterator[None]:
+    """Inside, a CPU takes the route that a GPU takes, so that it can be tested and counted."""
+    global _stock
+    before, _stock = _stock, True
+    try:
+        yield
+    finally:
+        _stock = before
+
 
 def on_plain_cpu(x: Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return not torch.compiler.is_compiling() and x.device.type == "cpu" and not _stock
 
 
 def in_cpu_fp32(x: Tensor) -> bool:
-    return on_plain_cpu(x) and not torch.is_autocast_enabled("cpu")
+    return on_plain_cpu(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """A GPU pays for each operation, so it casts them as one. A CPU pays for each copy."""
+    if on_plain_cpu(tensors[0]):
+        return [tensor.to(dtype) for tensor in tensors]
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).to(dtype)
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def _weight_gradient(rows: Tensor, inputs: Tensor) -> Tensor:

@@ -3,15 +3,18 @@
 Shapes: B examples, L positions, D width, H heads, E = D / H.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ofax.hardware import autocast_dtype
 from ofax.models.ofa.attention import attend
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.kernels import Linear, dropout, in_cpu_fp32
+from ofax.models.ofa.kernels import Linear, cast_all, dropout, on_plain_cpu
 from ofax.models.ofa.positions import score_scale
 
 KeysValues = tuple[Tensor, Tensor]
@@ -41,14 +44,14 @@ class Attention(nn.Module):
         else:
             heads = attend(q, *seen, bias, real, self.scale)
         heads = heads.transpose(1, 2)
-        return self.out_proj((heads * self.c_attn[:, None].to(heads.dtype)).flatten(2))
+        return self.out_proj((heads * self.c_attn[:, None]).flatten(2))
 
     def remember(self, states: Tensor) -> KeysValues | Tensor:
         """The encoder's states, in the form in which the decoder attends to them.
 
         The choice must not depend on the batch: ZeRO needs gradients in one order on all ranks.
         """
-        return states if in_cpu_fp32(states) else self.keys_values(states)
+        return states if on_plain_cpu(states) else self.keys_values(states)
 
     def _attend_to_states(self, q: Tensor, states: Tensor, bias: Tensor, real: Tensor) -> Tensor:
         """Projects the few queries and results rather than the many states: q·(W·s) = (q·W)·s.
@@ -64,37 +67,89 @@ class Attention(nn.Module):
         return torch.einsum("bhtd,hed->bhte", mixed, values) + value_bias
 
 
+class InputNorm(nn.LayerNorm):
+    """Reads the residual stream, which stays in fp32 as these weights do."""
+
+
 class Layer(Block):
     """What encoder and decoder layers share: the feed-forward branch, and how branches join."""
+
+    survival: Tensor
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.dropout = self.drop_path = 0.0
         self.self_attn = Attention(width, heads)
-        self.self_attn_layer_norm = nn.LayerNorm(width)
-        self.final_layer_norm = nn.LayerNorm(width)
+        self.self_attn_layer_norm = InputNorm(width)
+        self.final_layer_norm = InputNorm(width)
         self.fc1, self.fc2 = Linear(width, 4 * width), Linear(4 * width, width)
         self.ffn_layernorm = nn.LayerNorm(4 * width)
 
+    def set_rates(self, dropout: float, drop_path: float) -> None:
+        self.dropout, self.drop_path = dropout, drop_path
+        # A number would be a constant of the compiled graph, and each layer has another.
+        survival = torch.tensor(1 - drop_path, device=self.fc1.weight.device)
+        self.register_buffer("survival", survival, persistent=False)
+
+    @contextmanager
+    def mixed_precision(self) -> Iterator[None]:
+        """Runs the branches wholly in autocast's type, on weights that are cast all at once.
+
+        Autocast itself would cast each weight alone, and go back to fp32 for every norm.
+        """
+        device = self.fc1.weight.device
+        with self.cast_weights(autocast_dtype(device)), torch.autocast(device.type, enabled=False):
+            yield
+
+    @contextmanager
+    def cast_weights(self, dtype: torch.dtype) -> Iterator[None]:
+        """Puts copies in the place of the branches' weights. Gradients reach the originals."""
+        if self.fc1.weight.dtype == dtype:
+            yield
+            return
+        slots = [
+            (module._parameters, name, weight)
+            for module in self.modules()
+            if not isinstance(module, InputNorm)
+            for name, weight in module.named_parameters(recurse=False)
+        ]
+        slots.sort(key=lambda slot: -slot[2].numel())  # The matrices then start at round addresses.
+        copies = cast_all([weight for _, _, weight in slots], dtype)
+        try:
+            for (parameters, name, _), copy in zip(slots, copies, strict=True):
+                parameters[name] = copy  # type: ignore[assignment]
+            yield
+        finally:
+            for parameters, name, weight in slots:
+                parameters[name] = weight
+
+    def branch(self, norm: InputNorm, x: Tensor) -> Tensor:
+        return norm(x).to(self.fc1.weight.dtype)
+
     def join(self, x: Tensor, branch: Tensor) -> Tensor:
-        branch = dropout(branch, self.dropout if self.training else 0.0)
-        if self.training and self.drop_path:
-            kept = functional.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
-            return torch.addcmul(x, branch, kept)
-        return x + branch
+        if not self.training:
+            return x + branch
+        branch = dropout(branch, self.dropout)
+        if on_plain_cpu(x):  # This order of random draws is the one that stored runs rely on.
+            kept = functional.dropout(branch.new_ones(len(x), 1, 1), self.drop_path)
+        else:
+            kept = torch.bernoulli(self.survival.expand(x.shape[0], 1, 1)) / self.survival
+        return torch.addcmul(x, branch, kept)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        hidden = functional.gelu(self.fc1(self.final_layer_norm(x)))
+        hidden = functional.gelu(self.fc1(self.branch(self.final_layer_norm, x)))
         return self.join(x, self.fc2(self.ffn_layernorm(hidden)))
 
 
 class EncoderLayer(Layer):
+    varying = ((1,), (1, 2), (1,))
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads)
         self.attn_ln = nn.LayerNorm(width)
 
     def compute(self, x: Tensor, bias: Tensor, real: Tensor) -> Tensor:
-        normed = self.self_attn_layer_norm(x)
+        normed = self.branch(self.self_attn_layer_norm, x)
         attended = self.self_attn(normed, self.self_attn.keys_values(normed), bias, real)
         return self.feed_forward(self.join(x, self.attn_ln(attended)))
 
@@ -112,20 +167,21 @@ class LayerCache:
         self.past = new
         return new
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, rows: Tensor, states: Tensor) -> None:
+        """Drops the other rows. `states` are the encoder's for these, which layers may share."""
         memory = self.memory
-        self.memory = (
-            memory[rows] if isinstance(memory, Tensor) else (memory[0][rows], memory[1][rows])
-        )
+        self.memory = states if isinstance(memory, Tensor) else (memory[0][rows], memory[1][rows])
         self.past = self.past and (self.past[0][rows], self.past[1][rows])
 
 
 class DecoderLayer(Layer):
+    varying = ((1,), (1,), (1, 2), (1, 2), (1,))
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads)
         self.self_attn_ln = nn.LayerNorm(width)
         self.encoder_attn = Attention(width, heads)
-        self.encoder_attn_layer_norm = nn.LayerNorm(width)
+        self.encoder_attn_layer_norm = InputNorm(width)
         self.cross_attn_ln = nn.LayerNorm(width)
 
     def compute(
@@ -134,11 +190,10 @@ class DecoderLayer(Layer):
         cache = memory
         if isinstance(cache, Tensor):
             cache = LayerCache(self.encoder_attn.remember(cache))
-        normed = self.self_attn_layer_norm(y)
+        normed = self.branch(self.self_attn_layer_norm, y)
         # Padding is on the right, so the causal bias already hides it from every real position.
         past = cache.extend(self.self_attn.keys_values(normed))
         y = self.join(y, self.self_attn_ln(self.self_attn(normed, past, bias, None)))
-        attended = self.encoder_attn(
-            self.encoder_attn_layer_norm(y), cache.memory, cross_bias, real
-        )
+        normed = self.branch(self.encoder_attn_layer_norm, y)
+        attended = self.encoder_attn(normed, cache.memory, cross_bias, real)
         return self.feed_forward(self.join(y, self.cross_attn_ln(attended)))

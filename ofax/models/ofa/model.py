@@ -5,7 +5,7 @@ token table.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
 from ofax.models.options import ModelOptions
 from ofax.models.tensors import WEIGHTS, check_tensors, read_tensors
 from ofax.text import read_json_object
+
+T = TypeVar("T")
 
 _PATCH_CACHE_BYTES = 1 << 30
 
@@ -104,13 +106,9 @@ class Ofa(Backbone):
             stack.dropout = dropout
             for index, layer in enumerate(stack.layers):
                 assert isinstance(layer, Layer)
-                layer.dropout = dropout
-                layer.drop_path = drop_path * index / max(len(stack.layers) - 1, 1)
-        for block in self.blocks():
-            assert isinstance(block, Block)
+                layer.set_rates(dropout, drop_path * index / max(len(stack.layers) - 1, 1))
+        for block in self._all(Block):
             block.recompute = options.activation_checkpointing
-            if options.compile:
-                block.compiled = torch.compile(type(block).compute, dynamic=True)
         trunk = self.encoder.embed_images
         trunk.requires_grad_(options.train_vision is not False)
         default_norm = "frozen" if options.pretrained else "train"
@@ -121,8 +119,15 @@ class Ofa(Backbone):
         )
         self.train()
 
+    def _all(self, kind: type[T]) -> list[T]:
+        return [module for module in self.modules() if isinstance(module, kind)]
+
     def blocks(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, Block)]
+        return [self.encoder.embed_images, *self._all(Layer)]
+
+    def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
+        for block in self._all(Block):
+            block.set_compiled(on, backend)
 
     def flops(self, batch: Batch) -> int:
         trains = {

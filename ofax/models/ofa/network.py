@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ofax.models.ofa import positions
+from ofax.models.ofa.attention import aligned
 from ofax.models.ofa.config import MAX_GRID, MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.kernels import Linear, dropout
 from ofax.models.ofa.layers import DecoderLayer, EncoderLayer, LayerCache
@@ -69,7 +70,9 @@ class Encoder(Stack):
         return self.image_proj(self.embed_images(pixels))
 
     def forward(self, patches: Tensor, source: Tensor) -> Memory:
-        (_, count, _), length, device = patches.shape, source.shape[1], source.device
+        count, device = patches.shape[1], source.device
+        length = min(aligned(count + source.shape[1], source) - count, MAX_POSITIONS)
+        source = nn.functional.pad(source, (0, length - source.shape[1]), value=PAD)
         text_type, image_type = self.type_embedding(torch.arange(2, device=device))
         patches = self.patch_layernorm_embedding(patches + image_type)
         tokens = self.layernorm_embedding(self.embed_tokens(source) + text_type)
@@ -84,7 +87,7 @@ class Encoder(Stack):
         tables = (self.image_rel_pos_table_list, self.token_rel_pos_table_list)
         for layer, image, text in zip(self.layers, *tables, strict=True):
             x = layer(x, positions.encoder_bias(absolute, image(self.grid), text(length)), real)
-        return Memory(self.layer_norm(x), real, places)
+        return Memory(self.layer_norm(x).to(absolute.dtype), real, places)
 
 
 @dataclass(frozen=True)
@@ -126,13 +129,16 @@ class Decoder(Stack):
         cross = positions.absolute_bias(
             self.cross_pos_q_linear(places), self.cross_pos_k_linear(memory.positions), self.heads
         )
-        causal = [absolute + table(length) for table in self.token_rel_pos_table_list]
+        tables = self.token_rel_pos_table_list
+        causal = [(absolute + table(length)).to(absolute.dtype) for table in tables]
         return DecoderBiases(causal, cross)
 
     def forward(self, embedded: Tensor, memory: Memory) -> Tensor:
         """Embedded tokens [B, T, D] to final states [B, T, D]."""
-        biases = self.biases(embedded.shape[1], memory)
-        return self.run(embedded, [memory.states] * len(self.layers), biases, memory.real)
+        length = embedded.shape[1]
+        padded = nn.functional.pad(embedded, (0, 0, 0, aligned(length, embedded) - length))
+        biases = self.biases(padded.shape[1], memory)
+        return self.run(padded, [memory.states] * len(self.layers), biases, memory.real)[:, :length]
 
     def run(
         self,

@@ -4,41 +4,64 @@ Frozen BatchNorm is an affine map, so it is folded into the convolution before i
 bias still get their gradients, and a pass over the feature map, and a copy of it, are saved.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from timm.models.resnet import Bottleneck, ResNet
 from torch import Tensor, nn
 
+from ofax.hardware import autocast_dtype
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.convolution import convolve
 
+Pair = tuple[nn.Conv2d, Any]
+"""A convolution, and the BatchNorm after it."""
+Filter = tuple[Tensor, Tensor]
+"""The weight and the bias of one convolution that does the work of both."""
 
-def _convolve(conv: nn.Conv2d, norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
-    if norm.training:
-        return norm(conv(x))
-    assert norm.running_mean is not None and norm.running_var is not None
-    gain = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-    weight, bias = conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
-    return convolve(conv, x, weight, bias)
+
+def fold(pairs: Sequence[Pair]) -> dict[nn.Conv2d, Filter]:
+    """The trunk has up to 145 convolutions, but few shapes. Those of a shape are folded as one."""
+    alike: dict[torch.Size, list[Pair]] = defaultdict(list)
+    for conv, norm in pairs:
+        alike[conv.weight.shape].append((conv, norm))
+    filters: dict[nn.Conv2d, Filter] = {}
+    for group in alike.values():
+        convs, norms = zip(*group, strict=True)
+        gain, bias, mean, variance = (
+            torch.stack([getattr(norm, name) for norm in norms])
+            for name in ("weight", "bias", "running_mean", "running_var")
+        )
+        gain, dtype = gain * torch.rsqrt(variance + norms[0].eps), autocast_dtype(gain.device)
+        weights = torch.stack([conv.weight for conv in convs]) * gain[..., None, None, None]
+        folded = zip(weights.to(dtype), (bias - mean * gain).to(dtype), strict=True)
+        filters.update(zip(convs, folded, strict=True))
+    return filters
+
+
+def _apply(pair: Pair, folded: Filter | None, x: Tensor) -> Tensor:
+    conv, norm = pair
+    return norm(conv(x)) if folded is None else convolve(conv, x, *folded)
 
 
 class FoldedBottleneck(Block, Bottleneck):
     conv1: nn.Conv2d
     conv2: nn.Conv2d
     conv3: nn.Conv2d
-    bn1: nn.BatchNorm2d
-    bn2: nn.BatchNorm2d
-    bn3: nn.BatchNorm2d
     downsample: Any
 
-    def compute(self, x: Tensor) -> Tensor:
-        y = _convolve(self.conv1, self.bn1, x).relu_()
-        y = _convolve(self.conv2, self.bn2, y).relu_()
-        y = _convolve(self.conv3, self.bn3, y)
-        if self.downsample is not None:
-            x = _convolve(self.downsample[0], self.downsample[1], x)
-        return y.add_(x).relu_()
+    def pairs(self) -> list[Pair]:
+        main = [(self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)]
+        return main + (
+            [] if self.downsample is None else [(self.downsample[0], self.downsample[1])]
+        )
+
+    def compute(self, x: Tensor, filters: Sequence[Filter | None]) -> Tensor:
+        first, second, third, *shortcut = zip(self.pairs(), filters, strict=True)
+        y = _apply(*third, _apply(*second, _apply(*first, x).relu_()).relu_())
+        return y.add_(_apply(*shortcut[0], x) if shortcut else x).relu_()
 
 
 class Trunk(ResNet):
@@ -58,6 +81,12 @@ class Trunk(ResNet):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Images [B, 3, R, R] to patches [B, (R/16)², channels], row by row."""
-        x = _convolve(self.conv1, self.bn1, pixels.contiguous(memory_format=torch.channels_last))
+        stem, blocks = (self.conv1, self.bn1), [*self.layer1, *self.layer2, *self.layer3]
+        pairs = [stem, *(pair for block in blocks for pair in block.pairs())]
+        filters = {} if self.bn1.training else fold(pairs)
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        x = _apply(stem, filters.get(self.conv1), pixels)
         x = self.maxpool(x).relu_()  # The two commute, and this order does a quarter of the work.
-        return self.layer3(self.layer2(self.layer1(x))).flatten(2).transpose(1, 2)
+        for block in blocks:
+            x = block(x, [filters.get(conv) for conv, _ in block.pairs()])
+        return x.flatten(2).transpose(1, 2)

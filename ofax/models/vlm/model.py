@@ -84,8 +84,6 @@ class PretrainedVlm(Backbone):
         return json.loads(self.network.config.to_json_string())
 
     def prepare_training(self, options: ModelOptions) -> None:
-        if options.compile:
-            raise OfaxError("--compile is for OFA. Leave it out for a transformers model.")
         if options.dropout is not None:
             for module in self.network.modules():
                 if isinstance(module, nn.Dropout):
