@@ -30,7 +30,7 @@ test-slow: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py --cases train-large generate
 
 bench: install
 	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -1,9 +1,11 @@
 """The OFA makers' own model, from ModelScope, set up to run on our weights and rows.
 
-It is installed under .venv for the benchmark alone, and only its OFA folder is imported.
+OFAX_PEER names a folder that holds `modelscope`. Without it, that is installed under .venv for the
+benchmark alone. Only its OFA folder is imported.
 """
 
 import importlib
+import os
 import subprocess
 import sys
 import types
@@ -19,7 +21,7 @@ from ofax.models.ofa.convert import HUB_NAMES
 from ofax.models.ofa.model import Ofa
 
 PACKAGE = "modelscope==1.40.2"
-_FOLDER = Path(sys.prefix, "ofax-peer")
+_FOLDER = Path(os.environ.get("OFAX_PEER") or Path(sys.prefix, "ofax-peer"))
 
 
 def install() -> None:

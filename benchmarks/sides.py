@@ -79,7 +79,8 @@ class Ours(Side):
         seconds = waited + self.timed(lambda: self.engine.step(step.batches, self.config.lr))[0]
         flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
         peak = measure_peak(self.config.precision, self.device)
-        return seconds, {"data wait": waited / seconds, "share of the peak": flops / seconds / peak}
+        notes = {"data wait": waited / seconds, "share of the peak": flops / seconds / peak}
+        return seconds, {**notes, "micro-batch": self.engine.micro_batch_size}
 
     def generate(self, _turn: int) -> tuple[float, dict[int, list[int]]]:
         prompts = list(itertools.islice(self.test_rows, GENERATED_ROWS))
@@ -169,4 +170,7 @@ def work_on_request(kind: type[Side], config: TrainConfig, pipe: Connection) -> 
     side = kind(config)
     with side.stack:
         while request := pipe.recv():
-            pipe.send(getattr(side, request[0])(*request[1:]))
+            try:
+                pipe.send(getattr(side, request[0])(*request[1:]))
+            except torch.OutOfMemoryError:
+                pipe.send(None)

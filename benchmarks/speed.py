@@ -23,14 +23,13 @@ configure()  # Before torch is imported, as in the product.
 import torch
 
 from benchmarks import peer
+from benchmarks.rows import add_source, shard_source
 from benchmarks.sides import GENERATED_ROWS, Ours, Peer, Side, work_on_request
 from ofax.errors import OfaxError
 from ofax.hardware import has_native_bf16, local_device
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import save_model
-from ofax.tasks import COMBINED
-from sharding.writer import shard_task
 from trainer.config import TrainConfig, resolve
 
 CASES = ("train-tiny", "train-base", "train-large", "generate", "defaults")
@@ -69,8 +68,13 @@ def line(case: str, unit: str, ours: list[float], other: list[float]) -> dict[st
 
 
 class Bench:
-    def __init__(self, scratch: Path, repeats: int, precision: str) -> None:
-        self.scratch, self.repeats, self.precision = scratch, repeats, precision
+    def __init__(self, scratch: Path, repeats: int, precision: str, on_gpu: bool) -> None:
+        self.scratch, self.repeats, self.precision, self.on_gpu = (
+            scratch,
+            repeats,
+            precision,
+            on_gpu,
+        )
         self.runs = 0
         self.base_seconds: list[float] = []
 
@@ -103,7 +107,29 @@ class Bench:
                 )
             yield ours, other
 
+    def train_at_best(self, size: str) -> Iterator[dict[str, Any]]:
+        """The paper's step of 128. Each side has the whole GPU, and so they cannot take turns."""
+        with self.both(size):
+            pass  # They agree.
+        defaults = {"batch_size": 128, "micro_batch_size": None}
+        ours = self.alone(Ours, size, defaults)
+        trials: dict[int, list[tuple[float, dict[str, float]]]] = {}
+        for micro in (4, 8, 16, 32, 64):
+            if not (turns := self.alone(Peer, size, {**defaults, "micro_batch_size": micro})):
+                break
+            trials[micro] = turns
+        if not ours or not trials:
+            raise OfaxError(f"{size} does not fit this GPU on both sides.")
+        best = min(trials, key=lambda micro: median(seconds for seconds, _ in trials[micro]))
+        seconds = [[turn[0] for turn in turns] for turns in (ours, trials[best])]
+        notes = {name: median(turn[1][name] for turn in ours) for name in ours[0][1]}
+        notes["the peer's micro-batch"] = best
+        yield {**line(f"train-{size}", "s per step", *seconds), "notes": notes}
+
     def train(self, size: str) -> Iterator[dict[str, Any]]:
+        if self.on_gpu:
+            yield from self.train_at_best(size)
+            return
         with self.both(size) as sides:
             for side in sides:
                 side("start_training")
@@ -132,24 +158,33 @@ class Bench:
         variants: dict[str, dict[str, str]] = {"location-tokens": {"boxes": "tokens"}}
         if self.precision == "fp32" and has_native_bf16(local_device()):
             variants["bf16"] = {"boxes": "tokens", "precision": "bf16"}
-        before = self.base_seconds or self.alone({})
+
+        def timed(changes: dict[str, str]) -> list[float]:
+            return [seconds for seconds, _ in self.alone(Ours, "base", changes)]
+
+        before = self.base_seconds or timed({})
         for name, changes in variants.items():
-            seconds = self.alone(changes)
+            seconds = timed(changes)
             yield line(f"{name} (against ofax)", "s per step", seconds, before)
             before = seconds
 
-    def alone(self, changes: dict[str, str]) -> list[float]:
-        with started(Ours, self.config("base", **changes)) as ours:
-            ours("start_training")
-            return [ours("train", step)[0] for step in range(self.repeats)]
+    def alone(self, kind: type[Side], size: str, changes: dict[str, Any]) -> list[Any]:
+        """Each step's seconds and notes. Empty if memory runs out."""
+        with started(kind, self.config(size, **changes)) as side:
+            side("start_training")
+            turns = []
+            for step in range(self.repeats):
+                if (turn := side("train", step)) is None:
+                    return []
+                turns.append(turn)
+            return turns
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_source(parser)
     parser.add_argument(
-        "--source",
-        type=Path,
-        help="Raw files, a folder per task. Default: ../shared/data/evil-mini.",
+        "--precision", choices=("fp32", "bf16"), help="Of both sides. Default: bf16 on a GPU."
     )
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, help="Default: all; train-large only on a GPU."
@@ -157,20 +192,17 @@ def main() -> None:
     parser.add_argument(
         "--repeats",
         type=int,
-        help="Turns for each side. Default: 3, or 15 on a GPU; five times that for tiny.",
+        help="Turns for each side. Default: 3, or 7 on a GPU. On a CPU, tiny gets 5 times as many.",
     )
     parser.add_argument("--json", action="store_true")
     arguments, on_gpu = parser.parse_args(), local_device().type == "cuda"
-    source = arguments.source or Path(__file__).parents[2] / "shared/data/evil-mini"
     cases = arguments.cases or [case for case in CASES if on_gpu or case != "train-large"]
     peer.install()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for task in COMBINED:
-            shard_task(task, source / task, scratch / "shards")
-        bench = Bench(
-            scratch, arguments.repeats or (15 if on_gpu else 3), "bf16" if on_gpu else "fp32"
-        )
+        shard_source(arguments, scratch)
+        precision = arguments.precision or ("bf16" if on_gpu else "fp32")
+        bench = Bench(scratch, arguments.repeats or (7 if on_gpu else 3), precision, on_gpu)
         results: list[dict[str, Any]] = []
         for case in cases:
             results += bench.train(case[6:]) if case.startswith("train") else getattr(bench, case)()

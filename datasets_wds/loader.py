@@ -61,7 +61,8 @@ class StepLoader(IterableDataset[Step | OfaxError]):
         turn = draw.epoch if self.all_answers else 0
         return task.prompt(example, task.target(example, explain=self.explanations, turn=turn))
 
-    def _load(self, steps: range) -> Iterator[Step]:
+    def load(self, worker: int = 0, workers: int = 1) -> Iterator[Step]:
+        steps = self.steps[worker::workers]
         planned, to_fetch = itertools.tee(self.sampler.step(n, self.batch_size) for n in steps)
         mine = (draw for draws in to_fetch for draw in draws[self.rank :: self.ranks])
         share = self.batch_size // self.ranks
@@ -77,9 +78,7 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     def __iter__(self) -> Iterator[Step | OfaxError]:
         worker = get_worker_info()
         try:
-            yield from self._load(
-                self.steps[worker.id :: worker.num_workers] if worker else self.steps
-            )
+            yield from self.load(worker.id, worker.num_workers) if worker else self.load()
         except OfaxError as error:
             yield error  # Raised here, torch would bury its message in a traceback.
 

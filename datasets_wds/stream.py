@@ -15,6 +15,7 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 from datasets_wds.dataset import ShardDataset
 from ofax.records import Example
 from ofax.threads import ordered_map
+from sharding.record import decode_examples
 
 CHUNK_EXAMPLES = 128
 
@@ -47,6 +48,19 @@ def read_chunk(dataset: ShardDataset, chunk: range) -> list[Example]:
 def read_chunks(dataset: ShardDataset, wanted: Iterable[range]) -> Iterator[list[Example]]:
     """Each chunk's examples; the next chunk is read while this one is in use."""
     return ordered_map(lambda chunk: read_chunk(dataset, chunk), wanted, threads=1, ahead=1)
+
+
+def without_images(dataset: ShardDataset) -> Iterator[Example]:
+    """Every example in order, but quickly: the images are skipped, and nothing is checked."""
+    import fsspec
+
+    for shard in dataset.split.shards:
+        url = dataset.storage.url(f"{dataset.task}/{shard.name}")
+        system, path = fsspec.core.url_to_fs(url)
+        with system.open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                if member.name.endswith(".json") and (text := archive.extractfile(member)):
+                    yield from decode_examples(dataset.task, {"json": text.read(), "image": b""})
 
 
 def stream(dataset: ShardDataset) -> Iterator[Example]:

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Two nodes of four GPUs. Submit from the checkout: sbatch examples/slurm.sbatch SHARDS RUN
+# Two nodes of four GPUs. In the activated environment, submit it with the training flags:
+#   sbatch examples/slurm.sbatch --task combined --data SHARDS --out RUN
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
@@ -13,11 +14,11 @@
 # pre-emption it signals this script too, which must outlive them.
 trap : TERM
 
-MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MASTER_ADDR MASTER_PORT=29500 WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=4
+# `sbatch examples/slurm.sbatch SHARDS RUN` from a checkout is short for the command above.
+[[ $1 == -* ]] || set -- --task combined --data "$1" --out "$2" "${@:3}"
+[[ -d .venv ]] && PATH=$PWD/.venv/bin:$PATH
 
-srun bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' - \
-    .venv/bin/python trainer/main.py --task combined --data "$1" --out "$2"
+srun --kill-on-bad-exit python -m trainer.main "$@"
 status=$?
 
 if ((status == 143)); then

@@ -39,6 +39,7 @@ def configure() -> None:
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # Lengths vary from pass to pass.
         "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: far fewer page faults.
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
@@ -53,8 +54,15 @@ def configure() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not log.handlers:
         log.addHandler(_AboveProgressBars())
-        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        log.setLevel(logging.INFO)
         log.propagate = False
+    quieten_other_ranks()
+
+
+def quieten_other_ranks() -> None:
+    """The first rank speaks for a job. The others show only their errors."""
+    if os.environ.get("RANK", "0") != "0":
+        log.setLevel(logging.ERROR)
 
 
 def run_command(command: Callable[[], int | None], errors: TextIO | None = None) -> int:

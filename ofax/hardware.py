@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 import time
@@ -11,15 +12,39 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ofax.console import log
 from ofax.errors import OfaxError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+GPU_FILES = Path("/dev")
+"""NVIDIA's driver has a file here for each GPU, whatever torch can do with it."""
 
 
 def local_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    return torch.device("cpu")
+    """This rank's GPU, or the CPU if the machine has none. An unusable GPU is an error."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (torch.cuda.is_available() or any(GPU_FILES.glob("nvidia[0-9]*"))):
+        return torch.device("cpu")
+    return _working_gpu(int(os.environ.get("LOCAL_RANK", "0")))
+
+
+@functools.cache
+def _working_gpu(index: int) -> torch.device:
+    try:
+        torch.cuda.init()
+        if index >= (count := torch.cuda.device_count()):
+            raise OfaxError(f"This machine has {count} GPUs. Use fewer ranks.")
+        device = torch.device("cuda", index)
+        torch.ones(1, device=device).sum().item()  # A GPU that is too old fails only at a kernel.
+    except (AssertionError, RuntimeError) as error:  # The first is from a build without CUDA.
+        reason = str(error).strip().partition("\n")[0]
+        raise OfaxError(
+            f"This machine has a GPU, and torch {torch.__version__} (built for CUDA "
+            f"{torch.version.cuda}) cannot use it: {reason}\nInstall a build of torch that fits "
+            "the GPU and the CUDA version that nvidia-smi shows. Under Slurm, ask for the GPU with "
+            "--gpus-per-node. To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        ) from None
+    return device
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -36,6 +61,9 @@ def choose_precision(precision: str, device: torch.device) -> str:
         return "bf16" if has_native_bf16(device) else "fp32"
     if precision not in DTYPES:
         raise OfaxError(f"There is no precision {precision!r}. Use auto, fp32, bf16 or fp16.")
+    if precision == "bf16" and not has_native_bf16(device):
+        other = "fp16" if device.type == "cuda" else "fp32"
+        log.warning(f"This hardware only emulates bf16, slowly. --precision {other} is quicker.")
     return precision
 
 
@@ -50,6 +78,18 @@ def tune_allocator(device: torch.device, *, thrifty: bool) -> None:
         mallopt(mmap_threshold, 1 << 20)
         mallopt(mmap_max, 1 << 16 if thrifty else 0)
         mallopt(trim_threshold, 1 << 17 if thrifty else -1)
+
+
+def release_memory() -> None:
+    """Frees what an engine held, which reference cycles keep alive."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still take on a GPU."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def peak_memory(device: torch.device) -> int:

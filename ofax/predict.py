@@ -1,6 +1,7 @@
 """Examples in, answers and explanations out."""
 
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +12,16 @@ import torch
 from PIL import Image
 
 from ofax.errors import OfaxError
-from ofax.hardware import autocast, choose_precision, local_device
+from ofax.hardware import autocast, choose_precision, free_memory, local_device
 from ofax.images import check_image, encode_image
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.records import Example, Prediction, Prompt, checked_box
 from ofax.tasks import TASKS, get_task
+from ofax.threads import usable_cores
 
-BATCH_SIZE = 16
+BATCH_SIZE, MAX_BATCH_SIZE = 16, 256
 
 
 class Predictor:
@@ -27,7 +29,7 @@ class Predictor:
 
     def __init__(self, model: Backbone, precision: str, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.precision = choose_precision(precision, device)
+        self.precision = precision
         self._turn = threading.Lock()
 
     @classmethod
@@ -36,6 +38,15 @@ class Predictor:
         device = local_device()
         precision = choose_precision(precision, device)
         return cls(load_model(options).to(device).eval(), precision, device)
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """On a GPU, the largest power of two that fits, where the model can tell."""
+        needed = self.model.generation_bytes(half=self.precision != "fp32")
+        if self.device.type != "cuda" or needed is None:
+            return BATCH_SIZE
+        fitting = max(int(0.8 * free_memory(self.device) / needed), 1)
+        return min(1 << (fitting.bit_length() - 1), MAX_BATCH_SIZE)
 
     def ask(
         self,
@@ -62,20 +73,21 @@ class Predictor:
         return self.predict([example])[0]
 
     def predict(
-        self, examples: Sequence[Example], batch_size: int = BATCH_SIZE
+        self, examples: Sequence[Example], batch_size: int | None = None
     ) -> list[Prediction]:
         return self.complete([get_task(e.task).prompt(e) for e in examples], batch_size)
 
     def complete(
         self,
         prompts: Sequence[Prompt],
-        batch_size: int = BATCH_SIZE,
+        batch_size: int | None = None,
         observe: Callable[[Batch], None] | None = None,
     ) -> list[Prediction]:
         """`observe` sees each batch on the device, so that it can share the encoder's work."""
         processor, texts = self.model.processor, [""] * len(prompts)
+        batch_size = batch_size or self.batch_size
         with self._turn, self.model.inference(), autocast(self.precision, self.device):
-            for batch in processor.batches(prompts, batch_size):
+            for batch in processor.batches(prompts, batch_size, min(usable_cores(), 8)):
                 batch = batch.to(self.device)
                 if observe:
                     observe(batch)

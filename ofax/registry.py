@@ -41,9 +41,13 @@ class Registration:
     """Set if the alias now names this version."""
     note: str = ""
 
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
+
     def describe(self) -> str:
         alias = f" and models:/{self.name}@{self.alias}" if self.alias else ""
-        return f"Registered as models:/{self.name}/{self.version}{alias}. {self.note}".strip()
+        return f"Registered as {self.uri}{alias}. {self.note}".strip()
 
 
 def register(
@@ -83,7 +87,11 @@ def _tags(folder: Path) -> dict[str, str]:
         name: str(notes[name]) for name in ("task", "step", "fingerprint") if name in notes
     }
     if validation := notes.get("validation"):
-        data = {task: notes["splits"][f"{task}/val"] for task in validation["tasks"]}
+        data = {
+            task: notes["splits"][f"{task}/val"]
+            + (f", a sample of {result['examples']}" if "sampled_from" in result else "")
+            for task, result in validation["tasks"].items()
+        }
         tags["val/score"] = repr(validation["score"])
         tags["val/criterion"] = validation["criterion"]
         tags["val/data"] = json.dumps(data, sort_keys=True)
@@ -92,7 +100,7 @@ def _tags(folder: Path) -> dict[str, str]:
 
 def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     if theirs.get("val/data") != ours["val/data"]:
-        return "it was not validated on the same data, so the scores cannot be compared"
+        return "it was not validated on the same rows, so the scores cannot be compared"
     if theirs["val/criterion"] != ours["val/criterion"]:
         return f"its score is {theirs['val/criterion']}, and this one's {ours['val/criterion']}"
     mine, other = float(ours["val/score"]), float(theirs["val/score"])

@@ -1,5 +1,6 @@
 """Running ahead on threads, in order and in bounded memory."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,3 +25,8 @@ def ordered_map(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which under a scheduler are not all the machine's."""
+    return len(os.sched_getaffinity(0))

@@ -6,7 +6,6 @@ when it is whole.
 
 import hashlib
 import itertools
-import os
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +25,7 @@ from ofax.readers.assets import Assets
 from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
 from ofax.text import format_table
-from ofax.threads import ordered_map
+from ofax.threads import ordered_map, usable_cores
 from sharding.arrays import growing_array
 from sharding.manifest import MANIFEST, RECORD, Manifest, Split, StoredFile, combine
 from sharding.record import checksum, encode_examples, id_hash
@@ -60,7 +59,7 @@ def shard_task(
         raise OfaxError(f"There is no {absent[0]}. Give --source the dataset's folder or file.")
     folder = out / task
     _refuse_foreign_files(folder)
-    workers = workers or min(len(os.sched_getaffinity(0)), 16)
+    workers = workers or min(usable_cores(), 16)
     roots = [path if path.is_dir() else path.parent for path in sources]
     assets = Assets(images or roots, scratch=out)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."

@@ -1,7 +1,8 @@
-"""Saving and resuming.
+"""What a checkpoint is, finding the newest whole one, and resuming from it.
 
     checkpoints/step-N/*.pt                 DeepSpeed's trained weights and optimizer state
     checkpoints/step-N/frozen.safetensors   the weights that do not train, and the buffers
+    checkpoints/step-N/setup/               a model folder without weights; may be absent
     checkpoints/step-N/state.json           the step, and every other file's size and checksum
 
 The step is all the state that data order, learning rate and dropout need: each is a pure
@@ -13,7 +14,8 @@ import os
 import shutil
 import sys
 import zlib
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -28,15 +30,15 @@ from torch.utils.serialization import config as serialization
 from ofax.config import Config
 from ofax.console import log
 from ofax.errors import OfaxError
-from ofax.files import check_version, partial_folder, publish_folder, sync, write_json
+from ofax.files import check_version
 from ofax.models.base import Backbone
-from ofax.models.tensors import check_tensors, read_tensors, write_tensors
+from ofax.models.tensors import check_tensors, read_tensors
 from ofax.text import read_json_object
 from trainer.engine import Engine
 from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1
-_FROZEN, _STATE = "frozen.safetensors", "state.json"
+FROZEN, SETUP, STATE = "frozen.safetensors", "setup", "state.json"
 
 
 class State(Config):
@@ -55,94 +57,45 @@ class Checkpoint:
     state: State
 
 
-def _newest_first(root: Path) -> list[Path]:
+def newest_first(root: Path) -> list[Path]:
     folders = [path for path in root.glob("step-*") if path.name[5:].isdigit()]
     return sorted(folders, key=lambda path: -int(path.name[5:]))
 
 
-def _measure(folder: Path, names: list[str], ranks: Ranks) -> dict[str, tuple[int, int]]:
-    """The size and CRC-32 of those files that exist. The ranks share the reading."""
+def measure(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """The size and CRC-32 of those files that exist."""
     found = {}
-    for name in sorted(names)[ranks.rank :: ranks.count]:
+    for name in names:
         if (folder / name).is_file():
             value = 0
             with (folder / name).open("rb") as file:
                 while block := file.read(16 << 20):
                     value = zlib.crc32(block, value)
                 found[name] = (file.tell(), value)
-    return {name: value for part in ranks.gather(found) for name, value in part.items()}
+    return found
 
 
-def _untrained(model: Backbone) -> dict[str, Tensor]:
+def untrained_tensors(model: Backbone) -> dict[str, Tensor]:
     """Universal checkpoints lose frozen weights, so we keep them ourselves, in every stage."""
     tensors = {id(t): (name, t) for name, t in model.state_dict(keep_vars=True).items()}
     return {name: tensor for name, tensor in tensors.values() if not tensor.requires_grad}
 
 
-def save(engine: Engine, root: Path, step: int, keep: int) -> None:
-    ranks, folder = engine.ranks, root / f"step-{step}"
-    partial = partial_folder(folder)
-    ranks.on_first(lambda: _clear_scraps(root))
-    try:
-        engine.deepspeed.save_checkpoint(
-            root, partial.name, save_latest=False, exclude_frozen_parameters=True
-        )
-        untrained = _untrained(engine.model)
-        engine.write_on_first(
-            lambda tensors: write_tensors(partial / _FROZEN, tensors, len(untrained), {}),
-            ((name, engine.fetch(tensor)) for name, tensor in untrained.items()),
-        )
-        for path in partial.glob(f"*rank_{ranks.rank}_*"):
-            sync(path)  # Only the machine that wrote a file can flush it.
-        names = ranks.on_first(lambda: [p.name for p in partial.iterdir() if p.is_file()])
-        scale = dataclasses.asdict(engine.loss_scale) if engine.loss_scale else None
-        files = _measure(partial, names, ranks)
-        state = State(
-            step=step, ranks=ranks.count, zero_stage=engine.stage, loss_scale=scale, files=files
-        )
-        ranks.on_first(lambda: _publish(folder, state, keep))
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError) and "inline_container" not in str(error):
-            raise  # torch.save reports a failed write as a RuntimeError from that file.
-        free = shutil.disk_usage(root).free
-        shutil.rmtree(partial, ignore_errors=True)
-        raise OfaxError(
-            f"Cannot write the checkpoint of step {step} in {root}: {cause or error}. "
-            f"{free / 2**30:.1f} GiB were free. Earlier checkpoints are intact: make room, and "
-            "run the same command to resume."
-        ) from None
-
-
-def _clear_scraps(root: Path) -> None:
+def clear_scraps(root: Path) -> None:
     root.mkdir(parents=True, exist_ok=True)
     for path in root.glob(".*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _publish(folder: Path, state: State, keep: int) -> None:
-    if state.zero_stage and sum("optim_states" in name for name in state.files) != state.ranks:
-        raise OfaxError(
-            f"Not every rank's files reached {folder.parent}. Put --out on storage that all "
-            "machines share."
-        )
-    write_json(partial_folder(folder) / _STATE, state.model_dump())
-    publish_folder(folder)
-    # DeepSpeed's; they would lose frozen weights.
-    for script in folder.parent.glob("zero_to_*.py"):
-        script.unlink()
-    for old in _newest_first(folder.parent)[keep:]:
-        shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))  # Never half a step-N.
-
-
 def find(root: Path, ranks: Ranks) -> Checkpoint | None:
     """The newest whole checkpoint. Damaged newer ones are set aside, with a warning."""
-    folders = ranks.on_first(lambda: _newest_first(root))
+    folders = ranks.on_first(lambda: newest_first(root))
     damaged: list[Path] = []
     for folder in folders:
         state = ranks.on_first(lambda folder=folder: _read_state(folder))  # type: ignore[misc]
-        found = _measure(folder, list(state.files), ranks) if state else {}
-        wrong = [n for n in state.files if found.get(n) != state.files[n]] if state else [_STATE]
+        mine = sorted(state.files)[ranks.rank :: ranks.count] if state else []
+        found = dict(ChainMap(*ranks.gather(measure(folder, mine))))
+        wrong = [n for n in state.files if found.get(n) != state.files[n]] if state else [STATE]
         if state and not wrong:
             ranks.on_first(lambda: [p.rename(_free_name(p)) for p in damaged])
             return Checkpoint(folder, state)
@@ -165,24 +118,31 @@ def _free_name(folder: Path) -> Path:
 
 def _read_state(folder: Path) -> State | None:
     try:
-        values = read_json_object(folder / _STATE)
+        values = read_json_object(folder / STATE)
     except OfaxError:
         return None
     if isinstance(values.get("format_version"), int):
         check_version(values["format_version"], FORMAT_VERSION, folder)
     try:
-        return State.parse(values, _STATE)
+        return State.parse(values, STATE)
     except OfaxError:
         return None
 
 
 def restore_untrained(model: Backbone, checkpoint: Checkpoint) -> None:
     """Call before the engine is built, while the weights are whole."""
-    path, untrained = checkpoint.folder / _FROZEN, _untrained(model)
+    path, untrained = checkpoint.folder / FROZEN, untrained_tensors(model)
     tensors = read_tensors(path)
     check_tensors(tensors, untrained, path)
     for name, tensor in untrained.items():
         tensor.copy_(tensors[name])
+
+
+def restore_trained(model: Backbone, checkpoint: Checkpoint) -> None:
+    """For work that comes before the engine. Under ZeRO-3 no file has the whole weights."""
+    with _weights_only(checkpoint.folder):
+        saved = torch.load(checkpoint.folder / "mp_rank_00_model_states.pt", "cpu")["module"]
+    model.load_state_dict({k.removeprefix("model."): v for k, v in saved.items()}, strict=False)
 
 
 def needs_conversion(checkpoint: Checkpoint, ranks: int, stage: int) -> bool:
@@ -219,7 +179,7 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
 def _to_universal(folder: Path) -> Path:
     from deepspeed.checkpoint import ds_to_universal
 
-    _clear_scraps(folder.parent)  # The next save clears this copy away in the same way.
+    clear_scraps(folder.parent)  # The next save clears this copy away in the same way.
     target = folder.parent / ".converted" / "universal"
     options = SimpleNamespace(
         input_folder=str(folder),

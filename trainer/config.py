@@ -16,6 +16,8 @@ from ofax.tracking_store import check_registry_names
 
 PAPER_BATCH_SIZES = {"vqax": 16, "esnlive": 128, "vcr": 64, "combined": 128}
 MICRO_BATCH_SIZE = 4
+VAL_ROWS = 4000
+GPU_WORKERS = 4
 
 DEMO = {
     "model": "nano",
@@ -79,8 +81,8 @@ class TrainConfig(ModelOptions):
     """Examples per step over all ranks. For one task: 16, but 64 for vcr, 128 for esnlive."""
 
     micro_batch_size: PositiveInt | None = None
-    """Examples per forward pass on one rank. Lower it if memory runs out. Default: 4, or the next
-    smaller size that divides a rank's share; 16 for nano."""
+    """Examples per forward pass on one rank. Default: for OFA on a GPU, the largest that fits;
+    otherwise 4, or 16 for nano. It must divide a rank's share of a step."""
 
     lr: PositiveFloat = 5e-5
     """The learning rate at the end of the warm-up."""
@@ -115,7 +117,7 @@ class TrainConfig(ModelOptions):
 
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """What ranks divide: 1 the optimizer, 2 also gradients, 3 also weights. Default: that of the
-    DeepSpeed config, whose "auto" is 0 for one rank and 2 for several."""
+    DeepSpeed config, whose "auto" is 0 for one rank, and for several the lowest that fits."""
 
     offload_optimizer: bool = False
     """Keep the optimizer's state in the host's memory, not the GPU's."""
@@ -137,6 +139,9 @@ class TrainConfig(ModelOptions):
 
     eval_every: NonNegativeInt = 1000
     """Validate at every so many steps and at the last. 0 never does, and keeps the last weights."""
+
+    val_rows: NonNegativeInt | None = None
+    """Validate on a fixed sample of this many rows of each task. 0 takes all. Default: 4000."""
 
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a better score."""
@@ -187,7 +192,7 @@ class TrainConfig(ModelOptions):
         return weights
 
     def micro_size(self, ranks: int) -> int:
-        """Examples per forward pass. It must divide each rank's share of a step."""
+        """Examples per forward pass. Without a setting, this is the size for a CPU."""
         per_pass = ranks * (self.micro_batch_size or 1)
         if self.batch_size % per_pass:
             raise OfaxError(

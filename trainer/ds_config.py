@@ -33,6 +33,7 @@ _PASSED_ON = (
     "prescale_gradients",
     "steps_per_print",
     "tensorboard",
+    "timers",
     "wall_clock_breakdown",
     "zero_optimization",
 )
@@ -66,21 +67,26 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def deepspeed_config(
-    config: TrainConfig, ranks: int, resumed_stage: int | None = None
-) -> dict[str, Any]:
+def stated_stage(config: TrainConfig) -> int | None:
+    """The ZeRO stage that the flag or the file asks for, if either does."""
+    zero = _read(config.deepspeed_config or default_path()).get("zero_optimization", {})
+    stage = zero.get("stage", "auto") if config.zero_stage is None else config.zero_stage
+    return None if stage == "auto" else stage
+
+
+def deepspeed_config(config: TrainConfig, ranks: int) -> dict[str, Any]:
     values = _read(config.deepspeed_config or default_path())
     zero = dict(values.get("zero_optimization", {}))
     if config.offload_optimizer:
         zero.setdefault("offload_optimizer", {"device": "cpu"})
     offloads = "offload_optimizer" in zero
-    stage = zero.get("stage", "auto") if config.zero_stage is None else config.zero_stage
-    if stage == "auto":
-        stage = (2 if ranks > 1 or offloads else 0) if resumed_stage is None else resumed_stage
+    if (stage := stated_stage(config)) is None:
+        stage = 1 if ranks > 1 or offloads else 0  # Stage 2 reduces after every micro-batch.
     if offloads and stage == 0:
         raise OfaxError("Offloading the optimizer needs --zero-stage 1, 2 or 3.")
     micro_size = config.micro_size(ranks)
     return {
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice a pass.
         **{key: value for key, value in values.items() if key in _PASSED_ON},
         "train_batch_size": config.batch_size,
         "train_micro_batch_size_per_gpu": micro_size,

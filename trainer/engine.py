@@ -2,11 +2,12 @@
 
 import copy
 import logging
+import math
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from ofax.errors import OfaxError, abridge
-from ofax.hardware import autocast, choose_precision
+from ofax.hardware import autocast
 from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
 from trainer.config import TrainConfig
@@ -46,13 +47,15 @@ class Outcome:
     grad_norm: float
     skipped: bool
     """The gradient was not finite, and the weights are as they were."""
+    interrupted: bool
+    """Some rank has been asked to stop."""
 
     def as_row(self) -> dict[str, Any]:
         row = {"loss": finite(self.loss), "grad_norm": finite(self.grad_norm)}
         return {**row, "skipped": True} if self.skipped else row
 
 
-class _Objective(nn.Module):
+class Objective(nn.Module):
     """What DeepSpeed runs. Autocast is set inside, because the engine turns off any around it."""
 
     def __init__(self, model: Backbone, precision: str, smoothing: float) -> None:
@@ -66,14 +69,21 @@ class _Objective(nn.Module):
 
 
 class Engine:
+    """Takes a model that is on its device, and a config whose precision is settled."""
+
     def __init__(
         self, model: Backbone, config: TrainConfig, ds_config: dict[str, Any], ranks: Ranks
     ) -> None:
-        self.model, self.ranks = model.to(ranks.device), ranks
+        self.model, self.ranks = model, ranks
         self.parameters = sum(p.numel() for p in model.parameters())
         self.trained_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.stage: int = ds_config["zero_optimization"]["stage"]
-        self.precision = choose_precision(config.precision, ranks.device)
+        self.precision: str = config.precision
+        self.micro_batch_size: int = ds_config["train_micro_batch_size_per_gpu"]
+        self._max_norm: float = ds_config["gradient_clipping"]
+        # Only these show the optimizer the whole gradient of a rank at once, on the device.
+        self._clips = self.stage < 3 and "offload_optimizer" not in ds_config["zero_optimization"]
+        self._norm = torch.zeros((), device=ranks.device)
         self.loss_scale = LossScale() if self.precision == "fp16" else None
         self._library = deepspeed = _import_deepspeed()
         self._twin = _without_weights(model) if self.stage == 3 else None
@@ -90,7 +100,7 @@ class Engine:
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
             try:
                 self.deepspeed: Any = deepspeed.initialize(
-                    model=_Objective(model, self.precision, config.label_smoothing),
+                    model=Objective(model, self.precision, config.label_smoothing),
                     optimizer=self.optimizer,
                     config=copy.deepcopy(ds_config),
                 )[0]
@@ -108,41 +118,69 @@ class Engine:
                 if parameter.requires_grad:
                     parameter.register_hook(lambda gradient: gradient / scale.value)
 
-    def step(self, batches: Sequence[Batch], lr: float) -> Outcome:
-        """One optimizer step over this rank's micro-batches. Every rank calls it."""
+    def step(
+        self, batches: Sequence[Batch], lr: float, stopping: Callable[[], int] = lambda: 0
+    ) -> Outcome:
+        """One optimizer step over this rank's micro-batches. Every rank calls it.
+
+        The host waits for the device once, at the end. So it can queue work ahead of a GPU.
+        """
         engine, device = self.deepspeed, self.ranks.device
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         statistics = [buffer.clone() for buffer in self._statistics]
-        tokens = self.ranks.sum(torch.tensor(sum(len(b.targets) for b in batches), device=device))
+        count = sum(len(batch.targets) for batch in batches)
+        tokens = self.ranks.sum(torch.full((), count, device=device))
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         total = torch.zeros((), dtype=torch.float64, device=device)
-        for batch in batches:
-            loss = engine(batch.to(device))
-            engine.backward(loss * weight, scale_wrt_gas=False)
-            total += loss.detach()
-            if self.stage == 0 and engine.is_gradient_accumulation_boundary():
-                norm = self._guard_plain_step()
-            engine.step()
-        if self.stage:
-            norm = torch.as_tensor(
-                engine.get_global_grad_norm() if engine.was_step_applied() else torch.nan
-            )
-        skipped = not norm.isfinite()
-        if skipped:
+        with self._own_clipping() if self._clips else nullcontext():
+            for batch in batches:
+                loss = engine(batch.to(device))
+                engine.backward(loss * weight, scale_wrt_gas=False)
+                total += loss.detach()
+                engine.step()
+        if not self._clips:
+            applied = engine.was_step_applied()
+            self._norm = torch.as_tensor(engine.get_global_grad_norm() if applied else torch.nan)
+        sums = self.ranks.sum(torch.stack([total / tokens, torch.full_like(total, stopping())]))
+        mean_loss, signals, norm = torch.cat([sums, self._norm.to(sums).view(1)]).tolist()
+        if skipped := not math.isfinite(norm):
             for buffer, before in zip(self._statistics, statistics, strict=True):
                 buffer.copy_(before)
         if self.loss_scale:
             self.loss_scale.update(skipped)
-        return Outcome(float(self.ranks.sum(total) / tokens), float(norm), skipped)
+        return Outcome(mean_loss, norm, skipped, bool(signals))
 
-    def _guard_plain_step(self) -> Tensor:
-        """ZeRO skips a step whose gradient is not finite. Stage 0 needs telling."""
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        self.optimizer.found_inf = (~norm.isfinite()).float()  # Fused AdamW then does nothing.
-        return norm
+    @contextmanager
+    def _own_clipping(self) -> Iterator[None]:
+        """DeepSpeed reads the gradient's norm on the host, several times a step. Fused AdamW can
+        clip and skip on the device instead. Checkpoints keep DeepSpeed's own settings.
+        """
+        zero, settings = self.deepspeed.optimizer, self.deepspeed._config
+
+        def set_clipping(on: bool) -> None:
+            settings.gradient_clipping = self._max_norm if on else 0.0
+            if self.stage:
+                zero.clip_grad, zero.compute_grad_norm = settings.gradient_clipping, on
+
+        set_clipping(False)
+        try:
+            with self.optimizer.register_step_pre_hook(self._clip):
+                yield
+        finally:
+            set_clipping(True)
+
+    def _clip(self, optimizer: Any, *_: Any) -> None:
+        held = (p.grad for group in optimizer.param_groups for p in group["params"])
+        # In parts, because a CPU's sum of 60 million squares is 0.5% off.
+        parts = [part for g in held if g is not None for part in g.flatten().split(1 << 20)]
+        self._norm = nn.utils.get_total_norm(parts)
+        if self.stage:
+            self._norm = self.ranks.sum(self._norm.square()).sqrt()
+        optimizer.found_inf = (~self._norm.isfinite()).float()  # The step then changes nothing.
+        if self._max_norm:
+            optimizer.grad_scale = ((self._norm + 1e-6) / self._max_norm).clamp(min=1)
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """A parameter's whole value. Every rank must ask for the same ones, in the same order."""

@@ -21,7 +21,7 @@ from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
 from ofax.files import exclusive, write_json
 from ofax.models.store import model_digest
-from ofax.predict import BATCH_SIZE, Predictor
+from ofax.predict import Predictor
 from ofax.text import read_json_object
 from trainer.ranks import Ranks
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
@@ -34,7 +34,7 @@ def generate(
     datasets: Mapping[str, ShardDataset],
     out: Path,
     ranks: Ranks,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int | None = None,
 ) -> None:
     """Writes `out/predictions.jsonl`, with every example once. Every rank calls it."""
     parts = {

@@ -1,16 +1,17 @@
 """A whole training job: fit, then test and register the finished model if that was asked for."""
 
-import gc
 import signal
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from ofax.console import log
 from ofax.evaluation.report import REPORT
 from ofax.evaluation.score import SCORES
 from ofax.evaluation.tables import render_scores
+from ofax.hardware import release_memory
 from ofax.predict import Predictor
+from ofax.registry import Registration
 from ofax.text import read_json_object
 from trainer.config import TrainConfig
 from trainer.data import open_data
@@ -22,8 +23,38 @@ from trainer.registration import headline, log_figures, register_run
 from trainer.run_folder import RunFolder
 
 
-def train(config: TrainConfig) -> int:
-    """Every rank calls this. It returns the exit status, which for a signal is 128 + its number."""
+@dataclass(frozen=True)
+class Report:
+    """What a job came to. Only the first rank's has the scores and the version."""
+
+    folder: RunFolder
+    step: int
+    finished: bool
+    signal: int = 0
+    scores: dict[str, Any] | None = None
+    registration: Registration | None = None
+
+    def describe(self) -> str:
+        if not self.finished:
+            return ""
+        lines = [f"Finished at step {self.step:,}. The model is in {self.folder.model}"]
+        lines += [render_scores(self.scores)] if self.scores else []
+        lines += [self.registration.describe()] if self.registration else []
+        return "\n".join(lines) + "\n"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "folder": str(self.folder.path),
+            "model": str(self.folder.model) if self.folder.model.exists() else None,
+            "step": self.step,
+            "finished": self.finished,
+            "scores": self.scores,
+            "registered": self.registration and self.registration.uri,
+        }
+
+
+def train(config: TrainConfig) -> Report:
+    """Every rank calls this."""
     if config.data is None:
         log.info(
             "No --data, so this runs the demo's drawn data and model. For real data: "
@@ -36,17 +67,14 @@ def train(config: TrainConfig) -> int:
         why = f"on {signal.Signals(result.signal).name} " if result.signal else ""
         again = "The same command" if result.signal else "The same command without --stop-after"
         log.info(f"Paused {why}at step {result.step:,}. {again} resumes {folder.path}.")
-        return 128 + result.signal if result.signal else 0
-    if ranks.first:
-        print(f"Finished at step {result.step:,}. The model is in {folder.model}", flush=True)
-    if config.test:
-        _test(config, folder, ranks)
-    if config.register_as and ranks.first:
-        print(register_run(folder, config.register_as).describe())
-    return 0
+        return Report(folder, result.step, False, result.signal)
+    scores = _test(config, folder, ranks) if config.test else None
+    registers = config.register_as if ranks.first else None
+    registration = register_run(folder, registers) if registers else None
+    return Report(folder, result.step, True, 0, scores, registration)
 
 
-def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
+def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any] | None:
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
 
@@ -56,13 +84,14 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
         return (out / REPORT).exists() and read_json_object(out / SCORES)["data"] == data
 
     if ranks.on_first(lambda: all(map(done, outs))):
-        return
-    gc.collect()  # The engine's memory is held by reference cycles.
-    torch.cuda.empty_cache()
-    predictor = Predictor.load(str(folder.model), config.precision)
+        return None
+    log.info(f"Training is done. Testing {folder.model}")
+    release_memory()
+    predictor = Predictor.load(str(folder.model), folder.choices()["precision"])
     for out, datasets in outs.items():
-        generate(predictor, datasets, out, ranks, 4 * config.micro_size(ranks.count))
-    if ranks.first:
-        scores = score_folders(outs, run=folder.path)
-        print(render_scores(scores), flush=True)
-        log_figures(folder, {"test": headline(scores)})
+        generate(predictor, datasets, out, ranks)
+    if not ranks.first:
+        return None
+    scores = score_folders(outs, run=folder.path)
+    log_figures(folder, {"test": headline(scores)})
+    return scores

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ofax.console import run_command
+from ofax.console import quieten_other_ranks, run_command
 from ofax.errors import OfaxError
+from trainer.slurm import launcher_variables
 
 Body = Callable[..., int | None]
 
@@ -31,6 +32,9 @@ _LOST_PEER = re.compile(
 
 def run_rank(body: Body, *arguments: Any) -> int:
     """Runs this process's part of a job, and returns its exit status."""
+    os.environ.update(launcher_variables(os.environ))
+    quieten_other_ranks()
+
     from trainer import ranks
 
     try:

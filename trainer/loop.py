@@ -14,16 +14,16 @@ from ofax.console import log
 from ofax.errors import OfaxError, abridge
 from ofax.hardware import measure_peak, peak_memory
 from ofax.models.store import model_notes
-from trainer import checkpoint
 from trainer.config import TrainConfig
 from trainer.engine import Engine
 from trainer.meter import Meter, profiled
 from trainer.optim import learning_rate
 from trainer.ranks import join
 from trainer.run_folder import STEPS, VALIDATIONS
+from trainer.saving import Saver
 from trainer.setup import Setup, build_engine, open_run, start_loader, track
 from trainer.signals import StopRequest, stop_requests
-from trainer.validation import Validator, common_measure, describe, is_better
+from trainer.validation import Validator, describe, is_better
 
 MAX_SKIPPED_STEPS = 10
 
@@ -43,23 +43,31 @@ def fit(
     config: TrainConfig, listener: Listener | None = None, tags: Mapping[str, str] | None = None
 ) -> Result:
     """Trains from where the run's folder says, to its end or a pause. `tags` go to MLflow."""
+    with open_run(config, join()) as setup:
+        return fit_opened(setup, listener, tags or {})
+
+
+def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str]) -> Result:
+    config = setup.config
+    if setup.finished or (config.stop_after and setup.step >= config.stop_after):
+        with track(setup, tags):  # MLflow may have missed something.
+            return Result(setup.step, setup.finished)
     with ExitStack() as stack:
-        setup = stack.enter_context(open_run(config, join()))
-        if setup.finished or (config.stop_after and setup.step >= config.stop_after):
-            with track(setup, tags or {}):  # MLflow may have missed something.
-                return Result(setup.step, setup.finished)
         engine = stack.enter_context(closing(build_engine(setup)))
-        trainer = _Trainer(setup, engine, listener)
+        saver = Saver(engine, setup.folder.checkpoints, config.keep_checkpoints)
+        trainer = _Trainer(setup, engine, stack.enter_context(closing(saver)), listener)
         stop = stack.enter_context(stop_requests())
         # The workers may fork, so they start before the tracker's thread does.
         steps = stack.enter_context(start_loader(setup, engine))
-        stack.enter_context(track(setup, tags or {}))
+        stack.enter_context(track(setup, tags))
         return trainer.run(steps, stop)
 
 
 class _Trainer:
-    def __init__(self, setup: Setup, engine: Engine, listener: Listener | None) -> None:
-        self.setup, self.engine, self.listener = setup, engine, listener
+    def __init__(
+        self, setup: Setup, engine: Engine, saver: Saver, listener: Listener | None
+    ) -> None:
+        self.setup, self.engine, self.saver, self.listener = setup, engine, saver, listener
         self.config, self.ranks, self.folder = setup.config, setup.ranks, setup.folder
         config, ranks = self.config, self.ranks
         self.validate = Validator(setup.validation, config, ranks) if setup.validation else None
@@ -74,12 +82,13 @@ class _Trainer:
         with closing(Meter(self.setup.step, config.max_steps, peak)) as meter:
             steps = meter.timing(steps)
             # A resumed run may still owe what follows its checkpoint's step.
-            result = self._after(self.setup.step, stop, meter) if self.setup.step else None
+            result = self._after(self.setup.step, stop, meter, True) if self.setup.step else None
             while result is None:
                 step = next(steps)
-                self._train(step, meter)
-                result = self._after(step.number, stop, meter)
-        self._save(result.step)
+                interrupted = self._train(step, stop, meter)
+                result = self._after(step.number, stop, meter, interrupted)
+        self._save(result.step, in_background=False)
+        self.saver.finish()
         if self.validate is None and not result.signal:
             if kept := self._kept():
                 log.warning(
@@ -94,30 +103,38 @@ class _Trainer:
         self.ranks.on_first(lambda: self.folder.update(peak_memory_gb=peaks, **ending))
         return result
 
-    def _after(self, step: int, stop: StopRequest, meter: Meter) -> Result | None:
+    def _after(
+        self, step: int, stop: StopRequest, meter: Meter, interrupted: bool
+    ) -> Result | None:
         """Saves and validates if they are due. Gives a result if the run ends or pauses here."""
         config, last, going_on = self.config, step == self.config.max_steps, True
+        validates = self.validate if last or _due(step, config.eval_every) else None
+        self.saver.check()
         with meter.paused():
             if last or (_due(step, config.save_every) and not self.skipped):
-                self._save(step)  # First, because validation is long, and may be cut short.
-            if self.validate and (last or _due(step, config.eval_every)):
+                # First, because validation is long, and may be cut short.
+                self._save(step, in_background=bool(validates) or not last)
+            if validates:
                 if not self.ranks.on_first(lambda: self._validated(step)):
-                    result = self.validate(self.engine, stop.pending)
+                    began, result = time.perf_counter(), validates(self.engine, stop.pending)
                     if result is None:
                         return Result(step, False, self.ranks.max(stop.pending()))
+                    result["seconds"] = time.perf_counter() - began
+                    self.saver.finish()  # Or a crash could leave a model newer than any checkpoint.
                     going_on = self._record({"step": step, **result, "time": time.time()})
                 last = last or self.ranks.on_first(self._out_of_patience)
         if last:
             return Result(step, True)
-        signal = self.ranks.max(stop.pending())
+        signal = self.ranks.max(stop.pending()) if interrupted or validates else 0
         pauses = signal or not going_on or step == config.stop_after
         return Result(step, False, signal) if pauses else None
 
-    def _train(self, step: Step, meter: Meter) -> None:
+    def _train(self, step: Step, stop: StopRequest, meter: Meter) -> bool:
+        """Takes one step, and says whether any rank has been asked to stop."""
         config, number = self.config, step.number
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
         lr = learning_rate(number, config)
-        outcome = self.engine.step(step.batches, lr)
+        outcome = self.engine.step(step.batches, lr, stop.pending)
         flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
         meter.count(config.batch_size, flops, outcome.loss)
         ends = number in (1, config.max_steps)
@@ -127,8 +144,10 @@ class _Trainer:
         self.skipped = [*self.skipped, number] if outcome.skipped else []
         if outcome.skipped:
             log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")
-        if len(self.skipped) >= MAX_SKIPPED_STEPS:
+        scale = self.engine.loss_scale  # While it can still be halved, it may be the cause.
+        if len(self.skipped) >= MAX_SKIPPED_STEPS and not (scale and scale.value > 1):
             self.ranks.on_first(self._give_up)
+        return outcome.interrupted
 
     def _give_up(self) -> None:
         lines = []
@@ -163,8 +182,9 @@ class _Trainer:
         results = self.folder.rows(VALIDATIONS)
         if not self.config.patience or not results:
             return False
-        measure = common_measure(results)
-        best = max(range(len(results)), key=lambda index: results[index][measure])
+        best = 0
+        for index, result in enumerate(results):
+            best = index if is_better(result, results[best]) else best
         if exhausted := len(results) - 1 - best >= self.config.patience:
             log.info(f"Stopping early: no better score since step {results[best]['step']}.")
         return exhausted
@@ -173,11 +193,10 @@ class _Trainer:
         notes = {"step": step, "validation": validation, "task": self.config.task}
         self.engine.export(self.folder.model, {**notes, **self.setup.data.fingerprints()})
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, *, in_background: bool) -> None:
         self.ranks.on_first(self.folder.sync_logs)
         if step != self.saved:
-            keep = self.config.keep_checkpoints
-            checkpoint.save(self.engine, self.folder.checkpoints, step, keep)
+            self.saver.save(step, in_background=in_background)
             self.saved = step
 
 

@@ -1,22 +1,18 @@
-"""The entry for launchers: `deepspeed trainer/main.py --task combined`, or torchrun."""
+"""The entry for launchers: `deepspeed trainer/main.py --task combined`, torchrun or srun."""
 
 import argparse
 import sys
 
 from ofax.console import run_command
-from trainer.flags import Parser, add_training_flags, training_config
+from trainer.command import add_arguments, run
+from trainer.flags import Parser
 
 
 def main() -> int:
     parser = Parser(description="Fine-tune a model to answer and explain.")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # The launcher's.
-    add_training_flags(parser)
-    config = training_config(parser.parse())
-
-    from trainer.job import train
-    from trainer.launch import run_rank
-
-    return run_rank(train, config)
+    add_arguments(parser)
+    return run(parser.parse(), ranks=1)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ class LossScale:
     still scaled, and an overflow never lowers its scale.
     """
 
-    value: float = 128.0
+    value: float = 65536.0
+    """Starts at its highest. At 128, the position tables' gradients would lose 40% to underflow."""
     good_steps: int = 0
 
     def update(self, overflowed: bool) -> None:

@@ -1,9 +1,10 @@
 """How much memory each rank needs under each ZeRO stage, and the quickest settings that fit."""
 
+import itertools
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -13,7 +14,7 @@ from ofax.errors import OfaxError
 from ofax.hardware import choose_precision
 from ofax.models.footprint import Footprint, footprint
 from trainer.config import TrainConfig
-from trainer.ds_config import deepspeed_config
+from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 
@@ -22,9 +23,11 @@ STAGES = (0, 1, 2, 3)
 HEADROOM = 0.9
 """A plan fits if it needs at most this share of the memory."""
 
-_FIXED_BYTES = {"cpu": 1.15 * GIB, "cuda": 1.0 * GIB}
+FIXED_BYTES = {"cpu": 1.15 * GIB, "cuda": 1.0 * GIB}
 """The libraries in a process, or CUDA's context and workspaces."""
 _BERTSCORE_BYTES = 0.4 * GIB
+_BUSY_FROM = 4
+"""To keep a micro-batch of at least this, a higher stage's communication is worth its cost."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,6 @@ class Planner:
     ranks: int
     memory_gib: float
     device: str
-    stages: tuple[int, ...] | None = None
-    """The only stages to consider, as when a run has a checkpoint."""
 
     def footprint(self, config: TrainConfig) -> Footprint:
         return footprint(config, half=config.precision != "fp32")
@@ -68,41 +69,45 @@ class Planner:
                 + activations / 2
                 + model.validation_cache_bytes
             )
-        return (_FIXED_BYTES[self.device] + resident + max(passing, stepping, validating)) / GIB
+        return (FIXED_BYTES[self.device] + resident + max(passing, stepping, validating)) / GIB
 
     def by_stage(self, config: TrainConfig) -> dict[int, float]:
         model, stages = self.footprint(config), STAGES[1:] if config.offload_optimizer else STAGES
         return {stage: self.needs(config.replace(zero_stage=stage), model) for stage in stages}
 
-    def remedies(self, config: TrainConfig) -> Iterator[dict[str, Any]]:
-        """Changes that save memory, from the one that costs the least speed."""
-        share = config.batch_size // self.ranks
-        micros = [size for size in range(config.micro_size(self.ranks), 0, -1) if share % size == 0]
-        savers: list[dict[str, Any]] = [{}, {"activation_checkpointing": True}]
-        if self.device == "cuda":
-            savers.append({**savers[-1], "offload_optimizer": True})
-        savers.append({**savers[-1], "eval_every": 0})
-        for saver in savers:
-            offloads = config.offload_optimizer or "offload_optimizer" in saver
-            for micro in micros:
-                for stage in self.stages or (
-                    STAGES[1:] if self.ranks > 1 or offloads else STAGES[:1]
-                ):
-                    if stage or not offloads:
-                        yield {"zero_stage": stage, "micro_batch_size": micro, **saver}
+    def fits(self, config: TrainConfig, model: Footprint) -> bool:
+        return self.needs(config, model) <= HEADROOM * self.memory_gib
 
-    def choose(
-        self, config: TrainConfig, below: float = float("inf")
-    ) -> tuple[dict[str, Any], float] | None:
-        """The first remedy that fits, and needs less than `below` GiB, with what it needs."""
-        models = {
-            on: self.footprint(config.replace(activation_checkpointing=on)) for on in (False, True)
-        }
-        for changes in self.remedies(config):
-            changed = config.replace(**changes)
-            needed = self.needs(changed, models[changed.activation_checkpointing])
-            if needed <= HEADROOM * self.memory_gib and needed < below:
-                return changes, needed
+    def quickest(self, config: TrainConfig, model: Footprint) -> dict[str, Any] | None:
+        """The lowest stage that fits, with its largest micro-batch. What `config` states stays."""
+        divides = self.ranks > 1 or config.offload_optimizer
+        stated, share = stated_stage(config), config.batch_size // self.ranks
+        stages = (STAGES[1:] if divides else STAGES[:1]) if stated is None else (stated,)
+        # Larger ones are no quicker on a CPU, and only OFA's estimate has been checked.
+        grows = self.device == "cuda" and model.checked
+        largest = config.micro_batch_size or (share if grows else config.micro_size(self.ranks))
+        sizes = [size for size in range(largest, 0, -1) if share % size == 0]
+        sizes = sizes[:1] if config.micro_batch_size else sizes
+        for least, stage, size in itertools.product((min(_BUSY_FROM, largest), 1), stages, sizes):
+            changes = {"zero_stage": stage, "micro_batch_size": size}
+            if size >= least and self.fits(config.replace(**changes), model):
+                return changes
+        return None
+
+    def choose(self, config: TrainConfig) -> tuple[dict[str, Any], float] | None:
+        """Changes with which a run fits, and the GiB that it then needs. Those that save memory
+        are added one by one, from the one that costs the least speed.
+        """
+        savers: dict[str, Any] = {"activation_checkpointing": True}
+        savers |= {"offload_optimizer": True} if self.device == "cuda" else {}
+        savers |= {"eval_every": 0}
+        for count in range(len(savers) + 1):
+            changes = dict(itertools.islice(savers.items(), count))
+            if "offload_optimizer" in changes and stated_stage(config) == 0:
+                del changes["offload_optimizer"]
+            model = self.footprint(saving := config.replace(**changes))
+            if found := self.quickest(saving, model):
+                return found | changes, self.needs(saving.replace(**found), model)
         return None
 
 
@@ -144,16 +149,18 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
     memory = psutil.virtual_memory().total / ranks.count
     if ranks.device.type == "cuda":
         memory = torch.cuda.get_device_properties(ranks.device).total_memory
-    folder, stages = RunFolder(config.run_folder), None
-    if any(folder.checkpoints.glob("step-*")):  # A resume can move only between stages 1 and 2.
-        stage = folder.info()["hardware"]["zero_stage"]
-        config, stages = config.replace(zero_stage=stage), (1, 2) if stage in (1, 2) else (stage,)
-    planner = Planner(ranks.count, memory / GIB, ranks.device.type, stages)
+    folder = RunFolder(config.run_folder)
+    used = folder.choices() if (folder.path / "run.json").exists() else {}
+    settled = {name: used[name] for name in ("precision", "zero_stage", "micro_batch_size") if used}
     config = config.replace(precision=choose_precision(config.precision, ranks.device))
+    config = config.replace(**settled)
     plan = f"ofax plan --model {config.model} --ranks {ranks.count} --memory-gb {memory / GIB:.0f}"
-    try:
-        chosen = planner.choose(
-            config, below=HEADROOM * planner.needs(config, planner.footprint(config))
+    try:  # The estimate was too low, so aim below it. A checkpoint ties the run to its stage.
+        planner = Planner(ranks.count, memory / GIB, ranks.device.type)
+        needed = planner.needs(config, planner.footprint(config))
+        stage = config.zero_stage if folder.has_progress() else None
+        chosen = replace(planner, memory_gib=min(planner.memory_gib, needed)).choose(
+            config.replace(micro_batch_size=None, zero_stage=stage)
         )
     except OfaxError:
         chosen = None

@@ -31,6 +31,16 @@ class Ranks:
     def first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def on_this_machine(self) -> int:
+        return _local_count(self.count)
+
+    @property
+    def store(self) -> distributed.Store:
+        """The job's key-value store, which unlike a collective may be used from any thread."""
+        world: Any = distributed.group.WORLD
+        return world.get_group_store()
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.count > 1:
             distributed.all_reduce(tensor)
@@ -70,12 +80,16 @@ def join() -> Ranks:
         os.environ.setdefault(name, value)
     device = local_device()
     if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise OfaxError(f"This machine has {torch.cuda.device_count()} GPUs. Use fewer ranks.")
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
         _start_group(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device)
     return Ranks(distributed.get_rank(), distributed.get_world_size(), device)
+
+
+def _local_count(count: int) -> int:
+    local_master = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
+    stated = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+    return int(stated or (count if local_master else 1))
 
 
 def _start_group(rank: int, count: int, device: torch.device) -> None:
@@ -83,9 +97,7 @@ def _start_group(rank: int, count: int, device: torch.device) -> None:
     timeout = timedelta(minutes=float(os.environ.get("DEEPSPEED_TIMEOUT", "30")))
     c10d: Any = distributed.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout
-    local_master = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
-    stated = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
-    here = int(stated or (count if local_master else 1))
+    here = _local_count(count)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // here))
     if here == count and "lo" in dict(socket.if_nameindex()).values():

@@ -21,7 +21,7 @@ class _Unreachable(OfaxError):
 
 
 @contextmanager
-def _mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
+def mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
     """The store, and the run's id in it."""
     from mlflow import MlflowException
 
@@ -47,7 +47,7 @@ def log_figures(folder: RunFolder, figures: Mapping[str, Any]) -> None:
     from mlflow.entities import Metric
 
     try:
-        with _mlflow_run(folder, "The figures were not logged there.") as (uri, run_id):
+        with mlflow_run(folder, "The figures were not logged there.") as (uri, run_id):
             now = int(1000 * time.time())
             connect(uri).log_batch(
                 run_id, metrics=[Metric(k, v, now, 0) for k, v in flatten(figures)]
@@ -69,5 +69,5 @@ def register_run(
         found = read_json_object(path)
         scores |= flatten({found["split"]: headline(found)})
     remedy = f"The model is safe. Register it with: ofax register {folder.path} --name {name}"
-    with _mlflow_run(folder, remedy) as (uri, run_id):
+    with mlflow_run(folder, remedy) as (uri, run_id):
         return register(folder.model, name, uri, run_id, scores, alias, if_better=if_better)

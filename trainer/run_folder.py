@@ -14,11 +14,13 @@ from typing import Any
 from ofax.errors import OfaxError, abridge
 from ofax.files import check_version, sync, write_json, write_json_lines
 from ofax.text import parse_json, read_json_object
-from trainer.config import MAY_CHANGE, TrainConfig
+from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 
 FORMAT_VERSION = 1
 STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
+_BEFORE_THEY_EXISTED = {"val_rows": 0}
+"""What runs did before a setting was added, where that is not its default."""
 
 
 class RunFolder:
@@ -42,8 +44,19 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         write_json(self.path / "run.json", {**self.info(), **changes})
 
-    def open(self, config: TrainConfig, data: Mapping[str, Any]) -> None:
-        """Starts a run here, or makes sure that the one here is the one that `config` describes.
+    def has_progress(self) -> bool:
+        """An attempt that saved nothing has nothing to lose."""
+        return self.model.exists() or any(self.checkpoints.glob("step-*"))
+
+    def with_val_rows(self, config: TrainConfig) -> TrainConfig:
+        """A run keeps the validation that it began with, whatever the default is now."""
+        if config.val_rows is not None:
+            return config
+        stored = {**_BEFORE_THEY_EXISTED, **self.settings()}
+        return config.replace(val_rows=stored["val_rows"] if self.has_progress() else VAL_ROWS)
+
+    def check(self, config: TrainConfig, data: Mapping[str, Any]) -> bool:
+        """Refuses a folder that holds another run. Says whether it holds this one.
 
         `data` holds what else decides the result: the fingerprints, and the clipping.
         """
@@ -54,12 +67,16 @@ class RunFolder:
         if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
         differences = self._differences(config, data) if started else []
-        if differences and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+        if differences and self.has_progress():
             raise OfaxError(
                 f"{self.path} holds a run that differs from this one:{abridge(differences)}\n"
                 "Restore those to resume it, or give another --out to start a new run."
             )
-        if differences or not started:  # An attempt that saved nothing has nothing to lose.
+        return started and not differences
+
+    def open(self, config: TrainConfig, data: Mapping[str, Any]) -> None:
+        """Starts a run here, or goes on with the one that `config` describes."""
+        if not self.check(config, data):
             identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "finished": False}
             write_json(self.path / "run.json", {**identity, **data})
         write_json(self.path / "config.json", config.model_dump(mode="json"))
@@ -70,11 +87,21 @@ class RunFolder:
         path = self.path / "config.json"
         return read_json_object(path) if path.exists() else {}
 
+    def choices(self) -> dict[str, Any]:
+        """What the last start settled for the settings that are left to the hardware."""
+        hardware = self.info().get("hardware", {})
+        if hardware and "micro_batch_size" not in hardware:
+            received = read_json_object(self.path / "ds_config.json")
+            return {**hardware, "micro_batch_size": received["train_micro_batch_size_per_gpu"]}
+        return hardware
+
     def _differences(self, config: TrainConfig, data: Mapping[str, Any]) -> list[str]:
         now, info = config.model_dump(mode="json"), self.info()
         # A setting that a later release added had its default in the stored run.
         defaults = TrainConfig.model_validate({"task": config.task}).model_dump(mode="json")
-        before = {**defaults, **self.settings()}
+        before = {**defaults, **_BEFORE_THEY_EXISTED, **self.settings()}
+        if before["precision"] == "auto":  # The user may overrule what the hardware chose.
+            del now["precision"]
         differences = [
             f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
             for name, value in now.items()

@@ -14,12 +14,13 @@ from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.exclusions import read_exclusions
 from ofax.files import exclusive, write_json
-from ofax.hardware import tune_allocator
-from ofax.models.loading import load_model
+from ofax.hardware import release_memory, tune_allocator
+from ofax.models.base import Backbone
+from ofax.models.loading import load_model, load_setup
 from ofax.records import SPLITS
 from sharding.verify import verify
-from trainer import checkpoint
-from trainer.config import TrainConfig
+from trainer import checkpoint, choices, compiling
+from trainer.config import GPU_WORKERS, TrainConfig
 from trainer.data import Data, make_demo_data, open_data
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
@@ -49,8 +50,8 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
     folder = RunFolder(config.run_folder)
     with ExitStack() as stack:
 
-        def claim() -> dict[str, Any]:
-            clipping = deepspeed_config(config, ranks.count)["gradient_clipping"]
+        def claim() -> tuple[TrainConfig, dict[str, Any]]:
+            deepspeed_config(config, ranks.count)
             data = open_data(config) if config.data else None
             busy = (
                 f"Another job is training in {folder.path}. Wait for it, or choose another --out."
@@ -66,15 +67,21 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
             used = SPLITS if config.test else ("train", "val")
             verify(data.storage, data.manifests, contents=False, splits=used)
             _check_held_out(config, data)
-            folder.open(config, {**data.fingerprints(), "gradient_clipping": clipping})
-            return folder.info()
+            folder.open(settled := folder.with_val_rows(config), identity(config, data, ranks))
+            return settled, folder.info()
 
-        info = ranks.on_first(claim)
+        config, info = ranks.on_first(claim)
         data = open_data(config)
         resume_from = None if info["finished"] else checkpoint.find(folder.checkpoints, ranks)
         step = resume_from.state.step if resume_from else info.get("step", 0)
         validation = data.held_out("val") if config.eval_every else {}
         yield Setup(config, ranks, folder, data, validation, resume_from, step, info["finished"])
+
+
+def identity(config: TrainConfig, data: Data, ranks: Ranks) -> dict[str, Any]:
+    """What decides a run's result besides its settings."""
+    clipping = deepspeed_config(config, ranks.count)["gradient_clipping"]
+    return {**data.fingerprints(), "gradient_clipping": clipping}
 
 
 def _check_held_out(config: TrainConfig, data: Data) -> None:
@@ -93,38 +100,85 @@ def _check_held_out(config: TrainConfig, data: Data) -> None:
 
 def build_engine(setup: Setup) -> Engine:
     """The model and its optimizer, as they were at the checkpoint if there is one."""
-    config, ranks, saved = setup.config, setup.ranks, setup.resume_from
-    ds_config = deepspeed_config(config, ranks.count, saved.state.zero_stage if saved else None)
-    if saved and checkpoint.needs_conversion(
-        saved, ranks.count, ds_config["zero_optimization"]["stage"]
-    ):
-        ds_config["checkpoint"] = {"load_universal": True}
-    tune_allocator(ranks.device, thrifty=ds_config["zero_optimization"]["stage"] > 0)
-    torch.manual_seed(config.seed)
-    model = load_model(config)
-    model.prepare_training(config)
+    ranks, saved = setup.ranks, setup.resume_from
+    earlier = ranks.on_first(setup.folder.choices) if saved else {}
     if saved:
+        earlier["zero_stage"] = saved.state.zero_stage
+    release_memory()
+    torch.manual_seed(setup.config.seed)
+    model = _open_model(setup)
+    model.prepare_training(setup.config)
+    config = choices.settle(setup.config, model, ranks, earlier)
+    ds_config = deepspeed_config(config, ranks.count)
+    stage = ds_config["zero_optimization"]["stage"]
+    if saved:
+        if checkpoint.needs_conversion(saved, ranks.count, stage):
+            ds_config["checkpoint"] = {"load_universal": True}
         checkpoint.restore_untrained(model, saved)
+    tune_allocator(ranks.device, thrifty=stage > 0)
+    compiled = _compile(setup, config, model.to(ranks.device), earlier)
     engine = Engine(model, config, ds_config, ranks)
     if saved:
         checkpoint.restore(engine, saved)
-    ranks.on_first(lambda: _record_start(setup, engine, ds_config))
+    ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
 
 
-def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any]) -> None:
+def _compile(
+    setup: Setup, config: TrainConfig, model: Backbone, earlier: Mapping[str, Any]
+) -> bool:
+    ranks, saved = setup.ranks, setup.resume_from
+    remaining = (config.max_steps - setup.step) * config.batch_size // ranks.count
+    if not choices.tries_compiling(config, model, ranks.device, remaining, earlier):
+        return False
+    if saved and saved.state.zero_stage == 3:
+        log.warning("A run that resumes under ZeRO-3 is compiled without a check.")
+        model.set_compiled(True)
+        return True
+    if saved:
+        checkpoint.restore_trained(model, saved)
+    first = next(_loader(setup, model, config.micro_size(ranks.count)).load())
+    return compiling.adopt(model, first.batches[0], config, ranks)
+
+
+def _open_model(setup: Setup) -> Backbone:
+    """A resume takes every weight from its checkpoint, and so needs only the model's setup. The
+    start model's name may by now mean another model, or none.
+    """
+    config, saved = setup.config, setup.resume_from
+    if saved is None:
+        return load_model(config)
+    if (saved.folder / checkpoint.SETUP).is_dir():
+        return load_setup(saved.folder / checkpoint.SETUP, config)
+    if setup.folder.model.is_dir():
+        model = load_setup(setup.folder.model, config)
+    else:
+        log.warning(f"{saved.folder} has no setup, so {config.model} must still be the same model.")
+        model = load_model(config)
+    model.pretrained = config.pretrained  # The rule by which such a run froze its embeddings.
+    return model
+
+
+def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any], compiled: bool) -> None:
     config, folder = setup.config, setup.folder
     folder.rewind(setup.step)
     write_json(folder.path / "ds_config.json", ds_config)
-    hardware = {"ranks": setup.ranks.count, "device": setup.ranks.device.type}
-    folder.update(hardware={**hardware, "precision": engine.precision, "zero_stage": engine.stage})
+    hardware = {
+        "ranks": setup.ranks.count,
+        "device": setup.ranks.device.type,
+        "precision": engine.precision,
+        "zero_stage": engine.stage,
+        "micro_batch_size": engine.micro_batch_size,
+        "compiled": compiled,
+    }
+    folder.update(hardware=hardware)
     log.info(
         f"Model {config.model}: {engine.parameters:,} parameters, of which "
         f"{engine.trained_parameters:,} train.\n"
         f"{config.max_steps:,} steps of {config.batch_size} examples: {setup.ranks.count} "
         f"{setup.ranks.device.type} rank(s) x {ds_config['gradient_accumulation_steps']} pass(es) "
-        f"x {ds_config['train_micro_batch_size_per_gpu']}, {engine.precision}, ZeRO stage "
-        f"{engine.stage}.\n"
+        f"x {engine.micro_batch_size}, {engine.precision}, ZeRO stage {engine.stage}"
+        f"{', compiled' * compiled}.\n"
         f"The mix {'by weights' if config.weights else f'at temperature {config.temperature:g}'}:\n"
         f"{setup.data.describe_mix(config.max_steps * config.batch_size)}"
     )
@@ -141,24 +195,28 @@ def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any]) -> No
         log.info(f"Resuming {folder.path} after step {setup.step:,}.")
 
 
-def start_loader(setup: Setup, engine: Engine) -> AbstractContextManager[Iterator[Step]]:
+def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
     config, ranks = setup.config, setup.ranks
-    loader = StepLoader(
+    return StepLoader(
         setup.data.train,
         setup.data.sampler,
-        engine.model.processor,
+        model.processor,
         steps=range(
             setup.step + 1, min(config.stop_after or config.max_steps, config.max_steps) + 1
         ),
         batch_size=config.batch_size,
-        micro_batch_size=config.micro_size(ranks.count),
+        micro_batch_size=micro_batch_size,
         rank=ranks.rank,
         ranks=ranks.count,
         explanations=config.explanations,
         all_answers=config.all_answers,
     )
-    on_gpu = ranks.device.type == "cuda"
-    workers = (4 if on_gpu else 1) if config.workers is None else config.workers
+
+
+def start_loader(setup: Setup, engine: Engine) -> AbstractContextManager[Iterator[Step]]:
+    loader, workers = _loader(setup, engine.model, engine.micro_batch_size), setup.config.workers
+    on_gpu = setup.ranks.device.type == "cuda"
+    workers = (GPU_WORKERS if on_gpu else 1) if workers is None else workers
     return loader.start(workers, pin_memory=on_gpu, fork=on_gpu or engine.parameters < _FORK_BELOW)
 
 

@@ -1,7 +1,8 @@
-"""Each task's loss, accuracy and BERTScore on its validation split, and the score that picks the
-best model: the mean over tasks of accuracy x BERTScore.
+"""Each task's loss, accuracy and BERTScore on a fixed sample of its val split, and the score that
+picks the best model: the mean over tasks of accuracy x BERTScore.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -10,18 +11,28 @@ from typing import Any
 import torch
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.stream import chunks, read_chunks
+from datasets_wds.sampler import shuffled
 from ofax.console import figure, log, progress, table
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
 from ofax.evaluation.unavailable import Unavailable
 from ofax.models.base import Batch
-from ofax.predict import Predictor
+from ofax.predict import MAX_BATCH_SIZE, Predictor
 from ofax.tasks import get_task
+from ofax.threads import ordered_map
 from trainer.config import TrainConfig
 from trainer.engine import Engine
 from trainer.loss import finite, summed_loss
 from trainer.ranks import Ranks
+
+_READERS = 8
+
+
+def sample(size: int, rows: int | None) -> list[int]:
+    """The places of the rows to validate on. They depend on no seed, so runs can be compared."""
+    if not rows or rows >= size:
+        return list(range(size))
+    return sorted(shuffled(index, size, "validation") for index in range(rows))
 
 
 class Validator:
@@ -29,6 +40,7 @@ class Validator:
         self, datasets: Mapping[str, ShardDataset], config: TrainConfig, ranks: Ranks
     ) -> None:
         self.datasets, self.config, self.ranks = datasets, config, ranks
+        self._places = {task: sample(len(d), config.val_rows) for task, d in datasets.items()}
         self._bertscore: BertScore | None = None
         if ranks.first and config.explanations:
             try:
@@ -38,10 +50,10 @@ class Validator:
         self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
 
     def __call__(self, engine: Engine, stopping: Callable[[], int]) -> dict[str, Any] | None:
-        """Ranks take turns at the chunks, and meet only at the end. All get the same result,
+        """Ranks take a share each, and meet only at the end. All get the same result,
         which is None if the job was asked to stop meanwhile.
         """
-        total = sum(map(len, self.datasets.values())) // self.ranks.count
+        total = sum(map(len, self._places.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
             predictor = Predictor(model, engine.precision, self.ranks.device)
             mine = {task: self._generate(predictor, task, bar, stopping) for task in self.datasets}
@@ -62,14 +74,17 @@ class Validator:
             loss.add_(summed_loss(predictor.model(batch), batch.targets, config.label_smoothing))
             tokens += len(batch.targets)
 
-        batch_size = 4 * config.micro_size(self.ranks.count)  # No activations are kept.
-        for examples in read_chunks(dataset, chunks(dataset)[self.ranks.rank :: self.ranks.count]):
+        places, ranks = self._places[name], self.ranks
+        share = -(-len(places) // ranks.count)
+        mine = places[ranks.rank * share :][:share]
+        fetched = ordered_map(dataset.__getitem__, mine, _READERS, ahead=MAX_BATCH_SIZE)
+        while examples := list(itertools.islice(fetched, MAX_BATCH_SIZE)):
             if stopping():
                 break
             prompts = [
                 task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
             ]
-            rows += map(make_row, examples, predictor.complete(prompts, batch_size, add_loss))
+            rows += map(make_row, examples, predictor.complete(prompts, observe=add_loss))
             bar.update(len(examples))
         return rows, float(loss), tokens
 
@@ -94,6 +109,8 @@ class Validator:
                 "bertscore": bertscore,
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
             }
+            if len(rows) < len(self.datasets[task]):
+                tasks[task]["sampled_from"] = len(self.datasets[task])
         means = {}
         for name in ("score", "loss", "accuracy"):
             values = [result[name] for result in tasks.values()]
@@ -101,14 +118,19 @@ class Validator:
         return {**means, "criterion": self.criterion, "tasks": tasks}
 
 
+def _rows(result: Mapping[str, Any]) -> str:
+    whole = f" of {result['sampled_from']:,}" if "sampled_from" in result else ""
+    return f"{result['examples']:,}{whole}"
+
+
 def describe(result: Mapping[str, Any], best: bool) -> str:
     rows = [
-        [task, figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
+        [task, _rows(r), figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
         for task, r in result["tasks"].items()
     ]
     verdict = ", the best so far" if best else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
-    return f"{heading}\n{table(['val', 'loss', 'accuracy', 'BERTScore'], rows)}"
+    return f"{heading}\n{table(['val', 'rows', 'loss', 'accuracy', 'BERTScore'], rows)}"
 
 
 def common_measure(results: Sequence[Mapping[str, Any]]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ofax.errors import OfaxError
+from trainer.config import GPU_WORKERS
 
 SUPERVISOR_CPUS = 0.01
 """What a trial of several ranks holds for itself. A whole core could starve its own ranks."""
@@ -108,10 +109,24 @@ class Placement:
     """as is this."""
     at_once: int
 
+    @property
+    def loader_workers(self) -> int | None:
+        """With a GPU, one for each reserved core but the rank's own."""
+        return min(max(int(self.cpus) - 1, 0), GPU_WORKERS) if self.gpus else None
 
-def place(nodes: list[Mapping[str, float]], ranks: int, cpus: float, gpus: int | None) -> Placement:
+
+def place(
+    nodes: list[Mapping[str, float]],
+    ranks: int,
+    cpus: float | None,
+    gpus: int | None,
+    workers: int = GPU_WORKERS,
+) -> Placement:
     """Refuses at once what `nodes` could never supply, for which Ray would wait forever."""
     gpus = int(any(node.get("GPU") for node in nodes)) if gpus is None else gpus
+    if cpus is None:
+        per_gpu = [node.get("CPU", 0) // node["GPU"] for node in nodes if gpus and node.get("GPU")]
+        cpus = max(min(1 + workers, *per_gpu), 1) if per_gpu else 1
     room = sum(
         int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if gpus else 1e9)) for node in nodes
     )

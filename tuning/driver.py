@@ -12,6 +12,7 @@ from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
 from ofax.files import exclusive
 from ofax.tracking_store import connect, store_for_run, without_password
+from trainer.config import GPU_WORKERS
 from trainer.data import make_demo_data, open_data
 from trainer.ds_config import deepspeed_config
 from trainer.registration import register_run
@@ -35,6 +36,9 @@ def sweep(space: Space, config: SweepConfig) -> None:
             log.info("No --data, so this sweeps the demo's drawn data and model.")
             make_demo_data(out, space.base.seed)
             space = dataclasses.replace(space, base=space.base.replace(data=space.base.shards))
+        if space.base.val_rows is None:  # All of a sweep's trials must validate alike.
+            base = space.base.replace(val_rows=folder.val_rows(out))
+            space = dataclasses.replace(space, base=base)
         fingerprints = _check_data(space, config.metric)
         identity = folder.open_sweep(
             out, {**space.describe(), "metric": config.metric, **fingerprints}
@@ -115,7 +119,12 @@ def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]
         from tuning.search import search
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        placement = place(nodes, config.ranks_per_trial, config.cpus_per_rank, config.gpus_per_rank)
+        workers = GPU_WORKERS if space.base.workers is None else space.base.workers
+        asked = config.ranks_per_trial, config.cpus_per_rank, config.gpus_per_rank
+        placement = place(nodes, *asked, workers)
+        if space.base.workers is None:
+            base = space.base.replace(workers=placement.loader_workers)
+            space = dataclasses.replace(space, base=base)
         if not placement.gpus:  # Ray leaves every GPU visible to a worker that asked for none.
             variables["CUDA_VISIBLE_DEVICES"] = ""
         log.info(

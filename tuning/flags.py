@@ -25,8 +25,9 @@ class SweepConfig(Config):
     ranks_per_trial: PositiveInt = 1
     """Above 1, each trial is a DeepSpeed job that Ray Train places."""
 
-    cpus_per_rank: float = Field(1, ge=0.1)
-    """What Ray reserves for each rank."""
+    cpus_per_rank: float | None = Field(None, ge=0.1)
+    """What Ray reserves for each rank. Default: 1, and with a GPU one more for each of its loader's
+    workers, as far as the nodes have them."""
 
     gpus_per_rank: Literal[0, 1] | None = None
     """Default: 1 if the cluster has GPUs."""

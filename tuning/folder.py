@@ -18,7 +18,7 @@ from ofax.errors import OfaxError, abridge
 from ofax.files import check_version, write_json
 from ofax.text import read_json_object
 from ofax.tracking_store import SWEEP_FILE
-from trainer.config import MAY_CHANGE
+from trainer.config import MAY_CHANGE, VAL_ROWS
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 from trainer.tracking import flatten
 from tuning.space import Point
@@ -83,6 +83,13 @@ def trials(sweep: Path) -> list[Trial]:
     """In the order in which they started."""
     found = [Trial(path.parent) for path in sweep.glob("*/trial.json")]
     return sorted(found, key=lambda trial: trial.note()["started"])
+
+
+def val_rows(sweep: Path) -> int:
+    """What the sweep's trials validate on. One that has no such setting used the whole split."""
+    if not any(trial.steps() for trial in trials(sweep)):
+        return VAL_ROWS
+    return int(read_json_object(sweep / SWEEP_FILE)["settings"].get("val_rows", 0))
 
 
 def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:

@@ -18,6 +18,7 @@ _NOT_SEARCHABLE = {
     "out",
     "max_steps",
     "eval_every",
+    "val_rows",
     "stop_after",
     "register",
     "test",

@@ -15,6 +15,7 @@ COMMANDS = {
     "shard": "turn a dataset's raw files into WebDataset shards",
     "inspect": "show, and check, what a folder of shards holds",
     "audit": "check data for leaks and skew, and a model for bias and faithfulness",
+    "fetch": "download what a run needs, for nodes without network",
     "train": "fine-tune a model on this machine, without a launcher",
     "plan": "estimate the memory of a run, and find settings that fit",
     "sweep": "search learning rate and batch size with Ray Tune",

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"The raw files are in {config.run_folder / 'source'}, the shards in {config.shards}")
         return 0
 
-    from trainer.job import train
+    from trainer.command import train
     from trainer.launch import launch
     from trainer.run_folder import RunFolder
 

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", required=True, choices=SPLITS)
     add("--out", required=True, type=Path, metavar="DIR")
     add("--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1.")
-    add("--batch-size", type=count, default=16, help="Examples per pass on a rank. Default: 16.")
+    add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_scoring(parser)
     add_json(parser)

@@ -32,11 +32,17 @@ def run(arguments: argparse.Namespace) -> int:
     flags = {k: v for k, v in {"task": "combined", "data": "SHARDS"}.items() if not in_file.get(k)}
     flags |= given_settings(arguments, TrainConfig)
     config, device = resolve(flags, arguments.config), arguments.device or local_device().type
+    planner, assumed = Planner(arguments.ranks, arguments.memory_gb, device), False
     if config.precision == "auto":
-        precision = "bf16" if device == "cuda" else choose_precision("auto", torch.device("cpu"))
-        config = config.replace(precision=precision)
-    planner = Planner(arguments.ranks, arguments.memory_gb, device)
-    needs, chosen = planner.by_stage(config), planner.choose(config)
+        assumed = device == "cuda" and not torch.cuda.is_available()
+        flags["precision"] = "bf16" if assumed else choose_precision("auto", torch.device(device))
+        config = config.replace(precision=flags["precision"])
+    chosen = planner.choose(config)
+    changes = chosen[0] if chosen else {}
+    config = config.replace(
+        micro_batch_size=changes.get("micro_batch_size", config.micro_batch_size)
+    )
+    needs = planner.by_stage(config)
     command = None
     if chosen:
         settings = {
@@ -54,6 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
                 "parameters": model.trained + model.frozen,
                 "trained_parameters": model.trained,
                 "stages": {s: {"memory_gb": gib, "fits": gib <= limit} for s, gib in needs.items()},
+                "micro_batch_size": changes.get("micro_batch_size"),
+                "zero_stage": changes.get("zero_stage"),
+                "precision": config.precision,
                 "command": command,
                 "command_memory_gb": chosen and chosen[1],
             }
@@ -74,4 +83,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nThis needs about {chosen[1]:.1f} GiB per rank:\n  {command}")
     else:
         print("\nNo setting fits. Use more ranks, a smaller model or a lower --resolution.")
+    if assumed:
+        print("That assumes bf16. For a GPU without it, such as a T4, plan with --precision fp16.")
     return 0

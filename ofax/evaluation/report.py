@@ -3,7 +3,6 @@
 import base64
 import io
 import itertools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from ofax.models.boxes import scaled_boxes
 from ofax.pages import render_page
 from ofax.records import Example
 from ofax.tasks import get_task
-from ofax.threads import ordered_map
+from ofax.threads import ordered_map, usable_cores
 
 REPORT = "report.html"
 _PIXEL_BUDGET = 300_000_000
@@ -39,7 +38,7 @@ def write_report(
     groups = (
         list(group) for _, group in itertools.groupby(examples, lambda example: example.image)
     )
-    threads = min(os.cpu_count() or 1, 16)
+    threads = min(usable_cores(), 16)
     cards: list[dict[str, Any]] = []
     pictures: list[str] = []
     for group, picture, size in ordered_map(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ofax.errors import OfaxError
 from ofax.models.options import ModelOptions
 from ofax.records import Prompt
+from ofax.threads import ordered_map
 
 MAX_NEW_TOKENS = 200
 
@@ -76,15 +77,13 @@ class Processor(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def batches(self, prompts: Iterable[Prompt], size: int) -> Iterator[Batch]:
+    def batches(self, prompts: Iterable[Prompt], size: int, threads: int = 1) -> Iterator[Batch]:
         """Batches of prompts of similar length. An image that several share is decoded once."""
-        images: dict[bytes, Any] = {}
-        encoded = []
-        for prompt in prompts:
-            data = prompt.example.image
-            if data not in images:
-                images[data] = self.prepare_image(data)
-            encoded.append(self.encode(prompt, images[data]))
+        prompts = list(prompts)
+        files = list(dict.fromkeys(prompt.example.image for prompt in prompts))
+        decoded = ordered_map(self.prepare_image, files, threads, ahead=2 * threads)
+        images = dict(zip(files, decoded, strict=True))
+        encoded = [self.encode(prompt, images[prompt.example.image]) for prompt in prompts]
         # Targets play no part in the order, so scoring and plain prediction form the same batches.
         order = sorted(range(len(encoded)), key=lambda row: len(encoded[row].source))
         for start in range(0, len(order), size):
@@ -107,11 +106,18 @@ class Backbone(nn.Module, ABC):
 
     processor: Processor
     trained_tasks: tuple[str, ...] = ()
+    pretrained = True
+    """False if the weights began as random ones, however long they have trained since."""
 
     @classmethod
     @abstractmethod
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         """Opens what `save_setup` and `tensors` wrote."""
+
+    @classmethod
+    @abstractmethod
+    def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
+        """Opens what `save_setup` wrote. The weights are then arbitrary."""
 
     @abstractmethod
     def save_setup(self, folder: Path) -> dict[str, Any]:
@@ -137,6 +143,10 @@ class Backbone(nn.Module, ABC):
         """Has training go through torch.compile, or not."""
         if on:
             raise OfaxError("--compile is for OFA. Leave it out for a transformers model.")
+
+    def generation_bytes(self, *, half: bool) -> float | None:
+        """The memory that each example of a batch needs without gradients, if that is known."""
+        return None
 
     def flops(self, batch: Batch) -> int | None:
         """The arithmetic that training on `batch` needs, if the backbone can count it."""

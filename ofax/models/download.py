@@ -1,19 +1,19 @@
-"""Fetches published weights into the usual caches: PyTorch's for files, Hugging Face's for ids."""
+"""Downloads published checkpoints into PyTorch's cache. A download goes on where it stopped."""
 
 import hashlib
-import http.client
 import os
-import urllib.request
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import torch
 from filelock import FileLock
 
-from ofax.console import log, progress
+from ofax.console import log
 from ofax.errors import OfaxError
-from ofax.files import atomic_file
+from ofax.files import sync
+from ofax.hub import FETCH
 
 MIRROR_VARIABLE = "OFAX_CHECKPOINT_URL"
 PUBLISHER = "https://ofa-beijing.oss-cn-beijing.aliyuncs.com/checkpoints"
@@ -26,6 +26,7 @@ PUBLISHED = {
     "large-snli-ve": "snli_ve_large_best.pt",
 }
 _ON_THE_HUB = ("tiny", "medium", "base", "large")
+ATTEMPTS = 10
 
 
 def published_checkpoint(name: str) -> Path:
@@ -36,8 +37,8 @@ def published_checkpoint(name: str) -> Path:
     except OfaxError as error:
         hub = f", try --model OFA-Sys/OFA-{name}" if name in _ON_THE_HUB else ""
         raise OfaxError(
-            f"{error}\nThe weights of {name} are published at {PUBLISHER}/{file}. Fetch that file "
-            f"and pass it as --model PATH/{file}{hub}, or set {MIRROR_VARIABLE} to a mirror."
+            f"{error}\nThe weights of {name} are published at {PUBLISHER}/{file}. You can also "
+            f"pass that file as --model PATH/{file}{hub}, or set {MIRROR_VARIABLE} to a mirror."
         ) from None
 
 
@@ -46,48 +47,62 @@ def download(url: str, name: str | None = None) -> Path:
     digest = hashlib.sha256(url.encode()).hexdigest()[:12]
     name = name or f"{digest}-{Path(urlsplit(url).path).name}"
     path = Path(torch.hub.get_dir()) / "checkpoints" / name
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                log.info(f"Downloading {url} to {path}")
-                try:
-                    _copy(url, path)
-                except (OSError, http.client.HTTPException) as error:
-                    raise OfaxError(f"Cannot download {url}: {error}.") from None
+    if path.exists():
+        return path
+    if url.startswith("file:"):
+        if not (mirrored := Path(url2pathname(urlsplit(url).path))).is_file():
+            raise OfaxError(f"There is no file {mirrored}.")
+        return mirrored
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{name}.{digest}.partial")  # Never joins two addresses' bytes.
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            log.info(f"Downloading {url} to {path}")
+            _complete(url, partial)
+            partial.replace(path)
     return path
 
 
-def _copy(url: str, path: Path) -> None:
-    """Unlike torch.hub's downloader, this keeps no file that was cut short."""
-    with urllib.request.urlopen(url, timeout=60) as response, atomic_file(path) as file:
-        size = int(response.headers.get("Content-Length", 0))
-        if response.headers.get_content_type() == "text/html":
-            raise OSError("the server sent a web page, not a checkpoint")
-        with progress(path.name, size or None, unit="B", unit_scale=True) as bar:
-            while block := response.read(1 << 20):
-                bar.update(file.write(block))
-        if file.tell() < size:
-            raise OSError(f"it ended after {file.tell():,} of {size:,} bytes")
+def _complete(url: str, partial: Path) -> None:
+    """Hugging Face's downloader serves any address. It resumes a broken connection by itself,
+    and tenacity adds the waiting for a server that is busy or down.
+    """
+    import tenacity
+    from huggingface_hub.file_download import http_get
 
+    def status(error: BaseException) -> int:
+        return getattr(getattr(error, "response", None), "status_code", 0)
 
-def hub_folder(repository: str, files: Sequence[str]) -> Path:
-    """The cached folder of a Hugging Face repository, with those of `files` that it has."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    def passes(error: BaseException) -> bool:  # With no byte yet, there is more likely no network.
+        return status(error) >= 500 or (not status(error) and partial.stat().st_size > start)
 
+    def warn(state: Any) -> None:
+        log.warning(f"The download failed ({_reason(state.outcome.exception())}); retrying.")
+
+    partial.touch()
+    start = partial.stat().st_size
     try:
-        folder = Path(hf_hub_download(repository, "config.json")).parent
-        for name in files:
-            try:
-                hf_hub_download(repository, name)
-            except EntryNotFoundError:
-                continue  # The importer says so if it was needed.
+        for attempt in tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Exception) & tenacity.retry_if_exception(passes),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=tenacity.wait_exponential(max=60),
+            before_sleep=warn,
+            reraise=True,
+        ):
+            with attempt, partial.open("ab") as file:
+                http_get(url, file, resume_size=file.tell())
     except Exception as error:  # The client raises its HTTP library's exceptions as well.
-        reason = str(error).strip().splitlines()[0]
-        raise OfaxError(
-            f"{repository} is not a file or folder here, and Hugging Face did not give it: "
-            f"{reason}\nCheck the name, or fetch https://huggingface.co/{repository} on another "
-            "machine and pass its folder as --model."
-        ) from None
-    return folder
+        if status(error) != 416:  # That is the answer when every byte is here already.
+            raise OfaxError(
+                f"Cannot download {url}: {_reason(error)}\nThe {partial.stat().st_size:,} bytes "
+                f"that came are kept, and the same command goes on from there. {FETCH}"
+            ) from None
+    with partial.open("rb") as whole:
+        if whole.read(200).lstrip().startswith(b"<"):
+            partial.unlink()
+            raise OfaxError(f"{url} gave a web page, not a checkpoint. Check the address.")
+    sync(partial)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

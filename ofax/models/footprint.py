@@ -1,8 +1,4 @@
-"""A model's size and the memory that its passes need, from its description alone.
-
-The coefficients count the tensors that autograd keeps. docs/scaling.md compares the result with
-measured peaks.
-"""
+"""A model's size and the memory that its passes need, without loading its weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +6,18 @@ from pathlib import Path
 import torch
 
 from ofax.errors import OfaxError
-from ofax.models.download import PUBLISHED, hub_folder
+from ofax.hub import SETUP_FILES, has_config, hub_folder
+from ofax.models.download import PUBLISHED
+from ofax.models.ofa.activations import training_bytes
 from ofax.models.ofa.config import SIZES, OfaConfig
 from ofax.models.ofa.convert import size_of_file
-from ofax.models.ofa.flops import convolutions
 from ofax.models.ofa.model import Ofa, read_config, with_options
 from ofax.models.options import ModelOptions
-from ofax.models.store import CONFIG, backbone_of
+from ofax.models.store import CONFIG, backbone_of, is_pretrained
 from ofax.models.vlm.tower import CAPACITY
 from ofax.text import read_json_object
 
-SOURCE_TOKENS, TARGET_TOKENS = 150, 50
-"""A long VCR example, as a step's first micro-batch holds them."""
-_IMAGE_TOKENS = 256
+_TEXT_TOKENS, _TARGET_TOKENS, _IMAGE_TOKENS = 150, 50, 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +30,8 @@ class Footprint:
     """and that each of its examples adds."""
     lasting_cache_bytes: float = 0
     validation_cache_bytes: float = 0
+    checked: bool = False
+    """Whether the estimate is good enough to fill a GPU by."""
 
 
 def footprint(options: ModelOptions, half: bool) -> Footprint:
@@ -46,10 +43,10 @@ def footprint(options: ModelOptions, half: bool) -> Footprint:
         return _ofa(size_of_file(path), options, half)
     if "://" in name or name.startswith("models:/"):
         raise OfaxError(f"Planning does not download {name}. Give its size, such as --model large.")
-    folder = path if path.is_dir() else hub_folder(name, [])
+    folder = path if path.is_dir() else hub_folder(name, SETUP_FILES, has_config)
     folder = folder / "model" if (folder / "run.json").exists() else folder
     if backbone_of(folder) == Ofa.kind:
-        return _ofa(read_config(folder), options, half)
+        return _ofa(read_config(folder), options, half, is_pretrained(folder))
     described = read_json_object(folder / CONFIG)
     for size in SIZES.values():
         if (described.get("model_type"), described.get("d_model")) == ("ofa", size.width):
@@ -57,32 +54,30 @@ def footprint(options: ModelOptions, half: bool) -> Footprint:
     return _transformers(folder, options, half)
 
 
-def _ofa(config: OfaConfig, options: ModelOptions, half: bool) -> Footprint:
-    config = with_options(config, options)
-    model = Ofa.outline(config)
-    model.prepare_training(options.replace(compile=False))
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    frozen = sum(p.numel() for p in model.parameters()) - trained
+def _ofa(
+    config: OfaConfig, options: ModelOptions, half: bool, pretrained: bool = True
+) -> Footprint:
+    model = Ofa.outline(with_options(config, options))
+    model.pretrained = pretrained and options.pretrained
+    model.prepare_training(options)
+    return footprint_of(model, options, half=half)
 
-    value, width, length = 2 if half else 4, config.width, config.grid**2 + SOURCE_TOKENS
-    maps = [outputs for outputs, _ in convolutions(config)]
-    encoder_layer = length * width * (8 + 20.5 * value)
-    decoder_layer = width * (TARGET_TOKENS * (12 + 26 * value) + length * 3.5 * value)
-    decoder_layer += config.heads * TARGET_TOKENS * length * 4
-    trunk: float = (
-        value * (maps[0] + sum(maps)) * (2 if model.encoder.embed_images.bn1.training else 1)
+
+def footprint_of(model: Ofa, options: ModelOptions, *, half: bool) -> Footprint:
+    """Of a model that is prepared for training."""
+    config, trunk = model.config, model.encoder.embed_images
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    total = sum(p.numel() for p in model.parameters())
+    shared, example = training_bytes(
+        config,
+        half=half,
+        recompute=options.activation_checkpointing,
+        trunk_trains=trunk.conv1.weight.requires_grad,
+        norms_train=trunk.bn1.training,
     )
-    if options.activation_checkpointing:  # Each block's input stays, and one block is recomputed.
-        trunk = value * 2 * maps[0] + trunk * 0.6
-        layers = 4 * width * length * config.encoder_layers + encoder_layer
-    else:
-        layers = config.encoder_layers * encoder_layer + config.decoder_layers * decoder_layer
-    trunk *= 0.15 if options.train_vision is False else 1
-    logits = 3 * 4 * TARGET_TOKENS * config.vocabulary
-    biases = (config.encoder_layers + 5) * config.heads * length**2 * value
-    copies = 2 * (trained + frozen) if half else 0  # Autocast's 16-bit weights.
-    patches = 128 * config.grid**2 * width * value  # Kept for each image of a chunk.
-    return Footprint(trained, frozen, biases + copies, trunk + layers + logits, 0, patches)
+    copies = 2 * total if half and not options.activation_checkpointing else 0  # 16-bit weights.
+    patches = 256 * config.grid**2 * config.width * (2 if half else 4)  # Of a chunk's images.
+    return Footprint(trained, total - trained, shared + copies, example, 0, patches, checked=True)
 
 
 def _transformers(folder: Path, options: ModelOptions, half: bool) -> Footprint:
@@ -103,11 +98,11 @@ def _transformers(folder: Path, options: ModelOptions, half: bool) -> Footprint:
     if options.lora:
         trained = text.num_hidden_layers * 20 * text.hidden_size * options.lora
         total += trained
-    tokens = _IMAGE_TOKENS * (options.image_tiles or 1) ** 2 + SOURCE_TOKENS + TARGET_TOKENS
+    tokens = _IMAGE_TOKENS * (options.image_tiles or 1) ** 2 + _TEXT_TOKENS + _TARGET_TOKENS
     layer = tokens * text.hidden_size * (60 if half else 100)
     kept = text.num_hidden_layers * (0.05 if options.activation_checkpointing else 1) + 1
     per_example = (
-        layer * kept * (3 if options.train_vision else 1) + 12 * TARGET_TOKENS * text.vocab_size
+        layer * kept * (3 if options.train_vision else 1) + 12 * _TARGET_TOKENS * text.vocab_size
     )
     return Footprint(
         trained,

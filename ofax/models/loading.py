@@ -5,13 +5,14 @@ import tempfile
 from pathlib import Path
 
 from ofax.errors import OfaxError
+from ofax.hub import pretrained_folder
 from ofax.models.base import Backbone
-from ofax.models.download import PUBLISHED, download, hub_folder, published_checkpoint
+from ofax.models.download import PUBLISHED, download, published_checkpoint
 from ofax.models.ofa.config import SIZES
-from ofax.models.ofa.convert import HUB_WEIGHTS, import_file, import_hub_folder
+from ofax.models.ofa.convert import import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.options import ModelOptions
-from ofax.models.store import CONFIG, backbone_of, model_notes
+from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
 from ofax.models.vlm.model import PretrainedVlm
 from ofax.tasks import task_names
 from ofax.text import read_json_object
@@ -44,7 +45,7 @@ def load_model(options: ModelOptions) -> Backbone:
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
         path.parent.is_dir() or path.suffix == ".pt"
     ):
-        return _from_hub(name, options)
+        return _from_folder(pretrained_folder(name, with_code=options.trust_remote_code), options)
     raise OfaxError(
         f"There is no model {name!r}. Give a model folder, a .pt file, a Hugging Face id, "
         f"models:/name@alias, or one of nano, {', '.join(PUBLISHED)}."
@@ -56,25 +57,32 @@ def _is_ofa(folder: Path) -> bool:
 
 
 def _from_folder(folder: Path, options: ModelOptions) -> Backbone:
-    kind = backbone_of(folder)
-    if kind is None and _is_ofa(folder):
+    if backbone_of(folder) is None and _is_ofa(folder):
         return import_hub_folder(folder, options)
     if options.ema or options.trained_on:
         raise OfaxError(f"--ema and --trained-on are for published OFA checkpoints, not {folder}.")
-    if kind is not None and kind not in BACKBONES:
+    return _with_marks(_backbone(folder).from_folder(folder, options), folder)
+
+
+def _backbone(folder: Path) -> type[Backbone]:
+    kind = backbone_of(folder) or PretrainedVlm.kind
+    if kind not in BACKBONES:
         raise OfaxError(f"{folder} holds a model of the unknown kind {kind!r}. Upgrade ofax.")
-    model = BACKBONES[kind or PretrainedVlm.kind].from_folder(folder, options)
-    if kind and (trained_on := model_notes(folder).get("task")):
-        model.trained_tasks = task_names(trained_on)
+    return BACKBONES[kind]
+
+
+def _with_marks(model: Backbone, folder: Path) -> Backbone:
+    """Adds what ofax noted when it wrote the folder, if it did."""
+    if backbone_of(folder):
+        model.pretrained = is_pretrained(folder)
+        if trained_on := model_notes(folder).get("task"):
+            model.trained_tasks = task_names(trained_on)
     return model
 
 
-def _from_hub(repository: str, options: ModelOptions) -> Backbone:
-    folder = hub_folder(repository, [])
-    if _is_ofa(folder) or backbone_of(folder) == Ofa.kind:
-        tokenizer = ("vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json")
-        return _from_folder(hub_folder(repository, [*HUB_WEIGHTS, *tokenizer]), options)
-    return PretrainedVlm.from_pretrained(repository, options)
+def load_setup(folder: Path, options: ModelOptions) -> Backbone:
+    """The model that a folder describes, with weights that the caller must then fill."""
+    return _with_marks(_backbone(folder).from_setup(folder, options), folder)
 
 
 def _registered_folder(uri: str, scratch: Path) -> Path:

@@ -60,8 +60,9 @@ class ModelOptions(Config):
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: about a third slower, in far less memory."""
 
-    compile: bool = False
-    """Run OFA's blocks through torch.compile. It takes minutes to start, and is meant for GPUs."""
+    compile: bool | None = None
+    """Run OFA's blocks through torch.compile, which takes minutes to start. Default: for long runs
+    on a GPU, if a check at the start finds it right and quicker."""
 
     @property
     def pretrained(self) -> bool:

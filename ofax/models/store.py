@@ -32,12 +32,24 @@ def save_model(
     tensors = model.tensors(Tensor.detach) if tensors is None else tensors
     count = len(model.state_dict())
     if (folder / WEIGHTS).exists():
+        for scrap in folder.glob(".*.partial"):  # What a killed export left.
+            scrap.unlink()
         write_tensors(folder / WEIGHTS, tensors, count, notes)
         return
     with atomic_folder(folder) as partial:
-        marker = {"format_version": FORMAT_VERSION, "backbone": model.kind}
-        write_json(partial / CONFIG, {**model.save_setup(partial), "ofax": marker})
+        save_setup(model, partial)
         write_tensors(partial / WEIGHTS, tensors, count, notes)
+
+
+def save_setup(model: Backbone, folder: Path) -> None:
+    """All of a model folder but the weights."""
+    folder.mkdir(exist_ok=True)
+    marker = {
+        "format_version": FORMAT_VERSION,
+        "backbone": model.kind,
+        "pretrained": model.pretrained,
+    }
+    write_json(folder / CONFIG, {**model.save_setup(folder), "ofax": marker})
 
 
 def backbone_of(folder: Path) -> str | None:
@@ -51,6 +63,17 @@ def backbone_of(folder: Path) -> str | None:
         return None
     check_version(marker.get("format_version"), FORMAT_VERSION, folder / CONFIG)
     return str(marker.get("backbone"))
+
+
+def is_pretrained(folder: Path) -> bool:
+    """Whether the weights of a folder that ofax wrote go back to published ones.
+
+    A folder without that mark may still show it, by its size or by the run that it lies in.
+    """
+    config, run = read_json_object(folder / CONFIG), folder.parent
+    settings = read_json_object(run / CONFIG) if (run / "run.json").is_file() else {}
+    random_start = config.get("size") == "nano" or settings.get("from_scratch")
+    return bool(config["ofax"].get("pretrained", not random_start))
 
 
 def model_notes(folder: Path) -> dict[str, Any]:

@@ -133,7 +133,7 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
     folders, shards, runs
 ):
     cases = {
-        "ofa": {"model": str(folders["ofa"]), **EXACT},
+        "ofa": {"model": str(folders["ofa"]), **EXACT, "train_embeddings": False},
         "vlm": {
             "model": str(folders["idefics3"]),
             "resolution": None,

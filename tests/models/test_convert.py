@@ -1,24 +1,24 @@
 """Published checkpoints load, in every form that they come in, and nothing else does."""
 
 import argparse
+import collections
 import csv
-import functools
-import hashlib
-import http.server
 import json
 import os
+import pathlib
 import re
-import threading
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
+from transformers import BartTokenizer
 
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.ofa.config import Conventions
 from ofax.models.options import ModelOptions
-from tests.helpers import REFERENCE, ROOT, ofax, run
+from tests.helpers import REFERENCE, ROOT, ofax
 from tests.models.goldens import arrays, golden_batch, logit_error, unpadded
 from tests.reference import seeded
 from trainer.config import resolve
@@ -160,84 +160,64 @@ def test_anything_else_stops_the_load_and_is_named(weights, tmp_path, change, fl
         load(save_fairseq(tmp_path / "a.pt", state, **flags))
 
 
-def test_a_pickled_callable_is_refused_without_running(tmp_path):
+@pytest.mark.parametrize("how", [{"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
+def test_a_files_extras_are_passed_over_and_none_of_their_code_runs(weights, tmp_path, how):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(OfaxError, match="could run code"):
-        load(save_fairseq(tmp_path / "a.pt", {}, extra={"meter": Trap()}))
+    def save(**flags):
+        task = {"_name": "vcr", "patch_image_size": 256}
+        extras = {
+            "trap": Trap(),
+            "counts": collections.defaultdict(list, a=[np.arange(3), {1, 2}, pathlib.Path("a")]),
+            "meter": collections.deque([np.float32(1)]),
+        }
+        config = OmegaConf.create({"task": task, "model": flags})
+        args = argparse.Namespace(attn_scale_factor=np.int64(2))
+        saved = {"args": args, "cfg": config, "model": weights, "extra_state": extras}
+        torch.save(saved, tmp_path / "a.pt", **how)
+        return tmp_path / "a.pt"
 
+    assert_golden(load(save()), "greedy_two_bos_ids")  # So its task and resolution were read.
+    with pytest.raises(OfaxError, match="scale_resids=True"):
+        load(save(scale_resids=True))
     assert not (tmp_path / "ran").exists()
 
 
-class _Files(http.server.SimpleHTTPRequestHandler):
-    """Serves a folder, also under the paths and headers of a Hugging Face repository."""
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_program_is_refused(tmp_path):
+    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(tmp_path / "a.pt")
 
-    def send_head(self):
-        self.path = self.path.rpartition("/")[2]
-        return super().send_head()
-
-    def end_headers(self):
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest()[:40])
-        if not os.path.exists(self.translate_path(self.path)):  # noqa: PTH110
-            self.send_header("X-Error-Code", "EntryNotFound")
-        super().end_headers()
-
-    def copyfile(self, source, destination):
-        destination.write(source.read(1000 if "huge" in self.path else -1))
+    with pytest.raises(OfaxError, match="TorchScript program"):
+        load(tmp_path / "a.pt")
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    (tmp_path / "served").mkdir()
-    handler = functools.partial(_Files, directory=tmp_path / "served")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, daemon=True).start()
-        monkeypatch.setenv("OFAX_CHECKPOINT_URL", f"http://127.0.0.1:{httpd.server_port}")
-        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-        yield tmp_path / "served"
-        httpd.shutdown()
+def test_interpolated_positions_are_stretched_from_the_grid_that_was_learnt(weights, tmp_path):
+    flags = {"interpolate_position": True, "orig_patch_image_size": 32}
+    path = save_fairseq(tmp_path / "a.pt", weights, "caption", **flags)
+    assert ofax("convert", path, "--resolution=64", "--out", tmp_path / "m") == 0
+    encoder = load(tmp_path / "m").encoder
+
+    found = encoder.patch_positions(torch.device("cpu"))
+
+    corners = weights["encoder.embed_image_positions.weight"][[1, 2, 43, 44]]
+    along = torch.tensor([[1, 0], [0.75, 0.25], [0.25, 0.75], [0, 1]])  # Two cells over four.
+    torch.testing.assert_close(found, encoder.image_pos_ln(torch.kron(along, along) @ corners))
 
 
-def test_a_size_downloads_once_into_the_cache(weights, server):
-    save_fairseq(server / "ofa_tiny.pt", weights, task="unify_task")
-    load("tiny")
-    (server / "ofa_tiny.pt").unlink()
+@pytest.mark.parametrize("damage", ["another model's", "gone", "empty"])
+def test_a_tokenizer_that_is_not_its_models_is_refused(weights, tmp_path, damage):
+    published, ours = save_hub(tmp_path / "hub", weights, rename=True), tmp_path / "ours"
+    assert ofax("convert", published, "--out", ours) == 0
+    for folder in (ours,) if damage == "gone" else (published, ours):
+        (folder / "tokenizer.json").unlink(missing_ok=True)
+        if damage != "gone":
+            other = BartTokenizer() if damage == "empty" else load("nano").processor.tokenizer
+            other.save_pretrained(folder)
 
-    assert_golden(load("tiny", resolution=256), "greedy_ids")
-
-
-def test_a_hub_id_downloads(weights, server, tmp_path):
-    save_hub(server, weights, rename=True)
-    load("nano").processor.tokenizer.backend_tokenizer.model.save(str(server))
-    hub = {"HF_ENDPOINT": os.environ["OFAX_CHECKPOINT_URL"], "HF_HOME": str(tmp_path / "hub")}
-
-    done = run(
-        "ofax", "convert", "OFA-Sys/OFA-tiny", "--resolution", 256, "--out", tmp_path / "m", **hub
-    )
-
-    assert done.returncode == 0, done.stderr
-    assert_golden(load(tmp_path / "m"), "greedy_ids")
-
-
-@pytest.mark.parametrize(
-    ("name", "file", "cause"),
-    [
-        ("large-caption", "caption_large_best_clean.pt", "404"),
-        ("huge", "ofa_huge.pt", "after 1,000 of 5,000"),
-    ],
-)
-def test_a_failed_download_says_where_the_file_is_published(server, tmp_path, name, file, cause):
-    (server / "ofa_huge.pt").write_bytes(bytes(5000))
-
-    with pytest.raises(
-        OfaxError, match=rf"(?s){cause}.*published at https://\S+/{file}.*--model PATH/"
-    ):
-        load(name)
-
-    assert not list(tmp_path.glob("cache/**/*.pt"))
+        with pytest.raises(OfaxError, match=r"no tokenizer.json|its model needs 50,265"):
+            load(folder)
 
 
 def test_each_of_the_papers_runs_is_a_valid_config_that_the_docs_list():

@@ -9,7 +9,7 @@ from ofax.errors import OfaxError
 from ofax.hardware import choose_precision
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
-from tests.helpers import ROOT, flags, ofax, run, settings
+from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings
 from trainer.config import resolve
 from trainer.ds_config import deepspeed_config
 from trainer.optim import learning_rate
@@ -35,16 +35,18 @@ def test_flags_win_over_a_file_and_the_file_over_the_recipe(tmp_path):
     assert (config.max_steps, config.lr, config.batch_size) == (7, 1e-3, 64)
 
 
-@pytest.mark.parametrize(("model", "frozen"), [("nano", False), ("a-folder", True)])
-def test_only_pretrained_embeddings_and_statistics_are_frozen(model, frozen):
-    network = load_model(ModelOptions(model="nano"))
+@pytest.mark.parametrize("frozen", [False, True])
+def test_only_pretrained_embeddings_and_statistics_are_frozen(tmp_path, frozen):
+    start = REFERENCE / "fairseq_mini.pt" if frozen else "nano"
+    assert ofax("convert", start, "--out", tmp_path / "folder") == 0
+    network = load_model(options := ModelOptions(model=str(tmp_path / "folder")))
 
-    network.prepare_training(ModelOptions(model=model))
+    network.prepare_training(options)
 
     assert network.encoder.embed_tokens.weight.requires_grad is not frozen
     assert network.encoder.embed_images.bn1.training is not frozen
     assert network.encoder.embed_images.bn1.weight.requires_grad
-    assert [layer.drop_path for layer in network.decoder.layers] == [0, 0.1]
+    assert [network.decoder.layers[index].drop_path for index in (0, -1)] == pytest.approx([0, 0.1])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_the_projects_deepspeed_config_is_the_one_that_is_read(tmp_path):
 
     used = deepspeed_config(settings("shards", tmp_path), ranks=2)
 
-    assert used["zero_optimization"] == {**written["zero_optimization"], "stage": 2}
+    assert used["zero_optimization"] == {**written["zero_optimization"], "stage": 1}
     assert used["gradient_clipping"] == written["gradient_clipping"]
 
 

@@ -1,20 +1,24 @@
 """What a run leaves behind, and how it picks its model."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from ofax import hardware
 from ofax.errors import OfaxError
 from ofax.models.ofa.model import Ofa
 from ofax.models.store import model_notes
+from ofax.registry import _tags, _why_not_better
 from ofax.tracking_store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings
 from trainer.loop import fit
-from trainer.validation import Validator
+from trainer.optim import LossScale
+from trainer.validation import Validator, sample
 
 
 def test_a_run_reports_its_mix_steps_and_settings(shards, runs, capsys):
@@ -183,3 +187,64 @@ def test_profile_writes_a_trace_of_three_steps(shards, runs):
 
     events = json.loads((runs / "a/trace.json").read_text())["traceEvents"]
     assert sum(event["name"].startswith("ProfilerStep") for event in events) == 3
+
+
+def test_validation_takes_one_sample_whatever_the_seed_and_older_runs_their_whole_split(
+    shards, runs
+):
+    short = {"task": "vqax", "eval_every": 2, "explanations": False}
+    fit(settings(shards, runs / "sampled", **short, val_rows=4))
+    older = settings(shards, runs / "older", **short)
+    fit(older.replace(stop_after=1))
+    stored = json.loads((runs / "older/config.json").read_text())
+    assert stored.pop("val_rows") == 4000
+    (runs / "older/config.json").write_text(json.dumps(stored))
+
+    fit(older)
+
+    sampled, whole = (
+        lines(runs / n / "validation.jsonl")[0]["tasks"]["vqax"] for n in ("sampled", "older")
+    )
+    assert (sampled["examples"], sampled["sampled_from"], whole["examples"]) == (4, 6, 6)
+    assert json.loads((runs / "older/config.json").read_text())["val_rows"] == 0
+    places = sample(14_339, 4000)
+    assert len(set(places)) == 4000 and sum(places) / 4000 == pytest.approx(14_339 / 2, rel=0.03)
+    ours, theirs = (_tags(runs / name / "model") for name in ("sampled", "older"))
+    assert "not validated on the same rows" in _why_not_better(ours, theirs)
+
+
+def test_patience_counts_from_the_model_that_is_kept(shards, runs, monkeypatch):
+    found = iter([3.0, 2.0, 1.0, 1.5, 1.5, 0.1])  # The score never moves, so the loss decides.
+    common = {"score": 0, "accuracy": 0, "criterion": "c", "tasks": {}}
+    monkeypatch.setattr(Validator, "__call__", lambda *_: {**common, "loss": next(found)})
+
+    result = fit(
+        settings(shards, runs / "a", max_steps=9, eval_every=1, patience=2, explanations=False)
+    )
+
+    assert (result.step, model_notes(runs / "a/model")["step"]) == (5, 3)
+
+
+def test_an_fp16_overflow_skips_steps_until_the_scale_fits(shards, runs, monkeypatch):
+    monkeypatch.setattr("trainer.engine.LossScale", lambda: LossScale(2.0**32))
+    config = settings(shards, runs / "a", precision="fp16", max_steps=18, batch_size=2)
+
+    fit(config)
+
+    skipped = [row.get("skipped", False) for row in lines(runs / "a/metrics.jsonl")]
+    assert all(skipped[:11]) and not skipped[-1]
+    assert LossScale().value == 65_536
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_cpu_run(shards, runs, monkeypatch, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU works")
+    (runs / "nvidia0").touch()
+    monkeypatch.setattr(hardware, "GPU_FILES", runs)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    assert ofax("train", *flags(shards, runs / "a")) == 1
+
+    assert re.search(r"cannot use it: .*(NVIDIA driver|with CUDA)", capsys.readouterr().err)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.local_device().type == "cpu"

@@ -5,8 +5,12 @@ import pytest
 import torch
 
 from tests.helpers import flags, ofax
+from trainer.choices import fit_to_memory
+from trainer.config import resolve
 from trainer.engine import Engine
 from trainer.flags import Parser, add_training_flags, training_config
+from trainer.plan import Planner
+from tuning.cluster import place
 
 
 def plan(capsys, *arguments):
@@ -23,6 +27,7 @@ def test_each_stage_divides_what_it_should(capsys):
             "--memory-gb=80",
             "--eval-every=0",
             "--batch-size=256",
+            "--micro-batch-size=4",
         )
 
     few, many = at(8), at(64)
@@ -44,10 +49,42 @@ def test_the_printed_command_parses_and_fits(capsys):
     given = shlex.split(found["command"].removeprefix("ofax train --ranks 4"))
     config = training_config(parser.parse(given))
 
-    assert not any(stage["fits"] for stage in found["stages"].values())
     assert (config.model, config.task, config.batch_size) == ("huge-caption", "vcr", 64)
-    assert found["command_memory_gb"] < 16 and config.micro_size(4) < 4
+    assert found["command_memory_gb"] < 16 and config.micro_size(4) == found["micro_batch_size"]
     assert plan(capsys, "--model", "huge", "--ranks", 1, "--memory-gb", 2)["command"] is None
+
+
+def test_the_default_micro_batch_is_the_largest_that_fits_and_the_command_states_its_precision(
+    capsys,
+):
+    where = ("--model=large", "--ranks=1", "--memory-gb=40")
+
+    found = plan(capsys, *where)
+    larger = plan(capsys, *where, f"--micro-batch-size={2 * found['micro_batch_size']}")
+
+    assert found["stages"]["0"]["fits"] and not larger["stages"]["0"]["fits"]
+    assert (found["precision"], found["zero_stage"]) == ("bf16", 0)
+    assert "--precision bf16" in found["command"]
+    assert plan(capsys, *where, "--precision=fp32")["micro_batch_size"] < found["micro_batch_size"]
+    on_eight = plan(capsys, "--model=large", "--ranks=8", "--memory-gb=80")
+    assert (on_eight["micro_batch_size"], on_eight["zero_stage"]) == (16, 1)
+
+
+@pytest.mark.parametrize(("memory", "kept", "size"), [(80, None, 64), (80, 8, 8), (24, 32, 8)])
+def test_a_run_on_a_gpu_keeps_its_micro_batch_if_that_still_fits(memory, kept, size):
+    config = resolve({"task": "combined", "data": "shards", "precision": "bf16"})
+    planner = Planner(1, memory, "cuda")
+
+    assert fit_to_memory(config, planner, planner.footprint(config), kept).micro_batch_size == size
+
+
+def test_a_gpu_rank_of_a_sweep_reserves_cores_for_its_loader():
+    def cores_and_workers(cores, gpus, asked=None):
+        placement = place([{"CPU": cores, "GPU": gpus}], 1, asked, None)
+        return placement.cpus, placement.loader_workers
+
+    assert [cores_and_workers(64, 8), cores_and_workers(12, 4)] == [(5, 4), (3, 2)]
+    assert [cores_and_workers(64, 8, 1), cores_and_workers(8, 0)] == [(1, 0), (1, None)]
 
 
 def test_running_out_of_memory_ends_with_advice(shards, runs, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from ofax.files import sha256
 from ofax.predict import Predictor
 from ofax.tracking_store import connect
 from sharding.writer import shard_task
-from tests.helpers import flags, lines, losses, ofax, settings
+from tests.helpers import flags, lines, losses, ofax, settings, wait_until
 from trainer.loop import fit
 
 LONG = {"max_steps": 6, "save_every": 2}
@@ -68,9 +68,9 @@ def test_a_signal_cuts_validation_short_and_the_resume_makes_it_up(shards, runs,
     config = settings(shards, runs / "a", max_steps=4, eval_every=2, explanations=False)
     complete, calls = Predictor.complete, []
 
-    def signalled(*arguments):
+    def signalled(*arguments, **options):
         calls.append(signal.raise_signal(signal.SIGTERM))
-        return complete(*arguments)
+        return complete(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Predictor, "complete", signalled)
@@ -84,7 +84,7 @@ def test_a_signal_cuts_validation_short_and_the_resume_makes_it_up(shards, runs,
 def test_resuming_a_finished_run_changes_nothing(shards, undisturbed):
     def contents():
         files = [
-            *undisturbed.glob("checkpoints/*/*"),
+            *undisturbed.glob("checkpoints/**/*.*"),
             *undisturbed.glob("model/*"),
             undisturbed / "metrics.jsonl",
         ]
@@ -187,3 +187,40 @@ def test_no_code_in_a_checkpoint_runs(paused, runs):
         fit(paused)
 
     assert not (runs / "ran").exists()
+
+
+def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(
+    shards, runs, undisturbed, monkeypatch
+):
+    config, save = settings(shards, runs / "a", **LONG, keep_checkpoints=3), torch.save
+
+    def slowly(state, path):  # The disk takes until the step after the next is in the log.
+        if "step-2" in str(path):
+            wait_until(lambda: len(lines(config.out / "metrics.jsonl")) == 4, seconds=60)
+        save(state, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", slowly)
+        fit(config.replace(stop_after=4))
+    shutil.rmtree(config.out / "checkpoints/step-4")
+    fit(config)
+
+    assert losses(config.out) == losses(undisturbed)
+
+
+def test_a_resume_needs_no_start_model_and_keeps_what_the_hardware_chose(shards, runs, monkeypatch):
+    assert ofax("convert", "nano", "--resolution=48", "--out", runs / "start") == 0
+    start = {"model": str(runs / "start"), "resolution": None, "precision": "auto"}
+    config = settings(shards, runs / "a", **start, eval_every=50, explanations=False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    fit(config.replace(out=runs / "calm", micro_batch_size=2))
+    fit(config.replace(stop_after=2, micro_batch_size=2))
+
+    shutil.rmtree(runs / "start")
+    assert ofax("convert", "nano", "--resolution=32", "--out", runs / "start") == 0
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    fit(config.replace(stop_after=3))
+    shutil.rmtree(runs / "start")
+    fit(config)
+
+    assert losses(runs / "a") == losses(runs / "calm")

@@ -37,13 +37,10 @@ class Block(nn.Module):
         if on:
             # With torch's own random numbers, compiling does not change what dropout drops.
             options: Any = {"fallback_random": True} if backend == "inductor" else None
-            self.compiled = torch.compile(
-                type(self).compute,
-                backend=backend,
-                dynamic=False,
-                options=options,
-                recompile_limit=64,  # The trunk alone has six shapes.
-            )
+            compute = type(self).compute
+            self.compiled = torch.compile(compute, backend=backend, dynamic=False, options=options)
+            limits = torch._dynamo.config  # The trunk alone has six shapes, of the eight allowed.
+            limits.recompile_limit = max(limits.recompile_limit, 64)
 
     def _run(self, *inputs: Any) -> Tensor:
         with self.mixed_precision():

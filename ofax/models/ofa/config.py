@@ -59,6 +59,8 @@ class OfaConfig(Config):
     """Inner channels of the ResNet's first stage. It ends with 16 times as many."""
     vocabulary: PositiveInt = FULL_VOCABULARY
     resolution: PositiveInt = 480
+    learnt_grid: PositiveInt | None = None
+    """If set, a larger grid's positions are stretched from this one's: `interpolate_position`."""
     conventions: Conventions = Conventions()
 
     @model_validator(mode="after")

@@ -1,24 +1,21 @@
 """Imports published OFA weights: fairseq `.pt` files and hub folders. No pickled code runs."""
 
-import argparse
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ofax.console import log
 from ofax.errors import OfaxError
-from ofax.models.ofa.config import SIZES, OfaConfig, authors_conventions
+from ofax.models.ofa.config import FULL_VOCABULARY, PATCH, SIZES, OfaConfig, authors_conventions
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
 from ofax.models.options import ModelOptions
 from ofax.models.tensors import WEIGHTS, read_tensors
+from ofax.models.unpickle import fields, read_pickle
 from ofax.text import read_json_object
 
 HUB_WEIGHTS = (WEIGHTS, "pytorch_model.bin")
@@ -68,32 +65,34 @@ _OFA_X_TASKS = {
 def import_file(path: Path, options: ModelOptions) -> Ofa:
     """A checkpoint that fairseq saved, or a bare state dict."""
     saved = _read(path)
-    config = _fields(saved.get("cfg"))
-    flags = {**_fields(saved.get("args")), **_fields(config.get("model"))}
-    task = _fields(config.get("task"))
-    _check_flags({**flags, **task}, path)
+    config = fields(saved.get("cfg"))
+    flags = {**fields(saved.get("args")), **fields(config.get("model"))}
+    task = fields(config.get("task"))
+    _check_flags(flags := {**flags, **task}, path)
     state = saved.get("model", saved)
     if options.ema:
-        extra = _fields(saved.get("extra_state"))
+        extra = fields(saved.get("extra_state"))
         if not extra.get("ema"):
             raise OfaxError(f"{path} holds no moving-average weights. Leave out --ema.")
-        state = {**extra["ema"], **(extra.get("ema_fp32_params") or {})}
+        state = {**fields(extra["ema"]), **fields(extra.get("ema_fp32_params"))}
     trained_on = options.trained_on or _OFA_X_TASKS.get(task.get("_name", ""))
     # Other checkpoints are starting points, which the paper fine-tunes at its own resolution.
     resolution = task.get("patch_image_size") if trained_on else None
-    return _build(state, path, options, trained_on, resolution, tokenizer=None)
+    return _build(state, path, options, trained_on, resolution, flags, tokenizer=None)
 
 
 def import_hub_folder(folder: Path, options: ModelOptions) -> Ofa:
     if options.ema:
         raise OfaxError(f"{folder} holds no moving-average weights. Leave out --ema.")
-    _check_flags(read_json_object(folder / "config.json"), folder / "config.json")
+    _check_flags(flags := read_json_object(folder / "config.json"), folder / "config.json")
     path = next((folder / name for name in HUB_WEIGHTS if (folder / name).is_file()), None)
     if path is None:
         raise OfaxError(f"{folder} has no {' or '.join(HUB_WEIGHTS)}. Download the whole folder.")
-    tokenizer = load_tokenizer(folder) if (folder / "merges.txt").is_file() else None
+    has_own = any((folder / name).is_file() for name in ("merges.txt", "tokenizer.json"))
+    tokenizer = load_tokenizer(folder, FULL_VOCABULARY) if has_own else None
     saved = _read(path)
-    return _build(saved.get("model", saved), path, options, options.trained_on, None, tokenizer)
+    state = saved.get("model", saved)
+    return _build(state, path, options, options.trained_on, None, flags, tokenizer)
 
 
 def size_of_file(path: Path) -> OfaConfig:
@@ -102,36 +101,10 @@ def size_of_file(path: Path) -> OfaConfig:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.suffix == ".safetensors":
-        return read_tensors(path)
-    scalar = np.float64(0).__reduce__()[0]
-    harmless: list[Any] = [  # fairseq's settings, and the numbers in its meters.
-        argparse.Namespace,
-        np.dtype,
-        *(type(np.dtype(code)) for code in "?bBhHiIlLefd"),
-        scalar,
-        (scalar, "numpy.core.multiarray.scalar"),
-    ]
-    try:
-        with torch.serialization.safe_globals(harmless):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if named and isinstance(error, pickle.UnpicklingError):
-            raise OfaxError(
-                f"{path} pickles {named[1]}, and loading that could run code, so it is refused. "
-                "Ask its maker for the weights alone."
-            ) from None
-        raise OfaxError(f"{path} is not a whole PyTorch checkpoint. Download it again.") from None
-    if not isinstance(saved, dict):
+    saved = read_tensors(path) if path.suffix == ".safetensors" else read_pickle(path)
+    if not isinstance(saved, dict) or not saved:
         raise OfaxError(f"{path} holds a {type(saved).__name__}, not an OFA checkpoint.")
     return saved
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if isinstance(value, argparse.Namespace):
-        return vars(value)
-    return value if isinstance(value, dict) else {}
 
 
 def _check_flags(flags: Mapping[str, Any], origin: Path) -> None:
@@ -153,7 +126,7 @@ def _our_name(name: str) -> str:
 def _rename(state: Any, origin: Path) -> dict[str, Tensor]:
     """The model's own tensors under our names, the token table once."""
     tensors: dict[str, Tensor] = {}
-    for name, value in _fields(state).items():
+    for name, value in fields(state).items():
         if not isinstance(name, str) or not isinstance(value, Tensor):
             raise OfaxError(f"{origin} is not an OFA checkpoint: {name!r} is not a tensor.")
         if _our_name(name) in tensors:
@@ -186,11 +159,14 @@ def _build(
     options: ModelOptions,
     trained_on: str | None,
     resolution: int | None,
+    flags: Mapping[str, Any],
     tokenizer: Any,
 ) -> Ofa:
     tensors = _rename(state, origin)
     config = _size_of(tensors, origin)
     config = config.replace(resolution=resolution or config.resolution)
+    if flags.get("interpolate_position"):
+        config = config.replace(learnt_grid=(flags.get("orig_patch_image_size") or 256) // PATCH)
     if trained_on:
         log.info(
             f"{origin.name} is an OFA-X model of {trained_on}: its authors' conventions apply."

@@ -52,7 +52,8 @@ def greedy(
             if (place := position + 1 - start_tokens) < 0:
                 continue
             logits = linear(hidden[:, 0], output_layer)
-            logits[:, PAD : (PAD if position else EOS) + 1].fill_(-torch.inf)
+            for banned in (PAD,) if position else (PAD, EOS):
+                logits[:, banned].fill_(-torch.inf)
             tokens = logits.argmax(dim=1)
             if place < forced.shape[1]:
                 tokens = torch.where(forced[:, place] == PAD, tokens, forced[:, place])

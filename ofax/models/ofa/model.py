@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ofax.errors import OfaxError
 from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
 from ofax.models.features import FeatureCache
+from ofax.models.ofa.activations import generation_bytes
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import PAD, OfaConfig
 from ofax.models.ofa.flops import training_flops
@@ -76,6 +77,7 @@ class Ofa(Backbone):
             elif name.endswith("_attn"):
                 nn.init.ones_(module.c_attn)
         nn.init.zeros_(model.encoder.embed_tokens.weight[PAD])
+        model.pretrained = False
         return model
 
     @classmethod
@@ -91,7 +93,13 @@ class Ofa(Backbone):
     @classmethod
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         config, weights = with_options(read_config(folder), options), folder / WEIGHTS
-        return cls.from_tensors(config, load_tokenizer(folder), read_tensors(weights), weights)
+        tokenizer = load_tokenizer(folder, config.vocabulary)
+        return cls.from_tensors(config, tokenizer, read_tensors(weights), weights)
+
+    @classmethod
+    def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
+        config = read_config(folder)
+        return cls.outline(config, load_tokenizer(folder, config.vocabulary)).to_empty(device="cpu")
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.tokenizer.save_pretrained(folder)
@@ -111,11 +119,11 @@ class Ofa(Backbone):
             block.recompute = options.activation_checkpointing
         trunk = self.encoder.embed_images
         trunk.requires_grad_(options.train_vision is not False)
-        default_norm = "frozen" if options.pretrained else "train"
+        default_norm = "frozen" if self.pretrained else "train"
         trunk.frozen_statistics = (options.batch_norm or default_norm) == "frozen"
         embeddings = options.train_embeddings
         self.encoder.embed_tokens.requires_grad_(
-            not options.pretrained if embeddings is None else embeddings
+            not self.pretrained if embeddings is None else embeddings
         )
         self.train()
 
@@ -123,11 +131,15 @@ class Ofa(Backbone):
         return [module for module in self.modules() if isinstance(module, kind)]
 
     def blocks(self) -> list[nn.Module]:
-        return [self.encoder.embed_images, *self._all(Layer)]
+        # Folding reads the trunk's weights before its blocks are entered.
+        return [*self._all(Block if self.encoder.embed_images.bn1.training else Layer)]
 
     def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
         for block in self._all(Block):
             block.set_compiled(on, backend)
+
+    def generation_bytes(self, *, half: bool) -> float:
+        return generation_bytes(self.config, half=half)
 
     def flops(self, batch: Batch) -> int:
         trains = {

@@ -55,6 +55,7 @@ class Encoder(Stack):
     def __init__(self, config: OfaConfig) -> None:
         super().__init__(config, config.encoder_layers)
         width, self.grid = config.width, config.grid
+        self.learnt_grid = min(config.learnt_grid or config.grid, config.grid)
         self.embed_tokens = nn.Embedding(config.vocabulary, width)
         self.type_embedding = nn.Embedding(2, width)
         self.embed_images = Trunk(config.trunk_blocks, config.trunk_width)
@@ -69,6 +70,15 @@ class Encoder(Stack):
         """Normalised images [B, 3, R, R] to [B, P, D]."""
         return self.image_proj(self.embed_images(pixels))
 
+    def patch_positions(self, device: torch.device) -> Tensor:
+        """[P, D]"""
+        vectors = self.embed_image_positions(positions.patch_ids(self.learnt_grid, device))
+        if self.learnt_grid < self.grid:
+            square = vectors.T.unflatten(1, (self.learnt_grid, -1))[None]
+            stretched = nn.functional.interpolate(square, self.grid, mode="bilinear")
+            vectors = stretched[0].flatten(1).T
+        return self.image_pos_ln(vectors)
+
     def forward(self, patches: Tensor, source: Tensor) -> Memory:
         count, device = patches.shape[1], source.device
         length = min(aligned(count + source.shape[1], source) - count, MAX_POSITIONS)
@@ -79,8 +89,7 @@ class Encoder(Stack):
         x = self.drop(torch.cat([patches, tokens], dim=1))
         real = nn.functional.pad(source != PAD, (count, 0), value=True)
 
-        grid = self.image_pos_ln(self.embed_image_positions(positions.patch_ids(self.grid, device)))
-        places = torch.cat([grid, self.text_positions(length, device)])
+        places = torch.cat([self.patch_positions(device), self.text_positions(length, device)])
         absolute = positions.absolute_bias(
             self.pos_q_linear(places), self.pos_k_linear(places), self.heads
         )

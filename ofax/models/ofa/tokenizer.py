@@ -7,26 +7,45 @@ from pathlib import Path
 from typing import Any
 
 from ofax.errors import OfaxError
+from ofax.hub import FETCH, hub_folder
 from ofax.models.ofa.config import BINS, FULL_VOCABULARY
 
 BART = "facebook/bart-base"
+BART_TOKENS = 50_265
+_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json")
 _SPECIAL = ("<s>", "<pad>", "</s>", "<unk>")
+_BECAUSE = 142
 
 
-def load_tokenizer(source: str | Path) -> Any:
+def _has_tokenizer(folder: Path) -> bool:
+    forms = (("tokenizer.json",), ("vocab.json", "merges.txt"))
+    return any(all((folder / name).is_file() for name in form) for form in forms)
+
+
+def load_tokenizer(folder: Path, vocabulary: int, remedy: str = "") -> Any:
+    """The folder's tokenizer, if it is that of a model with `vocabulary` entries.
+
+    Given no files, transformers makes a tokenizer of five tokens, to which every text is empty.
+    """
     from transformers import BartTokenizer
 
-    if isinstance(source, Path) and not any(
-        (source / name).is_file() for name in ("tokenizer.json", "merges.txt")
-    ):
-        raise OfaxError(f"{source} has no tokenizer.json. Copy the whole model folder.")
+    remedy = remedy or "Copy the whole model folder again."
+    if not _has_tokenizer(folder):
+        raise OfaxError(f"{folder} has no tokenizer.json. {remedy}")
     try:
-        return BartTokenizer.from_pretrained(source, split_special_tokens=True)
-    except (OSError, ValueError) as error:
-        raise OfaxError(
-            f"Cannot load the tokenizer of {source}: {error}\nOn a machine without network, "
-            f"fill the Hugging Face cache first: hf download {BART} --include '*.json' merges.txt"
-        ) from None
+        tokenizer = BartTokenizer.from_pretrained(folder, split_special_tokens=True)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise OfaxError(f"Cannot load the tokenizer in {folder}: {error}\n{remedy}") from None
+    full = vocabulary >= FULL_VOCABULARY
+    expected, sample = BART_TOKENS if full else vocabulary - BINS, "A café, because"
+    ids = tokenizer.backend_tokenizer.encode(sample, add_special_tokens=False).ids
+    if tokenizer.vocab_size != expected:
+        problem = f"has {tokenizer.vocab_size:,} tokens, and its model needs {expected:,}"
+    elif tokenizer.decode(ids) != sample or (full and ids[-1] != _BECAUSE):
+        problem = "does not encode text as its model's does"
+    else:
+        return tokenizer
+    raise OfaxError(f"The tokenizer in {folder} {problem}. {remedy}")
 
 
 def new_tokenizer(vocabulary: int) -> Any:
@@ -34,7 +53,7 @@ def new_tokenizer(vocabulary: int) -> Any:
 
     Either encodes any text.
     """
-    tokenizer = load_tokenizer(BART)
+    tokenizer = load_tokenizer(hub_folder(BART, _FILES, _has_tokenizer), FULL_VOCABULARY, FETCH)
     if vocabulary >= FULL_VOCABULARY:
         return tokenizer
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]

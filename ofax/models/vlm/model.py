@@ -14,7 +14,7 @@ from ofax.errors import OfaxError, abridge
 from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch, Fetch
 from ofax.models.features import FeatureCache
 from ofax.models.options import ModelOptions
-from ofax.models.vlm.processor import ChatProcessor, limit_tiles
+from ofax.models.vlm.processor import ChatProcessor, check_tokenizer, limit_tiles
 from ofax.models.vlm.tower import CAPACITY, CachedForward
 
 _ADAPTER = "default"
@@ -39,40 +39,53 @@ class PretrainedVlm(Backbone):
 
     @classmethod
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
-        return cls.from_pretrained(str(folder), options)
-
-    @classmethod
-    def from_pretrained(cls, source: str, options: ModelOptions) -> Self:
         import transformers
-        from safetensors import SafetensorError
 
         for name in ("resolution", "boxes", "batch_norm"):
             if getattr(options, name) is not None:
-                log.warning(f"--{name.replace('_', '-')} is OFA's, and does nothing for {source}.")
-        trust = {"trust_remote_code": options.trust_remote_code}
-        try:
+                log.warning(
+                    f"--{name.replace('_', '-')} is OFA's, and does nothing for this model."
+                )
+        with _opening(options.model):
             network, report = transformers.AutoModelForImageTextToText.from_pretrained(
-                source, dtype=torch.float32, output_loading_info=True, **trust
+                folder,
+                dtype=torch.float32,
+                output_loading_info=True,
+                trust_remote_code=options.trust_remote_code,
             )
-            processor = transformers.AutoProcessor.from_pretrained(source, **trust)
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            if "trust_remote_code" in str(error):
-                raise OfaxError(
-                    f"{source} needs to run Python code from its repository. Read that code, and "
-                    "if you trust it, pass --trust-remote-code."
-                ) from None
-            reason = str(error).strip().splitlines()[0]
-            raise OfaxError(
-                f"Cannot open {source} as an image-text-to-text model: {reason}"
-            ) from None
         problems = [f"missing: {name}" for name in sorted(report["missing_keys"])]
         problems += [f"unknown: {name}" for name in sorted(report["unexpected_keys"])]
         if problems:
-            raise OfaxError(f"The tensors of {source} do not fit its config:{abridge(problems)}")
+            raise OfaxError(f"The tensors in {folder} do not fit its config:{abridge(problems)}")
+        return cls._with_processor(network, folder, options)
+
+    @classmethod
+    def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
+        import transformers
+
+        trust = {"trust_remote_code": options.trust_remote_code}
+        with _opening(str(folder)):
+            config = transformers.AutoConfig.from_pretrained(folder, **trust)
+            network = transformers.AutoModelForImageTextToText.from_config(
+                config, dtype=torch.float32, **trust
+            )
+            network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        return cls._with_processor(network, folder, options)
+
+    @classmethod
+    def _with_processor(cls, network: Any, folder: Path, options: ModelOptions) -> Self:
+        import transformers
+
+        name = options.model
+        with _opening(name):
+            processor = transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=options.trust_remote_code
+            )
         if not getattr(processor, "chat_template", None):
-            raise OfaxError(f"{source} has no chat template. Use its instruction-tuned version.")
+            raise OfaxError(f"{name} has no chat template. Use its instruction-tuned version.")
         if network.get_encoder(modality="image") is network:
-            raise OfaxError(f"transformers finds no vision tower in {source}. Use another model.")
+            raise OfaxError(f"transformers finds no vision tower in {name}. Use another model.")
+        check_tokenizer(processor.tokenizer, network.get_input_embeddings().num_embeddings, folder)
         if options.image_tiles or not hasattr(network.config, "ofax"):  # Ours keep their own.
             tiles = options.image_tiles or 1
             limit_tiles(processor.image_processor, tiles, asked=tiles > 1)
@@ -171,6 +184,22 @@ class PretrainedVlm(Backbone):
             batch.inputs["openings"], ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True
         )
         return [opening + self.processor.up_to_end(new) for opening, new in pairs]
+
+
+@contextmanager
+def _opening(name: str) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise OfaxError(
+                f"{name} needs to run Python code from its repository. Read that code, and "
+                "if you trust it, pass --trust-remote-code."
+            ) from None
+        reason = str(error).strip().splitlines()[0]
+        raise OfaxError(f"Cannot open {name} as an image-text-to-text model: {reason}") from None
 
 
 def _inputs(batch: Batch, text: str) -> dict[str, Tensor]:

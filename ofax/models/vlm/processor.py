@@ -44,6 +44,15 @@ def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
         raise OfaxError(f"{type(image_processor).__name__} has no tiles. Leave out --image-tiles.")
 
 
+def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
+    """Given no files, transformers makes an empty tokenizer. Models do keep some rows spare."""
+    if not 0.9 * embeddings <= len(tokenizer) or tokenizer.vocab_size > embeddings:
+        raise OfaxError(
+            f"The tokenizer in {folder} has {len(tokenizer):,} tokens, and its model "
+            f"{embeddings:,}. Copy the whole model folder again, or run `ofax fetch`."
+        )
+
+
 class ChatProcessor(Processor):
     def __init__(self, processor: Any, end_tokens: Sequence[int]) -> None:
         self.processor, self.tokenizer, self.end_tokens = processor, processor.tokenizer, end_tokens

@@ -1,0 +1,34 @@
+"""Downloads all that a run and its evaluation need, for nodes without network. Give it the run's
+own flags, on a machine that shares their caches.
+"""
+
+import argparse
+
+from ofax.cli import train
+from ofax.console import log, print_json, table
+from trainer.flags import training_config
+
+add_arguments = train.add_arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = training_config(arguments, task="combined")
+    if config.data is None and config.model == "nano":
+        log.info("No --data, so this fetches what the demo needs. For a real run, give its flags.")
+
+    from ofax.evaluation.bertscore import BertScore, model_name
+    from ofax.evaluation.java import java_command
+    from ofax.evaluation.unavailable import Unavailable
+    from ofax.models.loading import load_model
+
+    load_model(config)  # Opening each is also the proof that it came whole.
+    BertScore("cpu")
+    try:
+        java_command()
+    except Unavailable as reason:
+        log.warning(f"The n-gram metrics will not run here. {reason}")
+    fetched = {"model": config.model, "bertscore": model_name()}
+    if arguments.json:
+        print_json(fetched)
+    else:
+        print(table(["Ready without network:", ""], [list(pair) for pair in fetched.items()], 2))

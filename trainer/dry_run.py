@@ -1,0 +1,234 @@
+"""A rehearsal of a job, in a folder of its own: all that could fail on day two, in minutes.
+
+It is the real loop on the real settings. Step 1 takes the longest rows, and is saved. After a
+resume, so that the optimizer's state is there too, step 2 takes them again. The steps after that
+are the run's own, and are timed. Then come a validation, an export, the scorer and MLflow.
+"""
+
+import dataclasses
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, cast
+
+from datasets_wds.sampler import Draw, TemperatureSampler
+from datasets_wds.stream import stream
+from ofax.console import log, table
+from ofax.errors import OfaxError
+from ofax.evaluation.predictions import make_row
+from ofax.evaluation.report import REPORT, write_report
+from ofax.evaluation.score import score
+from ofax.evaluation.tables import describe_unavailable
+from ofax.hardware import release_memory
+from ofax.predict import Predictor
+from ofax.registry import register
+from ofax.tracking_store import connect
+from trainer.config import TrainConfig
+from trainer.data import Data, open_data
+from trainer.longest import Longest, find_longest
+from trainer.loop import fit_opened
+from trainer.plan import GIB, advice_on_memory_errors
+from trainer.ranks import Ranks, join
+from trainer.registration import mlflow_run
+from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
+from trainer.setup import identity, open_run
+from trainer.tracking import find_or_create_run
+from trainer.validation import sample
+
+_STEPS = {"cuda": 12, "cpu": 3}
+_VAL_ROWS_PER_RANK = {"cuda": 256, "cpu": 8}
+_SCORED_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the real run will take, for the steps that it has left."""
+
+    ranks: int
+    micro_batch_size: int
+    zero_stage: int
+    precision: str
+    compiled: bool
+    examples_per_second: float
+    peak_memory_gb: float
+    hours: float
+    validation_hours: float
+    disk_gb: float
+    free_disk_gb: float
+    warnings: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def describe(self) -> str:
+        how = f"{self.precision}, ZeRO stage {self.zero_stage}{', compiled' * self.compiled}"
+        rows = [
+            ["micro-batch", f"{self.micro_batch_size} on each of {self.ranks} rank(s); {how}"],
+            ["speed", f"{self.examples_per_second:,.1f} examples a second"],
+            ["peak memory", f"{self.peak_memory_gb:.1f} GiB on a rank, with the longest rows"],
+            ["disk", f"{self.disk_gb:.1f} GiB, of {self.free_disk_gb:,.0f} that are free"],
+            ["time", f"{self.hours:,.1f} hours, of which {self.validation_hours:,.1f} validate"],
+        ]
+        return "\n".join([table(["The real run:", ""], rows, labels=2), *self.warnings])
+
+    def require_disk(self) -> None:
+        if self.disk_gb > self.free_disk_gb:
+            raise OfaxError(
+                "The run would fill its disk. Make room, choose another --out, or lower "
+                "--keep-checkpoints."
+            )
+
+
+@dataclass(frozen=True)
+class _LongestFirst:
+    """Stands in for the sampler."""
+
+    sampler: TemperatureSampler
+    longest: Longest
+    ranks: int
+
+    def step(self, number: int, size: int) -> list[Draw]:
+        return (
+            self.longest.step(size, self.ranks) if number <= 2 else self.sampler.step(number, size)
+        )
+
+    def share(self, task: str) -> float:
+        return self.sampler.share(task)
+
+
+def dry_run(config: TrainConfig) -> Forecast | None:
+    """Every rank calls it. The first gets the forecast."""
+    ranks, real = join(), RunFolder(config.run_folder)
+    config = ranks.on_first(lambda: _as_it_would_run(config, real, ranks))
+    last = min(_STEPS[ranks.device.type], config.max_steps)
+    short = _VAL_ROWS_PER_RANK[ranks.device.type] * ranks.count
+    with _scratch_beside(real.path, ranks) as scratch:
+        rehearsal = config.replace(
+            out=scratch.path,
+            eval_every=last if config.eval_every else 0,
+            val_rows=min(short, config.val_rows or short),
+            save_every=last,
+            log_every=1,
+            profile=False,
+        )
+        longest, peaks = None, []
+        for pause in (1, last):
+            paused = rehearsal.replace(stop_after=pause)
+            with advice_on_memory_errors(paused, ranks), open_run(paused, ranks) as setup:
+                longest = longest or ranks.on_first(lambda: find_longest(setup.data.train))
+                sampler = _LongestFirst(setup.data.sampler, longest, ranks.count)
+                data = dataclasses.replace(setup.data, sampler=cast(TemperatureSampler, sampler))
+                result = fit_opened(
+                    dataclasses.replace(setup, data=data), None, {"dry_run": "true"}
+                )
+            if result.signal:
+                raise KeyboardInterrupt
+            peaks += ranks.on_first(lambda: scratch.info()["peak_memory_gb"])
+
+        def conclude() -> Forecast:
+            warnings = _try_scorer(scratch, data)
+            _try_mlflow(scratch, config)
+            if longest and longest.rows_seen < (rows := sum(map(len, data.train.values()))):
+                warnings.append(f"The longest rows are those of {longest.rows_seen:,} of {rows:,}.")
+            return _forecast(config, real, scratch, data, max(peaks), warnings)
+
+        forecast = ranks.on_first(conclude)
+    log.info(f"The dry run passed. It left {real.path} as it was.")
+    return forecast if ranks.first else None
+
+
+def _as_it_would_run(config: TrainConfig, real: RunFolder, ranks: Ranks) -> TrainConfig:
+    """Refuses a folder that the real run would refuse, and takes over what a resume would keep."""
+    config = real.with_val_rows(config)
+    if config.data and real.check(config, identity(config, open_data(config), ranks)):
+        kept = real.choices() if real.has_progress() else {}
+        if kept.get("ranks") == ranks.count:
+            stated = config.model_dump(exclude_defaults=True)
+            names = ("precision", "zero_stage", "micro_batch_size")
+            settled = {
+                **{name: kept[name] for name in names},
+                "compile": kept.get("compiled", False),
+            }
+            return config.replace(**{**settled, **stated})
+    return config
+
+
+@contextmanager
+def _scratch_beside(run: Path, ranks: Ranks) -> Iterator[RunFolder]:
+    """On the same disk, and with the same MLflow store."""
+    path = run.resolve().with_name(f".{run.resolve().name}.dry-run")
+    ranks.on_first(lambda: shutil.rmtree(path, ignore_errors=True))
+    try:
+        yield RunFolder(path)
+    finally:
+        if ranks.first:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _try_scorer(scratch: RunFolder, data: Data) -> list[str]:
+    """Opens the export, and takes a few rows of each task all the way to a report."""
+    release_memory()
+    datasets = data.train | data.held_out("val")
+    examples = [e for d in datasets.values() for e in itertools.islice(stream(d), _SCORED_ROWS)]
+    predictor = Predictor.load(str(scratch.model), scratch.choices()["precision"])
+    rows = list(map(make_row, examples, predictor.predict(examples)))
+    scores = score(rows)
+    write_report(scratch.path / REPORT, scores, rows, examples, "val")
+    return describe_unavailable(scores["missing"])
+
+
+def _try_mlflow(scratch: RunFolder, config: TrainConfig) -> None:
+    """The user's store must take a run and a file. A version goes only to a store of our own."""
+    with mlflow_run(scratch, "Start it, or correct MLFLOW_TRACKING_URI.") as (uri, run_id):
+        client = connect(uri)
+        if config.register_as:
+            client.log_text(run_id, "A dry run.", "dry-run.txt")
+            client.search_registered_models(max_results=1)
+        client.delete_run(run_id)
+    if config.register_as:
+        with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
+            own = f"sqlite:///{folder}/mlflow.db"
+            run_id = find_or_create_run(connect(own), own, "dry-run", "dry-run", {})
+            register(scratch.model, config.register_as, own, run_id, {})
+
+
+def _forecast(
+    config: TrainConfig,
+    real: RunFolder,
+    scratch: RunFolder,
+    data: Data,
+    peak: float,
+    warnings: list[str],
+) -> Forecast:
+    steps, chosen = scratch.rows(STEPS), scratch.choices()
+    speed = median(row["examples_per_second"] for row in steps[2:] or steps)
+    done = max((row["step"] for row in real.rows(STEPS)), default=0) if real.has_progress() else 0
+    left, validating = config.max_steps - done, 0.0
+    for validation in scratch.rows(VALIDATIONS):
+        seen = sum(task["examples"] for task in validation["tasks"].values())
+        rows = sum(len(sample(len(d), config.val_rows)) for d in data.held_out("val").values())
+        validating = -(-left // config.eval_every) * validation["seconds"] * rows / seen
+    newest = next(scratch.checkpoints.glob("step-*"))
+    # One more checkpoint, and one more model, exist while each replaces its forerunner.
+    disk = (config.keep_checkpoints + 1) * _bytes(newest) + 2 * _bytes(scratch.model)
+    disk += _bytes(scratch.model) if config.register_as else 0
+    free = shutil.disk_usage(scratch.path).free + _bytes(scratch.path) + _bytes(real.path)
+    return Forecast(
+        **{name: value for name, value in chosen.items() if name != "device"},
+        examples_per_second=speed,
+        peak_memory_gb=peak,
+        hours=(left * config.batch_size / speed + validating) / 3600,
+        validation_hours=validating / 3600,
+        disk_gb=disk / GIB,
+        free_disk_gb=free / GIB,
+        warnings=warnings,
+    )
+
+
+def _bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
