@@ -24,8 +24,9 @@ _PUBLISHED: dict[str, dict[str, tuple[float, float, float | None]]] = {
 }
 
 CAVEAT = (
-    "Each published row follows its own paper's protocol. VCR's explanation scores in particular "
-    "cannot be compared between them."
+    "The published rows are as Table 2 of the OFA-X paper prints them, and each follows its own "
+    "paper's protocol. VCR's explanation scores cannot be compared between them: the METEOR of "
+    "e-UG and NLX-GPT there may be their ROUGE-L."
 )
 
 
