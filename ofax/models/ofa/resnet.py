@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ofax.hardware import autocast_dtype
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.convolution import convolve
+from ofax.models.ofa.kernels import on_plain_cpu
 
 Pair = tuple[nn.Conv2d, Any]
 """A convolution, and the BatchNorm after it."""
@@ -22,22 +23,31 @@ Filter = tuple[Tensor, Tensor]
 """The weight and the bias of one convolution that does the work of both."""
 
 
+def _tensors(pair: Pair) -> list[Tensor]:
+    conv, norm = pair
+    return [conv.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var]
+
+
+def _folded(tensors: Sequence[Tensor], eps: float) -> Filter:
+    """Of one pair's tensors, or of stacks of them."""
+    weight, gain, bias, mean, variance = tensors
+    gain, dtype = gain * torch.rsqrt(variance + eps), autocast_dtype(gain.device)
+    return (weight * gain[..., None, None, None]).to(dtype), (bias - mean * gain).to(dtype)
+
+
 def fold(pairs: Sequence[Pair]) -> dict[nn.Conv2d, Filter]:
-    """The trunk has up to 145 convolutions, but few shapes. Those of a shape are folded as one."""
+    """The trunk has up to 145 convolutions, but few shapes. A GPU folds those of a shape as one."""
+    eps = pairs[0][1].eps
+    if on_plain_cpu(pairs[0][0].weight):
+        return {pair[0]: _folded(_tensors(pair), eps) for pair in pairs}
     alike: dict[torch.Size, list[Pair]] = defaultdict(list)
-    for conv, norm in pairs:
-        alike[conv.weight.shape].append((conv, norm))
+    for pair in pairs:
+        alike[pair[0].weight.shape].append(pair)
     filters: dict[nn.Conv2d, Filter] = {}
     for group in alike.values():
-        convs, norms = zip(*group, strict=True)
-        gain, bias, mean, variance = (
-            torch.stack([getattr(norm, name) for norm in norms])
-            for name in ("weight", "bias", "running_mean", "running_var")
-        )
-        gain, dtype = gain * torch.rsqrt(variance + norms[0].eps), autocast_dtype(gain.device)
-        weights = torch.stack([conv.weight for conv in convs]) * gain[..., None, None, None]
-        folded = zip(weights.to(dtype), (bias - mean * gain).to(dtype), strict=True)
-        filters.update(zip(convs, folded, strict=True))
+        stacks = [torch.stack(tensors) for tensors in zip(*map(_tensors, group), strict=True)]
+        each = zip(*_folded(stacks, eps), strict=True)
+        filters.update(zip((conv for conv, _ in group), each, strict=True))
     return filters
 
 
