@@ -13,6 +13,7 @@ from playwright.sync_api import sync_playwright
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
 from ofax.evaluation.predictions import make_row
+from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import write_report
 from ofax.evaluation.score import score
 from ofax.records import Prediction
@@ -39,7 +40,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         path, began = Path(scratch, "report.html"), time.perf_counter()
-        write_report(path, score(rows, "paper", (), samples=0), rows, examples, "test")
+        write_report(path, score(rows, Scoring("paper", ()), samples=0), rows, examples, "test")
         seconds, megabytes = time.perf_counter() - began, path.stat().st_size >> 20
         print(f"{len(rows):,} rows: {megabytes} MB, written in {seconds:.0f} s")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

@@ -86,6 +86,7 @@ class Bench:
             model = load_model(ModelOptions(model=size, from_scratch=True, resolution=resolution))
             for parameter in model.parameters():  # Or every generated text would be the same.
                 parameter.data.mul_(3 if parameter.ndim == 2 else 0.5 if parameter.ndim == 4 else 1)
+            model.pretrained = True  # It stands for published weights, with their frozen parts.
             save_model(model, folder, {})
         settings = {"task": "combined", "data": str(self.scratch / "shards"), "model": str(folder)}
         settings |= {

@@ -42,10 +42,18 @@ class ShardDataset:
             raise OfaxError(f"{self.storage.url(name)} does not match its manifest. {REMEDY}")
         return np.load(io.BytesIO(data), allow_pickle=False)
 
+    def id_hashes(self) -> NDArray[np.uint64]:
+        """Of every example, in order, without reading the tars."""
+        return self._array(self.split.ids)
+
     def places_of(self, ids: Collection[str]) -> NDArray[np.int64]:
-        """Where the examples with these ids stand, found without reading the tars."""
+        """Where the examples with these ids stand."""
         hashes = np.array([id_hash(example_id) for example_id in ids], np.uint64)
-        return np.flatnonzero(np.isin(self._array(self.split.ids), hashes))
+        return np.flatnonzero(np.isin(self.id_hashes(), hashes))
+
+    def places_in(self, records: range) -> slice:
+        """Where the examples of neighbouring records stand."""
+        return slice(self._ends[records[0] - 1] if records[0] else 0, self._ends[records[-1]])
 
     def leave_out(self, ids: Collection[str]) -> None:
         """Takes the examples with these ids out of indexing. Streaming still gives them."""

@@ -55,11 +55,17 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     ranks: int = 1
     explanations: bool = True
     all_answers: bool = False
+    all_explanations: bool = False
 
     def _prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
-        turn = draw.epoch if self.all_answers else 0
-        return task.prompt(example, task.target(example, explain=self.explanations, turn=turn))
+        target = task.target(
+            example,
+            explain=self.explanations,
+            turn=draw.epoch if self.all_answers else 0,
+            explanation_turn=draw.epoch if self.all_explanations else 0,
+        )
+        return task.prompt(example, target)
 
     def load(self, worker: int = 0, workers: int = 1) -> Iterator[Step]:
         steps = self.steps[worker::workers]

@@ -52,11 +52,8 @@ def read_chunks(dataset: ShardDataset, wanted: Iterable[range]) -> Iterator[list
 
 def without_images(dataset: ShardDataset) -> Iterator[Example]:
     """Every example in order, but quickly: the images are skipped, and nothing is checked."""
-    import fsspec
-
     for shard in dataset.split.shards:
-        url = dataset.storage.url(f"{dataset.task}/{shard.name}")
-        system, path = fsspec.core.url_to_fs(url)
+        system, path = dataset.storage.locate(f"{dataset.task}/{shard.name}")
         with system.open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 if member.name.endswith(".json") and (text := archive.extractfile(member)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ofax.errors import OfaxError
+from ofax.text import read_json_object
 
 
 @contextmanager
@@ -108,6 +109,13 @@ def sync(path: Path) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own JSON files."""
+    values = read_json_object(path)
+    check_version(values.get("format_version"), newest, path)
+    return values
 
 
 def check_version(found: Any, newest: int, origin: object) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ofax.errors import OfaxError
@@ -56,12 +57,29 @@ def _with_orientation_only(image: Image.Image) -> Image.Image:
     return image
 
 
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip deep greys. They are scaled by their type's range where it has one.
+
+    Signed, 32-bit and float pictures have none, so they are stretched from darkest to brightest,
+    unless their values are already those of a picture: from 0 to 1, or to 255.
+    """
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.ma.masked_invalid(np.asarray(image, np.float64))
+    low, high = (values.min(), values.max()) if values.count() else (0, 0)
+    if image.mode.startswith("I;16"):
+        low, high = 0, 65535
+    elif low >= 0 and high <= 255:
+        low, high = 0, 1 if image.mode == "F" and high <= 1 else 255
+    scaled = (values.filled(low) - low) * 255 / (high - low or 1)
+    return Image.fromarray(scaled.astype(np.uint8))
+
+
 def decode_image(data: bytes, name: str = "The image") -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, transparent parts on white."""
     with _opened(data, name) as image:
         ImageOps.exif_transpose(_with_orientation_only(image), in_place=True)
-        if image.mode.startswith("I;16"):  # `convert` would clip these rather than scale them.
-            image = image.convert("I").point(lambda value: value / 257)
+        image = _in_eight_bits(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -72,6 +90,8 @@ def encode_image(image: Image.Image) -> bytes:
     """Lossless bytes that `decode_image` turns into the same view."""
     buffer, exif = io.BytesIO(), Image.Exif()
     exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
-    storable = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "F") else image
+    storable = (
+        image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else _in_eight_bits(image)
+    )
     storable.save(buffer, "PNG", exif=exif, compress_level=1)
     return buffer.getvalue()

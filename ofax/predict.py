@@ -11,12 +11,14 @@ from typing import Self
 import torch
 from PIL import Image
 
+from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.hardware import autocast, choose_precision, free_memory, local_device
 from ofax.images import check_image, encode_image
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
+from ofax.models.store import model_digest
 from ofax.records import Example, Prediction, Prompt, checked_box
 from ofax.tasks import TASKS, get_task
 from ofax.threads import usable_cores
@@ -38,6 +40,10 @@ class Predictor:
         device = local_device()
         precision = choose_precision(precision, device)
         return cls(load_model(options).to(device).eval(), precision, device)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return model_digest(self.model)
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -66,11 +72,14 @@ class Predictor:
         return list(dict.fromkeys([*self.model.trained_tasks, *TASKS]))
 
     def answer(self, example: Example) -> Prediction:
-        if example.task not in self.tasks:
+        if self.model.trained_tasks and example.task not in self.tasks:  # It is likely a slip.
             raise OfaxError(
                 f"There is no task {example.task!r}. This model takes {', '.join(self.tasks)}."
             )
-        return self.predict([example])[0]
+        (prediction,) = self.predict([example])
+        if prediction.cut:
+            log.warning(describe_cut(1, self.model.max_new_tokens))
+        return prediction
 
     def predict(
         self, examples: Sequence[Example], batch_size: int | None = None
@@ -84,20 +93,24 @@ class Predictor:
         observe: Callable[[Batch], None] | None = None,
     ) -> list[Prediction]:
         """`observe` sees each batch on the device, so that it can share the encoder's work."""
-        processor, texts = self.model.processor, [""] * len(prompts)
-        batch_size = batch_size or self.batch_size
-        with self._turn, self.model.inference(), autocast(self.precision, self.device):
-            for batch in processor.batches(prompts, batch_size, min(usable_cores(), 8)):
+        model, processor, said = self.model, self.model.processor, {}
+        size, threads = batch_size or self.batch_size, min(usable_cores(), 8)
+        with self._turn, model.inference(), autocast(self.precision, self.device):
+            for batch in processor.batches(prompts, size, threads):
                 batch = batch.to(self.device)
                 if observe:
                     observe(batch)
-                for row, ids in zip(batch.rows, self.model.generate(batch), strict=True):
-                    texts[row] = processor.decode(ids)
-        whole_word = processor.whole_word_because
-        return [
-            get_task(prompt.example.task).parse(prompt.example.id, text, whole_word=whole_word)
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
+                outputs = model.generate(batch, model.max_new_tokens)
+                for row, ids, opening in zip(
+                    batch.rows, outputs, batch.inputs["openings"], strict=True
+                ):
+                    example, whole_word = prompts[row].example, processor.whole_word_because
+                    parsed = get_task(example.task).parse(
+                        example.id, processor.decode(ids), whole_word=whole_word
+                    )
+                    cut = model.tokens_spent(ids, opening) > model.max_new_tokens
+                    said[row] = dataclasses.replace(parsed, cut=cut)
+        return [said[row] for row in range(len(prompts))]
 
     def log_probabilities(
         self, prompts: Sequence[Prompt], batch_size: int = BATCH_SIZE
@@ -115,6 +128,10 @@ class Predictor:
                 ):
                     found[row] = own.tolist()
         return found
+
+
+def describe_cut(count: int, limit: int) -> str:
+    return f"{count:,} output(s) were cut off at {limit:,} tokens. Raise --max-new-tokens."
 
 
 def make_example(

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ofax.errors import OfaxError
 
@@ -31,6 +32,10 @@ class Example:
     explanations: tuple[str, ...] = ()
     votes: Mapping[str, int] = field(default_factory=dict)
     """How many people gave each answer, where the dataset says."""
+    file: str = field(default="", compare=False)
+    """The picture's name in the user's data. Like `columns`, it is no part of a fingerprint."""
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The cells of a user's row that ofax has no use for."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Prompt:
     target: Target | None = None
     opening: str = ""
     """Words that a generated output is made to start with."""
+    verbatim: bool = False
+    """Whether letter case and punctuation matter, so that a backbone must not tidy them away."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class Prediction:
     """Without the leading "because", and without box coordinates."""
     text: str
     """All that was generated."""
+    cut: bool = False
+    """The model had not finished when it reached the limit on new tokens."""
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

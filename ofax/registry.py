@@ -1,11 +1,13 @@
 """Registers a model folder in MLflow, as a version that needs nothing else to load."""
 
+import functools
 import importlib.metadata
 import io
 import json
+import re
+import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,11 @@ from ofax.errors import OfaxError
 from ofax.files import sha256
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
-from ofax.tracking_store import as_global_store, check_registry_names, connect
+from ofax.tracking_store import as_global_store, check_registry_names
 
 _NEEDED = (
     "filelock",
+    "huggingface-hub",
     "numpy",
     "pandas",
     "pillow",
@@ -53,29 +56,35 @@ class Registration:
 def register(
     folder: Path,
     name: str,
-    uri: str,
+    client: Any,
     run_id: str,
-    scores: Mapping[str, float],
+    scores: Mapping[str, float | str],
     alias: str | None = None,
     *,
     if_better: bool = False,
 ) -> Registration:
     """Registering the same weights under the same name again gives the version that they have."""
     check_registry_names(name, alias)
-    client, tags = connect(uri), _tags(folder) | {k: f"{v:.4f}" for k, v in scores.items()}
+    tags = _tags(folder) | {k: v if isinstance(v, str) else f"{v:.4f}" for k, v in scores.items()}
     if if_better and "val/score" not in tags:
         raise OfaxError(
             f"--if-better compares validation scores, and {folder} was never validated."
         )
-    same = f"name = '{name}' and tags.`weights_sha256` = '{tags['weights_sha256']}'"
-    known = client.search_model_versions(same)
-    version = str(known[0].version if known else _log_version(folder, name, uri, run_id, tags))
-    for key, value in tags.items():
-        client.set_model_version_tag(name, version, key, value)
+    key = functools.partial(_tag_key, client)
+    stored = {key(tag): value for tag, value in tags.items()}
+    version = _version_of(client, name, tags["weights_sha256"])
+    if version is None:
+        version = _create_version(client, folder, name, run_id, stored)
+    else:
+        for tag, value in stored.items():
+            client.set_model_version_tag(name, version, tag, value)
     holder = client.get_registered_model(name).aliases.get(alias)
-    contested = if_better and holder is not None and str(holder) != version
-    if contested and (reason := _why_not_better(tags, client.get_model_version(name, holder).tags)):
-        return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
+    if if_better and holder is not None and str(holder) != version:
+        held = client.get_model_version(name, holder).tags
+        if reason := _why_not_better(
+            tags, {tag: held[key(tag)] for tag in tags if key(tag) in held}
+        ):
+            return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
     return Registration(name, version, alias)
@@ -109,18 +118,25 @@ def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str |
     )
 
 
-@contextmanager
-def _active_run(uri: str, run_id: str) -> Iterator[None]:
-    """MLflow logs models only into its active run. The run keeps its status."""
-    import mlflow
+def _tag_key(client: Any, tag: str) -> str:
+    """Unity Catalog's rules for tags reserve some characters."""
+    in_unity_catalog = client._registry_uri.startswith("databricks-uc")
+    return re.sub(r"[.,=/:-]", "_", tag) if in_unity_catalog else tag
 
-    status = connect(uri).get_run(run_id).info.status
-    with as_global_store(uri), warnings.catch_warnings(action="ignore"):
-        mlflow.start_run(run_id)
-        try:
-            yield
-        finally:
-            mlflow.end_run(status)
+
+def _version_of(client: Any, name: str, digest: str) -> str | None:
+    """Unity Catalog can search only by name, and its results have no tags."""
+    from mlflow import MlflowException
+
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    for found in client.search_model_versions(f"name = '{name}'"):
+        if client.get_model_version(name, found.version).tags.get("weights_sha256") == digest:
+            return str(found.version)
+    return None
 
 
 def _interface() -> dict[str, Any]:
@@ -139,13 +155,23 @@ def _interface() -> dict[str, Any]:
     return {"signature": signature, "input_example": pd.DataFrame([example])}
 
 
-def _log_version(folder: Path, name: str, uri: str, run_id: str, tags: Mapping[str, str]) -> str:
+def _create_version(
+    client: Any, folder: Path, name: str, run_id: str, tags: Mapping[str, str]
+) -> str:
+    """The version appears last, with its tags, so a kill leaves a whole one or none."""
     import mlflow
+    from mlflow.entities import LoggedModelOutput
 
-    package, client = Path(__file__).parent, connect(uri)
-    with _active_run(uri, run_id):
-        logged = mlflow.pyfunc.log_model(
-            name="model",
+    package, experiment = Path(__file__).parent, client.get_run(run_id).info.experiment_id
+    logged = client.create_logged_model(experiment, "model", run_id)
+    with (
+        tempfile.TemporaryDirectory(prefix="ofax-") as scratch,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        packed = Path(scratch, "model")
+        mlflow.pyfunc.save_model(
+            packed,
+            mlflow_model=mlflow.models.Model(run_id=run_id, model_id=logged.model_id),
             python_model=str(package / "mlflow_model.py"),
             artifacts={"model": str(folder.resolve())},
             code_paths=[str(package)],
@@ -153,12 +179,20 @@ def _log_version(folder: Path, name: str, uri: str, run_id: str, tags: Mapping[s
             metadata=dict(tags),
             **_interface(),
         )
-        if not client.search_registered_models(f"name = '{name}'"):
-            client.create_registered_model(name)
-        version = client.create_model_version(
-            name, logged.model_uri, run_id, model_id=logged.model_id
+        for scrap in packed.glob("artifacts/*/.*.partial"):  # What a killed export left.
+            scrap.unlink()
+        if sha256(next(packed.glob(f"artifacts/*/{WEIGHTS}"))) != tags["weights_sha256"]:
+            raise OfaxError(f"Training replaced {folder} just now. Run this again.")
+        client.log_model_artifacts(logged.model_id, str(packed))
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
+    source, model_id, registry = logged.model_uri, logged.model_id, client._registry_uri
+    if registry != client.tracking_uri and not registry.startswith("databricks"):
+        source, model_id = logged.artifact_location, None  # It cannot look up the logged model.
+    with as_global_store(client.tracking_uri):
+        return str(
+            client.create_model_version(name, source, run_id, tags, model_id=model_id).version
         )
-    return str(version.version)
 
 
 def _pinned(name: str) -> str:

@@ -30,7 +30,7 @@ _MARKS = (
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
-_TITLE_LINES = 20
+TITLE_LINES = 20
 MAX_LINE = 64 << 20
 """A row of a TSV holds a whole image."""
 MAX_JSON_BYTES = 2 << 30
@@ -41,7 +41,9 @@ def _encoding(path: Path, *, whole: bool) -> str:
     with path.open("rb") as file:
         start = file.read(4)
     if start in _WORKBOOKS:
-        raise OfaxError(f"{path} is a workbook or a zip. Export its sheet as CSV, or unpack it.")
+        raise OfaxError(
+            f"{path} is a workbook or a zip. Export its sheet as CSV, or give its true ending."
+        )
     for mark, name in _MARKS:
         if start.startswith(mark):
             return name
@@ -170,16 +172,25 @@ Columns = Mapping[str, Sequence[str]]
 """Each column's name, and the headers under which it may stand."""
 
 
+class MissingColumns(OfaxError):
+    pass
+
+
 def read_table(
-    path: Path, required: Columns, optional: Columns | None = None
+    path: Path,
+    required: Columns,
+    optional: Columns | None = None,
+    *,
+    under_own_headers: bool = False,
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells, from a CSV or its like.
 
-    The header is the first line that has every required column, and it shows the separator.
+    The header is the first line that has every required column, and it shows the separator. Rows
+    hold the columns asked for, by their names; or every named one, under its own header.
     """
     with open_text(path) as file:
-        skipped, separator, header = _find_header(file, path, required)
-        places = {}
+        skipped, separator, titles = _find_header(file, path, required)
+        header, places = list(map(field_key, titles)), {}
         for name, spellings in {**required, **(optional or {})}.items():
             found = [place for place, key in enumerate(header) if key in map(field_key, spellings)]
             if len(found) > 1:
@@ -188,6 +199,8 @@ def read_table(
                 places[name] = found[0]
         rows = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
         line, width = skipped + 1, max(places[name] for name in required) + 1
+        if under_own_headers:
+            places = {title.strip(): place for place, title in enumerate(titles) if header[place]}
         named = max(place for place, key in enumerate(header) if key) + 1
         first_line_with: dict[bool, int] = {}
         try:
@@ -218,19 +231,22 @@ def _is_header(cells: list[str], header: list[str]) -> bool:
 
 
 def _find_header(file: TextIO, path: Path, columns: Columns) -> tuple[int, str, list[str]]:
-    missing = list(columns)
-    for number in range(1, _TITLE_LINES + 1):
+    missing, likeliest = list(columns), list[str]()
+    for number in range(1, TITLE_LINES + 1):
         line = file.readline(1 << 16)
         for separator in ",;\t|":
-            header = [field_key(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
-            absent = [
-                name for name in columns if not set(header) & set(map(field_key, columns[name]))
-            ]
+            titles = next(csv.reader([line], delimiter=separator), [])
+            keys = set(map(field_key, titles))
+            absent = [name for name in columns if not keys & set(map(field_key, columns[name]))]
             if not absent:
-                return number, separator, header
-            missing = min(missing, absent, key=len)
+                return number, separator, titles
+            if len(absent) < len(missing) or (len(likeliest) < 2 and len(titles) > 1):
+                missing, likeliest = absent, titles
     wanted = "; ".join(" or ".join(columns[name]) for name in missing)
-    raise OfaxError(f"{path} has no column {', '.join(missing)}. Add to its header: {wanted}.")
+    found = f", only {', '.join(likeliest):.300}" if likeliest else ""
+    raise MissingColumns(
+        f"{path} has no column {', '.join(missing)}{found}. Add to its header: {wanted}."
+    )
 
 
 def as_cell(text: str) -> str:

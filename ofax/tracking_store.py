@@ -32,6 +32,8 @@ def store_for_lookup() -> str:
     for path in (Path("runs", DATABASE), Path(DATABASE)):
         if path.is_file():
             return f"{_SQLITE}{path.resolve()}"
+    if uri := os.environ.get("MLFLOW_REGISTRY_URI"):
+        return uri
     raise OfaxError(
         f"There is no runs/{DATABASE} here. Name the store in which the model was registered: "
         f"export MLFLOW_TRACKING_URI={_SQLITE}/PATH/TO/{DATABASE}"
@@ -47,15 +49,18 @@ def without_password(uri: str) -> str:
     return uri.replace(f":{password}@", ":***@") if password else uri
 
 
-def connect(uri: str) -> Any:
-    """An MlflowClient. Two processes that create one SQLite store at once would corrupt it."""
+def connect(uri: str, registry: str | None = None) -> Any:
+    """An MlflowClient. Its registry is MLFLOW_REGISTRY_URI, or else MLflow's default for `uri`.
+
+    Two processes that create one SQLite store at once would corrupt it.
+    """
     from mlflow import MlflowClient
 
     if (path := database_file(uri)) is None:
-        return MlflowClient(uri, uri)
+        return MlflowClient(uri, registry)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
-        return MlflowClient(uri, uri)
+        return MlflowClient(uri, registry)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ofax.errors import OfaxError
 from ofax.files import check_version
 from ofax.tasks import NAME, TASKS
 from ofax.text import parse_json
-from sharding.storage import Storage
+from sharding.storage import Denied, Storage
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -75,8 +75,17 @@ def _find(storage: Storage, task: str) -> Manifest | None:
 
 
 def _find_all(storage: Storage) -> dict[str, Manifest]:
-    names = dict.fromkeys([*TASKS, *filter(NAME.fullmatch, storage.names())])
-    return {task: manifest for task in names if (manifest := _find(storage, task))}
+    """A bucket that may not be listed answers 403 for a file that it lacks."""
+    found, refusal = {}, None
+    for task in dict.fromkeys([*TASKS, *filter(NAME.fullmatch, storage.names())]):
+        try:
+            if manifest := _find(storage, task):
+                found[task] = manifest
+        except Denied as error:
+            refusal = refusal or error
+    if refusal and not found:
+        raise refusal
+    return found
 
 
 def read_manifest(storage: Storage, task: str) -> Manifest:

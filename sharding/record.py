@@ -16,7 +16,7 @@ from ofax.records import Example
 
 
 def encode_example(example: Example) -> str:
-    """The one spelling of an example's content, which is both stored and fingerprinted."""
+    """The one spelling of an example's content, which is fingerprinted."""
     fields = {
         "id": example.id,
         "question": example.question,
@@ -28,7 +28,16 @@ def encode_example(example: Example) -> str:
         "votes": dict(example.votes),
     }
     present = {name: value for name, value in fields.items() if value}
-    return json.dumps(present, ensure_ascii=False, separators=(",", ":"))
+    return _compact(present)
+
+
+def with_extras(encoded: str, extras: Mapping[str, Any]) -> str:
+    """An example as it is stored: with what lets a user join it to their own table."""
+    return _compact({**json.loads(encoded), **extras})
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def encode_examples(encoded: Iterable[str]) -> bytes:
@@ -52,6 +61,8 @@ def _example(task: str, image: bytes, fields: dict[str, Any]) -> Example:
         answers=fields.get("answers", {}),
         explanations=tuple(fields.get("explanations", ())),
         votes=fields.get("votes", {}),
+        file=fields.get("file", ""),
+        columns=fields.get("columns", {}),
     )
 
 

@@ -9,20 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ofax.errors import OfaxError
+from ofax.readers.assets import INLINE
 from ofax.readers.rows import UNSPLIT, Row
-from sharding.record import encode_example
+from sharding.record import encode_example, with_extras
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-CREATE TABLE rows (key TEXT PRIMARY KEY, id TEXT, split TEXT, image TEXT, body TEXT, origin TEXT);
+CREATE TABLE rows (
+    key TEXT PRIMARY KEY, id TEXT, split TEXT, image TEXT, body TEXT, origin TEXT,
+    alias TEXT, extras TEXT
+);
 CREATE TABLE images (name TEXT PRIMARY KEY, sha256 TEXT, extension TEXT, bytes INTEGER);
 """
 
 # Images with the same bytes are one record. Ordering by id makes the shards, and so the
 # sampler's choices, independent of the order of rows and the names of files.
 _RECORDS = """
-SELECT sha256, name, extension, bytes, id, body FROM (
+SELECT sha256, name, extension, bytes, coalesce(alias, id), body, extras FROM (
     SELECT *, min(id) OVER (PARTITION BY sha256) AS first_id
     FROM rows JOIN images ON rows.image = images.name WHERE split = ?
 ) ORDER BY first_id, id
@@ -44,6 +48,9 @@ class Record:
     picture: Picture
     ids: list[str]
     examples: list[str]
+    """As they are fingerprinted,"""
+    stored: list[str]
+    """and as they are written."""
 
 
 class Spool:
@@ -57,8 +64,10 @@ class Spool:
         example, execute = row.example, self._database.execute
         key = f"{row.split}/{example.id}" if row.id_within_split else example.id
         place, body = (row.split, row.image_name), encode_example(example)
-        values = (key, example.id, *place, body, row.origin)
-        if execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?)", values).rowcount:
+        file = example.file or ("" if row.image_name.startswith(INLINE) else row.image_name)
+        extras = {name: v for name, v in (("file", file), ("columns", example.columns)) if v}
+        values = (key, example.id, *place, body, row.origin, row.alias, json.dumps(extras))
+        if execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).rowcount:
             return None
         query = "SELECT split, image, body, origin FROM rows WHERE key = ?"
         split, image, earlier, origin = execute(query, (key,)).fetchone()
@@ -107,6 +116,14 @@ class Spool:
             (UNSPLIT,),
         )
 
+    def drop_unusable_aliases(self) -> bool:
+        """The user's ids serve only if every row has one, and no split has one twice."""
+        query = "SELECT count(*), count(alias), count(DISTINCT split || '/' || alias) FROM rows"
+        rows, named, distinct = self._database.execute(query).fetchone()
+        if unusable := named > 0 and distinct < rows:
+            self._database.execute("UPDATE rows SET alias = NULL")
+        return bool(unusable)
+
     def count_images(self) -> int:
         return self._database.execute("SELECT count(DISTINCT image) FROM rows").fetchone()[0]
 
@@ -122,12 +139,13 @@ class Spool:
         rows = self._database.execute(_RECORDS, (split,))
         for _, group in itertools.groupby(rows, key=lambda row: row[0]):
             members = list(group)
-            sha256, name, extension, size, _, _ = members[0]
-            yield Record(
-                Picture(name, sha256, extension, size),
-                [row[-2] for row in members],
-                [row[-1] for row in members],
-            )
+            sha256, name, extension, size = members[0][:4]
+            ids, bodies, extras = map(list, zip(*(row[4:] for row in members), strict=True))
+            stored = [
+                with_extras(body, {"id": row_id, **json.loads(more)})
+                for row_id, body, more in zip(ids, bodies, extras, strict=True)
+            ]
+            yield Record(Picture(name, sha256, extension, size), ids, bodies, stored)
 
     def close(self) -> None:
         self._database.close()

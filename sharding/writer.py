@@ -8,10 +8,11 @@ import hashlib
 import itertools
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +23,10 @@ from ofax.files import atomic_folder, exclusive, sha256, write_json, write_text
 from ofax.images import check_image
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
+from ofax.readers.own.hugging_face import is_hub_id
 from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
+from ofax.tasks import TASKS
 from ofax.text import format_table
 from ofax.threads import ordered_map, usable_cores
 from sharding.arrays import growing_array
@@ -44,34 +47,40 @@ class Summary:
 
 def shard_task(
     task: str,
-    source: Path | Sequence[Path],
+    source: Path | Sequence[Any],
     out: Path,
     *,
     split: str | None = None,
     skip_bad: bool = False,
     images: Sequence[Path] = (),
+    columns: Mapping[str, str] | None = None,
     workers: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Summary:
     """Writes `out/<task>/`, replacing the task's earlier shards."""
     sources = [source] if isinstance(source, Path) else source
-    if absent := [path for path in sources if not path.exists()]:
+    paths = [s for s in sources if isinstance(s, Path) and (task in TASKS or not is_hub_id(s))]
+    if absent := [path for path in paths if not path.exists()]:
         raise OfaxError(f"There is no {absent[0]}. Give --source the dataset's folder or file.")
     folder = out / task
     _refuse_foreign_files(folder)
     workers = workers or min(usable_cores(), 16)
-    roots = [path if path.is_dir() else path.parent for path in sources]
+    roots = [path if path.is_dir() else path.parent for path in paths]
     assets = Assets(images or roots, scratch=out)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
     with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
         try:
             with closing(Spool(partial / "rows.sqlite")) as spool:
-                dropped = _read_rows(task, read_task(task, sources, assets, split), spool)
+                dropped = _read_rows(task, read_task(task, sources, assets, split, columns), spool)
                 problems = _check_images(task, spool, assets, workers)
                 dropped += _report_bad(
                     spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets
                 )
                 spool.divide_unsplit()
+                if spool.drop_unusable_aliases():
+                    log.warning(
+                        "question_id does not tell the rows apart, so their ids are hashes."
+                    )
                 splits = {}
                 for name in SPLITS:
                     groups = _fill_shards(spool.records(name), shard_bytes)
@@ -80,7 +89,7 @@ def shard_task(
         except sqlite3.OperationalError as error:
             raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
         if not splits:
-            raise OfaxError(f"{sources[0]} holds no usable {task} rows.{abridge(list(dropped))}")
+            raise OfaxError(f"The source holds no usable {task} rows.{abridge(list(dropped))}")
         if lost := [s for s in SPLITS if s not in splits and (folder / f"{s}.index.npy").exists()]:
             log.warning(
                 f"{folder} no longer has {' or '.join(lost)}. To keep several splits, give all "
@@ -229,7 +238,7 @@ def _write_tar(
             image = assets.read(record.picture.name)
             if hashlib.sha256(image).hexdigest() != record.picture.sha256:
                 raise OfaxError(f"{record.picture.name} changed while sharding. Run this again.")
-            members = {record.picture.extension: image, "json": encode_examples(record.examples)}
+            members = {record.picture.extension: image, "json": encode_examples(record.stored)}
             start = tar.tarstream.offset
             tar.write({"__key__": f"{key:09d}", **members})
             size = tar.tarstream.offset - start

@@ -37,6 +37,7 @@ DEMO = {
 
 MAY_CHANGE = {
     "activation_checkpointing",
+    "bertscore_model",
     "cache_dir",
     "cache_gb",
     "compile",
@@ -46,6 +47,7 @@ MAY_CHANGE = {
     "exclude",
     "keep_checkpoints",
     "log_every",
+    "max_new_tokens",
     "micro_batch_size",
     "offload_optimizer",
     "out",
@@ -112,6 +114,9 @@ class TrainConfig(ModelOptions):
     all_answers: bool = False
     """Where a question accepts several answers, teach another in each epoch, not only the best."""
 
+    all_explanations: bool = False
+    """Where a question has several explanations, teach another in each epoch, not the first."""
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, fresh weights and dropout."""
 
@@ -142,6 +147,10 @@ class TrainConfig(ModelOptions):
 
     val_rows: NonNegativeInt | None = None
     """Validate on a fixed sample of this many rows of each task. 0 takes all. Default: 4000."""
+
+    bertscore_model: str | None = None
+    """The model behind BERTScore, as NAME or NAME:LAYER. For languages other than English, take
+    google-bert/bert-base-multilingual-cased. Default: DistilBERT."""
 
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a better score."""
@@ -229,7 +238,11 @@ def resolve(
     size = PAPER_BATCH_SIZES.get(task, 128 if len(task_names(task)) > 1 else 16)
     recipe = {"batch_size": size, "drop_path": 0.2 if task == "vqax" else 0.1}
     origin = f"{file} or the flags" if file else "the flags"
-    config = TrainConfig.parse({**(recipe if given.get("data") else DEMO), **given}, origin)
+    implied = recipe if given.get("data") else DEMO
+    config = TrainConfig.parse({**implied, **given}, origin)
+    config._implied = frozenset(implied) - set(given)
+    if config.all_explanations and not config.explanations:
+        raise OfaxError("--all-explanations and --no-explanations contradict each other. Drop one.")
     if config.register_as is not None:
         check_registry_names(config.register_as)
     return config

@@ -21,6 +21,7 @@ from datasets_wds.stream import stream
 from ofax.console import log, table
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import make_row
+from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import score
 from ofax.evaluation.tables import describe_unavailable
@@ -37,7 +38,6 @@ from trainer.ranks import Ranks, join
 from trainer.registration import mlflow_run
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 from trainer.setup import identity, open_run
-from trainer.tracking import find_or_create_run
 from trainer.validation import sample
 
 _STEPS = {"cuda": 12, "cpu": 3}
@@ -131,7 +131,7 @@ def dry_run(config: TrainConfig) -> Forecast | None:
             peaks += ranks.on_first(lambda: scratch.info()["peak_memory_gb"])
 
         def conclude() -> Forecast:
-            warnings = _try_scorer(scratch, data)
+            warnings = _try_scorer(scratch, data, config)
             _try_mlflow(scratch, config)
             if longest and longest.rows_seen < (rows := sum(map(len, data.train.values()))):
                 warnings.append(f"The longest rows are those of {longest.rows_seen:,} of {rows:,}.")
@@ -170,14 +170,14 @@ def _scratch_beside(run: Path, ranks: Ranks) -> Iterator[RunFolder]:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _try_scorer(scratch: RunFolder, data: Data) -> list[str]:
+def _try_scorer(scratch: RunFolder, data: Data, config: TrainConfig) -> list[str]:
     """Opens the export, and takes a few rows of each task all the way to a report."""
     release_memory()
     datasets = data.train | data.held_out("val")
     examples = [e for d in datasets.values() for e in itertools.islice(stream(d), _SCORED_ROWS)]
     predictor = Predictor.load(str(scratch.model), scratch.choices()["precision"])
     rows = list(map(make_row, examples, predictor.predict(examples)))
-    scores = score(rows)
+    scores = score(rows, Scoring(bertscore_model=config.bertscore_model))
     write_report(scratch.path / REPORT, scores, rows, examples, "val")
     return describe_unavailable(scores["missing"])
 
@@ -193,8 +193,10 @@ def _try_mlflow(scratch: RunFolder, config: TrainConfig) -> None:
     if config.register_as:
         with tempfile.TemporaryDirectory(dir=scratch.path) as folder:
             own = f"sqlite:///{folder}/mlflow.db"
-            run_id = find_or_create_run(connect(own), own, "dry-run", "dry-run", {})
-            register(scratch.model, config.register_as, own, run_id, {})
+            client = connect(own, registry=own)
+            experiment = client.create_experiment("dry-run", Path(folder).as_uri())
+            run_id = client.create_run(experiment).info.run_id
+            register(scratch.model, config.register_as, client, run_id, {})
 
 
 def _forecast(

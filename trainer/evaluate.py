@@ -6,26 +6,37 @@ where it stopped, and no scorer's failure can cost a prediction.
 
 import itertools
 import shutil
-from collections.abc import Collection, Mapping
+import uuid
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.console import log, progress
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import PREDICTIONS, make_row, read_predictions, write_predictions
-from ofax.evaluation.protocols import METRICS
+from ofax.evaluation.predictions import (
+    PREDICTIONS,
+    Row,
+    make_row,
+    read_predictions,
+    write_predictions,
+)
+from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
-from ofax.evaluation.score import SCORES, score
-from ofax.files import exclusive, write_json
-from ofax.models.store import model_digest
-from ofax.predict import Predictor
-from ofax.text import read_json_object
+from ofax.evaluation.score import SCORES, read_scores, score
+from ofax.files import exclusive, read_versioned, write_json
+from ofax.models.base import MAX_NEW_TOKENS
+from ofax.predict import Predictor, describe_cut
+from sharding.record import id_hash
 from trainer.ranks import Ranks
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 
+FORMAT_VERSION = 1
 _SETTINGS, _PARTS = "evaluation.json", ".parts"
 
 
@@ -37,70 +48,109 @@ def generate(
     batch_size: int | None = None,
 ) -> None:
     """Writes `out/predictions.jsonl`, with every example once. Every rank calls it."""
-    parts = {
-        out / _PARTS / f"{task}-{chunk.start}.jsonl": (task, chunk)
-        for task, dataset in datasets.items()
-        for chunk in chunks(dataset)
-    }
     with ExitStack() as stack:
 
-        def claim() -> list[Path] | None:
+        def claim() -> dict[str, NDArray[np.bool_]]:
             stack.enter_context(exclusive(out / ".lock", f"Another evaluation is writing {out}."))
             _check_folder(out, predictor, datasets)
-            return None if (out / PREDICTIONS).exists() else [p for p in parts if not p.exists()]
+            saved = _saved_rows(out, datasets)
+            return {task: np.array([row is None for row in saved[task]]) for task in datasets}
 
-        todo = ranks.on_first(claim)
-        if todo is None:
-            log.info(f"{out / PREDICTIONS} is already complete.")
-            return
-        if len(todo) < len(parts):
-            log.info(f"Resuming: {len(parts) - len(todo)} of {len(parts)} chunks are done.")
+        lacking = ranks.on_first(claim)
+        if done := sum(int((~mask).sum()) for mask in lacking.values()):
+            log.info(f"{out} has {done:,} of {sum(map(len, datasets.values())):,} predictions.")
+        todo = [
+            (task, chunk)
+            for task, dataset in datasets.items()
+            for chunk in chunks(dataset)
+            if lacking[task][dataset.places_in(chunk)].any()
+        ][ranks.rank :: ranks.count]
         for task, dataset in datasets.items():
-            mine = [path for path in todo[ranks.rank :: ranks.count] if parts[path][0] == task]
-            wanted = [parts[path][1] for path in mine]
-            total = sum(int(dataset.records["examples"][c.start : c.stop].sum()) for c in wanted)
-            with progress(f"{task}: generating", total, unit=" examples", leave=False) as bar:
-                for path, examples in zip(mine, read_chunks(dataset, wanted), strict=True):
-                    predictions = predictor.predict(examples, batch_size)
-                    write_predictions(path, map(make_row, examples, predictions))
+            mine = [chunk for name, chunk in todo if name == task]
+            wanted = [lacking[task][dataset.places_in(chunk)] for chunk in mine]
+            count = int(sum(mask.sum() for mask in wanted))
+            with progress(f"{task}: generating", count, unit=" examples", leave=False) as bar:
+                for mask, read in zip(wanted, read_chunks(dataset, mine), strict=True):
+                    examples = list(itertools.compress(read, mask))
+                    rows = map(make_row, examples, predictor.predict(examples, batch_size))
+                    write_predictions(out / _PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
         ranks.gather(None)
-        ranks.on_first(lambda: _merge(list(parts), out))
+        ranks.on_first(lambda: _merge(out, datasets, predictor))
+
+
+def settings_of(predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> dict[str, Any]:
+    """All that decides the predictions."""
+    return {
+        "model": predictor.digest,
+        "precision": predictor.precision,
+        "max_new_tokens": predictor.model.max_new_tokens,
+        "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
+    }
+
+
+def made_with(out: Path) -> dict[str, Any]:
+    """The settings that a folder's predictions come from. Empty if they are unknown."""
+    if not (out / _SETTINGS).exists():
+        return {}
+    return {"max_new_tokens": MAX_NEW_TOKENS, **read_versioned(out / _SETTINGS, FORMAT_VERSION)}
+
+
+def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:
+    """In what the predictions in `out`, if it has any, differ from those that `settings` give."""
+    before = made_with(out)
+    if (out / SCORES).exists():
+        read_scores(out / SCORES)  # A later release's is not to be overwritten.
+    if not ((out / PREDICTIONS).exists() or (out / _PARTS).exists()):
+        return []
+    return [name for name, value in settings.items() if before.get(name) != value]
 
 
 def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> None:
-    settings = {
-        "format_version": 1,
-        "model": model_digest(predictor.model),
-        "precision": predictor.precision,
-        "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
+    settings = settings_of(predictor, datasets)
+    if differing := differences(out, settings):
+        raise OfaxError(
+            f"{out} holds predictions that differ from these in {' and '.join(differing)}. "
+            "Choose another --out, or delete that folder."
+        )
+    if not (out / PREDICTIONS).exists():  # Whatever they were of, it was not these predictions.
+        for name in (SCORES, REPORT):
+            (out / name).unlink(missing_ok=True)
+    write_json(out / _SETTINGS, {"format_version": FORMAT_VERSION, **settings})
+
+
+def _saved_rows(out: Path, datasets: Mapping[str, ShardDataset]) -> dict[str, list[Row | None]]:
+    """Each example's prediction, if it has one. They are found by id, since the same data may have
+    been sharded in other chunks meanwhile.
+    """
+    paths = [*out.glob(PREDICTIONS), *out.glob(f"{_PARTS}/*.jsonl")]
+    rows = {(row.task, id_hash(row.id)): row for path in paths for row in read_predictions(path)}
+    return {
+        task: [rows.get((task, key)) for key in dataset.id_hashes().tolist()]
+        for task, dataset in datasets.items()
     }
-    if (out / PREDICTIONS).exists() or (out / _PARTS).exists():
-        before = read_json_object(out / _SETTINGS) if (out / _SETTINGS).exists() else {}
-        if differing := [
-            name for name in ("model", "precision", "data") if before.get(name) != settings[name]
-        ]:
-            raise OfaxError(
-                f"{out} holds predictions that differ from these in {' and '.join(differing)}. "
-                "Choose another --out, or delete that folder."
-            )
-    write_json(out / _SETTINGS, settings)
 
 
-def _merge(parts: list[Path], out: Path) -> None:
-    write_predictions(out / PREDICTIONS, (row for part in parts for row in read_predictions(part)))
+def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor) -> None:
+    if not (out / _PARTS).exists():
+        return
+    rows = [row for own in _saved_rows(out, datasets).values() for row in own if row]
+    if len(rows) < sum(map(len, datasets.values())):
+        raise OfaxError(f"Not every rank's predictions reached {out}. All machines must share it.")
+    write_predictions(out / PREDICTIONS, rows)
     shutil.rmtree(out / _PARTS)
+    if cut := sum(bool(row.cut) for row in rows):
+        log.warning(describe_cut(cut, predictor.model.max_new_tokens))
 
 
 def score_folders(
     folders: Mapping[Path, Mapping[str, ShardDataset]],
-    protocol: str = "ofax",
-    metrics: Collection[str] = METRICS,
+    scoring: Scoring,
     run: Path | None = None,
 ) -> dict[str, Any]:
     """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
     rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
-    scores = score([row for own in rows.values() for row in own], protocol, metrics)
+    scores = score([row for own in rows.values() for row in own], scoring)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
         own = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}

@@ -1,21 +1,21 @@
 """A whole training job: fit, then test and register the finished model if that was asked for."""
 
+import itertools
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ofax.console import log
+from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
-from ofax.evaluation.score import SCORES
 from ofax.evaluation.tables import render_scores
 from ofax.hardware import release_memory
 from ofax.predict import Predictor
 from ofax.registry import Registration
-from ofax.text import read_json_object
 from trainer.config import TrainConfig
 from trainer.data import open_data
-from trainer.evaluate import generate, score_folders
+from trainer.evaluate import differences, generate, score_folders, settings_of
 from trainer.loop import fit
 from trainer.plan import advice_on_memory_errors
 from trainer.ranks import Ranks, join
@@ -78,20 +78,24 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
 
-    def done(out: Path) -> bool:
-        """For these very test rows. If they have changed, `generate` says so."""
-        data = {task: dataset.split.fingerprint for task, dataset in outs[out].items()}
-        return (out / REPORT).exists() and read_json_object(out / SCORES)["data"] == data
-
-    if ranks.on_first(lambda: all(map(done, outs))):
-        return None
-    log.info(f"Training is done. Testing {folder.model}")
     release_memory()
     predictor = Predictor.load(str(folder.model), folder.choices()["precision"])
+
+    def is_done(out: Path) -> bool:
+        """What earlier weights, or other test rows, gave in this folder is set aside."""
+        if differing := differences(out, settings_of(predictor, outs[out])):
+            free = (out.with_name(f"{out.name}.earlier-{number}") for number in itertools.count(1))
+            kept = out.rename(next(path for path in free if not path.exists()))
+            log.warning(f"{out} differed in {' and '.join(differing)}, and is now {kept}.")
+        return (out / REPORT).exists()
+
+    if ranks.on_first(lambda: all(list(map(is_done, outs)))):
+        return None
+    log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
         generate(predictor, datasets, out, ranks)
     if not ranks.first:
         return None
-    scores = score_folders(outs, run=folder.path)
+    scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), folder.path)
     log_figures(folder, {"test": headline(scores)})
     return scores

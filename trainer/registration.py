@@ -1,6 +1,7 @@
 """Puts what a finished run made into MLflow: its test scores, and its model."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.evaluation.protocols import VIEWS
-from ofax.evaluation.score import SCORES
+from ofax.evaluation.score import SCORES, read_scores
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
+from ofax.models.store import model_digest
 from ofax.registry import Registration, register
-from ofax.text import read_json_object
 from ofax.tracking_store import connect, store_for_run, without_password
+from trainer.evaluate import made_with
 from trainer.run_folder import RunFolder
-from trainer.tracking import find_or_create_run, flatten
+from trainer.tracking import DeletedExperiment, flatten, mlflow_run_of
 
 
 class _Unreachable(OfaxError):
@@ -25,12 +29,12 @@ def mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
     """The store, and the run's id in it."""
     from mlflow import MlflowException
 
-    uri, identity = store_for_run(folder.path), folder.info()["id"]
+    uri = store_for_run(folder.path)
     try:
-        yield uri, find_or_create_run(connect(uri), uri, identity, folder.path.resolve().name, {})
-    except MlflowException as error:
+        yield uri, mlflow_run_of(folder, connect(uri), uri, {})
+    except (MlflowException, DeletedExperiment) as error:
         raise _Unreachable(
-            f"MLflow at {without_password(uri)}: {error.message[:300]}\n{remedy}"
+            f"MLflow at {without_password(uri)}: {str(error)[:400]}\n{remedy}"
         ) from None
 
 
@@ -38,6 +42,7 @@ def headline(scores: Mapping[str, Any]) -> dict[str, Any]:
     """What MLflow gets of a scores.json."""
     return {
         task: {name: result[name] for name in ("accuracy", *VIEWS)}
+        | {"lenient_accuracy": result["accuracies"]["lenient"]}
         for task, result in scores["tasks"].items()
     }
 
@@ -64,10 +69,25 @@ def register_run(
         raise OfaxError(
             f"{folder.path} has no model yet. Let it train to a validation, or its end."
         )
-    scores: dict[str, float] = {}
-    for path in sorted(folder.path.glob(f"eval/*/{SCORES}")):
-        found = read_json_object(path)
-        scores |= flatten({found["split"]: headline(found)})
+    scores = _own_scores(folder)
     remedy = f"The model is safe. Register it with: ofax register {folder.path} --name {name}"
     with mlflow_run(folder, remedy) as (uri, run_id):
-        return register(folder.model, name, uri, run_id, scores, alias, if_better=if_better)
+        return register(
+            folder.model, name, connect(uri), run_id, scores, alias, if_better=if_better
+        )
+
+
+def _own_scores(folder: RunFolder) -> dict[str, Any]:
+    """Each split's and task's newest scores in RUN/eval, of those that the present weights made."""
+    paths = sorted(folder.path.glob(f"eval/*/{SCORES}"), key=lambda path: path.stat().st_mtime)
+    digest = model_digest(load_model(ModelOptions(model=str(folder.model)))) if paths else None
+    splits: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path in paths:
+        scores = read_scores(path)
+        if made_with(path.parent).get("model") != digest:
+            log.warning(f"{path.parent} is of another model than {folder.model}. It is left out.")
+            continue
+        for task, figures in headline(scores).items():
+            about = {"protocol": scores["protocol"], "data": scores["data"][task]}
+            splits[scores["split"]][task] = figures | about
+    return dict(flatten(splits))

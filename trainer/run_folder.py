@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.errors import OfaxError, abridge
-from ofax.files import check_version, sync, write_json, write_json_lines
+from ofax.files import read_versioned, sync, write_json, write_json_lines
 from ofax.text import parse_json, read_json_object
 from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 
@@ -37,9 +37,7 @@ class RunFolder:
         path = self.path / "run.json"
         if not path.is_file():
             raise OfaxError(f"{self.path} is not a run's folder. Give the --out of a training run.")
-        info = read_json_object(path)
-        check_version(info.get("format_version"), FORMAT_VERSION, path)
-        return info
+        return read_versioned(path, FORMAT_VERSION)
 
     def update(self, **changes: Any) -> None:
         write_json(self.path / "run.json", {**self.info(), **changes})

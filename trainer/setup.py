@@ -17,6 +17,7 @@ from ofax.files import exclusive, write_json
 from ofax.hardware import release_memory, tune_allocator
 from ofax.models.base import Backbone
 from ofax.models.loading import load_model, load_setup
+from ofax.models.ofa.model import Ofa
 from ofax.records import SPLITS
 from sharding.verify import verify
 from trainer import checkpoint, choices, compiling
@@ -155,6 +156,8 @@ def _open_model(setup: Setup) -> Backbone:
     else:
         log.warning(f"{saved.folder} has no setup, so {config.model} must still be the same model.")
         model = load_model(config)
+        if isinstance(model, Ofa):
+            model.keep_tidying()
     model.pretrained = config.pretrained  # The rule by which such a run froze its embeddings.
     return model
 
@@ -210,6 +213,7 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         ranks=ranks.count,
         explanations=config.explanations,
         all_answers=config.all_answers,
+        all_explanations=config.all_explanations,
     )
 
 

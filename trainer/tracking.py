@@ -4,11 +4,14 @@ The files in the run's folder are the record. Whatever MLflow lacks of them is s
 answers: during the run, or the next time that the same command is run.
 """
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ofax.console import log
+from ofax.errors import OfaxError
 from ofax.tracking_store import connect, database_file, store_for_run, without_password
 from trainer.config import MAY_CHANGE
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
@@ -20,20 +23,50 @@ _LOGS = {STEPS: ("", "lr"), VALIDATIONS: ("val/", "accuracy")}
 """Each log's prefix in MLflow, and a field of every line, which shows the steps that MLflow has."""
 
 
+class DeletedExperiment(OfaxError):
+    pass
+
+
+def _experiment_id(client: Any, uri: str) -> str:
+    from mlflow import MlflowException
+
+    name, stated = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
+    if stated and not name:
+        experiment = client.get_experiment(stated)
+    elif (experiment := client.get_experiment_by_name(name := name or EXPERIMENT)) is None:
+        database = database_file(uri)  # Left alone, artifacts would follow the working directory.
+        try:
+            return client.create_experiment(
+                name, database and (database.parent / "mlruns").as_uri()
+            )
+        except MlflowException:  # Unless another job has just made it.
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                raise
+    if experiment.lifecycle_stage == "deleted":
+        raise DeletedExperiment(
+            f"The experiment {experiment.name} is deleted. Name another in MLFLOW_EXPERIMENT_NAME, "
+            f"or restore it: mlflow experiments restore -x {experiment.experiment_id}"
+        )
+    return experiment.experiment_id
+
+
+def mlflow_run_of(run: RunFolder, client: Any, uri: str, tags: Mapping[str, str]) -> str:
+    """A run stays in the experiment that it began in, whichever is named now."""
+    from mlflow import MlflowException
+
+    info = run.info()
+    if (recorded := info.get("mlflow", {})).get("uri") == without_password(uri):
+        with suppress(MlflowException):
+            if client.get_run(recorded["run_id"]).info.lifecycle_stage == "active":
+                return recorded["run_id"]
+    return find_or_create_run(client, uri, info["id"], run.path.resolve().name, tags)
+
+
 def find_or_create_run(
     client: Any, uri: str, run_id: str, name: str, tags: Mapping[str, str]
 ) -> str:
     """Runs are sought by our own id, so no crash or change of store makes a second one."""
-    from mlflow import MlflowException
-
-    if client.get_experiment_by_name(EXPERIMENT) is None:
-        database = database_file(uri)  # Left alone, artifacts would follow the working directory.
-        try:
-            client.create_experiment(EXPERIMENT, database and (database.parent / "mlruns").as_uri())
-        except MlflowException:
-            if client.get_experiment_by_name(EXPERIMENT) is None:  # Or another job just made it.
-                raise
-    experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
+    experiment = _experiment_id(client, uri)
     found = client.search_runs([experiment], f"tags.`ofax.id` = '{run_id}'")
     run = (
         found[0]
@@ -59,7 +92,6 @@ class Tracker:
         self.run, self.uri = run, store_for_run(run.path)
         self.run_id: str | None = None
         settings, info = run.settings(), run.info()
-        self._identity = info["id"]
         # MLflow refuses to change a parameter, so what a resume may change is a tag.
         self._params = {k: str(v) for k, v in flatten(settings) if k not in MAY_CHANGE}
         changing = {name: value for name, value in settings.items() if name in MAY_CHANGE}
@@ -92,8 +124,8 @@ class Tracker:
                 self._failing = False
             except Exception as error:  # Whatever MLflow's trouble is, it is not training's.
                 if not self._failing:
-                    reason = str(error).strip().partition("\n")[0][:200]
-                    log.warning(f"MLflow does not answer; training goes on. ({reason})")
+                    reason = str(error).strip().partition("\n")[0][:300]
+                    log.warning(f"Cannot log to MLflow; training goes on. ({reason})")
                 self._failing, self._client = True, None
             if last:
                 return
@@ -103,8 +135,7 @@ class Tracker:
         from mlflow.entities import Param, RunTag
 
         client = connect(self.uri)
-        name = self.run.path.resolve().name
-        self.run_id = find_or_create_run(client, self.uri, self._identity, name, self._tags)
+        self.run_id = mlflow_run_of(self.run, client, self.uri, self._tags)
         client.update_run(self.run_id, status="RUNNING")
         logged = client.get_run(self.run_id).data.params
         client.log_batch(

@@ -13,12 +13,13 @@ import torch
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import shuffled
 from ofax.console import figure, log, progress, table
+from ofax.evaluation.answers import ACCURACIES, describe_gap
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
 from ofax.evaluation.unavailable import Unavailable
 from ofax.models.base import Batch
 from ofax.predict import MAX_BATCH_SIZE, Predictor
-from ofax.tasks import get_task
+from ofax.tasks import TASKS, get_task
 from ofax.threads import ordered_map
 from trainer.config import TrainConfig
 from trainer.engine import Engine
@@ -44,10 +45,12 @@ class Validator:
         self._bertscore: BertScore | None = None
         if ranks.first and config.explanations:
             try:
-                self._bertscore = BertScore(ranks.device)
+                self._bertscore = BertScore(ranks.device, config.bertscore_model)
             except Unavailable as reason:
                 log.warning(f"{reason} The best model is chosen by accuracy alone.")
         self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
+        if self._bertscore and config.bertscore_model:
+            self.criterion += f" from {config.bertscore_model}"
 
     def __call__(self, engine: Engine, stopping: Callable[[], int]) -> dict[str, Any] | None:
         """Ranks take a share each, and meet only at the end. All get the same result,
@@ -88,25 +91,34 @@ class Validator:
             bar.update(len(examples))
         return rows, float(loss), tokens
 
+    def _explanation_score(self, task: str, rows: list[Row]) -> float | None:
+        rows = [row for row in rows if row.scored_references]
+        if not (self._bertscore and rows):
+            return None
+        references = [row.scored_references for row in rows]
+        try:
+            if task not in TASKS:
+                self._bertscore.require_reading(itertools.chain.from_iterable(references))
+        except Unavailable as reason:
+            log.warning(f"{task} is judged by its accuracy alone: {reason}")
+            return None
+        said = [get_task(task).as_scored(row.explanation) for row in rows]
+        return 100 * fmean(self._bertscore(said, references))
+
     def _summarise(self, parts: list[dict[str, tuple[list[Row], float, int]]]) -> dict[str, Any]:
         tasks: dict[str, Any] = {}
         for task in self.datasets:
             shares, losses, tokens = zip(*(part[task] for part in parts), strict=True)
             rows = sorted((row for share in shares for row in share), key=lambda row: row.id)
             accuracy = 100 * fmean(row.credit for row in rows)
-            explained = [row for row in rows if row.references]
-            bertscore = None
-            if self._bertscore and explained:
-                texts = (
-                    [row.explanation for row in explained],
-                    [row.references for row in explained],
-                )
-                bertscore = 100 * fmean(self._bertscore(*texts))
+            bertscore = self._explanation_score(task, rows)
             tasks[task] = {
                 "examples": len(rows),
                 "loss": finite(sum(losses) / sum(tokens)) if sum(tokens) else None,
                 "accuracy": accuracy,
+                "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
+                "cut": sum(bool(row.cut) for row in rows),
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
             }
             if len(rows) < len(self.datasets[task]):
@@ -130,7 +142,13 @@ def describe(result: Mapping[str, Any], best: bool) -> str:
     ]
     verdict = ", the best so far" if best else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
-    return f"{heading}\n{table(['val', 'rows', 'loss', 'accuracy', 'BERTScore'], rows)}"
+    lines = [heading, table(["val", "rows", "loss", "accuracy", "BERTScore"], rows)]
+    for task, found in result["tasks"].items():
+        if gap := describe_gap(found["accuracy"], found["lenient_accuracy"]):
+            lines.append(f"{task} scores {gap}.")
+        if found["cut"]:
+            lines.append(f"{task}: {found['cut']:,} output(s) were cut off by --max-new-tokens.")
+    return "\n".join(lines)
 
 
 def common_measure(results: Sequence[Mapping[str, Any]]) -> str:

@@ -83,7 +83,7 @@ def _check_data(space: Space, metric: str) -> dict[str, str]:
     if metric.endswith("bertscore"):
         if not space.base.explanations:
             raise OfaxError("Without explanations there is no BERTScore. Choose another --metric.")
-        BertScore("cpu")  # It says what is missing, if anything is.
+        BertScore("cpu", space.base.bertscore_model)  # It says what is missing, if anything is.
     return {
         f"the fingerprint of {task}/{name}": split.fingerprint
         for task, manifest in data.manifests.items()
@@ -107,7 +107,7 @@ def _parent_run(uri: str, identity: str, name: str) -> tuple[Any, str]:
 
 def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]) -> None:
     out, grid = space.base.run_folder, space.grid(config.trials)
-    wanted = len(grid) if grid else config.trials or 0
+    wanted = len(grid) if grid else (config.trials or 0) * max(len(space.seeds), 1)
     if sum(trial.settled for trial in folder.trials(out)) >= max(wanted, len(folder.trials(out))):
         return
     variables = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
@@ -164,7 +164,8 @@ def _conclude(result: Mapping[str, Any], space: Space, out: Path) -> None:
     print(summary.describe(result, list(space.axes)), flush=True)
     if result["best"] is None:
         raise OfaxError(
-            f"Every trial failed. Their causes are above, and in {out / summary.SUMMARY}."
+            f"Every trial failed, or one seed of every setting. The causes are above, and in "
+            f"{out / summary.SUMMARY}."
         )
     winner = Trial(out / result["best"]["run"])
     for trial in folder.trials(out):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.errors import OfaxError, abridge
-from ofax.files import check_version, write_json
+from ofax.files import read_versioned, write_json
 from ofax.text import read_json_object
 from ofax.tracking_store import SWEEP_FILE
 from trainer.config import MAY_CHANGE, VAL_ROWS
@@ -89,7 +89,7 @@ def val_rows(sweep: Path) -> int:
     """What the sweep's trials validate on. One that has no such setting used the whole split."""
     if not any(trial.steps() for trial in trials(sweep)):
         return VAL_ROWS
-    return int(read_json_object(sweep / SWEEP_FILE)["settings"].get("val_rows", 0))
+    return int(read_versioned(sweep / SWEEP_FILE, FORMAT_VERSION)["settings"].get("val_rows", 0))
 
 
 def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:
@@ -99,8 +99,7 @@ def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:
         {k: v for k, v in settings.items() if k not in MAY_CHANGE - {"eval_every"}},
     )
     if path.exists() and any(trial.steps() for trial in trials(sweep)):
-        stored = read_json_object(path)
-        check_version(stored.get("format_version"), FORMAT_VERSION, path)
+        stored = read_versioned(path, FORMAT_VERSION)
         before = stored["settings"]
         if changed := [
             f"{k} was {before[k]}, and is now {v}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Repeater
 from ray.tune.search.basic_variant import BasicVariantGenerator
 from ray.tune.search.optuna import OptunaSearch
 
@@ -49,19 +50,20 @@ class _RecordingAsha(ASHAScheduler):
 
 class _Endings(tune.Callback):
     def __init__(self, job: Job) -> None:
-        self._sweep = job.sweep
+        self._sweep, self._point = job.sweep, job.space.point
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours = Trial.at(self._sweep, trial.config)
+        ours = Trial.at(self._sweep, self._point(trial.config))
         log.info(f"{ours.path.name}: {ours.note()['status']} at step {ours.steps():,}")
         if ours.settled and ours.note()["status"] != folder.COMPLETED:
             ours.prune()
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours, cause = Trial.at(self._sweep, trial.config), (trial.get_error() or "").strip()
+        point, cause = self._point(trial.config), (trial.get_error() or "").strip()
+        ours = Trial.at(self._sweep, point)
         if not ours.settled:  # Ray's own monitor ends a worker when a node's memory runs out.
             status = folder.OUT_OF_MEMORY if "OutOfMemoryError" in cause else folder.FAILED
-            ours.mark(status, cause[-1000:], point=trial.config)
+            ours.mark(status, cause[-1000:], point=point)
         self.on_trial_complete(iteration, trials, trial)
 
 
@@ -86,8 +88,12 @@ def search(job: Job, limit: int | None) -> None:
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         # Seeded anew after an interruption, or it would propose the first points again.
-        searcher = OptunaSearch(points_to_evaluate=earlier, seed=space.base.seed + len(earlier))
-        count, limits = max(limit or 0, len(earlier)), {"max_concurrent_trials": placement.at_once}
+        tried = list({str(s): s for s in map(space.setting, earlier)}.values())
+        searcher = OptunaSearch(points_to_evaluate=tried, seed=space.base.seed + len(tried))
+        count, limits = max(limit or 0, len(tried)), {"max_concurrent_trials": placement.at_once}
+        if space.seeds:  # Optuna then hears each setting's mean.
+            searcher, count = Repeater(searcher, len(space.seeds)), count * len(space.seeds)
+            domains = space.setting(domains)
     alone = placement.ranks == 1
     resources = (
         {"CPU": placement.cpus, "GPU": placement.gpus} if alone else {"CPU": SUPERVISOR_CPUS}
@@ -101,7 +107,8 @@ def search(job: Job, limit: int | None) -> None:
             metric="objective",
             mode="max",
             search_alg=searcher,
-            scheduler=_RecordingAsha(job),
+            # It would stop a setting's unlucky seeds, and leave the mean of the others.
+            scheduler=None if space.seeds else _RecordingAsha(job),
             num_samples=count,
             **limits,
         ),

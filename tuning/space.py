@@ -76,18 +76,37 @@ class Space:
         """The examples between two comparisons."""
         return min(self.base.eval_every * self.batch_sizes[0], self.budget)
 
+    @property
+    def seeds(self) -> list[int]:
+        """Several seeds are repeats of each setting, not values to choose among. Else empty."""
+        seeds = self.axes.get("seed", [])
+        return seeds if isinstance(seeds, list) and len(seeds) > 1 else []
+
+    def setting(self, point: Point) -> Point:
+        """What a trial shares with its repeats."""
+        return {name: point[name] for name in self.axes if not (self.seeds and name == "seed")}
+
+    def point(self, proposed: Mapping[str, Any]) -> Point:
+        """Of what Tune proposed. Its Repeater numbers the repeats, and leaves their seeds to us."""
+        point = dict(proposed)
+        repeat = point.pop("__trial_index__", None)
+        return point if repeat is None else {**point, "seed": self.seeds[repeat]}
+
     def grid(self, limit: int | None) -> list[Point] | None:
-        """Every combination, or None if there is a range.
+        """Every combination, or None if there is a range. `limit` counts settings, not repeats.
 
         They come shuffled: ASHA stops a trial only for being worse than earlier ones, so in an
         order in which scores rise it would stop none.
         """
-        lists = [values for values in self.axes.values() if isinstance(values, list)]
-        if len(lists) < len(self.axes):
+        axes = self.setting(dict(self.axes))
+        if not all(isinstance(values, list) for values in axes.values()):
             return None
-        points = [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*lists)]
+        points = [
+            dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+        ]
         random.Random(self.base.seed).shuffle(points)
-        return points[:limit]
+        repeats = [{"seed": seed} for seed in self.seeds] or [{}]
+        return [{**point, **repeat} for point in points[:limit] for repeat in repeats]
 
     def config(self, point: Point, out: Path) -> TrainConfig:
         """The run that sees as many examples as any other, with the same schedule over them."""

@@ -1,8 +1,10 @@
 """What a sweep ends with: a table, summary.json, a plot, and best.json for `--config`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from ofax.console import figure, table
@@ -39,6 +41,27 @@ def _entry(trial: Trial, metric: str) -> dict[str, Any]:
     }
 
 
+def _over_seeds(entries: Sequence[dict[str, Any]], space: Space) -> list[dict[str, Any]]:
+    """Each setting that has a score from every seed, the best mean first. Its run is that of the
+    first seed, and not of the luckiest.
+    """
+    groups: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+    for entry in entries:
+        if entry["objective"] is not None:
+            groups[str(space.setting(entry))][entry["seed"]] = entry
+    settings = [
+        {
+            **group[space.seeds[0]],
+            **{k: fmean(e[k] for e in group.values()) for k in ("score", "val_loss", "objective")},
+            "sd": stdev(entry["score"] for entry in group.values()),
+            "seeds": space.seeds,
+        }
+        for group in groups.values()
+        if len(group) == len(space.seeds)
+    ]
+    return sorted(settings, key=lambda setting: -setting["objective"])
+
+
 def summarise(sweep: Path, space: Space, metric: str, parent: str | None) -> dict[str, Any]:
     """The winner is the best of the trials that ran to their end."""
     entries = [_entry(trial, metric) for trial in folder.trials(sweep)]
@@ -50,19 +73,23 @@ def summarise(sweep: Path, space: Space, metric: str, parent: str | None) -> dic
         )
     )
     best = entries[0] if entries and entries[0]["objective"] is not None else None
+    settings = _over_seeds(entries, space) if space.seeds else None
+    if settings is not None:
+        best = settings[0] if settings else None
     summary = {
         "format_version": folder.FORMAT_VERSION,
         "metric": metric,
         "best": best,
         "trials": entries,
+        "settings": settings,
         "examples_spent": sum(entry["examples"] for entry in entries),
         "examples_without_asha": space.budget * len(entries),
         "mlflow_run_id": parent,
     }
     write_json(sweep / SUMMARY, summary)
     if best:
-        settings = read_json_object(sweep / best["run"] / "config.json")
-        write_json(sweep / BEST, {name: value for name, value in settings.items() if name != "out"})
+        config = read_json_object(sweep / best["run"] / "config.json")
+        write_json(sweep / BEST, {name: value for name, value in config.items() if name != "out"})
         _plot(entries, best, metric, sweep / PLOT)
     return summary
 
@@ -74,13 +101,13 @@ def _gist(cause: str) -> str:
 
 
 def describe(summary: Mapping[str, Any], axes: Sequence[str]) -> str:
+    def values(entry: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+        return [f"{entry[n]:.3g}" if isinstance(entry[n], float) else str(entry[n]) for n in names]
+
     rows = [
         [
             entry["status"],
-            *(
-                f"{entry[name]:.3g}" if isinstance(entry[name], float) else str(entry[name])
-                for name in axes
-            ),
+            *values(entry, axes),
             f"{entry['examples']:,}",
             figure(entry["score"], 2),
             figure(entry["val_loss"], 3),
@@ -95,7 +122,14 @@ def describe(summary: Mapping[str, Any], axes: Sequence[str]) -> str:
     share = summary["examples_spent"] / summary["examples_without_asha"]
     spent = f"The trials saw {share:.0%} of the examples that running all to the end would take."
     header = ["status", *axes, "examples", summary["metric"], "val loss"]
-    return "\n".join([table(header, rows), "", *causes, spent])
+    lines = [table(header, rows), ""]
+    if summary["settings"]:
+        shared = [name for name in axes if name != "seed"]
+        means = [
+            [*values(s, shared), f"{s['score']:.2f} ± {s['sd']:.2f}"] for s in summary["settings"]
+        ]
+        lines += [table([*shared, f"{summary['metric']}, mean ± sd over seeds"], means, 0), ""]
+    return "\n".join([*lines, *causes, spent])
 
 
 def _plot(

@@ -40,9 +40,10 @@ class Job:
     tags: Mapping[str, str]
 
 
-def run_trial(point: Point, job: Job) -> None:
+def run_trial(proposed: Point, job: Job) -> None:
     from ray import tune
 
+    point = job.space.point(proposed)
     if not (job.sweep / SWEEP_FILE).exists():
         raise OfaxError(
             f"This node cannot see {job.sweep}. Put --out on storage that all nodes share."

@@ -2,17 +2,44 @@
 
 import argparse
 
-from ofax.evaluation.protocols import METRICS, PROTOCOLS
+from ofax.evaluation.protocols import METRICS, PROTOCOLS, Scoring
 from ofax.models.options import ModelOptions
+from trainer.config import TrainConfig
 from trainer.flags import add_settings, given_settings
 
-_HOW_TO_OPEN = ("ema", "trained_on", "resolution", "boxes", "image_tiles", "trust_remote_code")
+_HOW_TO_OPEN = (
+    "ema",
+    "trained_on",
+    "resolution",
+    "boxes",
+    "image_tiles",
+    "max_new_tokens",
+    "trust_remote_code",
+)
 
 
 def count(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    field, _, name = text.partition("=")
+    if not (field.strip() and name.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=NAME")
+    return field.strip().lower().replace("-", "_"), name.strip()
+
+
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--column",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="FIELD=NAME",
+        help="Which column of your table is the image, question, answer, ...; may be repeated.",
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +76,8 @@ def add_address(parser: argparse.ArgumentParser) -> None:
 def add_scoring(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--protocol", choices=PROTOCOLS, help="How to score. Default: ofax.")
     add_metrics(parser)
+    help_text = TrainConfig.model_fields["bertscore_model"].description
+    parser.add_argument("--bertscore-model", metavar="NAME", help=help_text)
 
 
 def add_metrics(parser: argparse.ArgumentParser) -> None:
@@ -59,4 +88,10 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
         default=list(METRICS),
         metavar="NAME",
         help=f"Only these of {', '.join(METRICS)}.",
+    )
+
+
+def scoring(arguments: argparse.Namespace, protocol: str = "ofax") -> Scoring:
+    return Scoring(
+        arguments.protocol or protocol, tuple(arguments.metrics), arguments.bertscore_model
     )

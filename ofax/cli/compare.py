@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ofax.cli.arguments import scoring
 from ofax.cli.results import add_result_options, load_results
 from ofax.console import log, print_json
 from ofax.evaluation.tables import RENDERERS
@@ -18,18 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ofax.evaluation.compare import compare, render_comparison
-    from ofax.evaluation.score import SCORES
+    from ofax.evaluation.score import SCORES, read_scores
 
     paths = arguments.predictions
     beside = [(path if path.is_dir() else path.parent) / SCORES for path in paths]
-    earlier = [read_json_object(path).get("protocol") for path in beside if path.is_file()]
-    protocol = arguments.protocol or (earlier[0] if len(set(earlier)) == 1 else None) or "ofax"
+    ours = [path for path in beside if path.is_file() and "protocol" in read_json_object(path)]
+    earlier = [read_scores(path)["protocol"] for path in ours]
+    how = scoring(arguments, earlier[0] if len(set(earlier)) == 1 else "ofax")
     first, second = (load_results(path, arguments) for path in paths)
-    result = compare(first, second, protocol, arguments.metrics)
+    result = compare(first, second, how)
     if len(set(earlier)) > 1:
         result["warnings"].append(
             f"The two were scored under different protocols ({earlier[0]} and {earlier[1]}), so "
-            f"their {SCORES} cannot be compared. Here both are scored anew under {protocol}."
+            f"their {SCORES} cannot be compared. Here both are scored anew under {how.protocol}."
         )
     if arguments.json:
         for warning in result["warnings"]:

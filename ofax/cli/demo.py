@@ -37,9 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _show_around(config: TrainConfig) -> None:
     from datasets_wds.stream import stream
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
-    from ofax.evaluation.score import SCORES
+    from ofax.evaluation.score import SCORES, read_scores
     from ofax.tasks import get_task
-    from ofax.text import read_json_object
     from ofax.tracking_store import store_for_run, without_password
     from trainer.data import open_data
     from trainer.run_folder import RunFolder
@@ -54,7 +53,7 @@ def _show_around(config: TrainConfig) -> None:
             mark = "right" if row.credit else "wrong"
             print(f"  {task:8}{get_task(task).text(example)}")
             print(f"  {'':8}-> {row.answer} because {row.explanation}  ({mark})")
-        result = read_json_object(out / SCORES)["tasks"][task]
+        result = read_scores(out / SCORES)["tasks"][task]
         accuracies.append([task, f"{result['accuracy']:.1f}", str(result["rows"])])
     picture = max((folder.path / "source/vqax/images").iterdir())
     print(

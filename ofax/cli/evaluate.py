@@ -5,7 +5,7 @@ command resumes after an interruption.
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_json, add_model, add_scoring, count, model_options
+from ofax.cli.arguments import add_json, add_model, add_scoring, count, model_options, scoring
 from ofax.console import print_json
 from ofax.records import SPLITS
 from ofax.tasks import task_names
@@ -51,8 +51,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     if ranks.first:
         model = Path(arguments.model)
         run = next((path for path in (model, model.parent) if (path / "run.json").is_file()), None)
-        protocol = arguments.protocol or "ofax"
-        scores = score_folders({arguments.out: datasets}, protocol, arguments.metrics, run)
+        scores = score_folders({arguments.out: datasets}, scoring(arguments), run)
         if arguments.json:
             print_json(scores)
         else:

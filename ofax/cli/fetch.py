@@ -16,18 +16,18 @@ def run(arguments: argparse.Namespace) -> None:
     if config.data is None and config.model == "nano":
         log.info("No --data, so this fetches what the demo needs. For a real run, give its flags.")
 
-    from ofax.evaluation.bertscore import BertScore, model_name
+    from ofax.evaluation.bertscore import BertScore, describe_model
     from ofax.evaluation.java import java_command
     from ofax.evaluation.unavailable import Unavailable
     from ofax.models.loading import load_model
 
     load_model(config)  # Opening each is also the proof that it came whole.
-    BertScore("cpu")
+    BertScore("cpu", config.bertscore_model)
     try:
         java_command()
     except Unavailable as reason:
         log.warning(f"The n-gram metrics will not run here. {reason}")
-    fetched = {"model": config.model, "bertscore": model_name()}
+    fetched = {"model": config.model, "bertscore": describe_model(config.bertscore_model)}
     if arguments.json:
         print_json(fetched)
     else:

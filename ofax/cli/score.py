@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ofax.cli.arguments import scoring
 from ofax.cli.results import add_result_options, load_results
 from ofax.console import print_json
 from ofax.evaluation.tables import FORMATS, render_scores
@@ -19,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ofax.evaluation.score import score
 
     results = load_results(arguments.predictions, arguments)
-    scores = score(results.rows, arguments.protocol or "ofax", arguments.metrics, results.withheld)
+    scores = score(results.rows, scoring(arguments), results.withheld)
     if arguments.data:
         scores["rows_absent"] = len(results.absent)
     if arguments.json:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ofax.cli.arguments import count
+from ofax.cli.arguments import add_columns, count
 from ofax.console import table
 from ofax.errors import OfaxError
 from ofax.records import SPLITS
@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         action="append",
         type=Path,
-        help="A raw file or folder; may be repeated. For combined, a folder per task.",
+        help="A raw file or folder; may be repeated. For combined, a folder per task. For a "
+        "table of your own, also a Hugging Face dataset's id.",
     )
     add("--split", choices=SPLITS, help="Put every row in this split, whatever its file is called.")
     add(
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="A folder or zip of images; may be repeated. Default: within --source.",
     )
+    add_columns(parser)
     add("--out", required=True, help="The folder for the shards, which is training's --data.")
     add("--workers", type=count, help="Threads. Default: one per core, up to 16.")
     add("--shard-mb", type=count, default=256, help="The size at which a tar ends. Default: 256.")
@@ -73,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
             split=arguments.split,
             skip_bad=arguments.skip_bad,
             images=arguments.images,
+            columns=dict(arguments.column),
             workers=arguments.workers,
             shard_bytes=arguments.shard_mb << 20,
         )

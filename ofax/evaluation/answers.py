@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ofax.evaluation.predictions import Row
-from ofax.tasks import TASKS
+from ofax.tasks import TASKS, rules_of
 from ofax.vqa import normalise
 
 
@@ -13,6 +13,11 @@ def majority_candidates(row: Row) -> list[str]:
         return [row.majority_answer]
     votes = row.answer_counts or row.gold_answers
     return [answer for answer in votes if votes[answer] == max(votes.values())]
+
+
+def _majority(row: Row) -> float:
+    first = dict.fromkeys(majority_candidates(row)[:1], 1.0)
+    return rules_of(row.task).credit(row.answer, first, row.choices or ())
 
 
 def _lenient(row: Row) -> float:
@@ -26,8 +31,18 @@ def _lenient(row: Row) -> float:
 ACCURACIES: dict[str, Callable[[Row], float]] = {
     "soft": lambda row: row.credit,
     "any": lambda row: float(row.credit > 0),
-    "majority": lambda row: float(
-        bool(row.answer) and majority_candidates(row)[:1] == [row.answer]
-    ),
+    "majority": _majority,
     "lenient": _lenient,  # As soft, but "Yes." counts as "yes". For models that were not tuned.
 }
+
+LENIENCY = (
+    'Lenient accuracy forgives case, punctuation and articles, as in "Baseball." for "baseball". '
+    "Where it is higher, strict accuracy and the filtered view measure spelling too."
+)
+
+
+def describe_gap(strict: float | None, lenient: float | None) -> str | None:
+    """Says so if the spelling of answers costs a point or more."""
+    if strict is None or lenient is None or lenient - strict < 1:
+        return None
+    return f"{strict:.1f} strictly and {lenient:.1f} leniently"

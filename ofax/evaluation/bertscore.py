@@ -4,39 +4,62 @@ The paper and e-ViL use DistilBERT's fifth layer. The library's scorer guesses a
 its path, so the model is opened here and handed to the library's scoring function.
 """
 
+import functools
 import os
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ofax.evaluation.unavailable import Unavailable
+from ofax.evaluation.unavailable import Unavailable, Unreadable
 from ofax.hub import NotFetched, pretrained_folder
 
 MODEL = "distilbert/distilbert-base-uncased"
 LAYER = 5
+MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 FOLDER_VARIABLE = "OFAX_BERTSCORE_MODEL"
 _ROWS_AT_ONCE = 2000
 """The library holds every sentence's vectors until it is done."""
+_UNREAD_IN_ALL, _UNREAD_IN_ONE = 0.05, 0.5
+"""The shares of the references' characters, and of any one's, that a model may fail to read."""
 
 
-def model_name() -> str:
-    return os.environ.get(FOLDER_VARIABLE) or MODEL
+def model_and_layer(choice: str | None) -> tuple[str, int]:
+    """Of NAME or NAME:LAYER. Without a layer, it is the one that BERTScore's authors found best."""
+    choice = choice or os.environ.get(FOLDER_VARIABLE) or MODEL
+    name, _, layer = choice.rpartition(":")
+    if name and layer.isdigit():
+        return name, int(layer)
+    if choice == MODEL:
+        return MODEL, LAYER
+    from bert_score.utils import model2layers
+
+    return choice, model2layers.get(choice) or model2layers.get(Path(choice).name, LAYER)
+
+
+def describe_model(choice: str | None) -> str:
+    return "{}, layer {}".format(*model_and_layer(choice))
 
 
 class BertScore:
-    def __init__(self, device: Any = None) -> None:
-        from transformers import AutoModel, AutoTokenizer
+    def __init__(self, device: Any = None, choice: str | None = None) -> None:
+        from transformers import AutoConfig, AutoModel, AutoTokenizer
         from transformers.utils import logging
 
         from ofax.hardware import local_device
 
-        name, had_bars = model_name(), logging.is_progress_bar_enabled()
+        (name, layer), had_bars = model_and_layer(choice), logging.is_progress_bar_enabled()
+        self._name = name
         logging.disable_progress_bar()
         try:
             folder = Path(name) if Path(name).is_dir() else pretrained_folder(name)
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
-            self._model = AutoModel.from_pretrained(folder, num_hidden_layers=LAYER).eval()
+            config = AutoConfig.from_pretrained(folder)
+            if config.is_encoder_decoder or not 0 < layer <= config.num_hidden_layers:
+                raise ValueError(f"it is no encoder with a layer {layer}")
+            spaced = {"add_prefix_space": True} if config.model_type == "roberta" else {}
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, **spaced)
+            self._model = AutoModel.from_pretrained(folder, num_hidden_layers=layer).eval()
             if len(self._tokenizer) < 0.9 * self._model.config.vocab_size:
                 raise ValueError("its tokenizer's files are missing")
         except (OSError, ValueError, NotFetched) as error:
@@ -50,6 +73,30 @@ class BertScore:
                 logging.enable_progress_bar()
         self._device = device or local_device()
         self._model.to(self._device)
+
+    def require_reading(self, references: Iterable[str]) -> None:
+        """Words that a tokenizer does not know, or strips of their accents, would look alike."""
+
+        @functools.cache
+        def lost(word: str) -> bool:
+            ids = self._tokenizer.encode(word, add_special_tokens=False)
+            marks = _marks(self._tokenizer.decode(ids)) < _marks(word)
+            return marks or not ids or self._tokenizer.unk_token_id in ids
+
+        shares = [
+            (sum(len(word) for word in words if lost(word)), sum(map(len, words)), text)
+            for text in references
+            if (words := text.split())
+        ]
+        if not shares:
+            return
+        unread, length, worst = max(shares, key=lambda share: share[0] / share[1])
+        overall = sum(share[0] for share in shares) / sum(share[1] for share in shares)
+        if overall > _UNREAD_IN_ALL or unread > _UNREAD_IN_ONE * length:
+            raise Unreadable(
+                f"{self._name} cannot read references such as {worst[:40]!r}. Choose a model that "
+                f"can with --bertscore-model, such as {MULTILINGUAL}."
+            )
 
     def __call__(
         self, candidates: Sequence[str], references: Sequence[Sequence[str]]
@@ -74,3 +121,7 @@ class BertScore:
             for row, f1 in zip(rows, scores[:, 2].nan_to_num(0.0).tolist(), strict=True):
                 best[row] = max(f1, best.get(row, f1))
         return [best.get(row, 0.0) for row in range(len(candidates))]
+
+
+def _marks(text: str) -> int:
+    return sum(unicodedata.category(c) == "Mn" for c in unicodedata.normalize("NFD", text))

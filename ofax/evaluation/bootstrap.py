@@ -1,6 +1,6 @@
 """Percentile intervals. Rows about one image are not independent, so whole images are resampled."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +11,8 @@ K = TypeVar("K")
 
 SAMPLES = 1000
 _AT_ONCE = 100
+FEWEST_GROUPS = 10
+"""With fewer, a percentile interval is far too narrow."""
 
 
 def _weights(groups: Sequence[Hashable], samples: int, seed: int) -> Iterator[Array]:
@@ -31,7 +33,16 @@ def resample(
 ) -> dict[K, Array]:
     """Each figure on the data itself, at index 0, and then on each of `samples` resamplings."""
     blocks = [values(np.ones((1, len(groups)))), *map(values, _weights(groups, samples, seed))]
-    return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+    drawn = {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+    forget_samples(drawn.values(), groups)
+    return drawn
+
+
+def forget_samples(figures: Iterable[Array], groups: Iterable[Hashable]) -> None:
+    """Leaves figures without an interval, if the groups that they rest on are too few."""
+    if len(set(groups)) < FEWEST_GROUPS:
+        for values in figures:
+            values[1:] = np.nan
 
 
 def estimate(values: Array | None) -> float | None:
@@ -39,7 +50,10 @@ def estimate(values: Array | None) -> float | None:
 
 
 def interval(values: Array | None) -> list[float] | None:
-    """The 95% interval. A figure that many resamplings lack rests on too few rows to have one."""
+    """The 95% interval. A figure that many resamplings lack rests on too few rows to have one.
+    Nor is there one if all rows agree: resampling them cannot show how others would differ.
+    """
     if values is None or len(values) < 2 or np.isnan(values[0]) or np.isnan(values).mean() > 0.05:
         return None
-    return [float(bound) for bound in np.nanpercentile(values[1:], [2.5, 97.5])]
+    low, high = map(float, np.nanpercentile(values[1:], [2.5, 97.5]))
+    return [low, high] if high - low > 1e-3 else None

@@ -1,16 +1,18 @@
 """Paired differences between two systems: the same rows, resampled in the same way."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 from ofax.console import figure
 from ofax.errors import OfaxError
-from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.answers import LENIENCY, describe_gap
+from ofax.evaluation.bootstrap import SAMPLES, estimate, forget_samples, interval, resample
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, VIEWS, get_protocol
+from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
 from ofax.evaluation.tables import (
@@ -27,17 +29,16 @@ BOTH_RIGHT = "both_right"
 def compare(
     first: Results,
     second: Results,
-    protocol_name: str = "ofax",
-    metrics: Collection[str] = METRICS,
+    scoring: Scoring,
     samples: int = SAMPLES,
 ) -> dict[str, Any]:
     """Each difference is the second system's figure minus the first's."""
-    protocol, theirs = get_protocol(protocol_name), {(r.task, r.id): r for r in second.rows}
+    protocol, theirs = get_protocol(scoring.protocol), {(r.task, r.id): r for r in second.rows}
     shared = [row for row in first.rows if (row.task, row.id) in theirs]
     if not shared:
         raise OfaxError("The two files have no row in common. Compare results on the same split.")
     withheld, tasks = {**first.withheld, **second.withheld}, {}
-    with closing(Scorer(protocol, metrics)) as scorer:
+    with closing(Scorer(scoring)) as scorer:
         for task, rows in by_task(shared).items():
             sides = rows, [theirs[task, row.id] for row in rows]
             measured = [scorer.measure(side) for side in sides]
@@ -48,9 +49,11 @@ def compare(
                 for m in measured
             ]
             tasks[task] = {
-                "rows": len(rows),
+                "rows": int(measured[0].labelled.sum()),
                 "rows_both_right": int(both.sum()),
                 "accuracy": _difference(drawn, ("accuracies", protocol.accuracy)),
+                "soft_accuracy": _difference(drawn, ("accuracies", "soft")),
+                "lenient_accuracy": _difference(drawn, ("accuracies", "lenient")),
                 **{
                     view: {name: _difference(drawn, (view, name)) for name in METRICS}
                     for view in (*VIEWS, BOTH_RIGHT)
@@ -59,11 +62,12 @@ def compare(
     return {
         "format_version": FORMAT_VERSION,
         "protocol": protocol.name,
-        "method": method(protocol, samples),
+        "method": method(scoring, samples),
         "tasks": tasks,
         "missing": scorer.missing,
         "withheld": withheld,
-        "warnings": _data_warnings(first.rows, shared, theirs),
+        "warnings": _data_warnings(first.rows, shared, theirs)
+        + [LENIENCY] * any(map(_gaps, tasks.values())),
     }
 
 
@@ -74,7 +78,17 @@ def _draw(own: Measured, both: Measured, groups: list[str], samples: int) -> dic
         }
         return own.values(weights) | narrowed
 
-    return resample(values, groups, samples)
+    drawn = resample(values, groups, samples)
+    own.forget_thin_samples(drawn, groups)
+    narrowest = (figures for key, figures in drawn.items() if key[0] == BOTH_RIGHT)
+    forget_samples(narrowest, itertools.compress(groups, both.kept))
+    return drawn
+
+
+def _gaps(found: Mapping[str, Any]) -> str:
+    strict, lenient = found["soft_accuracy"], found["lenient_accuracy"]
+    gaps = {side: describe_gap(strict[side], lenient[side]) for side in ("first", "second")}
+    return "; ".join(f"the {side} scores {gap}" for side, gap in gaps.items() if gap)
 
 
 def _difference(drawn: list[dict[Key, Array]], key: Key) -> dict[str, Any]:
@@ -114,7 +128,8 @@ def _data_warnings(
 def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
     tables = []
     for task, found in result["tasks"].items():
-        lines = [("accuracy", "", found["accuracy"])]
+        lines, gaps = [("accuracy", "", found["accuracy"])], _gaps(found)
+        lines += [("accuracy", "lenient", found["lenient_accuracy"])] if gaps else []
         for view in ("filtered", "unfiltered", BOTH_RIGHT):
             lines += [
                 (METRICS[name], view.replace("_", " "), entry)
@@ -133,6 +148,7 @@ def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
         ]
         counts = f"{found['rows']} rows, {found['rows_both_right']} right in both"
         caption = f"{task}, protocol {result['protocol']}: {counts}"
+        caption += f". Strict and lenient accuracy disagree: {gaps}" if gaps else ""
         tables.append(
             Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2)
         )

@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 from ofax.evaluation import metrics
 from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.bertscore import BertScore
-from ofax.evaluation.java import Meteor, one_line, ptb_tokenize
+from ofax.evaluation.bootstrap import forget_samples
+from ofax.evaluation.java import Meteor, ptb_tokenize
 from ofax.evaluation.metrics import Array, Statistic
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, Protocol
-from ofax.evaluation.unavailable import Unavailable
-from ofax.tasks.base import strip_boxes
+from ofax.evaluation.protocols import METRICS, Scoring, get_protocol
+from ofax.evaluation.scripts import needs_unicode_tokens, unicode_tokens
+from ofax.evaluation.unavailable import Unavailable, Unreadable
+from ofax.tasks import TASKS, rules_of
 
 T = TypeVar("T")
 _BLEUS = ("bleu1", "bleu2", "bleu3", "bleu4")
@@ -33,6 +36,8 @@ Key = tuple[str, str]
 @dataclass(frozen=True)
 class Measured:
     accuracies: dict[str, Statistic]
+    labelled: NDArray[np.bool_]
+    """The rows whose answer is scored."""
     explained: NDArray[np.bool_]
     """The rows that have a reference."""
     kept: NDArray[np.bool_]
@@ -40,23 +45,47 @@ class Measured:
     unfiltered: dict[str, Statistic]
     filtered: dict[str, Statistic]
     tokens: Tokens | None
+    by_character: bool
+    """The tokens are not the protocol's, which cannot divide these texts."""
 
     def values(self, weights: Array) -> dict[Key, Array]:
         """Every figure, from 0 to 100, for each row of `weights` [samples, rows]."""
-        found = {("accuracies", name): s(weights) for name, s in self.accuracies.items()}
+        answered = weights * self.labelled
+        found = {("accuracies", name): s(answered) for name, s in self.accuracies.items()}
         for name, statistic in self.unfiltered.items():
             found["filtered", name] = self.filtered[name](weights * self.kept)
             found["unfiltered", name] = statistic(weights * self.explained)
             found["scaled", name] = found["unfiltered", name] * found["accuracies", "any"]
         return {key: 100 * values for key, values in found.items()}
 
+    def forget_thin_samples(self, drawn: Mapping[Key, Array], groups: Sequence[str]) -> None:
+        """A view may rest on far fewer pictures than the task has."""
+        views = {"accuracies": self.labelled, "filtered": self.kept}
+        views |= dict.fromkeys(("unfiltered", "scaled"), self.explained)
+        for view, rows in views.items():
+            figures = (values for key, values in drawn.items() if key[0] == view)
+            forget_samples(figures, itertools.compress(groups, rows))
+
 
 class Scorer:
     """Holds the Java process and the BERTScore model, and why any metric could not run."""
 
-    def __init__(self, protocol: Protocol, wanted: Collection[str] = METRICS) -> None:
-        self.protocol = protocol
-        self.missing = {name: "It was not asked for." for name in METRICS if name not in wanted}
+    def __init__(self, scoring: Scoring) -> None:
+        self.protocol, self._bertscore_model = (
+            get_protocol(scoring.protocol),
+            scoring.bertscore_model,
+        )
+        self._absent = {m: "It was not asked for." for m in METRICS if m not in scoring.metrics}
+        self._unread: dict[str, dict[str, str]] = defaultdict(dict)
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """Why each metric has no figure, for some tasks or for all."""
+        partly = {
+            name: " ".join(f"For {task}: {reason}" for task, reason in reasons.items())
+            for name, reasons in self._unread.items()
+        }
+        return partly | self._absent
 
     @cached_property
     def _meteor(self) -> Meteor:
@@ -64,51 +93,72 @@ class Scorer:
 
     @cached_property
     def _bertscore(self) -> BertScore:
-        return BertScore()
+        return BertScore(choice=self._bertscore_model)
 
     def close(self) -> None:
         if "_meteor" in vars(self):
             self._meteor.close()
 
-    def _attempt(self, names: Sequence[str], compute: Callable[[], T]) -> T | None:
-        if all(name in self.missing for name in names):
-            return None
-        try:
-            return compute()
-        except Unavailable as reason:
-            self.missing = dict.fromkeys(names, str(reason)) | self.missing
+    def measure(self, rows: Sequence[Row]) -> Measured:
+        """Of rows that are all of one task."""
+        credits, task = self._credits(rows), rules_of(rows[0].task)
+        texts = [task.as_scored(self._explanation(row)) for row in rows]
+        references = [row.scored_references or [""] for row in rows]
+        explained = np.array([bool(row.scored_references) for row in rows])
+        every_reference = list(itertools.chain.from_iterable(references))
+        own = task.name not in TASKS  # The published protocols' figures stay as they are.
+        by_character = own and needs_unicode_tokens(every_reference)
+
+        def attempt(names: Sequence[str], compute: Callable[..., T], *inputs: Any) -> T | None:
+            try:
+                return None if set(names) <= set(self._absent) else compute(*inputs)
+            except Unreadable as reason:
+                for name in names:
+                    self._unread[name][task.name] = str(reason)
+            except Unavailable as reason:
+                self._absent = dict.fromkeys(names, str(reason)) | self._absent
             return None
 
-    def measure(self, rows: Sequence[Row]) -> Measured:
-        credits = self._credits(rows)
-        explained = np.array([bool(row.references) for row in rows])
-        texts = [one_line(strip_boxes(self._explanation(row))) for row in rows]
-        references = [[one_line(strip_boxes(r)) for r in row.references] or [""] for row in rows]
+        def english_only(compute: Callable[..., Statistic], *inputs: Any) -> Statistic:
+            if by_character:
+                raise Unreadable("it reads only English.")
+            return compute(*inputs)
+
+        def bertscore() -> Statistic:
+            if own:
+                self._bertscore.require_reading(every_reference)
+            return metrics.mean(self._bertscore(texts, references))
 
         found: dict[str, Statistic | None] = {}
-        if tokens := self._attempt(_OF_TOKENS, lambda: self._tokens(texts, references)):
-            found |= zip(
-                _BLEUS, self._attempt(_BLEUS, lambda: metrics.bleu(*tokens)) or (), strict=False
-            )
-            found["meteor"] = self._attempt(
-                ["meteor"], lambda: metrics.meteor(self._meteor, *tokens)
-            )
-            found["rouge_l"] = self._attempt(["rouge_l"], lambda: metrics.rouge_l(*tokens))
-            found["cider"] = self._attempt(["cider"], lambda: metrics.cider(*tokens, explained))
-            found["spice"] = self._attempt(["spice"], lambda: metrics.spice(*tokens))
-        found["bertscore"] = self._attempt(
-            ["bertscore"], lambda: metrics.mean(self._bertscore(texts, references))
-        )
-        unfiltered = {name: s for name, s in found.items() if s and name not in self.missing}
+        if tokens := attempt(_OF_TOKENS, self._tokens, texts, references, by_character):
+            bleus = attempt(_BLEUS, metrics.bleu, *tokens) or []
+            for order, (name, bleu) in enumerate(zip(_BLEUS, bleus, strict=False), 1):
+                long_enough = attempt([name], metrics.require_words, tokens[1], order)
+                found[name] = bleu if long_enough else None
+            found["meteor"] = attempt(["meteor"], english_only, self._meteor_of, *tokens)
+            found["rouge_l"] = attempt(["rouge_l"], metrics.rouge_l, *tokens)
+            found["cider"] = attempt(["cider"], metrics.cider, *tokens, explained)
+            found["spice"] = attempt(["spice"], english_only, metrics.spice, *tokens)
+        found["bertscore"] = attempt(["bertscore"], bertscore)
+        unfiltered = {name: s for name, s in found.items() if s and name not in self._absent}
         accuracies = {name: metrics.mean(values) for name, values in credits.items()}
-        every_row = Measured(accuracies, explained, explained, unfiltered, unfiltered, tokens)
+        labelled = np.array([row.labelled for row in rows])
+        every_row = Measured(
+            accuracies, labelled, explained, explained, unfiltered, unfiltered, tokens, by_character
+        )
         return self.refilter(every_row, explained & (credits[self.protocol.filter] > 0))
+
+    def _meteor_of(self, texts: list[str], references: list[list[str]]) -> Statistic:
+        return metrics.meteor(self._meteor, texts, references)
 
     def refilter(self, measured: Measured, kept: NDArray[np.bool_]) -> Measured:
         """The same, with `kept` as the filtered view's rows. Only CIDEr must be computed anew."""
         filtered = dict(measured.filtered)
         if "cider" in filtered and measured.tokens and (kept != measured.kept).any():
-            filtered["cider"] = metrics.cider(*measured.tokens, kept)
+            try:
+                filtered["cider"] = metrics.cider(*measured.tokens, kept)
+            except Unreadable:
+                filtered["cider"] = metrics.mean(np.full(len(kept), np.nan))
         return replace(measured, kept=kept, filtered=filtered)
 
     def _credits(self, rows: Sequence[Row]) -> dict[str, Array]:
@@ -134,7 +184,9 @@ class Scorer:
             return " ".join(row.text.split()[2:])
         return row.explanation.rpartition("because")[2]
 
-    def _tokens(self, texts: list[str], references: list[list[str]]) -> Tokens:
+    def _tokens(self, texts: list[str], references: list[list[str]], by_character: bool) -> Tokens:
+        if by_character:
+            return [*map(unicode_tokens, texts)], [[*map(unicode_tokens, r)] for r in references]
         if not self.protocol.ptb:
             return texts, references
         tokens = iter(ptb_tokenize([*texts, *itertools.chain.from_iterable(references)]))

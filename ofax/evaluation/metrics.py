@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ofax.evaluation.java import Meteor, java_command
-from ofax.evaluation.unavailable import Unavailable
+from ofax.evaluation.unavailable import Unavailable, Unreadable
 
 Array = NDArray[np.float64]
 Texts = Sequence[str]
@@ -60,6 +60,12 @@ def bleu(candidates: Texts, references: References) -> list[Statistic]:
     return [up_to(order) for order in (1, 2, 3, 4)]
 
 
+def require_words(references: References, count: int) -> bool:
+    if not any(len(text.split()) >= count for texts in references for text in texts):
+        raise Unreadable(f"no reference has {count} word(s).")
+    return True
+
+
 def meteor(process: Meteor, candidates: Texts, references: References) -> Statistic:
     counts = [process.counts(c, r) for c, r in zip(candidates, references, strict=True)]
     return Statistic(np.array(counts), process.scores)
@@ -77,9 +83,10 @@ def cider(candidates: Texts, references: References, among: NDArray[np.bool_]) -
     from pycocoevalcap.cider.cider import Cider
 
     rows, scores = np.flatnonzero(among).tolist(), np.zeros(len(candidates))
-    if any(text for row in rows for text in references[row]):
-        truth = {row: list(references[row]) for row in rows}
-        scores[rows] = Cider().compute_score(truth, {row: [candidates[row]] for row in rows})[1]
+    truth = {row: list(references[row]) for row in rows}
+    if len({frozenset(texts) for texts in truth.values()}) < 2:  # Every weight would be zero.
+        raise Unreadable("it weighs words by rarity, so it needs rows whose references differ.")
+    scores[rows] = Cider().compute_score(truth, {row: [candidates[row]] for row in rows})[1]
     return mean(scores)
 
 

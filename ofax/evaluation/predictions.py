@@ -11,7 +11,7 @@ from ofax.errors import OfaxError
 from ofax.files import check_version, write_json_lines
 from ofax.readers.rows import Fields, is_number, is_text, json_line_rows
 from ofax.records import Example, Prediction
-from ofax.tasks import get_task
+from ofax.tasks import TASKS, get_task, rules_of
 from ofax.text import plain
 
 FORMAT_VERSION = 1
@@ -32,11 +32,29 @@ class Row:
     """All that was generated."""
     image: str | None = None
     """Names the picture. Rows about one picture are resampled together."""
+    question: str | None = None
+    choices: tuple[str, ...] | None = None
+    file: str | None = None
+    """The picture's name in the user's data."""
+    columns: Mapping[str, Any] | None = None
+    """The other cells of the user's row."""
+    cut: bool | None = None
+    """The output reached the limit on new tokens."""
+
+    @property
+    def labelled(self) -> bool:
+        """Whether its answer is scored. In VQA-X, a row without an accepted one counts as wrong."""
+        return bool(self.gold_answers) or self.task in TASKS
 
     @property
     def credit(self) -> float:
-        """From 0 to 1. A gold answer can normalise to nothing, but saying nothing earns nothing."""
-        return self.gold_answers.get(self.answer, 0.0) if self.answer else 0.0
+        return rules_of(self.task).credit(self.answer, self.gold_answers, self.choices or ())
+
+    @property
+    def scored_references(self) -> list[str]:
+        """As the metrics see them."""
+        texts = list(map(rules_of(self.task).as_scored, self.references))
+        return texts if self.task in TASKS else list(filter(None, texts))
 
 
 def make_row(example: Example, prediction: Prediction) -> Row:
@@ -51,6 +69,11 @@ def make_row(example: Example, prediction: Prediction) -> Row:
         majority_answer=next(iter(example.votes), None),
         text=prediction.text,
         image=picture_name(example),
+        question=example.question,
+        choices=example.choices or None,
+        file=example.file or None,
+        columns=example.columns or None,
+        cut=prediction.cut or None,
     )
 
 
@@ -86,6 +109,10 @@ def parse_row(fields: Fields) -> Row:
     def optional_text(name: str) -> str | None:
         return None if fields.get(name) is None else any_text(fields, name)
 
+    def kept(name: str, kind: type) -> Any:
+        """Another program's file may use these names for something else."""
+        return fields.get(name) if isinstance(fields.get(name), kind) else None
+
     return Row(
         id=fields.id("id"),
         task=fields.text("task").lower(),
@@ -97,6 +124,11 @@ def parse_row(fields: Fields) -> Row:
         majority_answer=optional_text("majority_answer"),
         text=optional_text("text"),
         image=optional_text("image"),
+        question=kept("question", str),
+        choices=tuple(map(str, kept("choices", list) or ())) or None,
+        file=kept("file", str),
+        columns=kept("columns", dict),
+        cut=kept("cut", bool),
     )
 
 

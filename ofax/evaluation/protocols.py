@@ -1,5 +1,6 @@
 """The published ways of scoring, which give different numbers for the same predictions."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ofax.errors import OfaxError
@@ -47,3 +48,12 @@ def get_protocol(name: str) -> Protocol:
     if name not in PROTOCOLS:
         raise OfaxError(f"There is no protocol {name!r}. Choose from {', '.join(PROTOCOLS)}.")
     return PROTOCOLS[name]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """All that a user chooses about how predictions are scored."""
+
+    protocol: str = "ofax"
+    metrics: Collection[str] = tuple(METRICS)
+    bertscore_model: str | None = None

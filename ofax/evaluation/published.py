@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ofax.console import figure
+from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.tables import Table
 
 FULL_TEST_ROWS = {"vqax": 1_968, "esnlive": 14_740, "vcr": 26_534}
@@ -44,10 +45,12 @@ def published_tables(scores: Mapping[str, Any], split: str) -> list[Table]:
                 **{n: v[task] for n, v in _PUBLISHED.items()},
                 f"This model, protocol {scores['protocol']}": ours,
             }
+            gap = describe_gap(result["accuracies"]["soft"], result["accuracies"]["lenient"])
             rows = [[name, *map(figure, values)] for name, values in systems.items()]
             tables.append(
                 Table(
-                    f"{task} beside published results, filtered",
+                    f"{task} beside published results, filtered"
+                    + (f". This model scores {gap}" if gap else ""),
                     ["system", "METEOR", "BERTScore", "accuracy"],
                     rows,
                     1,

@@ -78,7 +78,7 @@ def _card(example: Example, row: Row, picture: int, size: tuple[int, int]) -> di
         "choices": [tidy(choice) for choice in example.choices],
         "answer": row.answer,
         "explanation": row.explanation,
-        "right": row.credit > 0,
+        "verdict": ("right" if row.credit else "wrong") if row.labelled else "unlabelled",
         "gold": list(row.gold_answers),
         "references": row.references,
     }

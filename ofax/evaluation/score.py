@@ -1,7 +1,8 @@
 """Rows to scores.json: every task's accuracies, and its filtered, unfiltered and scaled metrics."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from statistics import fmean, harmonic_mean
 from typing import Any
 
@@ -14,7 +15,9 @@ from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.measure import Key, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, get_protocol
+from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, Scoring, get_protocol
+from ofax.files import read_versioned
+from ofax.tasks import rules_of
 
 FORMAT_VERSION = 1
 SCORES = "scores.json"
@@ -52,32 +55,41 @@ def without(values: dict[Key, Array], withheld: Mapping[str, str] | None) -> dic
     return {key: array for key, array in values.items() if key[0] not in (withheld or {})}
 
 
-def method(protocol: Protocol, samples: int) -> dict[str, Any]:
+def method(scoring: Scoring, samples: int) -> dict[str, Any]:
+    protocol = get_protocol(scoring.protocol)
     return {
         "accuracy": protocol.accuracy,
         "filter": protocol.filter,
         "tokens": "PTB" if protocol.ptb else "untokenised",
-        "bertscore": f"{bertscore.model_name()}, layer {bertscore.LAYER}",
+        "bertscore": bertscore.describe_model(scoring.bertscore_model),
         "bootstrap_samples": samples,
     }
 
 
+def read_scores(path: Path) -> dict[str, Any]:
+    return read_versioned(path, FORMAT_VERSION)
+
+
 def score(
     rows: Sequence[Row],
-    protocol_name: str = "ofax",
-    metrics: Collection[str] = METRICS,
+    scoring: Scoring,
     withheld: Mapping[str, str] | None = None,
     samples: int = SAMPLES,
 ) -> dict[str, Any]:
     if not rows:
         raise OfaxError("There are no predictions to score. Check the file.")
-    protocol, tasks, drawn = get_protocol(protocol_name), {}, []
-    with closing(Scorer(protocol, metrics)) as scorer:
+    protocol, tasks, drawn = get_protocol(scoring.protocol), {}, []
+    with closing(Scorer(scoring)) as scorer:
         for task, own in by_task(rows).items():
             measured, groups = scorer.measure(own), image_groups(own)
             drawn.append(without(resample(measured.values, groups, samples, _seed(task)), withheld))
+            measured.forget_thin_samples(drawn[-1], groups)
             tasks[task] = {
-                "rows": len(own),
+                "rows": int(measured.labelled.sum()),
+                "unlabelled": int((~measured.labelled).sum()),
+                "cut": sum(bool(row.cut) for row in own),
+                "by_character": measured.by_character,
+                "untaught_full_stops": _untaught_full_stops(own),
                 "kept": int(measured.kept.sum()),
                 "images": len(set(groups)),
                 "references_per_row": fmean(len(row.references) for row in own),
@@ -90,7 +102,7 @@ def score(
     result = {
         "format_version": FORMAT_VERSION,
         "protocol": protocol.name,
-        "method": method(protocol, samples),
+        "method": method(scoring, samples),
         "tasks": tasks,
         "missing": scorer.missing,
         "withheld": dict(withheld or {}),
@@ -101,6 +113,18 @@ def score(
         intervals = arrange(means, protocol, interval)
         result["combined"] = {**arrange(means, protocol, estimate), "intervals": intervals}
     return result
+
+
+def _untaught_full_stops(rows: Sequence[Row]) -> int:
+    """The rows with a reference that a model which says just what it was taught cannot match."""
+    task = rules_of(rows[0].task)
+    return sum(
+        any(
+            text.endswith(".") and not task.taught(text).endswith(".")
+            for text in row.scored_references
+        )
+        for row in rows
+    )
 
 
 def _seed(task: str) -> int:

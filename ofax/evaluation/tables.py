@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ofax.console import figure, table
+from ofax.evaluation.answers import LENIENCY, describe_gap
+from ofax.evaluation.bootstrap import FEWEST_GROUPS
 from ofax.evaluation.protocols import METRICS, VIEWS
 from ofax.text import format_table
 
@@ -21,7 +23,7 @@ class Table:
 
 def with_interval(value: float | None, bounds: list[float] | None, sign: str = "") -> str:
     if value is None or bounds is None:
-        return figure(value)
+        return "-" if value is None else f"{value:{sign}.1f}"
     return f"{value:{sign}.1f} [{bounds[0]:{sign}.1f}, {bounds[1]:{sign}.1f}]"
 
 
@@ -46,8 +48,16 @@ def describe_missing(scores: Mapping[str, Any]) -> list[str]:
     return notes + [
         f"{task} has no filtered scores: the filter kept none of its rows."
         for task, result in scores["tasks"].items()
-        if result.get("kept") == 0 and "filtered" not in scores["withheld"]
+        if result.get("kept") == 0 and result["rows"] and "filtered" not in scores["withheld"]
     ]
+
+
+def _gaps(scores: Mapping[str, Any]) -> str:
+    gaps = {
+        task: describe_gap(result["accuracies"]["soft"], result["accuracies"]["lenient"])
+        for task, result in scores["tasks"].items()
+    }
+    return "; ".join(f"{task} scores {gap}" for task, gap in gaps.items() if gap)
 
 
 def score_tables(scores: Mapping[str, Any]) -> list[Table]:
@@ -70,6 +80,8 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
                 [task, view, count, references, *map(figure, result[view].values())]
             )
     protocol, kinds = f"protocol {scores['protocol']}", next(iter(results.values()))["accuracies"]
+    if gaps := _gaps(scores):  # In the captions, which no form of a table leaves behind.
+        protocol += f". Strict and lenient accuracy disagree: {gaps}"
     return [
         Table(f"Answers, {protocol}", ["task", "rows", "accuracy [95%]", *kinds], answers, 1),
         Table(
@@ -151,13 +163,35 @@ RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
 FORMATS = (*RENDERERS, "csv")
 
 
+_NOTES = {
+    "unlabelled": "{:,} more row(s) have no right answer. They were predicted, and not scored.",
+    "cut": "{:,} output(s) were cut off by the limit on their length. Raise --max-new-tokens.",
+    "by_character": "its script is not Latin, so n-grams are of Unicode words or of characters.",
+    "majority_ties": "in {} rows the majority is a tie, given to the first.",
+    "untaught_full_stops": "in {:,} row(s) a reference ends in a full stop, which models are "
+    "taught to drop. So even perfect outputs score under 100 on BERTScore and untokenised text.",
+}
+
+
 def score_notes(scores: Mapping[str, Any]) -> list[str]:
     notes = [describe_method(scores), *describe_missing(scores)]
     if scores.get("rows_absent"):
         notes.append(f"The file lacks {scores['rows_absent']:,} of the data's rows.")
+    notes += [LENIENCY] if _gaps(scores) else []
+    if any(
+        r["accuracy"] is not None and not r["intervals"]["accuracy"]
+        for r in scores["tasks"].values()
+    ):
+        notes.append(
+            f"There is no interval where all rows agree, or under {FEWEST_GROUPS} pictures."
+        )
     for task, result in scores["tasks"].items():
-        if ties := result["majority_ties"]:
-            notes.append(f"{task}: in {ties} rows the majority is a tie, given to the first.")
+        notes += [
+            f"{task}: {text.format(result[key])}" for key, text in _NOTES.items() if result[key]
+        ]
+        ciders = [result[view]["cider"] is not None for view in ("filtered", "unfiltered")]
+        if result["kept"] and ciders == [False, True] and "filtered" not in scores["withheld"]:
+            notes.append(f"{task}: filtered CIDEr needs right answers whose references differ.")
         if "selection_score" in result:
             notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
     return notes

@@ -5,3 +5,7 @@ from ofax.errors import OfaxError
 
 class Unavailable(OfaxError):
     """Says why a metric cannot run here, and what would let it."""
+
+
+class Unreadable(Unavailable):
+    """The metric runs, but cannot judge one task's texts."""

@@ -4,6 +4,7 @@ Shapes: B examples, N real target tokens in a batch, V vocabulary entries.
 """
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -104,7 +105,12 @@ class Backbone(nn.Module, ABC):
     kind: ClassVar[str]
     """Its name in `BACKBONES` and in a model folder's config.json."""
 
+    ignored_options: ClassVar[tuple[str, ...]] = ()
+    """Those of `ModelOptions` that mean nothing to it."""
+
     processor: Processor
+    max_new_tokens = MAX_NEW_TOKENS
+    max_positions: float = math.inf
     trained_tasks: tuple[str, ...] = ()
     pretrained = True
     """False if the weights began as random ones, however long they have trained since."""
@@ -138,6 +144,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
         """Each example's greedy output, up to and including its end token."""
+
+    @abstractmethod
+    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
+        """How much of the limit an output used. One too many if its end token had to be forced."""
 
     def set_compiled(self, on: bool) -> None:
         """Has training go through torch.compile, or not."""

@@ -4,6 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.hub import pretrained_folder
 from ofax.models.base import Backbone
@@ -24,9 +25,33 @@ BACKBONES: dict[str, type[Backbone]] = {
 
 
 def load_model(options: ModelOptions) -> Backbone:
+    return _with_options(_open(options), options)
+
+
+def load_setup(folder: Path, options: ModelOptions) -> Backbone:
+    """The model that a folder describes, with weights that the caller must then fill."""
+    model = _with_marks(_backbone(folder).from_setup(folder, options), folder)
+    return _with_options(model, options)
+
+
+def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
+    for name in filter(options.stated, model.ignored_options):
+        flag = name.replace("_", "-")
+        log.warning(f"--{flag} does nothing for {options.model}, whose kind is {model.kind}.")
+    model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
+    if model.max_new_tokens > model.max_positions:
+        raise OfaxError(
+            f"This model has {model.max_positions:,} positions. Lower --max-new-tokens."
+        )
+    return model
+
+
+def _open(options: ModelOptions) -> Backbone:
     """Random weights come only when asked for, never because others could not be had."""
     name, path = options.model, Path(options.model).expanduser()
     if not options.pretrained:
+        if options.ema or options.trained_on:
+            raise OfaxError("--ema and --trained-on are for published weights, not random ones.")
         if name not in SIZES:
             raise OfaxError(f"--from-scratch needs a size as --model: {', '.join(SIZES)}.")
         return Ofa.from_scratch(with_options(SIZES[name], options))
@@ -75,14 +100,10 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     """Adds what ofax noted when it wrote the folder, if it did."""
     if backbone_of(folder):
         model.pretrained = is_pretrained(folder)
-        if trained_on := model_notes(folder).get("task"):
-            model.trained_tasks = task_names(trained_on)
+        notes = model_notes(folder)
+        model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
+        model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
     return model
-
-
-def load_setup(folder: Path, options: ModelOptions) -> Backbone:
-    """The model that a folder describes, with weights that the caller must then fill."""
-    return _with_marks(_backbone(folder).from_setup(folder, options), folder)
 
 
 def _registered_folder(uri: str, scratch: Path) -> Path:

@@ -1,6 +1,6 @@
 """The settings that say which model to open, and which parts of it train."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
@@ -34,6 +34,9 @@ class ModelOptions(Config):
     image_tiles: PositiveInt | None = None
     """How many tiles a transformers model may cut an image's longer side into. Default: 1."""
 
+    max_new_tokens: PositiveInt | None = None
+    """Where generating stops. Default: what the model was trained with, or else 200."""
+
     trust_remote_code: bool = False
     """Let a transformers model run the Python code in its repository."""
 
@@ -63,6 +66,17 @@ class ModelOptions(Config):
     compile: bool | None = None
     """Run OFA's blocks through torch.compile, which takes minutes to start. Default: for long runs
     on a GPU, if a check at the start finds it right and quicker."""
+
+    _implied: frozenset[str] = frozenset()
+    """The settings that a recipe filled in, and the user did not."""
+
+    def stated(self, name: str) -> bool:
+        return getattr(self, name) is not None and name not in self._implied
+
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        changed._implied = self._implied - set(changes)
+        return changed
 
     @property
     def pretrained(self) -> bool:

@@ -31,6 +31,8 @@ def save_model(
     """
     tensors = model.tensors(Tensor.detach) if tensors is None else tensors
     count = len(model.state_dict())
+    own = {"task": ",".join(model.trained_tasks), "max_new_tokens": model.max_new_tokens}
+    notes = {**{name: value for name, value in own.items() if value}, **notes}
     if (folder / WEIGHTS).exists():
         for scrap in folder.glob(".*.partial"):  # What a killed export left.
             scrap.unlink()

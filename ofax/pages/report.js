@@ -16,7 +16,7 @@ function line(card, label, text) {
 }
 
 function drawCard(row) {
-  const card = add($("cards"), "article", row.right ? "card right" : "card");
+  const card = add($("cards"), "article", `card ${row.verdict}`);
   const picture = add(card, "div", "picture");
   Object.assign(add(picture, "img"), { src: `data:image/webp;base64,${pictures[row.picture]}`, alt: "" });
   for (const [name, [x1, y1, x2, y2]] of Object.entries(row.boxes)) {
@@ -25,11 +25,11 @@ function drawCard(row) {
     Object.assign(box.style, { left: percent(x1), top: percent(y1), width: percent(x2 - x1), height: percent(y2 - y1) });
     add(box, "span", "", name);
   }
-  add(card, "p", "note", `${row.task} ${row.id}: ${row.right ? "right" : "wrong"}`);
+  add(card, "p", "note", `${row.task} ${row.id}: ${row.verdict}`);
   add(card, "p", "question", row.question);
   row.choices.forEach((choice, index) => add(card, "p", "note", row.task === "vcr" ? `answer${index}: ${choice}` : choice));
   line(card, "Model:", row.explanation ? `${row.answer} because ${row.explanation}` : row.answer);
-  line(card, "Right answer:", row.gold.join(", "));
+  if (row.verdict !== "unlabelled") line(card, "Right answer:", row.gold.join(", "));
   row.references.forEach((reference) => line(card, "Reference:", reference));
 }
 
@@ -53,7 +53,7 @@ function filter() {
   matches = rows.filter(
     (row) =>
       (!task || row.task === task) &&
-      (!verdict || row.right === (verdict === "right")) &&
+      (!verdict || row.verdict === verdict) &&
       (!search || texts(row).includes(search)),
   );
   show(0);

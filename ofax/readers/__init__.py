@@ -1,8 +1,9 @@
 """Finds a task's files among the sources, and reads them. A malformed row is named."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ofax.console import log
 from ofax.errors import OfaxError
@@ -10,6 +11,7 @@ from ofax.readers import actx, aokvqa, esnlive, own, tsv, vcr, vqax
 from ofax.readers.assets import Assets
 from ofax.readers.layouts import SourceFile, preferred, recognise
 from ofax.readers.rows import Dropped, Row, at_least_one
+from ofax.tasks import TASKS
 
 Reader = Callable[[SourceFile], Iterator[Row | Dropped]]
 
@@ -37,15 +39,25 @@ def _readers(task: str, files: Sequence[SourceFile], assets: Assets) -> dict[str
         "aokvqa": {"A-OKVQA": aokvqa.read_choices},
         "aokvqa-direct": {"A-OKVQA": aokvqa.read_direct},
     }
-    return every.get(task, {})
+    return every[task]
 
 
 def read_task(
-    task: str, sources: Sequence[Path], assets: Assets, split: str | None = None
+    task: str,
+    sources: Sequence[Any],
+    assets: Assets,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Iterator[Row | Dropped]:
-    if not _readers(task, [], assets):
-        yield from own.read(task, sources, assets, split)
+    """`sources` are paths. For a task of the user's own, they may be tables in memory."""
+    if task not in TASKS:
+        yield from own.read(task, sources, assets, split, columns)
         return
+    if columns or not all(isinstance(source, Path) for source in sources):
+        raise OfaxError(
+            f"{task} is read from its published files. For your own columns or rows, give the task "
+            "another name."
+        )
     files = [kept for file in recognise(sources, split) if (kept := tsv.narrow(file, task))]
     if task == "vcr" and any(file.layout in vcr.LAYOUTS for file in files):
         yield from vcr.read(files, assets)

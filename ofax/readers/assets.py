@@ -9,15 +9,17 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.readers.names import NameIndex, Place
 from ofax.text import plain
 
 MAX_BYTES = 256 << 20
+INLINE = "the inline image"
 
 
 def _as_meant(name: str) -> str:
@@ -31,6 +33,14 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):  # A link that leads to itself.
         return entry.is_dir()
     return False
+
+
+@contextmanager
+def _warning_if_unlisted(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.warning(f"Cannot list {folder} ({error.strerror}), so no image is found there.")
 
 
 class Assets:
@@ -60,7 +70,7 @@ class Assets:
         seen, waiting = set(), [str(root.absolute())]
         while waiting:
             folder, subfolders = waiting.pop(), []
-            with suppress(OSError), os.scandir(folder) as entries:
+            with _warning_if_unlisted(folder), os.scandir(folder) as entries:
                 for entry in entries:
                     if _is_folder(entry):
                         subfolders.append(entry.path)
@@ -87,7 +97,7 @@ class Assets:
 
     def keep(self, data: bytes) -> str:
         """Sets an inline image aside on disk, and gives the name under which to `read` it."""
-        name = f"the inline image {hashlib.sha256(data).hexdigest()[:24]}"
+        name = f"{INLINE} {hashlib.sha256(data).hexdigest()[:24]}"
         if name not in self._kept:
             self._kept[name] = (self._store.tell(), self._store.write(data))
             self._store.flush()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ofax.console import log
 from ofax.errors import OfaxError
 from ofax.text import open_text
 
@@ -75,8 +76,11 @@ def files_in(sources: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
 
 
 def recognise(sources: Sequence[Path], split: str | None = None) -> list[SourceFile]:
-    """A file that names a split but has no known layout is refused: it may be a damaged split."""
-    found = []
+    """A file that names a split but has no known layout is refused: it may be a damaged split.
+
+    It is only passed over if that split is there in files of another type, as a vocabulary may be.
+    """
+    found, unknown = [], {}
     for path in files_in(sources, TEXT_SUFFIXES):
         with open_text(path, sample=True) as file:
             head = file.read(1 << 14)
@@ -84,8 +88,14 @@ def recognise(sources: Sequence[Path], split: str | None = None) -> list[SourceF
         if layout:
             found.append(SourceFile(path, layout, split or split_of(path)))
         elif path in sources or (split_of(path) and path.suffix != ".txt"):
-            what = "is in none of the layouts in docs/data.md" if head.strip() else "holds no rows"
+            unknown[path] = (
+                "is in none of the layouts in docs/data.md" if head.strip() else "holds no rows"
+            )
+    for path, what in unknown.items():
+        suffixes = {file.path.suffix for file in found if split_of(file.path) == split_of(path)}
+        if path in sources or not suffixes or path.suffix in suffixes:
             raise OfaxError(f"{path} {what}. Fetch it again, or move it out of the folder.")
+        log.warning(f"{path} {what}, and is not read.")
     return found
 
 

@@ -29,6 +29,8 @@ class Row:
     """Another split may use the same id."""
     one_of_several: bool = False
     """Other rows with this id hold the question's other answers."""
+    alias: str | None = None
+    """The user's id for a row whose own is a hash. It is stored, but the hash is fingerprinted."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def keyed_rows(path: Path) -> Iterator[tuple[str, Fields]]:
         yield Fields({"key": key}, str(path)).text("key"), Fields(row, f"{path}, row {key}")
 
 
-def at_least_one(rows: Iterable[T], path: Path) -> Iterator[T]:
+def at_least_one(rows: Iterable[T], path: object) -> Iterator[T]:
     """A split's file without rows is a failed download or export, not an absent split."""
     empty = True
     for row in rows:

@@ -18,7 +18,7 @@ from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.metrics import Statistic, mean
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, get_protocol
+from ofax.evaluation.protocols import METRICS, Scoring
 from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, with_interval
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating
 
@@ -122,7 +122,7 @@ def score_study(ratings: Sequence[Rating], metrics: Collection[str] = METRICS) -
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
         )
     tasks = {}
-    with closing(Scorer(get_protocol("ofax"), metrics)) as scorer:
+    with closing(Scorer(Scoring(metrics=metrics))) as scorer:
         for task in dict.fromkeys(rating.task for rating in ratings):
             own = [rating for rating in ratings if rating.task == task]
             tasks[task] = {**_summary(own), "metric_correlations": _correlations(own, scorer)}

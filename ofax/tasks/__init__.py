@@ -6,6 +6,7 @@ from ofax.errors import OfaxError
 from ofax.tasks.base import Task
 from ofax.tasks.esnlive import ESnliVe
 from ofax.tasks.general import General
+from ofax.tasks.own import Own
 from ofax.tasks.vcr import Vcr
 from ofax.tasks.vqax import VqaX
 
@@ -26,7 +27,12 @@ def get_task(name: str) -> Task:
             f"There is no task {name!r}. Choose from {', '.join(TASKS)}, or name your own with "
             "lower-case letters, digits, '-' and '_'."
         )
-    return TASKS.get(name) or General(name)
+    return rules_of(name)
+
+
+def rules_of(name: str) -> Task:
+    """For any name at all, as another program's results may have."""
+    return TASKS.get(name) or Own(name)
 
 
 def task_names(selection: str) -> tuple[str, ...]:

@@ -1,11 +1,13 @@
 """What a task decides: how an example is asked, what the model should say, and what it meant."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from ofax.errors import OfaxError
 from ofax.records import Example, Prediction, Prompt, Target
 
 BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
+_DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
 _BIN = r"<bin_\d+>"
 _CUT_BIN = r"<(?:b(?:i(?:n(?:_\d*)?)?)?)?"
 _BOXES = re.compile(
@@ -24,6 +26,7 @@ class Task:
 
     name: str
     instruction = 'Reply with a short answer, then "because" and a reason, all in one sentence.'
+    verbatim = False
 
     def check(self, example: Example) -> None:
         """Refuses a question that does not fit the task."""
@@ -39,12 +42,23 @@ class Task:
         return text
 
     def spoken(self, answer: str) -> str:
-        """The words with which a model gives one of the dataset's answers."""
-        return answer
+        """The words with which a model gives one of the dataset's answers.
+
+        "because" ends an answer, so within one it gets a hyphen: "be-cause".
+        """
+        return _DISGUISED.sub(r"\1\2-\3", answer)
 
     def meant(self, words: str) -> str:
         """The reverse of `spoken`."""
-        return words
+        return _DISGUISED.sub(lambda match: match[1] + match[2][1:] + match[3], words)
+
+    def credit(self, answer: str, accepted: Mapping[str, float], choices: Sequence[str]) -> float:
+        """From 0 to 1. A gold answer can normalise to nothing, but saying nothing earns nothing."""
+        return accepted.get(answer, 0.0) if answer else 0.0
+
+    def as_scored(self, explanation: str) -> str:
+        """A model's explanation, or a reference, as the metrics see it."""
+        return " ".join(strip_boxes(explanation).split())
 
     def reference(self, explanation: str) -> str:
         """One of the dataset's explanations, as outputs are scored against it."""
@@ -55,14 +69,18 @@ class Task:
         return self.reference(explanation).rstrip(".")
 
     def prompt(self, example: Example, target: Target | None = None) -> Prompt:
-        return Prompt(example, self.text(example), self.frame, self.instruction, target)
+        text = self.text(example)
+        return Prompt(example, text, self.frame, self.instruction, target, verbatim=self.verbatim)
 
-    def target(self, example: Example, *, explain: bool = True, turn: int = 0) -> Target | None:
-        """The best answer, or with `turn` the next best in rotation, and the first explanation."""
+    def target(
+        self, example: Example, *, explain: bool = True, turn: int = 0, explanation_turn: int = 0
+    ) -> Target | None:
+        """The best answer and the first explanation, or with turns the next ones in rotation."""
         if not example.answers:
             return None
         ranked = sorted(example.answers, key=lambda answer: -example.answers[answer])
-        explanation = example.explanations[0] if explain and example.explanations else ""
+        reasons = example.explanations if explain and example.explanations else ("",)
+        explanation = reasons[explanation_turn % len(reasons)]
         return Target(self.spoken(ranked[turn % len(ranked)]), self.taught(explanation))
 
     def parse(self, example_id: str, text: str, *, whole_word: bool = True) -> Prediction:

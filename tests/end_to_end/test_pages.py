@@ -10,6 +10,7 @@ import pytest
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.evaluation.predictions import make_row
+from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import write_report
 from ofax.evaluation.score import score
 from ofax.records import Example, Prediction
@@ -26,7 +27,12 @@ def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, 
     rows = list(map(make_row, examples, said))
     training = lines(trained / "metrics.jsonl"), lines(trained / "validation.jsonl")
     write_report(
-        tmp_path / "r.html", score(rows, "paper", ["bleu1"]), rows, examples, "train", training
+        tmp_path / "r.html",
+        score(rows, Scoring("paper", ["bleu1"])),
+        rows,
+        examples,
+        "train",
+        training,
     )
 
     page.goto((tmp_path / "r.html").as_uri())
@@ -56,7 +62,9 @@ def test_published_rows_stand_beside_a_full_test_set_only(scenes, tmp_path):
 
     def report(chosen):
         rows = [make_row(example, Prediction("", "a", "b", "")) for example in chosen]
-        write_report(tmp_path / "r.html", score(rows, "paper", (), samples=0), rows, chosen, "test")
+        write_report(
+            tmp_path / "r.html", score(rows, Scoring("paper", ()), samples=0), rows, chosen, "test"
+        )
         return (tmp_path / "r.html").read_text()
 
     assert "NLX-GPT" in report(examples) and "NLX-GPT" not in report(examples[1:])

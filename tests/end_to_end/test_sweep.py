@@ -22,8 +22,9 @@ from tests.helpers import (
     wait_until,
 )
 from tuning.cluster import place, private_ray
-from tuning.folder import objective
+from tuning.folder import Trial, objective
 from tuning.space import Range, Space, parse_axis
+from tuning.summary import describe, summarise
 
 SMALL = {
     "task": "vqax",
@@ -208,3 +209,33 @@ def test_two_rank_trials_on_a_two_node_cluster_through_ray_job_submit(shards, ru
     ]
     assert (summary["best"]["lr"], hardware["ranks"], hardware["zero_stage"]) == (3e-3, 2, 2)
     assert {trial["status"] for trial in summary["trials"]} <= {"completed", "stopped"}
+
+
+def test_seeds_are_repeats_and_the_best_mean_wins(tmp_path):
+    base = settings("shards", tmp_path, eval_every=4)
+    space = Space(base, {"lr": [0.1, 0.2, 0.3], "batch_size": [8], "seed": [0, 1, 2]})
+    scores = {0.1: [10, 90, 20], 0.2: [50, 60, 55], 0.3: [99, None, 99]}
+    for point in space.grid(None):
+        trial, value = Trial.at(tmp_path, point), scores[point["lr"]][point["seed"]]
+        trial.mark("completed" if value else "diverged", "Its cause.", point=point)
+        trial.run.append("validation.jsonl", {"step": 4, "score": value, "loss": 1, "tasks": {}})
+        (trial.path / "config.json").write_text(json.dumps(point))
+
+    summary = summarise(tmp_path, space, "score", None)
+
+    assert [summary["best"][key] for key in ("lr", "seed", "score", "sd")] == [0.2, 0, 55, 5]
+    assert "55.00 ± 5.00" in describe(summary, list(space.axes))
+    assert [point["seed"] for point in space.grid(1)] == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("search", [("--lr", "3e-3", "1e-8"), ("--lr", "1e-8:3e-3", "--trials", 2)])
+def test_every_seed_of_every_setting_runs_to_its_end(shards, runs, search):
+    arguments = (*flags(shards, runs / "s", **SMALL), *search, "--vary", "seed=0,1")
+
+    done = run(*offline(), "ofax", "sweep", *arguments, "--batch-size", 8)
+
+    assert done.returncode == 0, done.stderr
+    summary = summary_of(runs / "s")
+    assert [trial["status"] for trial in summary["trials"]] == ["completed"] * 4
+    assert [setting["seeds"] for setting in summary["settings"]] == [[0, 1], [0, 1]]

@@ -1,12 +1,17 @@
 """`ofax evaluate` gives each example once, on any number of ranks, and loses no prediction."""
 
 import json
+import shutil
 
 import pytest
 
 from ofax.predict import Predictor
-from tests.helpers import lines, ofax, run
+from ofax.records import Target
+from ofax.tasks import COMBINED, get_task
+from sharding.writer import shard_task
+from tests.helpers import SAMPLES, flags, lines, ofax, run, settings
 from trainer import evaluate
+from trainer.data import open_data
 
 pytestmark = pytest.mark.xdist_group("evaluate")
 
@@ -72,3 +77,62 @@ def test_a_folder_with_other_predictions_is_not_overwritten(trained, shards, alo
 
     messages = capsys.readouterr().err
     assert "differ from these in data" in messages and "differ from these in model" in messages
+
+
+def test_an_evaluation_goes_on_over_shards_of_another_size(
+    trained, scenes, shards, alone, tmp_path
+):
+    out = shutil.copytree(alone, tmp_path / "out")
+    rows = (out / "predictions.jsonl").read_text().splitlines()
+    (out / "predictions.jsonl").unlink()
+    (out / ".parts").mkdir()
+    (out / ".parts/vqax-0.jsonl").write_text("\n".join(rows[:6]))  # The first small shard's.
+    for task in COMBINED:
+        shard_task(task, scenes / task, tmp_path / "shards")
+
+    assert ofax(*command(trained, tmp_path / "shards", out)) == 0
+
+    assert lines(out / "predictions.jsonl") == lines(alone / "predictions.jsonl")
+
+
+@pytest.mark.parametrize("name", ["scores.json", "evaluation.json"])
+def test_a_later_releases_results_are_refused(trained, shards, alone, tmp_path, capsys, name):
+    out = shutil.copytree(alone, tmp_path / "out")
+    (out / name).write_text(
+        json.dumps({**json.loads((out / name).read_text()), "format_version": 2})
+    )
+
+    assert ofax(*command(trained, shards, out)) == 1
+    assert ofax("compare", out, alone, "--metrics") == (name == "scores.json")
+
+    assert f"{name} has format version 2" in capsys.readouterr().err
+
+
+def test_rows_without_labels_are_predicted_and_can_be_joined_to_their_table(runs, capsys):
+    source = SAMPLES / "cases/partly-labelled/rows.csv"
+    assert ofax("shard", "--task=mine", "--source", source, "--out", runs / "data") == 0
+    train = open_data(settings(runs / "data", None, task="mine")).train["mine"]
+    capsys.readouterr()
+
+    assert ofax("train", *flags(runs / "data", runs / "a", task="mine"), "--test", "--json") == 0
+
+    targets = {e.id: get_task("mine").target(e) for e in (train[0], train[1])}
+    assert targets == {"7": Target("yes", "it has no corners"), "8": Target("yes", "")}
+    scores = json.loads(capsys.readouterr().out)["scores"]["tasks"]["mine"]
+    assert (scores["rows"], scores["unlabelled"], scores["accuracy"]) == (0, 1, None)
+    (row,) = lines(runs / "a/eval/mine-test/predictions.jsonl")
+    assert (row["id"], row["question"], row["file"]) == ("9", "Is it large?", "a.png")
+    assert row["columns"]["category"] == "size"
+
+
+def test_outputs_that_reach_the_limit_are_counted_and_the_limit_can_be_raised(
+    trained, shards, tmp_path, capsys
+):
+    def cut(limit):
+        out = tmp_path / str(limit)
+        assert ofax(*command(trained, shards, out, "val"), "--max-new-tokens", limit) == 0
+        return sum(row.get("cut", False) for row in lines(out / "predictions.jsonl"))
+
+    assert cut(300) == 0 and "cut off" not in capsys.readouterr().err
+    count = cut(2)
+    assert count > 15 and f"{count} output(s) were cut off at 2 tokens" in capsys.readouterr().err

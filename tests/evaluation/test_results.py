@@ -92,7 +92,7 @@ def system(folder, right, explanation, protocol="paper", gold="a", count=100):
         Row(str(i), "vcr", "ab"[i >= right], explanation, {gold: 1}, ("x y",)) for i in range(count)
     ]
     write_predictions(folder / "predictions.jsonl", rows)
-    (folder / "scores.json").write_text(json.dumps({"protocol": protocol}))
+    (folder / "scores.json").write_text(json.dumps({"protocol": protocol, "format_version": 1}))
     return folder
 
 
@@ -106,7 +106,8 @@ def test_differences_are_paired(tmp_path, capsys):
     assert (vcr["accuracy"]["difference"], vcr["rows_both_right"]) == (pytest.approx(6), 50)
     # Six rows in a hundred differ: 2 to 11, where unpaired samples would give about -8 to 20.
     assert vcr["accuracy"]["interval"] == pytest.approx([2, 11], abs=1.01)
-    assert vcr["both_right"]["rouge_l"]["interval"] == pytest.approx([-50, -50])
+    assert vcr["both_right"]["rouge_l"]["difference"] == pytest.approx(-50)
+    assert vcr["both_right"]["rouge_l"]["interval"] is None  # Every row differs alike.
     assert result["warnings"] == []
 
 

@@ -128,7 +128,10 @@ def test_what_released_files_may_lack_or_add_is_tolerated(weights, tmp_path, cap
 
     assert "1,025 rows; appending 740" in capsys.readouterr().err
     model = load(tmp_path / "m")
-    assert (model.config.resolution, model.config.conventions) == (480, Conventions())
+    assert (model.config.resolution, model.config.conventions) == (
+        480,
+        Conventions(tidies_own_tasks=False),
+    )
     assert torch.equal(model.encoder.embed_tokens.weight, weights[TABLE].half().float())
     appended = model.encoder.embed_image_positions.weight[1025:]
     assert appended.std().item() == pytest.approx(256**-0.5, rel=0.02)

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import threading
 import time
 
@@ -13,7 +14,7 @@ from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
 from ofax.hub import pretrained_folder
 from ofax.models.download import published_checkpoint
-from tests.helpers import flags, run
+from tests.helpers import SAMPLES, flags, ofax, run
 from tests.models.test_convert import assert_golden, load, save_fairseq, save_hub
 from tests.reference import seeded
 
@@ -135,3 +136,17 @@ def test_with_an_empty_cache_and_no_network_training_is_refused(shards, runs):
 
     assert done.returncode == 1 and "`ofax fetch`" in done.stderr.splitlines()[-1]
     assert not (runs / "a/metrics.jsonl").exists()
+
+
+def test_a_model_from_the_hub_knows_its_tasks_and_an_untuned_one_takes_any(
+    server, trained, tmp_path
+):
+    shutil.copytree(trained / "model", server.folder, dirs_exist_ok=True)
+    script = "import ofax; print(ofax.load('someone/tuned').model.trained_tasks)"
+    picture = SAMPLES / "cases/bool-choice/a.png"
+
+    done = run("python", "-c", script, HF_ENDPOINT=server.url, HF_HOME=str(tmp_path / "hub"))
+
+    assert done.stdout == "('vqax', 'esnlive', 'vcr')\n", done.stderr
+    asked = ("--image", picture, "--text=Is it?", "--max-new-tokens=2")
+    assert ofax("predict", "--model=nano", "--task=welds", *asked) == 0

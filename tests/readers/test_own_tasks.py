@@ -95,8 +95,8 @@ def test_parquet_may_hold_the_images_and_a_column_the_splits(rows, tmp_path):
     ("change", "message"),
     [
         ({"answer": "maybe"}, "one of the row's choices"),
-        ({"answer": "no because"}, "without the word"),
-        ({"explanation": " "}, "explanation is"),
+        ({"answer": " "}, "only a row of the test split"),
+        ({"answer": 2}, "its place from 0"),
         ({"question": "a" * 100_001}, "at most 100,000 characters"),
         ({"boxes": {"cat0": [1, 2, 3, 4]}}, "names 'cat0'"),
         ({"boxes": {"dog0": [0.1, 0.2, 0.5, 0.9]}}, "not fractions"),
@@ -155,7 +155,7 @@ def read(path):
 @pytest.mark.parametrize(
     ("cell", "answers"),
     [
-        ("[2, 3]", ["2", "3"]),
+        ('["2", "3"]', ["2", "3"]),
         ("['two', \"it's 2\"]", ["two", "it's 2"]),
         ('["YES"]', ["yes"]),
         ("[sic] Cat", ["[sic] cat"]),

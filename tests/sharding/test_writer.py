@@ -60,10 +60,8 @@ def test_the_fingerprint_follows_content_and_nothing_else(source, shards, tmp_pa
     original = read_manifest(Storage(shards), "vqax")
     edit(source, rename_and_reorder)
     assert shard_task("vqax", source, tmp_path / "a").manifest.fingerprint == original.fingerprint
-    assert (
-        shard_task("vqax", source, tmp_path / "a", shard_bytes=20_000, workers=1).manifest
-        == original
-    )
+    again = shard_task("vqax", source, tmp_path / "b", workers=1).manifest
+    assert again == read_manifest(Storage(tmp_path / "a"), "vqax")
 
     edit(source, lambda rows: rows[0].update(label={"other": 1}))
     assert shard_task("vqax", source, tmp_path / "a").manifest.fingerprint != original.fingerprint

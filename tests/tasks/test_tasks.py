@@ -1,7 +1,13 @@
 import pytest
 
+from datasets_wds.loader import StepLoader
+from datasets_wds.sampler import TemperatureSampler
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
 from ofax.records import Example, Target
 from ofax.tasks import COMBINED, get_task
+from sharding.storage import Storage
+from tests.helpers import SAMPLES
 
 
 @pytest.mark.parametrize(
@@ -48,7 +54,6 @@ def test_the_best_answer_is_taught_unless_they_take_turns():
 def test_saying_the_target_earns_full_credit(name, shards):
     from datasets_wds.dataset import ShardDataset
     from sharding.manifest import read_manifest
-    from sharding.storage import Storage
 
     storage, task = Storage(shards), get_task(name)
     example = ShardDataset(storage, read_manifest(storage, name), "train")[1]
@@ -58,3 +63,24 @@ def test_saying_the_target_earns_full_credit(name, shards):
 
     assert example.answers[said.answer] == 1
     assert said.explanation.lower() == task.reference(example.explanations[0]).lower().rstrip(".")
+
+
+@pytest.mark.parametrize(("rotates", "taught"), [(False, "aaaa"), (True, "abca")])
+def test_all_explanations_teaches_them_in_turn_by_epoch(rotates, taught):
+    processor = load_model(ModelOptions(model="nano")).processor
+    picture = (SAMPLES / "cases/bool-choice/a.png").read_bytes()
+
+    class OneRow(list):
+        storage = Storage(".")
+
+    rows = OneRow(
+        [Example("1", "vqax", "Is it?", picture, answers={"no": 1}, explanations=tuple("abc"))]
+    )
+    sampler = TemperatureSampler({"vqax": 1}, 1, 0)
+    loader = StepLoader(
+        {"vqax": rows}, sampler, processor, range(1, 5), 1, 1, all_explanations=rotates
+    )
+
+    said = [processor.decode(step.batches[0].targets.tolist()) for step in loader.load()]
+
+    assert said == [f"no because {letter}" for letter in taught]

@@ -1,6 +1,7 @@
 """The defaults are the paper's, and a mistake is told before any training."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from ofax.hardware import choose_precision
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings
+from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.config import resolve
 from trainer.ds_config import deepspeed_config
 from trainer.optim import learning_rate
@@ -124,3 +126,17 @@ def test_help_imports_no_heavy_library():
     done = run("python", "-c", script)
 
     assert done.returncode == 0 and "--micro-batch-size" in done.stdout, done.stderr
+
+
+def test_a_setting_that_a_backbone_ignores_is_warned_of_only_if_it_was_given(tmp_path, capsys):
+    def warnings(model, **given):
+        load_model(
+            resolve({"task": "vqax", "data": "shards", "model": model, **given}).replace(lr=1)
+        )
+        return re.findall(r"(--\S+) does nothing", capsys.readouterr().err)
+
+    vlm = str(save_tiny_vlm(tmp_path))
+
+    assert warnings(vlm) == warnings("nano", drop_path=0.2) == []
+    assert warnings(vlm, drop_path=0.2) == ["--drop-path"]
+    assert warnings("nano", image_tiles=2) == ["--image-tiles"]

@@ -28,6 +28,9 @@ class Conventions(Config):
     start_tokens: Literal[1, 2] = 1
     """How many <s> decoding starts from. Training always uses one."""
     whole_word_because: bool = True
+    tidies_own_tasks: bool = True
+    """Whether the prompts of a user's task lose case, hyphens and slashes, as the paper's do. It is
+    off in new models, and on where a stored one does not say."""
 
 
 def authors_conventions(task: str, size: str) -> Conventions:
@@ -61,7 +64,7 @@ class OfaConfig(Config):
     resolution: PositiveInt = 480
     learnt_grid: PositiveInt | None = None
     """If set, a larger grid's positions are stretched from this one's: `interpolate_position`."""
-    conventions: Conventions = Conventions()
+    conventions: Conventions = Conventions(tidies_own_tasks=False)
 
     @model_validator(mode="after")
     def _check_resolution(self) -> Self:

@@ -2,7 +2,7 @@
 token table.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,7 +15,7 @@ from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.activations import generation_bytes
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.config import PAD, OfaConfig
+from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.flops import training_flops
 from ofax.models.ofa.generate import greedy
 from ofax.models.ofa.kernels import linear
@@ -47,6 +47,8 @@ def read_config(folder: Path) -> OfaConfig:
 
 class Ofa(Backbone):
     kind = "ofa"
+    ignored_options = ("image_tiles",)
+    max_positions = MAX_POSITIONS
     processor: OfaProcessor
 
     def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
@@ -100,6 +102,12 @@ class Ofa(Backbone):
     def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
         config = read_config(folder)
         return cls.outline(config, load_tokenizer(folder, config.vocabulary)).to_empty(device="cpu")
+
+    def keep_tidying(self) -> None:
+        """For a stored run that began when every task's prompts were tidied."""
+        conventions = self.config.conventions.replace(tidies_own_tasks=True)
+        self.config = self.config.replace(conventions=conventions)
+        self.processor = OfaProcessor(self.config, self.processor.tokenizer)
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.tokenizer.save_pretrained(folder)
@@ -191,6 +199,9 @@ class Ofa(Backbone):
             starts,
             batch.inputs.get("openings", ()),
         )
+
+    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
+        return len(output) + self.config.conventions.start_tokens - 1
 
 
 def _normalise(pixels: Tensor) -> Tensor:

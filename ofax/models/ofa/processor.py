@@ -51,7 +51,9 @@ class OfaProcessor(Processor):
         self._first_code, self._first_bin = len(tokenizer), config.vocabulary - BINS
 
     def describe(self) -> str:
-        return f"{self.resolution} {self.conventions.model_dump_json()}"
+        # Stored evaluations know a model by this text, so it names only the rule's absence.
+        unsaid = {"tidies_own_tasks"} if self.conventions.tidies_own_tasks else None
+        return f"{self.resolution} {self.conventions.model_dump_json(exclude=unsaid)}"
 
     def prepare_image(self, data: bytes) -> Pixels:
         image = decode_image(data)
@@ -89,8 +91,10 @@ class OfaProcessor(Processor):
 
     def source(self, prompt: Prompt, image_size: tuple[int, int]) -> list[int]:
         as_text, as_tokens = self._boxes(prompt, image_size)
-        text = prompt.frame(self._clean(spell_boxes(prompt.text, as_text)))
-        return self._ids(text, {self._clean(name): box for name, box in as_tokens.items()})
+        as_typed = prompt.verbatim and not self.conventions.tidies_own_tasks
+        clean = (lambda text: " ".join(text.split())) if as_typed else self._clean
+        text = prompt.frame(clean(spell_boxes(prompt.text, as_text)))
+        return self._ids(text, {clean(name): box for name, box in as_tokens.items()})
 
     def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
         as_text, as_tokens = self._boxes(prompt, image.original_size)

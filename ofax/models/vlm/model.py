@@ -1,7 +1,7 @@
 """A transformers model as a backbone. Its folder also opens in plain transformers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ofax.console import log
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch, Fetch
 from ofax.models.features import FeatureCache
@@ -22,6 +21,7 @@ _ADAPTER = "default"
 
 class PretrainedVlm(Backbone):
     kind = "transformers"
+    ignored_options = ("resolution", "boxes", "batch_norm", "drop_path")
     processor: ChatProcessor
 
     def __init__(self, network: Any, processor: Any) -> None:
@@ -41,11 +41,6 @@ class PretrainedVlm(Backbone):
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         import transformers
 
-        for name in ("resolution", "boxes", "batch_norm"):
-            if getattr(options, name) is not None:
-                log.warning(
-                    f"--{name.replace('_', '-')} is OFA's, and does nothing for this model."
-                )
         with _opening(options.model):
             network, report = transformers.AutoModelForImageTextToText.from_pretrained(
                 folder,
@@ -184,6 +179,9 @@ class PretrainedVlm(Backbone):
             batch.inputs["openings"], ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True
         )
         return [opening + self.processor.up_to_end(new) for opening, new in pairs]
+
+    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
+        return len(output) - len(opening)
 
 
 @contextmanager

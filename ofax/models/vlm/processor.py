@@ -160,7 +160,9 @@ class ChatProcessor(Processor):
         return inputs
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        text = self.tokenizer.decode(
+            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return text.replace(_WORD_JOINER, "").strip()
 
 

@@ -1,0 +1,123 @@
+"""A number is right, or it is absent and the reason is given."""
+
+import dataclasses
+import shutil
+
+import pytest
+
+from ofax.evaluation import bertscore
+from ofax.evaluation.compare import compare, render_comparison
+from ofax.evaluation.predictions import Row, read_predictions
+from ofax.evaluation.protocols import Scoring
+from ofax.evaluation.results import Results
+from ofax.evaluation.score import score
+from ofax.evaluation.tables import render_scores
+from ofax.hub import pretrained_folder
+from tests.helpers import SAMPLES
+
+CASES = SAMPLES / "cases"
+ANSWERS = Scoring("paper", ())
+
+
+def said(case):
+    return read_predictions(CASES / case / "said.jsonl")
+
+
+def answered(answers, task="vqax"):
+    return [Row(f"{n}000", task, a, "", {"baseball": 1.0}, ()) for n, a in enumerate(answers)]
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "latex"])
+def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
+    untuned = answered(["baseball"] + ["Baseball."] * 13 + ["golf"] * 2)
+    tuned = answered(["baseball"] * 12 + ["golf"] * 4)
+
+    compared = compare(Results(untuned), Results(tuned), ANSWERS)
+
+    found = compared["tasks"]["vqax"]
+    assert (found["accuracy"]["difference"], found["lenient_accuracy"]["difference"]) == (
+        68.75,
+        -12.5,
+    )
+    assert "the first scores 6.2 strictly and 87.5 leniently" in render_comparison(compared, form)
+    assert (
+        render_scores(score(untuned, ANSWERS), form).count("6.2 strictly and 87.5 leniently") == 2
+    )
+    assert "leniently" not in render_scores(score(tuned, ANSWERS), form)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "has_one"), [(40, 0, False), (3, 2, False), (8, 4, True)]
+)
+def test_an_interval_needs_enough_rows_that_differ(right, wrong, has_one):
+    scores = score(answered(["baseball"] * right + ["golf"] * wrong), ANSWERS)
+
+    assert (scores["tasks"]["vqax"]["intervals"]["accuracy"] is not None) == has_one
+    assert ("There is no interval" in render_scores(scores)) != has_one
+
+
+def test_a_full_stop_costs_a_published_task_with_a_note_and_a_users_task_nothing():
+    rows = [
+        Row("1", task, "a", "a dog runs", {"a": 1}, ("A dog runs.",))
+        for task in ("esnlive", "mine")
+    ]
+
+    scores = score(rows, Scoring("paper", ["bertscore"]))
+
+    published, own = (result["filtered"]["bertscore"] for result in scores["tasks"].values())
+    assert published < 99 and own == pytest.approx(100, abs=1e-3)
+    assert render_scores(scores).count("ends in a full stop") == 1
+
+
+def test_bertscore_does_not_depend_on_its_models_path(tmp_path):
+    copy = shutil.copytree(pretrained_folder(bertscore.MODEL), tmp_path / "mount5")
+    texts = ["a dog runs"], [["the sky is grey"]]
+
+    assert bertscore.BertScore(choice=str(copy))(*texts) == bertscore.BertScore()(*texts)
+
+
+def test_a_model_that_cannot_read_a_task_gives_it_no_number():
+    english = Row("1", "english", "a", "a dog", {"a": 1}, ("a dog",))
+
+    scores = score([*said("bertscore-blind"), english], Scoring("paper", ["bertscore"]))
+
+    found = {task: result["filtered"]["bertscore"] for task, result in scores["tasks"].items()}
+    assert found == {"vietnamese": None, "thai": None, "english": pytest.approx(100, abs=1e-3)}
+    assert (
+        "For thai" in (reason := scores["missing"]["bertscore"]) and "--bertscore-model" in reason
+    )
+
+
+@pytest.mark.slow
+def test_a_multilingual_model_can_and_gives_the_librarys_figure():
+    from bert_score import score as library
+
+    rows = said("bertscore-blind")
+
+    scores = score(rows, Scoring("paper", ["bertscore"], bertscore.MULTILINGUAL))
+
+    texts = [row.explanation for row in rows], [row.references[0] for row in rows]
+    expected = library(*texts, model_type=bertscore.MULTILINGUAL, num_layers=9)[2] * 100
+    found = [result["filtered"]["bertscore"] for result in scores["tasks"].values()]
+    assert found == pytest.approx(expected.tolist(), abs=0.01) and found[1] < found[0] < 99
+
+
+def test_text_without_spaces_is_scored_by_its_characters():
+    scores = score(said("cjk-ngram"), Scoring(metrics=["bleu1", "bleu4", "meteor"]))
+
+    same, near = (result["filtered"] for result in scores["tasks"].values())
+    assert same["bleu4"] == pytest.approx(100) and near["bleu1"] == pytest.approx(100 * 25 / 28)
+    assert same["meteor"] is None and "only English" in scores["missing"]["meteor"]
+
+
+def test_a_metric_that_the_rows_are_too_few_or_short_for_has_no_number():
+    (row,) = said("cider-one-row")
+    short = dataclasses.replace(row, task="short", explanation="a dog", references=("a dog",))
+
+    scores = score([row, short], Scoring("paper", ["cider", "bleu2", "bleu3"]))
+
+    one, brief = (result["unfiltered"] for result in scores["tasks"].values())
+    assert (
+        one["cider"] is None and "needs rows whose references differ" in scores["missing"]["cider"]
+    )
+    assert (brief["bleu2"], brief["bleu3"]) == (pytest.approx(100), None)
