@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import ROOT, losses, ofax
+from tests.helpers import ROOT, losses, ofax, run
 
 
 @pytest.fixture
@@ -34,3 +34,18 @@ def test_predictions_and_a_study_of_version_1_score(stored, capsys):
     assert [found[side]["rating"] for side in ("model", "reference")] == pytest.approx(
         [100, 200 / 3]
     )
+
+
+@pytest.mark.parametrize("code", ["the installed", pytest.param("its own", marks=pytest.mark.slow)])
+def test_a_version_that_the_first_release_registered_answers(tmp_path, code):
+    shutil.unpack_archive(ROOT / "tests/stored/1/registered.zip", tmp_path)
+    script = (
+        f"import mlflow, sys{', ofax' * (code == 'the installed')}\n"
+        "model = mlflow.pyfunc.load_model('.')\n"
+        "answers = model.predict(model.input_example).answer\n"
+        "print('/code/' in sys.modules['ofax'].__file__, answers[0])"
+    )
+
+    done = run("python", "-c", script, cwd=tmp_path)
+
+    assert done.stdout.startswith(f"{code == 'its own'} {'<bin_344>' * 9}"), done.stderr
