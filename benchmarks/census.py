@@ -24,12 +24,12 @@ from benchmarks.counter import AsOnCuda, Operations, stand_in_for_real_tensors
 from benchmarks.rows import add_source, shard_source
 from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
-from ofax.console import configure, print_json, run_command, table
-from ofax.hardware import autocast
+from ofax.common.console import configure, print_json, run_command, table
+from ofax.common.hardware import autocast
 from ofax.models.base import Batch
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import SIZES
-from ofax.models.ofa.kernels import stock_kernels
+from ofax.models.ofa.cpu.kernels import stock_kernels
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.ofa.tokenizer import new_tokenizer
 from ofax.records import SPLITS
@@ -37,11 +37,11 @@ from ofax.tasks import get_task
 from trainer.choices import fit_to_memory
 from trainer.config import TrainConfig
 from trainer.data import open_data
+from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
 from trainer.flags import Parser, add_training_flags, training_config
 from trainer.plan import FIXED_BYTES, GIB, Planner
-from trainer.ranks import Ranks
 
 CPU = torch.device("cpu")
 

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ofax.console import table
+from ofax.common.console import table
 
 _SHORT_RUN = (
     "--task combined --ranks 2 --from-scratch --resolution 224 --precision fp32 --batch-size 4 "

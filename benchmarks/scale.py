@@ -15,7 +15,7 @@ import psutil
 from PIL import Image
 
 from datasets_wds.loader import StepLoader
-from ofax.console import table
+from ofax.common.console import table
 from ofax.models.loading import load_model
 from trainer.config import resolve
 from trainer.data import open_data

@@ -14,8 +14,8 @@ import torch
 from benchmarks.peer import peer_generate, peer_loss, peer_model
 from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
-from ofax.console import configure
-from ofax.hardware import autocast, local_device, measure_peak, peak_memory, tune_allocator
+from ofax.common.console import configure
+from ofax.common.hardware import autocast, local_device, measure_peak, peak_memory, tune_allocator
 from ofax.models.base import Batch
 from ofax.models.loading import load_model
 from ofax.models.ofa.model import Ofa
@@ -23,8 +23,8 @@ from ofax.records import Prompt
 from ofax.tasks import get_task
 from trainer.config import TrainConfig
 from trainer.data import open_data
-from trainer.loss import summed_loss
-from trainer.ranks import join
+from trainer.distributed.ranks import join
+from trainer.objectives.likelihood import summed_loss
 from trainer.setup import build_engine, open_run, start_loader
 
 TOKENS, GENERATED_ROWS, GENERATION_BATCH = 20, 16, 8

@@ -16,7 +16,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ofax.console import configure, log, print_json, run_command, table
+from ofax.common.console import configure, log, print_json, run_command, table
 
 configure()  # Before torch is imported, as in the product.
 
@@ -25,8 +25,8 @@ import torch
 from benchmarks import peer
 from benchmarks.rows import add_source, shard_source
 from benchmarks.sides import GENERATED_ROWS, Ours, Peer, Side, work_on_request
+from ofax.common.hardware import has_native_bf16, local_device
 from ofax.errors import OfaxError
-from ofax.hardware import has_native_bf16, local_device
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import save_model

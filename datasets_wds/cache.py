@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ofax.console import log
+from ofax.common.console import log
 
 _SUFFIX = ".record"
 

@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import Draw, TemperatureSampler
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
 from ofax.models.base import Batch, Processor
 from ofax.records import Prompt
 from ofax.tasks import get_task
-from ofax.threads import ordered_map
 
 _SHARED_BYTES = 1 << 30
 _REMOTE_READS = 16

@@ -13,8 +13,8 @@ from contextlib import suppress
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from datasets_wds.dataset import ShardDataset
+from ofax.common.threads import ordered_map
 from ofax.records import Example
-from ofax.threads import ordered_map
 from sharding.record import decode_examples
 
 CHUNK_EXAMPLES = 128

@@ -11,17 +11,17 @@ from typing import Self
 import torch
 from PIL import Image
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.hardware import autocast, choose_precision, free_memory, local_device
+from ofax.common.images import check_image, encode_image
+from ofax.common.threads import usable_cores
 from ofax.errors import OfaxError
-from ofax.hardware import autocast, choose_precision, free_memory, local_device
-from ofax.images import check_image, encode_image
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_digest
 from ofax.records import Example, Prediction, Prompt, checked_box
 from ofax.tasks import TASKS, get_task
-from ofax.threads import usable_cores
 
 BATCH_SIZE, MAX_BATCH_SIZE = 16, 256
 

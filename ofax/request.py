@@ -5,10 +5,10 @@ import binascii
 from collections.abc import Mapping
 from typing import Any
 
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 from ofax.predict import make_example
 from ofax.records import Example
-from ofax.text import parse_json
 
 MAX_CHARACTERS = 10_000
 """For the text and the choices together."""

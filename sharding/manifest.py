@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ofax.config import Config
+from ofax.common.config import Config
+from ofax.common.files import check_version
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
-from ofax.files import check_version
 from ofax.tasks import NAME, TASKS
-from ofax.text import parse_json
 from sharding.storage import Denied, Storage
 
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
 
 T = TypeVar("T")

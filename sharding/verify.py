@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Collection, Mapping
 
-from ofax.console import progress
+from ofax.common.console import progress
+from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError, abridge
 from ofax.records import SPLITS
-from ofax.threads import ordered_map
 from sharding.manifest import Manifest, StoredFile
 from sharding.storage import Storage
 

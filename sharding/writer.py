@@ -17,18 +17,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ofax.console import log, progress
+from ofax.common.console import log, progress
+from ofax.common.files import atomic_folder, exclusive, sha256, write_json, write_text
+from ofax.common.images import check_image
+from ofax.common.text import format_table
+from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
-from ofax.files import atomic_folder, exclusive, sha256, write_json, write_text
-from ofax.images import check_image
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.readers.own.hugging_face import is_hub_id
 from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
 from ofax.tasks import TASKS
-from ofax.text import format_table
-from ofax.threads import ordered_map, usable_cores
 from sharding.arrays import growing_array
 from sharding.manifest import MANIFEST, RECORD, Manifest, Split, StoredFile, combine
 from sharding.record import checksum, encode_examples, id_hash

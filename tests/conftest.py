@@ -7,8 +7,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from ofax.console import configure
-from ofax.demo import draw_dataset
+from ofax.common.console import configure
+from ofax.readers.scenes import draw_dataset
 from ofax.tasks import COMBINED
 from sharding.writer import shard_task
 from tests.helpers import SHARED
@@ -57,7 +57,7 @@ def shards(scenes) -> Path:
 
 @pytest.fixture(scope="session")
 def _empty_store(tmp_path_factory) -> Path:
-    from ofax.tracking_store import connect
+    from ofax.tracking.store import connect
 
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     connect(f"sqlite:///{path}")

@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from ofax.console import run_command
-from trainer.launch import launch, run_rank
+from ofax.common.console import run_command
+from trainer.distributed.launch import launch, run_rank
 
 
 def fit_each(plan):

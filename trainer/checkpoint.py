@@ -27,15 +27,15 @@ import torch
 from torch import Tensor
 from torch.utils.serialization import config as serialization
 
-from ofax.config import Config
-from ofax.console import log
+from ofax.common.config import Config
+from ofax.common.console import log
+from ofax.common.files import check_version
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.files import check_version
 from ofax.models.base import Backbone
 from ofax.models.tensors import check_tensors, read_tensors
-from ofax.text import read_json_object
+from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
-from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1
 FROZEN, SETUP, STATE = "frozen.safetensors", "setup", "state.json"

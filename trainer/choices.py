@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ofax.console import log
-from ofax.hardware import choose_precision, free_memory
+from ofax.common.console import log
+from ofax.common.hardware import choose_precision, free_memory
 from ofax.models.base import Backbone
 from ofax.models.footprint import Footprint, footprint_of
 from ofax.models.ofa.model import Ofa
 from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
 from trainer.ds_config import stated_stage
 from trainer.plan import GIB, Planner
-from trainer.ranks import Ranks
 
 LONG_RUN = 100_000
 """Examples for each rank, from which compiling should win back the minutes that it takes."""

@@ -2,10 +2,10 @@
 
 import argparse
 
-from ofax.console import print_json
+from ofax.common.console import print_json
 from trainer.config import TrainConfig
+from trainer.distributed.launch import launch
 from trainer.flags import add_training_flags, training_config
-from trainer.launch import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace, ranks: int) -> int:
 def train(config: TrainConfig, as_json: bool = False) -> int:
     """Returns the exit status, which for a signal is 128 + its number."""
     from trainer import job
-    from trainer.ranks import join
+    from trainer.distributed.ranks import join
 
     report = job.train(config)
     if join().first:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
-from ofax.models.ofa.kernels import stock_kernels
+from ofax.models.ofa.cpu.kernels import stock_kernels
 from trainer.config import TrainConfig
-from trainer.engine import Objective
-from trainer.ranks import Ranks
+from trainer.distributed.ranks import Ranks
+from trainer.objectives import OBJECTIVES, Objective
 
 TOLERANCES = {"fp32": (1e-3, 0.05), "bf16": (5e-3, 0.3), "fp16": (5e-3, 0.3)}
 """The relative errors that rounding may cause: in the loss, and in any part's gradient."""
@@ -66,7 +66,7 @@ def adopt(model: Backbone, batch: Batch, config: TrainConfig, ranks: Ranks) -> b
 
 def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     """Leaves the model compiled, and its weights and statistics as they were."""
-    objective = Objective(model, config.precision, config.label_smoothing)
+    objective = OBJECTIVES[config.objective](model, config)
     buffers = [buffer.clone() for buffer in model.buffers()]
     try:
         with stock_kernels():  # A CPU's own dropout would draw other numbers.
@@ -91,7 +91,7 @@ def _measure(objective: Objective, batch: Batch) -> tuple[float, dict[str, Tenso
         objective.zero_grad()
         torch.manual_seed(0)
         began = time.perf_counter()
-        (loss := objective(batch)).backward()
+        (loss := objective(batch).sum()).backward()
         value = loss.item()  # A GPU does its work in order, so this waits for all of it.
         times.append(time.perf_counter() - began)
     named = objective.model.named_parameters()

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
 from ofax.models.options import ModelOptions, Rate
 from ofax.tasks import task_names
-from ofax.text import open_text, read_json_object
-from ofax.tracking_store import check_registry_names
+from ofax.tracking.store import check_registry_names
 
 PAPER_BATCH_SIZES = {"vqax": 16, "esnlive": 128, "vcr": 64, "combined": 128}
 MICRO_BATCH_SIZE = 4
@@ -94,6 +94,9 @@ class TrainConfig(ModelOptions):
 
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled, on every trained parameter."""
+
+    objective: str = "likelihood"
+    """What a step optimises."""
 
     label_smoothing: Rate = 0.1
     """The share of each target's probability that is spread over the vocabulary."""

@@ -7,10 +7,10 @@ from pathlib import Path
 from datasets_wds.cache import RecordCache, default_folder
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import TemperatureSampler
-from ofax.console import log, table
-from ofax.demo import draw_dataset
+from ofax.audits.exclusions import read_exclusions
+from ofax.common.console import log, table
 from ofax.errors import OfaxError
-from ofax.exclusions import read_exclusions
+from ofax.readers.scenes import draw_dataset
 from ofax.tasks import COMBINED
 from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifests
 from sharding.storage import Storage

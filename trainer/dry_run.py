@@ -18,23 +18,23 @@ from typing import Any, cast
 
 from datasets_wds.sampler import Draw, TemperatureSampler
 from datasets_wds.stream import stream
-from ofax.console import log, table
+from ofax.common.console import log, table
+from ofax.common.hardware import release_memory
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import make_row
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import score
 from ofax.evaluation.tables import describe_unavailable
-from ofax.hardware import release_memory
 from ofax.predict import Predictor
-from ofax.registry import register
-from ofax.tracking_store import connect
+from ofax.tracking.registry import register
+from ofax.tracking.store import connect
 from trainer.config import TrainConfig
 from trainer.data import Data, open_data
+from trainer.distributed.ranks import Ranks, join
 from trainer.longest import Longest, find_longest
 from trainer.loop import fit_opened
 from trainer.plan import GIB, advice_on_memory_errors
-from trainer.ranks import Ranks, join
 from trainer.registration import mlflow_run
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 from trainer.setup import identity, open_run

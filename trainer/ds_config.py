@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import ofax
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.text import read_json_object
 from trainer.config import TrainConfig
 
 _SET_BY_FLAGS = {

@@ -17,13 +17,13 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from ofax.errors import OfaxError, abridge
-from ofax.hardware import autocast
 from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
 from trainer.config import TrainConfig
-from trainer.loss import finite, summed_loss
+from trainer.distributed.ranks import Ranks
+from trainer.objectives import OBJECTIVES
 from trainer.optim import LossScale, new_optimizer
-from trainer.ranks import Ranks
+from trainer.run_folder import finite
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -53,19 +53,6 @@ class Outcome:
     def as_row(self) -> dict[str, Any]:
         row = {"loss": finite(self.loss), "grad_norm": finite(self.grad_norm)}
         return {**row, "skipped": True} if self.skipped else row
-
-
-class Objective(nn.Module):
-    """What DeepSpeed runs. Autocast is set inside, because the engine turns off any around it."""
-
-    def __init__(self, model: Backbone, precision: str, smoothing: float) -> None:
-        super().__init__()
-        self.model, self.precision, self.smoothing = model, precision, smoothing
-
-    def forward(self, batch: Batch) -> Tensor:
-        with autocast(self.precision, batch.targets.device):
-            logits = self.model(batch)
-        return summed_loss(logits, batch.targets, self.smoothing)
 
 
 class Engine:
@@ -100,7 +87,7 @@ class Engine:
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
             try:
                 self.deepspeed: Any = deepspeed.initialize(
-                    model=Objective(model, self.precision, config.label_smoothing),
+                    model=OBJECTIVES[config.objective](model, config),
                     optimizer=self.optimizer,
                     config=copy.deepcopy(ds_config),
                 )[0]
@@ -129,14 +116,14 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         statistics = [buffer.clone() for buffer in self._statistics]
-        count = sum(len(batch.targets) for batch in batches)
+        count = sum(map(engine.module.count, batches))
         tokens = self.ranks.sum(torch.full((), count, device=device))
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         total = torch.zeros((), dtype=torch.float64, device=device)
         with self._own_clipping() if self._clips else nullcontext():
             for batch in batches:
-                loss = engine(batch.to(device))
+                loss = engine(batch.to(device)).sum()
                 engine.backward(loss * weight, scale_wrt_gas=False)
                 total += loss.detach()
                 engine.step()

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
-from ofax.console import log, progress
+from ofax.common.console import log, progress
+from ofax.common.files import exclusive, read_versioned, write_json
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import (
     PREDICTIONS,
@@ -29,11 +30,10 @@ from ofax.evaluation.predictions import (
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, read_scores, score
-from ofax.files import exclusive, read_versioned, write_json
 from ofax.models.base import MAX_NEW_TOKENS
 from ofax.predict import Predictor, describe_cut
 from sharding.record import id_hash
-from trainer.ranks import Ranks
+from trainer.distributed.ranks import Ranks
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 
 FORMAT_VERSION = 1

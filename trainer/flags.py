@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from ofax.config import Config
+from ofax.common.config import Config
 from trainer.config import TrainConfig, resolve
 
 

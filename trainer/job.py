@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.hardware import release_memory
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
 from ofax.evaluation.tables import render_scores
-from ofax.hardware import release_memory
 from ofax.predict import Predictor
-from ofax.registry import Registration
+from ofax.tracking.registry import Registration
 from trainer.config import TrainConfig
 from trainer.data import open_data
+from trainer.distributed.ranks import Ranks, join
 from trainer.evaluate import differences, generate, score_folders, settings_of
 from trainer.loop import fit
 from trainer.plan import advice_on_memory_errors
-from trainer.ranks import Ranks, join
 from trainer.registration import headline, log_figures, register_run
 from trainer.run_folder import RunFolder
 

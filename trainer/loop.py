@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from datasets_wds.loader import Step
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.hardware import measure_peak, peak_memory
 from ofax.errors import OfaxError, abridge
-from ofax.hardware import measure_peak, peak_memory
 from ofax.models.store import model_notes
 from trainer.config import TrainConfig
+from trainer.distributed.ranks import join
+from trainer.distributed.signals import StopRequest, stop_requests
 from trainer.engine import Engine
 from trainer.meter import Meter, profiled
 from trainer.optim import learning_rate
-from trainer.ranks import join
 from trainer.run_folder import STEPS, VALIDATIONS
 from trainer.saving import Saver
 from trainer.setup import Setup, build_engine, open_run, start_loader, track
-from trainer.signals import StopRequest, stop_requests
 from trainer.validation import Validator, describe, is_better
 
 MAX_SKIPPED_STEPS = 10

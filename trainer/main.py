@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from ofax.console import run_command
+from ofax.common.console import run_command
 from trainer.command import add_arguments, run
 from trainer.flags import Parser
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from ofax.console import log, progress
+from ofax.common.console import log, progress
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from typing import Any
 import psutil
 import torch
 
+from ofax.common.hardware import choose_precision
 from ofax.errors import OfaxError
-from ofax.hardware import choose_precision
 from ofax.models.footprint import Footprint, footprint
 from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config, stated_stage
-from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 
 GIB = 2**30

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.evaluation.protocols import VIEWS
 from ofax.evaluation.score import SCORES, read_scores
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_digest
-from ofax.registry import Registration, register
-from ofax.tracking_store import connect, store_for_run, without_password
+from ofax.tracking.registry import Registration, register
+from ofax.tracking.store import connect, store_for_run, without_password
 from trainer.evaluate import made_with
 from trainer.run_folder import RunFolder
 from trainer.tracking import DeletedExperiment, flatten, mlflow_run_of

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import re
@@ -11,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import read_versioned, sync, write_json, write_json_lines
+from ofax.common.text import parse_json, read_json_object
 from ofax.errors import OfaxError, abridge
-from ofax.files import read_versioned, sync, write_json, write_json_lines
-from ofax.text import parse_json, read_json_object
 from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 
 FORMAT_VERSION = 1
@@ -147,6 +148,11 @@ class RunFolder:
         """A checkpoint must never be on disk without the lines that came before it."""
         for log in (STEPS, VALIDATIONS):
             sync(self.path / log)
+
+
+def finite(value: float) -> float | None:
+    """A value as the logs hold it: JSON has no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def _versions() -> dict[str, str]:

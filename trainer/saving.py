@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ofax.common.files import partial_folder, publish_folder, sync, write_json
 from ofax.errors import OfaxError
-from ofax.files import partial_folder, publish_folder, sync, write_json
 from ofax.models.store import save_setup
 from ofax.models.tensors import write_tensors
 from trainer import checkpoint

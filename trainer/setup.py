@@ -10,11 +10,11 @@ import torch
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.loader import Step, StepLoader
-from ofax.console import log
+from ofax.audits.exclusions import read_exclusions
+from ofax.common.console import log
+from ofax.common.files import exclusive, write_json
+from ofax.common.hardware import release_memory, tune_allocator
 from ofax.errors import OfaxError
-from ofax.exclusions import read_exclusions
-from ofax.files import exclusive, write_json
-from ofax.hardware import release_memory, tune_allocator
 from ofax.models.base import Backbone
 from ofax.models.loading import load_model, load_setup
 from ofax.models.ofa.model import Ofa
@@ -23,9 +23,10 @@ from sharding.verify import verify
 from trainer import checkpoint, choices, compiling
 from trainer.config import GPU_WORKERS, TrainConfig
 from trainer.data import Data, make_demo_data, open_data
+from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
-from trainer.ranks import Ranks
+from trainer.objectives import OBJECTIVES
 from trainer.run_folder import RunFolder
 from trainer.tracking import Tracker
 
@@ -53,6 +54,10 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
 
         def claim() -> tuple[TrainConfig, dict[str, Any]]:
             deepspeed_config(config, ranks.count)
+            if config.objective not in OBJECTIVES:
+                raise OfaxError(
+                    f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}."
+                )
             data = open_data(config) if config.data else None
             busy = (
                 f"Another job is training in {folder.path}. Wait for it, or choose another --out."

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
-from ofax.tracking_store import connect, database_file, store_for_run, without_password
+from ofax.tracking.store import connect, database_file, store_for_run, without_password
 from trainer.config import MAY_CHANGE
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 

@@ -12,7 +12,8 @@ import torch
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import shuffled
-from ofax.console import figure, log, progress, table
+from ofax.common.console import figure, log, progress, table
+from ofax.common.threads import ordered_map
 from ofax.evaluation.answers import ACCURACIES, describe_gap
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
@@ -20,11 +21,11 @@ from ofax.evaluation.unavailable import Unavailable
 from ofax.models.base import Batch
 from ofax.predict import MAX_BATCH_SIZE, Predictor
 from ofax.tasks import TASKS, get_task
-from ofax.threads import ordered_map
 from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
-from trainer.loss import finite, summed_loss
-from trainer.ranks import Ranks
+from trainer.objectives.likelihood import summed_loss
+from trainer.run_folder import finite
 
 _READERS = 8
 

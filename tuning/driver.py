@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.files import exclusive
 from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
-from ofax.files import exclusive
-from ofax.tracking_store import connect, store_for_run, without_password
+from ofax.tracking.store import connect, store_for_run, without_password
 from trainer.config import GPU_WORKERS
 from trainer.data import make_demo_data, open_data
 from trainer.ds_config import deepspeed_config

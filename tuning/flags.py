@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from ofax.config import Config
+from ofax.common.config import Config
 from ofax.errors import OfaxError
 from trainer.flags import add_settings, add_training_flags, given_settings, training_config
 from tuning.space import Space, parse_axis

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import read_versioned, write_json
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError, abridge
-from ofax.files import read_versioned, write_json
-from ofax.text import read_json_object
-from ofax.tracking_store import SWEEP_FILE
+from ofax.tracking.store import SWEEP_FILE
 from trainer.config import MAY_CHANGE, VAL_ROWS
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 from trainer.tracking import flatten

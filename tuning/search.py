@@ -10,7 +10,7 @@ from ray.tune.search import Repeater
 from ray.tune.search.basic_variant import BasicVariantGenerator
 from ray.tune.search.optuna import OptunaSearch
 
-from ofax.console import log
+from ofax.common.console import log
 from tuning import folder
 from tuning.cluster import SUPERVISOR_CPUS
 from tuning.folder import Trial

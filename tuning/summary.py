@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from ofax.console import figure, table
-from ofax.files import atomic_file, write_json
-from ofax.text import read_json_object
+from ofax.common.console import figure, table
+from ofax.common.files import atomic_file, write_json
+from ofax.common.text import read_json_object
 from tuning import folder
 from tuning.folder import Trial
 from tuning.space import Space

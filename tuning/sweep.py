@@ -6,7 +6,7 @@ same number of examples. The same command resumes an interrupted sweep.
 
 import sys
 
-from ofax.console import run_command
+from ofax.common.console import run_command
 from trainer.flags import Parser
 from tuning.flags import add_sweep_flags, sweep_settings
 

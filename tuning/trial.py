@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.console import configure
+from ofax.common.console import configure
+from ofax.common.files import exclusive
 from ofax.errors import OfaxError
-from ofax.files import exclusive
-from ofax.tracking_store import SWEEP_FILE
+from ofax.tracking.store import SWEEP_FILE
 from trainer.config import TrainConfig
 from trainer.run_folder import STEPS
 from tuning import folder
@@ -106,9 +106,9 @@ def _fit(config: TrainConfig, job: Job, listener: Listener) -> Failure | None:
     os.environ.update(job.variables)
     configure()
 
+    from trainer.distributed.ranks import join
     from trainer.loop import Diverged, fit
     from trainer.plan import OutOfMemory, advice_on_memory_errors
-    from trainer.ranks import join
 
     try:
         with advice_on_memory_errors(config, join()):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ofax.images import decode_image
+from ofax.common.images import decode_image
 
 _HASH_BITS_APART = 10
 _LEVELS_APART = 2.5

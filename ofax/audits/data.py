@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ofax.audits.copies import Signature, copies, signature
-from ofax.console import progress
+from ofax.common.console import progress
+from ofax.common.threads import ordered_map
 from ofax.models.ofa.config import MAX_POSITIONS, SIZES, authors_conventions
 from ofax.models.ofa.processor import OfaProcessor
 from ofax.models.ofa.tokenizer import new_tokenizer
 from ofax.records import Example
 from ofax.tasks import get_task
-from ofax.threads import ordered_map
 
 Place = tuple[str, str]
 """A task and a split."""

@@ -16,13 +16,13 @@ import numpy as np
 from PIL import Image
 
 from ofax.audits import occlusion
-from ofax.console import progress
+from ofax.common.console import progress
+from ofax.common.files import write_json, write_text
+from ofax.common.images import decode_image, encode_image
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.metrics import Array, Statistic, mean
 from ofax.evaluation.tables import Table, with_interval
-from ofax.files import write_json, write_text
-from ofax.images import decode_image, encode_image
 from ofax.pages import render_page
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ofax.images import decode_image, encode_image
+from ofax.common.images import decode_image, encode_image
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction, Target
 from ofax.tasks import get_task

@@ -7,7 +7,7 @@ import importlib
 import importlib.metadata
 import sys
 
-from ofax.console import run_command
+from ofax.common.console import run_command
 from ofax.errors import OfaxError
 
 COMMANDS = {

@@ -6,11 +6,11 @@ import random
 from pathlib import Path
 from typing import Any
 
+from ofax.audits.exclusions import write_exclusions
 from ofax.cli.arguments import add_json, add_model, count, model_options
 from ofax.cli.splits import open_splits, splits_among
-from ofax.console import figure, log, print_json, table
+from ofax.common.console import figure, log, print_json, table
 from ofax.errors import OfaxError
-from ofax.exclusions import write_exclusions
 from ofax.records import SPLITS
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ofax.cli.arguments import scoring
 from ofax.cli.results import add_result_options, load_results
-from ofax.console import log, print_json
+from ofax.common.console import log, print_json
+from ofax.common.text import read_json_object
 from ofax.evaluation.tables import RENDERERS
-from ofax.text import read_json_object
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

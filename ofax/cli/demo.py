@@ -4,7 +4,7 @@ train combined under DeepSpeed, test on unseen scenes, register. Any training fl
 
 import argparse
 
-from ofax.console import table
+from ofax.common.console import table
 from trainer.config import TrainConfig
 from trainer.flags import add_training_flags, training_config
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     from trainer.command import train
-    from trainer.launch import launch
+    from trainer.distributed.launch import launch
     from trainer.run_folder import RunFolder
 
     status = launch(1, train, config)
@@ -39,7 +39,7 @@ def _show_around(config: TrainConfig) -> None:
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
     from ofax.evaluation.score import SCORES, read_scores
     from ofax.tasks import get_task
-    from ofax.tracking_store import store_for_run, without_password
+    from ofax.tracking.store import store_for_run, without_password
     from trainer.data import open_data
     from trainer.run_folder import RunFolder
 

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from ofax.cli.arguments import add_json, add_model, add_scoring, count, model_options, scoring
-from ofax.console import print_json
+from ofax.common.console import print_json
 from ofax.records import SPLITS
 from ofax.tasks import task_names
 
@@ -25,20 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainer.launch import launch
+    from trainer.distributed.launch import launch
 
     return launch(arguments.ranks, _evaluate, arguments)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     from datasets_wds.dataset import ShardDataset
+    from ofax.common.hardware import tune_allocator
     from ofax.evaluation.tables import render_scores
-    from ofax.hardware import tune_allocator
     from ofax.predict import Predictor
     from sharding.manifest import read_manifest
     from sharding.storage import Storage
+    from trainer.distributed.ranks import join
     from trainer.evaluate import generate, score_folders
-    from trainer.ranks import join
 
     ranks, storage = join(), Storage(arguments.data)
     datasets = {

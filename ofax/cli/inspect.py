@@ -3,7 +3,7 @@
 import argparse
 
 from ofax.cli.arguments import add_json
-from ofax.console import print_json, table
+from ofax.common.console import print_json, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

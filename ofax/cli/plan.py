@@ -5,7 +5,7 @@ and prints a command that fits.
 import argparse
 
 from ofax.cli.arguments import add_json, count
-from ofax.console import print_json, table
+from ofax.common.console import print_json, table
 from ofax.errors import OfaxError
 from trainer.config import TrainConfig, read_settings, resolve
 from trainer.flags import add_training_flags, given_settings
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
-    from ofax.hardware import choose_precision, local_device
+    from ofax.common.hardware import choose_precision, local_device
     from trainer.plan import HEADROOM, Planner, as_flags
 
     if not 0 < arguments.memory_gb < float("inf"):

@@ -3,7 +3,7 @@
 import argparse
 
 from ofax.cli.arguments import add_json, add_model, model_options
-from ofax.console import print_json
+from ofax.common.console import print_json
 from ofax.errors import OfaxError
 
 

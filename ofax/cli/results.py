@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ofax.cli.arguments import add_json, add_scoring
 from ofax.cli.splits import examples_among
-from ofax.console import log
+from ofax.common.console import log
 from ofax.records import SPLITS
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ofax.cli.arguments import scoring
 from ofax.cli.results import add_result_options, load_results
-from ofax.console import print_json
+from ofax.common.console import print_json
 from ofax.evaluation.tables import FORMATS, render_scores
 
 

@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ofax.common.web import listen
     from ofax.predict import Predictor
-    from ofax.serve import serve
-    from ofax.web import listen
+    from ofax.serving.server import serve
 
     with listen(arguments.host, arguments.port) as listener:
         predictor = Predictor.load(model_options(arguments), arguments.precision)

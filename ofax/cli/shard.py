@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ofax.cli.arguments import add_columns, count
-from ofax.console import table
+from ofax.common.console import table
 from ofax.errors import OfaxError
 from ofax.records import SPLITS
 from ofax.tasks import TASKS, task_names

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.cli.arguments import add_address, add_json, add_metrics, count
-from ofax.console import print_json
+from ofax.common.console import print_json
 from ofax.evaluation.tables import RENDERERS
 from ofax.records import SPLITS
 
@@ -71,9 +71,9 @@ def _build(arguments: argparse.Namespace) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    from ofax.common.web import listen, run_server
     from ofax.study.database import Study
     from ofax.study.serve import create_app
-    from ofax.web import listen, run_server
 
     study = Study(arguments.study)
     with listen(arguments.host, arguments.port) as listener:

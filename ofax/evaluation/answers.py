@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ofax.evaluation.predictions import Row
 from ofax.tasks import TASKS, rules_of
-from ofax.vqa import normalise
+from ofax.tasks.vqa_answers import normalise
 
 
 def majority_candidates(row: Row) -> list[str]:

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofax.common.hub import NotFetched, pretrained_folder
 from ofax.evaluation.unavailable import Unavailable, Unreadable
-from ofax.hub import NotFetched, pretrained_folder
 
 MODEL = "distilbert/distilbert-base-uncased"
 LAYER = 5
@@ -47,7 +47,7 @@ class BertScore:
         from transformers import AutoConfig, AutoModel, AutoTokenizer
         from transformers.utils import logging
 
-        from ofax.hardware import local_device
+        from ofax.common.hardware import local_device
 
         (name, layer), had_bars = model_and_layer(choice), logging.is_progress_bar_enabled()
         self._name = name

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from ofax.console import figure
+from ofax.common.console import figure
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import SAMPLES, estimate, forget_samples, interval, resample

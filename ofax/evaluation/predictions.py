@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import check_version, write_json_lines
+from ofax.common.text import plain
 from ofax.errors import OfaxError
-from ofax.files import check_version, write_json_lines
 from ofax.readers.rows import Fields, is_number, is_text, json_line_rows
 from ofax.records import Example, Prediction
 from ofax.tasks import TASKS, get_task, rules_of
-from ofax.text import plain
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"

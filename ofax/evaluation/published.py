@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ofax.console import figure
+from ofax.common.console import figure
 from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.tables import Table
 

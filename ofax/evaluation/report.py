@@ -7,17 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import write_text
+from ofax.common.images import decode_image
+from ofax.common.threads import ordered_map, usable_cores
 from ofax.evaluation.curves import Log, draw_curves
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.published import CAVEAT, published_tables
 from ofax.evaluation.tables import score_notes, score_tables
-from ofax.files import write_text
-from ofax.images import decode_image
 from ofax.models.boxes import scaled_boxes
 from ofax.pages import render_page
 from ofax.records import Example
 from ofax.tasks import get_task
-from ofax.threads import ordered_map, usable_cores
 
 REPORT = "report.html"
 _PIXEL_BUDGET = 300_000_000

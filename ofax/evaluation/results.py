@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ofax.common.text import open_text, parse_json, read_json
 from ofax.errors import OfaxError, abridge
 from ofax.evaluation.predictions import (
     PREDICTIONS,
@@ -23,7 +24,6 @@ from ofax.records import Example, Prediction
 from ofax.tasks import get_task
 from ofax.tasks.esnlive import LABELS
 from ofax.tasks.vcr import CHOICES, choice_name
-from ofax.text import open_text, parse_json, read_json
 
 Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
 """Given ids, with their pictures' names where known, the examples of the splits they are from."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ofax.common.files import read_versioned
 from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
 from ofax.evaluation.answers import ACCURACIES, majority_candidates
@@ -16,7 +17,6 @@ from ofax.evaluation.measure import Key, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, Scoring, get_protocol
-from ofax.files import read_versioned
 from ofax.tasks import rules_of
 
 FORMAT_VERSION = 1

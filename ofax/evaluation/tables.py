@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ofax.console import figure, table
+from ofax.common.console import figure, table
+from ofax.common.text import format_table
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
 from ofax.evaluation.protocols import METRICS, VIEWS
-from ofax.text import format_table
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
 from ofax.models.options import ModelOptions
 from ofax.records import Prompt
-from ofax.threads import ordered_map
 
 MAX_NEW_TOKENS = 200
 

@@ -10,10 +10,10 @@ from urllib.request import url2pathname
 import torch
 from filelock import FileLock
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.files import sync
+from ofax.common.hub import FETCH
 from ofax.errors import OfaxError
-from ofax.files import sync
-from ofax.hub import FETCH
 
 MIRROR_VARIABLE = "OFAX_CHECKPOINT_URL"
 PUBLISHER = "https://ofa-beijing.oss-cn-beijing.aliyuncs.com/checkpoints"

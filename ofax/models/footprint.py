@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from ofax.common.hub import SETUP_FILES, has_config, hub_folder
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.hub import SETUP_FILES, has_config, hub_folder
 from ofax.models.download import PUBLISHED
 from ofax.models.ofa.activations import training_bytes
 from ofax.models.ofa.config import SIZES, OfaConfig
@@ -15,7 +16,6 @@ from ofax.models.ofa.model import Ofa, read_config, with_options
 from ofax.models.options import ModelOptions
 from ofax.models.store import CONFIG, backbone_of, is_pretrained
 from ofax.models.vlm.tower import CAPACITY
-from ofax.text import read_json_object
 
 _TEXT_TOKENS, _TARGET_TOKENS, _IMAGE_TOKENS = 150, 50, 256
 

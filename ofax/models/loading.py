@@ -4,9 +4,10 @@ import re
 import tempfile
 from pathlib import Path
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.hub import pretrained_folder
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.hub import pretrained_folder
 from ofax.models.base import Backbone
 from ofax.models.download import PUBLISHED, download, published_checkpoint
 from ofax.models.ofa.config import SIZES
@@ -16,8 +17,7 @@ from ofax.models.options import ModelOptions
 from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
 from ofax.models.vlm.model import PretrainedVlm
 from ofax.tasks import task_names
-from ofax.text import read_json_object
-from ofax.tracking_store import as_global_store, store_for_lookup, without_password
+from ofax.tracking.store import as_global_store, store_for_lookup, without_password
 
 BACKBONES: dict[str, type[Backbone]] = {
     backbone.kind: backbone for backbone in (Ofa, PretrainedVlm)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
-from ofax.config import Config
+from ofax.common.config import Config
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ofax.common.files import atomic_folder, check_version, write_json
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.files import atomic_folder, check_version, write_json
 from ofax.models.base import Backbone
 from ofax.models.tensors import WEIGHTS, read_notes, tensor_bytes, write_tensors
-from ofax.text import read_json_object
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ofax.common.files import atomic_file
 from ofax.errors import OfaxError, abridge
-from ofax.files import atomic_file
 
 WEIGHTS = "model.safetensors"
 _DTYPES = {

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.readers import actx, aokvqa, esnlive, own, tsv, vcr, vqax
 from ofax.readers.assets import Assets

@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import plain
 from ofax.errors import OfaxError
 from ofax.readers.names import NameIndex, Place
-from ofax.text import plain
 
 MAX_BYTES = 256 << 20
 INLINE = "the inline image"

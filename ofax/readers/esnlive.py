@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from ofax.common.text import read_table
 from ofax.readers.layouts import SourceFile
 from ofax.readers.rows import Fields, Row, json_rows, keyed_rows
 from ofax.records import Example
 from ofax.tasks.esnlive import LABELS
-from ofax.text import read_table
 
 _COLUMNS = ("pairID", "Flickr30kID", "hypothesis", "gold_label", "explanation")
 

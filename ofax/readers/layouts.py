@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import open_text
 from ofax.errors import OfaxError
-from ofax.text import open_text
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from ofax.common.text import plain, read_json, read_json_lines, read_json_object
 from ofax.errors import OfaxError
 from ofax.records import Example
-from ofax.text import plain, read_json, read_json_lines, read_json_object
 
 T = TypeVar("T")
 

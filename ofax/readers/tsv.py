@@ -10,7 +10,8 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import read_lines
 from ofax.errors import OfaxError
 from ofax.readers import esnlive
 from ofax.readers.assets import Assets
@@ -18,7 +19,6 @@ from ofax.readers.layouts import SourceFile
 from ofax.readers.rows import Dropped, Fields, Row
 from ofax.records import Box, Example
 from ofax.tasks.vcr import CHOICES, choice_name
-from ofax.text import read_lines
 
 SINGLE, UNIFIED = "the OFA-X authors' TSV", "the OFA-X authors' unified TSV"
 

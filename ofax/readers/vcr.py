@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import parse_json, plain
 from ofax.errors import OfaxError, abridge
 from ofax.readers.assets import Assets
 from ofax.readers.layouts import SourceFile, preferred
@@ -22,7 +23,6 @@ from ofax.readers.rows import (
 )
 from ofax.records import Box, Example
 from ofax.tasks.vcr import CHOICES, choice_name
-from ofax.text import parse_json, plain
 
 _OFFICIAL = "official VCR"
 _LISTS = ("e-ViL's VCR split list", "NLX-GPT's VCR")

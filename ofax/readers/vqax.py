@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ofax import vqa
+from ofax.common.text import plain, read_json_object, stream_json_list
 from ofax.errors import OfaxError
 from ofax.readers.layouts import SourceFile
 from ofax.readers.rows import Dropped, Fields, Row, is_number, is_text, json_rows, keyed_rows
 from ofax.records import Example
-from ofax.text import plain, read_json_object, stream_json_list
+from ofax.tasks import vqa_answers as vqa
 
 
 def _row(split: str, example: Example, image: str, origin: str) -> Row | Dropped:

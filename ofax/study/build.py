@@ -8,12 +8,12 @@ from pathlib import Path
 
 from PIL import ImageDraw
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.files import atomic_folder
+from ofax.common.images import decode_image
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.score import by_task
-from ofax.files import atomic_folder
-from ofax.images import decode_image
 from ofax.models.boxes import scaled_boxes
 from ofax.records import Example, mentions
 from ofax.study import database, mturk

@@ -10,8 +10,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import check_version
 from ofax.errors import OfaxError
-from ofax.files import check_version
 from ofax.study.protocol import SIDES, Item, Judgement, Rating
 
 FORMAT_VERSION = 1

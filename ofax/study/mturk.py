@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofax.common.files import write_text
+from ofax.common.text import format_table, from_cell, parse_json, read_table
 from ofax.errors import OfaxError
-from ofax.files import write_text
 from ofax.pages import render_page
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Item, Judgement, Rating
-from ofax.text import format_table, from_cell, parse_json, read_table
 
 PER_PAGE = 5
 _INPUTS = (

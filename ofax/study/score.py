@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ofax.console import figure
+from ofax.common.console import figure
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.measure import Scorer

@@ -16,13 +16,13 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from ofax.config import Config
+from ofax.common.config import Config
+from ofax.common.text import format_table
+from ofax.common.web import Refusal, json_body, refusals
 from ofax.errors import OfaxError
 from ofax.pages import render_page
 from ofax.study.database import Study
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Judgement
-from ofax.text import format_table
-from ofax.web import Refusal, json_body, refusals
 
 _MAX_BODY_BYTES = 16 << 10
 _PRIVATE = {"Referrer-Policy": "no-referrer", "Cache-Control": "no-store"}

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image, ImageEnhance
 
 from ofax.audits.bias import added_terms, audit_bias
+from ofax.audits.exclusions import read_exclusions, write_exclusions
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import make_row
-from ofax.exclusions import read_exclusions, write_exclusions
 from ofax.records import Example, Prediction
 from sharding.writer import shard_task
 from tests.helpers import ofax, settings

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ofax.audits.faithfulness import _together, audit_task
-from ofax.images import decode_image, encode_image
+from ofax.common.images import decode_image, encode_image
 from ofax.records import Example, Prediction
 from sharding.writer import shard_task
 from tests.helpers import ofax

@@ -9,7 +9,7 @@ from PIL import Image
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.tasks import COMBINED
-from ofax.tracking_store import connect
+from ofax.tracking.store import connect
 from tests.helpers import ofax, settings
 from trainer.data import open_data
 

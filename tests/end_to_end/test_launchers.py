@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from ofax.files import sha256
+from ofax.common.files import sha256
 from tests.helpers import (
     EXACT,
     ROOT,

@@ -8,7 +8,7 @@ import urllib.request
 from contextlib import contextmanager
 
 import ofax as library
-from ofax.tracking_store import connect
+from ofax.tracking.store import connect
 from tests.helpers import (
     flags,
     free_port,

@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 import ofax as library
-from ofax.tracking_store import connect
+from ofax.tracking.store import connect
 from tests.helpers import flags, ofax, settings
 from trainer.loop import fit
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ofax.errors import OfaxError
-from ofax.tracking_store import connect
+from ofax.tracking.store import connect
 from tests.helpers import (
     ROOT,
     flags,

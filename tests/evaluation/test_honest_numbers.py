@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from ofax.common.hub import pretrained_folder
 from ofax.evaluation import bertscore
 from ofax.evaluation.compare import compare, render_comparison
 from ofax.evaluation.predictions import Row, read_predictions
@@ -12,7 +13,6 @@ from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import score
 from ofax.evaluation.tables import render_scores
-from ofax.hub import pretrained_folder
 from tests.helpers import SAMPLES
 
 CASES = SAMPLES / "cases"

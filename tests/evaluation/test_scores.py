@@ -16,7 +16,7 @@ from ofax.evaluation.predictions import Row, read_predictions
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.score import score
 from ofax.evaluation.tables import render_scores
-from ofax.vqa import normalise
+from ofax.tasks.vqa_answers import normalise
 from tests.helpers import SAMPLES, ofax
 
 THREE = SAMPLES / "results/predictions.jsonl"

@@ -14,7 +14,7 @@ from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, settings
 from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.data import open_data
 from trainer.loop import fit
-from trainer.loss import summed_loss
+from trainer.objectives.likelihood import summed_loss
 
 pytestmark = pytest.mark.xdist_group("backbones")
 
@@ -59,7 +59,7 @@ def test_a_saved_model_loads_as_it_was(model, prompts, tmp_path):
 
     torch.testing.assert_close(outputs(loaded, prompts, 4)[0], outputs(model, prompts, 4)[0])
     assert model_digest(loaded) == model_digest(model)
-    assert model_notes(tmp_path / "model") == {"step": 3}
+    assert model_notes(tmp_path / "model") == {"step": 3, "max_new_tokens": 200}
 
 
 def test_a_padded_batch_gives_what_each_example_gives_alone(model, prompts):

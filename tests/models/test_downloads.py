@@ -10,9 +10,9 @@ import time
 
 import pytest
 
+from ofax.common.hub import pretrained_folder
 from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
-from ofax.hub import pretrained_folder
 from ofax.models.download import published_checkpoint
 from tests.helpers import SAMPLES, flags, ofax, run
 from tests.models.test_convert import assert_golden, load, save_fairseq, save_hub

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ofax import hardware
+from ofax.common import hardware
 from ofax.models.loading import load_model
-from ofax.models.ofa import attention, convolution, kernels, layers
+from ofax.models.ofa import attention, layers
+from ofax.models.ofa.cpu import convolution, kernels, tiled_attention
 from ofax.models.options import ModelOptions
 from ofax.tasks import get_task
 from tests.helpers import settings
@@ -16,7 +17,7 @@ from trainer.data import open_data
 @pytest.fixture(params=[False, True], ids=["AVX2", "AVX-512"])
 def routes(request, monkeypatch):
     """The routes chosen for either kind of processor run on any."""
-    for module in (hardware, kernels, convolution, attention):
+    for module in (hardware, kernels, convolution, tiled_attention):
         monkeypatch.setattr(module, "has_avx512", lambda: request.param)
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from ofax.hardware import autocast, has_native_bf16
+from ofax.common.hardware import autocast, has_native_bf16
 from ofax.models.ofa.config import SIZES, authors_conventions
-from ofax.models.ofa.kernels import stock_kernels
+from ofax.models.ofa.cpu.kernels import stock_kernels
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE
 from tests.models.goldens import arrays, golden_batch, logit_error, seeded_model, unpadded
-from trainer.loss import summed_loss
+from trainer.objectives.likelihood import summed_loss
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

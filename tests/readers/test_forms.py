@@ -10,8 +10,8 @@ import pytest
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
+from ofax.common.images import decode_image
 from ofax.errors import OfaxError
-from ofax.images import decode_image
 from sharding.storage import Storage
 from sharding.writer import shard_task
 from tests.helpers import SAMPLES, ofax

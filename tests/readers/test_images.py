@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ofax.common.images import check_image, decode_image, encode_image
 from ofax.errors import OfaxError
-from ofax.images import check_image, decode_image, encode_image
 from ofax.readers.assets import Assets
 from tests.helpers import SAMPLES
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.counter import READS
-from ofax.models.ofa.kernels import stock_kernels
+from ofax.models.ofa.cpu.kernels import stock_kernels
 from tests.helpers import ROOT, run
 from tests.models.goldens import arrays, golden_batch, seeded_model
 

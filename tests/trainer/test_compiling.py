@@ -20,8 +20,8 @@ from tests.helpers import EXACT, losses, settings
 from trainer import compiling
 from trainer.choices import tries_compiling
 from trainer.data import open_data
+from trainer.distributed.ranks import join
 from trainer.loop import fit
-from trainer.ranks import join
 
 pytestmark = pytest.mark.xdist_group("compiling")
 

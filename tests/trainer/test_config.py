@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
+from ofax.common.hardware import choose_precision
 from ofax.errors import OfaxError
-from ofax.hardware import choose_precision
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from ofax.files import sha256
-from ofax.tracking_store import connect
+from ofax.common.files import sha256
+from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, free_port, ofax, settings
 from trainer.data import open_data

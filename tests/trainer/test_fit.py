@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ofax import hardware
+from ofax.common import hardware
 from ofax.errors import OfaxError
 from ofax.models.ofa.model import Ofa
 from ofax.models.store import model_notes
-from ofax.registry import _tags, _why_not_better
-from ofax.tracking_store import connect
+from ofax.tracking.registry import _tags, _why_not_better
+from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings
 from trainer.loop import fit

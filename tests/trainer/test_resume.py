@@ -10,10 +10,10 @@ import zlib
 import pytest
 import torch
 
+from ofax.common.files import sha256
 from ofax.errors import OfaxError
-from ofax.files import sha256
 from ofax.predict import Predictor
-from ofax.tracking_store import connect
+from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings, wait_until
 from trainer.loop import fit

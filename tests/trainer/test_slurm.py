@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from tests.helpers import EXACT, ROOT, flags, free_port, losses, run, settings, wait_until
+from trainer.distributed.slurm import first_host, launcher_variables
 from trainer.loop import fit
-from trainer.slurm import first_host, launcher_variables
 
 TASK = {
     "SLURM_JOB_ID": "77",

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from ofax.config import Config
+from ofax.common.config import Config
 from ofax.errors import OfaxError
 
 BOS, PAD, EOS = 0, 1, 2

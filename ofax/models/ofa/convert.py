@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.models.ofa.config import FULL_VOCABULARY, PATCH, SIZES, OfaConfig, authors_conventions
 from ofax.models.ofa.model import Ofa, with_options
@@ -16,7 +17,6 @@ from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
 from ofax.models.options import ModelOptions
 from ofax.models.tensors import WEIGHTS, read_tensors
 from ofax.models.unpickle import fields, read_pickle
-from ofax.text import read_json_object
 
 HUB_WEIGHTS = (WEIGHTS, "pytorch_model.bin")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ofax.models.base import pad
 from ofax.models.ofa.config import BOS, EOS, PAD
-from ofax.models.ofa.kernels import linear, on_plain_cpu
+from ofax.models.ofa.cpu.kernels import linear, on_plain_cpu
 from ofax.models.ofa.layers import DecoderLayer, LayerCache
 from ofax.models.ofa.network import Decoder, Memory
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.hardware import autocast_dtype
+from ofax.common.hardware import autocast_dtype
 from ofax.models.ofa.attention import attend
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.kernels import Linear, cast_all, dropout, on_plain_cpu
+from ofax.models.ofa.cpu.kernels import Linear, cast_all, dropout, on_plain_cpu
 from ofax.models.ofa.positions import score_scale
 
 KeysValues = tuple[Tensor, Tensor]

@@ -10,22 +10,22 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.activations import generation_bytes
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
+from ofax.models.ofa.cpu.kernels import linear
 from ofax.models.ofa.flops import training_flops
 from ofax.models.ofa.generate import greedy
-from ofax.models.ofa.kernels import linear
 from ofax.models.ofa.layers import Layer
 from ofax.models.ofa.network import Decoder, Encoder, Memory
 from ofax.models.ofa.processor import OfaProcessor
 from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
 from ofax.models.options import ModelOptions
 from ofax.models.tensors import WEIGHTS, check_tensors, read_tensors
-from ofax.text import read_json_object
 
 T = TypeVar("T")
 

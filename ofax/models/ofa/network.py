@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ofax.models.ofa import positions
 from ofax.models.ofa.attention import aligned
 from ofax.models.ofa.config import MAX_GRID, MAX_POSITIONS, PAD, OfaConfig
-from ofax.models.ofa.kernels import Linear, dropout
+from ofax.models.ofa.cpu.kernels import Linear, dropout
 from ofax.models.ofa.layers import DecoderLayer, EncoderLayer, LayerCache
 from ofax.models.ofa.resnet import Trunk
 

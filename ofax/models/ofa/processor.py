@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ofax.console import log
-from ofax.images import decode_image
+from ofax.common.console import log
+from ofax.common.images import decode_image
 from ofax.models.base import Encoded, Processor, pad
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig

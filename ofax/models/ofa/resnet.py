@@ -12,10 +12,10 @@ import torch
 from timm.models.resnet import Bottleneck, ResNet
 from torch import Tensor, nn
 
-from ofax.hardware import autocast_dtype
+from ofax.common.hardware import autocast_dtype
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.convolution import convolve
-from ofax.models.ofa.kernels import on_plain_cpu
+from ofax.models.ofa.cpu.convolution import convolve
+from ofax.models.ofa.cpu.kernels import on_plain_cpu
 
 Pair = tuple[nn.Conv2d, Any]
 """A convolution, and the BatchNorm after it."""

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ofax.common.hub import FETCH, hub_folder
 from ofax.errors import OfaxError
-from ofax.hub import FETCH, hub_folder
 from ofax.models.ofa.config import BINS, FULL_VOCABULARY
 
 BART = "facebook/bart-base"

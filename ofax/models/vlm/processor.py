@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ofax.common.images import decode_image
 from ofax.errors import OfaxError
-from ofax.images import decode_image
 from ofax.models.base import Encoded, Processor, pad
 from ofax.models.boxes import scaled_boxes
 from ofax.records import Prompt, mentions

@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.images import encode_image
 from ofax.errors import OfaxError
-from ofax.images import encode_image
 from ofax.readers.assets import Assets
 from ofax.readers.layouts import split_named
 from ofax.readers.own.answers import AnswerReader

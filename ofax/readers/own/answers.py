@@ -3,12 +3,12 @@
 import re
 from typing import Any, NoReturn
 
+from ofax.common.text import field_key
 from ofax.errors import OfaxError
 from ofax.readers.own.columns import ANSWERS, Named
 from ofax.readers.own.lists import several, written_value
 from ofax.readers.rows import is_number
 from ofax.tasks.own import visible
-from ofax.text import field_key
 
 
 class AnswerReader:

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 from ofax.readers.own.answers import AnswerReader
 from ofax.readers.own.columns import Named
@@ -12,7 +13,6 @@ from ofax.readers.own.lists import several
 from ofax.readers.rows import Fields
 from ofax.records import Box, Example, checked_box
 from ofax.tasks.own import visible
-from ofax.text import parse_json
 
 
 def _boxes(fields: Fields, text: str) -> dict[str, Box]:

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ofax.common.text import field_key
 from ofax.errors import OfaxError
 from ofax.readers.rows import Fields, is_number, is_text
-from ofax.text import field_key
 
 SPELLINGS = {
     "image": (

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.console import log
+from ofax.common.console import log
+from ofax.common.text import TITLE_LINES, MissingColumns, open_text, read_table
 from ofax.errors import OfaxError
 from ofax.readers.layouts import files_in, split_named, split_of
 from ofax.readers.own import hugging_face
 from ofax.readers.own.columns import REQUIRED, SPELLINGS, Columns
 from ofax.readers.rows import Fields, json_line_rows, json_rows
 from ofax.tasks import TASKS
-from ofax.text import TITLE_LINES, MissingColumns, open_text, read_table
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")

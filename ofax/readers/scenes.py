@@ -15,7 +15,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ofax.files import atomic_folder
+from ofax.common.files import atomic_folder
 
 SIDE = 96
 SCENES = {"train": 1500, "val": 40, "test": 150}

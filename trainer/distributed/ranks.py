@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from ofax.common.hardware import local_device
 from ofax.errors import OfaxError
-from ofax.hardware import local_device
-from trainer.launch import STORE_VARIABLE
+from trainer.distributed import STORE_VARIABLE
 
 T = TypeVar("T")
 

@@ -1,5 +1,5 @@
-"""Quicker routes to the same results on a CPU. On a GPU, and under torch.compile, each falls back
-to the stock operation. docs/performance.md has the measurements behind them.
+"""The switch, and products, casts and dropout. On a GPU, and under torch.compile, each is the stock
+operation. docs/performance.md has the measurements behind them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.hardware import has_avx512, has_onednn, product
+from ofax.common.hardware import has_avx512, has_onednn, product
 
 _stock = False
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
 
-from ofax.console import log
+from ofax.common.console import log
 from ofax.errors import OfaxError
 
 _MARKS = (

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.text import read_json_object
 
 
 @contextmanager

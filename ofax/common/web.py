@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
-from ofax.text import parse_json
 
 
 class Refusal(OfaxError):

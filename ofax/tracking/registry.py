@@ -14,11 +14,11 @@ from typing import Any
 
 from PIL import Image
 
+from ofax.common.files import sha256
 from ofax.errors import OfaxError
-from ofax.files import sha256
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
-from ofax.tracking_store import as_global_store, check_registry_names
+from ofax.tracking.store import as_global_store, check_registry_names
 
 _NEEDED = (
     "filelock",
@@ -162,7 +162,7 @@ def _create_version(
     import mlflow
     from mlflow.entities import LoggedModelOutput
 
-    package, experiment = Path(__file__).parent, client.get_run(run_id).info.experiment_id
+    package, experiment = Path(__file__).parents[1], client.get_run(run_id).info.experiment_id
     logged = client.create_logged_model(experiment, "model", run_id)
     with (
         tempfile.TemporaryDirectory(prefix="ofax-") as scratch,
@@ -172,7 +172,7 @@ def _create_version(
         mlflow.pyfunc.save_model(
             packed,
             mlflow_model=mlflow.models.Model(run_id=run_id, model_id=logged.model_id),
-            python_model=str(package / "mlflow_model.py"),
+            python_model=str(package / "serving/mlflow_model.py"),
             artifacts={"model": str(folder.resolve())},
             code_paths=[str(package)],
             pip_requirements=[_pinned(library) for library in _NEEDED],

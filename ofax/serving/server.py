@@ -9,11 +9,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from ofax.images import MAX_PIXELS
+from ofax.common.images import MAX_PIXELS
+from ofax.common.web import json_body, only_by_local_names, refusals, run_server
 from ofax.pages import render_page
 from ofax.predict import Predictor
 from ofax.request import MAX_BOXES, MAX_CHARACTERS, parse_request
-from ofax.web import json_body, only_by_local_names, refusals, run_server
 
 MAX_BODY_BYTES = 32 << 20
 _MAX_IMAGE_MB = 24  # What base64 turns into that.

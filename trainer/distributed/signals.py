@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from ofax.console import log
-from trainer.launch import STORE_VARIABLE
+from ofax.common.console import log
+from trainer.distributed import STORE_VARIABLE
 
 _INSIST_SECONDS = 5
 

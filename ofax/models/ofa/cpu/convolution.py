@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.hardware import has_avx512
-from ofax.models.ofa import winograd
-from ofax.models.ofa.kernels import in_cpu_fp32
+from ofax.common.hardware import has_avx512
+from ofax.models.ofa.cpu import winograd
+from ofax.models.ofa.cpu.kernels import in_cpu_fp32
 
 WINOGRAD_FROM = 128, 512
 """Channels, and pixels in all. With fewer, the transforms cost more than they save."""

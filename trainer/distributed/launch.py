@@ -14,14 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ofax.console import quieten_other_ranks, run_command
+from ofax.common.console import quieten_other_ranks, run_command
 from ofax.errors import OfaxError
-from trainer.slurm import launcher_variables
+from trainer.distributed import STORE_VARIABLE
+from trainer.distributed.slurm import launcher_variables
 
 Body = Callable[..., int | None]
-
-STORE_VARIABLE = "OFAX_RENDEZVOUS_FILE"
-"""The ranks that `launch` starts meet through this file, and so open no port to meet."""
 
 _JOB = "job.pickle"
 _LOST_PEER = re.compile(
@@ -35,7 +33,7 @@ def run_rank(body: Body, *arguments: Any) -> int:
     os.environ.update(launcher_variables(os.environ))
     quieten_other_ranks()
 
-    from trainer import ranks
+    from trainer.distributed import ranks
 
     try:
         status = body(*arguments) or 0

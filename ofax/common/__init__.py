@@ -1,0 +1,1 @@
+"""What every part needs: settings, messages, files, text, images, hardware and the hub."""

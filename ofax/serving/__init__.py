@@ -1,0 +1,1 @@
+"""A model behind HTTP: our own server and page, and the MLflow model."""

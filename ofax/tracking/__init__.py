@@ -1,0 +1,1 @@
+"""MLflow's store, and its registry of models."""
