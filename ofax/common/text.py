@@ -3,10 +3,10 @@
 Every reader of JSON, JSON Lines and CSV goes through here.
 """
 
-import codecs
 import csv
 import functools
 import io
+import itertools
 import json
 import operator
 import re
@@ -17,18 +17,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
 
+import chardet
+
 from ofax.common.console import log
 from ofax.errors import OfaxError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
-_BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 TITLE_LINES = 20
 MAX_LINE = 64 << 20
@@ -36,29 +31,13 @@ MAX_LINE = 64 << 20
 MAX_JSON_BYTES = 2 << 30
 
 
-def _encoding(path: Path, *, whole: bool) -> str:
-    """A byte-order mark decides. Without one it is UTF-8 if all of it is, else Windows-1252."""
+def _first_beyond_ascii(path: Path, *, whole: bool) -> bytes:
+    """The part that shows a file's encoding, which in a TSV of images may lie gigabytes in."""
     with path.open("rb") as file:
-        start = file.read(4)
-    if start in _WORKBOOKS:
-        raise OfaxError(
-            f"{path} is a workbook or a zip. Export its sheet as CSV, or give its true ending."
-        )
-    for mark, name in _MARKS:
-        if start.startswith(mark):
-            return name
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    invalid = False
-    with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while whole and (block := text.read(1 << 20)):
-            if not block.isascii():
-                if _BEYOND_ASCII.search(block):
-                    return "utf-8"  # Reading a mixture as Windows text would garble this part.
-                invalid = True
-    if invalid:
-        _warn_of_guess(path)
-    return "cp1252" if invalid else "utf-8"
+        if b"\0" in (start := file.peek()):
+            return start
+        lines = itertools.islice(iter(lambda: file.readline(MAX_LINE), b""), None if whole else 1)
+        return next((line for line in lines if not line.isascii()), b"")
 
 
 @functools.cache
@@ -81,7 +60,15 @@ def open_text(path: Path, *, sample: bool = False) -> Iterator[TextIO]:
     """
     if not path.is_file():
         raise OfaxError(f"There is no file {path}. Check the path.")
-    encoding = _encoding(path, whole=not sample)
+    part = _first_beyond_ascii(path, whole=not sample)
+    if part.startswith(_WORKBOOKS):
+        raise OfaxError(
+            f"{path} is a workbook or a zip. Export its sheet as CSV, or give its true ending."
+        )
+    found = chardet.detect(part, include_encodings=_ENCODINGS, max_bytes=MAX_LINE)
+    encoding = found["encoding"] or "utf-8"
+    if encoding == "Windows-1252" and not sample:
+        _warn_of_guess(path)
     try:
         with path.open(encoding=encoding, errors="replace" if sample else "strict") as file:
             yield file

@@ -6,9 +6,10 @@ import shutil
 import unicodedata
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ofax.common.text import open_text
 from ofax.errors import OfaxError
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
@@ -168,3 +169,13 @@ def test_any_damage_to_a_table_gives_rows_or_our_error(tmp_path_factory, start, 
         assert len(read("esnlive", folder)) == 4
     except OfaxError as error:
         assert "esnlive_test.csv" in str(error)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.sampled_from([*"aéµ°€½😀猫ß“ ,\n", "привет", "QUJDREVG"])), st.booleans())
+def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, pieces, far_in):
+    text, path = "a" * far_in * (2**20 - 1) + "".join(pieces), tmp_path_factory.mktemp("t") / "t"
+    path.write_text(text, "utf-8")
+
+    with open_text(path) as file:
+        assert file.read() == text
