@@ -84,7 +84,7 @@ class Ours(Side):
 
     def generate(self, _turn: int) -> tuple[float, dict[int, list[int]]]:
         prompts = list(itertools.islice(self.test_rows, GENERATED_ROWS))
-        tune_allocator(self.device, thrifty=False)  # As `ofax evaluate` does.
+        tune_allocator(self.device, return_freed=False)  # As `ofax evaluate` does.
 
         def work() -> dict[int, list[int]]:
             said: dict[int, list[int]] = {}

@@ -101,14 +101,14 @@ class Predictor:
                 if observe:
                     observe(batch)
                 outputs = model.generate(batch, model.max_new_tokens)
-                for row, ids, opening in zip(
-                    batch.rows, outputs, batch.inputs["openings"], strict=True
+                for row, ids, forced_prefix in zip(
+                    batch.rows, outputs, batch.inputs["forced_prefixes"], strict=True
                 ):
                     example, whole_word = prompts[row].example, processor.whole_word_because
                     parsed = get_task(example.task).parse(
                         example.id, processor.decode(ids), whole_word=whole_word
                     )
-                    cut = model.tokens_spent(ids, opening) > model.max_new_tokens
+                    cut = model.tokens_spent(ids, forced_prefix) > model.max_new_tokens
                     said[row] = dataclasses.replace(parsed, cut=cut)
         return [said[row] for row in range(len(prompts))]
 

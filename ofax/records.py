@@ -60,7 +60,7 @@ class Prompt:
     instruction: str
     """How to answer, for models that were trained to follow instructions."""
     target: Target | None = None
-    opening: str = ""
+    forced_prefix: str = ""
     """Words that a generated output is made to start with."""
     verbatim: bool = False
     """Whether letter case and punctuation matter, so that a backbone must not tidy them away."""

@@ -169,7 +169,7 @@ class Engine:
         if self._max_norm:
             optimizer.grad_scale = ((self._norm + 1e-6) / self._max_norm).clamp(min=1)
 
-    def fetch(self, tensor: Tensor) -> Tensor:
+    def gather(self, tensor: Tensor) -> Tensor:
         """A parameter's whole value. Every rank must ask for the same ones, in the same order."""
         if not hasattr(tensor, "ds_id"):
             return tensor.detach()
@@ -177,7 +177,7 @@ class Engine:
             return tensor.detach().clone()
 
     def write_on_first(self, write: Callable[[Tensors], None], tensors: Tensors) -> None:
-        """The first rank writes `tensors`. The others only help to `fetch` each in its turn."""
+        """The first rank writes `tensors`. The others only help to `gather` each in its turn."""
         if self.ranks.first:
             write(tensors)
         else:
@@ -188,7 +188,7 @@ class Engine:
         """Saves the complete fp32 model, gathering one tensor at a time."""
         self.write_on_first(
             lambda tensors: save_model(self.model, folder, notes, tensors),
-            self.model.tensors(self.fetch),
+            self.model.tensors(self.gather),
         )
 
     @contextmanager
@@ -210,7 +210,7 @@ class Engine:
             for source, borrower in zip(
                 self.model.parameters(), self._twin.parameters(), strict=True
             ):
-                borrower.data = self.fetch(source)
+                borrower.data = self.gather(source)
             yield self._twin
         finally:
             for borrower in self._twin.parameters():

@@ -103,7 +103,7 @@ class Saver:
         engine, untrained = self._engine, checkpoint.untrained_tensors(self._engine.model)
         engine.write_on_first(
             lambda tensors: write_tensors(partial / checkpoint.FROZEN, tensors, len(untrained), {}),
-            ((name, engine.fetch(tensor)) for name, tensor in untrained.items()),
+            ((name, engine.gather(tensor)) for name, tensor in untrained.items()),
         )
         if self._ranks.first:
             save_setup(engine.model, partial / checkpoint.SETUP)

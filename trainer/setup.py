@@ -121,7 +121,7 @@ def build_engine(setup: Setup) -> Engine:
         if checkpoint.needs_conversion(saved, ranks.count, stage):
             ds_config["checkpoint"] = {"load_universal": True}
         checkpoint.restore_untrained(model, saved)
-    tune_allocator(ranks.device, thrifty=stage > 0)
+    tune_allocator(ranks.device, return_freed=stage > 0)
     compiled = _compile(setup, config, model.to(ranks.device), earlier)
     engine = Engine(model, config, ds_config, ranks)
     if saved:

@@ -130,7 +130,7 @@ def _forced(
     rows = [row for row, answer in enumerate(wrong) if answer and said[row].explanation]
     prompts = [
         dataclasses.replace(
-            task.prompt(examples[r]), opening=f"{task.spoken(wrong[r] or '')} because"
+            task.prompt(examples[r]), forced_prefix=f"{task.spoken(wrong[r] or '')} because"
         )
         for r in rows
     ]

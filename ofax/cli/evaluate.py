@@ -46,7 +46,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         for task in task_names(arguments.task)
     }
     predictor = Predictor.load(model_options(arguments), arguments.precision)
-    tune_allocator(ranks.device, thrifty=False)
+    tune_allocator(ranks.device, return_freed=False)
     generate(predictor, datasets, arguments.out, ranks, arguments.batch_size)
     if ranks.first:
         model = Path(arguments.model)

@@ -67,17 +67,17 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def tune_allocator(device: torch.device, *, thrifty: bool) -> None:
+def tune_allocator(device: torch.device, *, return_freed: bool) -> None:
     """Sets what glibc does with freed tensors, for the rest of this process.
 
     Keeping them spares each step its page faults. But ZeRO frees whole copies of a model, and glibc
-    would keep the heap in which they lay, so `thrifty` gives each large block back.
+    would keep the heap in which they lay, so `return_freed` gives each large block back.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
         mallopt(mmap_threshold, 1 << 20)
-        mallopt(mmap_max, 1 << 16 if thrifty else 0)
-        mallopt(trim_threshold, 1 << 17 if thrifty else -1)
+        mallopt(mmap_max, 1 << 16 if return_freed else 0)
+        mallopt(trim_threshold, 1 << 17 if return_freed else -1)
 
 
 def release_memory() -> None:
@@ -111,7 +111,7 @@ def has_onednn() -> bool:
     return on_x86 and torch.backends.mkldnn.is_available()
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def fast_linear(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a·bᵀ + bias by the quickest route, without a gradient.
 
     torch sends fp32 products to MKL, which uses no AVX-512 on AMD processors. oneDNN does, and
@@ -134,7 +134,7 @@ def measure_peak(precision: str, device: torch.device) -> float:
         side = 256  # Emulated, and so very slow.
     matrix = torch.rand(side, side, generator=torch.Generator()).to(device, DTYPES[precision])
     best = 0.0
-    for route in (product, torch.nn.functional.linear) * 4:
+    for route in (fast_linear, torch.nn.functional.linear) * 4:
         began = time.perf_counter()
         route(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
         best = max(best, 2 * side**3 / (time.perf_counter() - began))

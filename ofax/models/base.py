@@ -22,7 +22,7 @@ from ofax.records import Prompt
 
 MAX_NEW_TOKENS = 200
 
-Fetch = Callable[[Tensor], Tensor]
+Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
 
 
@@ -33,7 +33,7 @@ class Encoded:
     source: list[int]
     target: list[int]
     image: Any
-    opening: Sequence[int] = ()
+    forced_prefix: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Backbone(nn.Module, ABC):
         """Each example's greedy output, up to and including its end token."""
 
     @abstractmethod
-    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
+    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
         """How much of the limit an output used. One too many if its end token had to be forced."""
 
     def set_compiled(self, on: bool) -> None:
@@ -162,13 +162,13 @@ class Backbone(nn.Module, ABC):
         """The arithmetic that training on `batch` needs, if the backbone can count it."""
         return None
 
-    def tensors(self, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
         """The weights to save, one at a time. One that is tied to another comes once."""
         seen = set()
         for name, tensor in self.state_dict(keep_vars=True).items():
             if id(tensor) not in seen:
                 seen.add(id(tensor))
-                yield name, fetch(tensor)
+                yield name, gather(tensor)
 
     @contextmanager
     def inference(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Scripted:
     def complete(self, prompts):
         said = self.predict([prompt.example for prompt in prompts])
         return [
-            dataclasses.replace(s, explanation=p.opening) if self.heeds_answer else s
+            dataclasses.replace(s, explanation=p.forced_prefix) if self.heeds_answer else s
             for s, p in zip(said, prompts, strict=True)
         ]
 

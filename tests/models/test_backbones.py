@@ -86,7 +86,7 @@ def test_cached_decoding_picks_what_a_full_forward_pass_would(model, prompts):
 
 def test_a_forced_opening_is_continued_as_if_the_model_had_said_it(model, prompts):
     forced = [
-        dataclasses.replace(p, target=None, opening="no because" * (i % 2))
+        dataclasses.replace(p, target=None, forced_prefix="no because" * (i % 2))
         for i, p in enumerate(prompts)
     ]
     (batch,) = model.processor.batches(forced, 4)
@@ -99,7 +99,7 @@ def test_a_forced_opening_is_continued_as_if_the_model_had_said_it(model, prompt
     whole = dataclasses.replace(
         batch, inputs=model.processor.collate([dataclasses.replace(encoded, target=said[1])])
     )
-    given = len(encoded.opening)
+    given = len(encoded.forced_prefix)
     assert model.processor.decode(said[1][:given]) == "no because"
     assert model(whole).argmax(1).tolist()[given:8] == said[1][given:8]
     assert said[0] == outputs(model, prompts, 4)[1][0]

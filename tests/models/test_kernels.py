@@ -27,11 +27,13 @@ def test_attention_and_its_gradients(routes, monkeypatch, tiled_from, queries):
     torch.manual_seed(0)
     shapes = [(2, 3, queries, 8), (2, 3, 9, 8), (2, 3, 9, 8), (3, queries, 9)]
     q, k, v, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    real, grad = torch.arange(9) < torch.tensor([[9], [4]]), torch.randn(shapes[0])
+    attention_mask, grad = torch.arange(9) < torch.tensor([[9], [4]]), torch.randn(shapes[0])
 
-    ours = attention.attend(q, k, v, bias, real, 0.3)
+    ours = attention.attend(q, k, v, bias, attention_mask, 0.3)
 
-    plain = (0.3 * q @ k.mT + bias).masked_fill(~real[:, None, None], -torch.inf).softmax(3) @ v
+    plain = (0.3 * q @ k.mT + bias).masked_fill(~attention_mask[:, None, None], -torch.inf).softmax(
+        3
+    ) @ v
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(
         torch.autograd.grad(ours, inputs, grad),
@@ -46,9 +48,9 @@ def test_attending_to_states_is_attending_to_their_keys_and_values():
     layer = layers.Attention(24, 3)
     shapes = [(2, 5, 24), (2, 9, 24), (3, 5, 9)]
     x, states, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    real, grad = torch.arange(9) < torch.tensor([[9], [4]]), torch.randn(shapes[0])
+    attention_mask, grad = torch.arange(9) < torch.tensor([[9], [4]]), torch.randn(shapes[0])
 
-    outputs = [layer(x, seen, bias, real) for seen in (states, layer.keys_values(states))]
+    outputs = [layer(x, seen, bias, attention_mask) for seen in (states, layer.keys_values(states))]
 
     torch.testing.assert_close(*outputs)
     wanted = [*inputs, *layer.parameters()]

@@ -2,7 +2,8 @@
 
 Shapes: B examples, H heads, Q queries, K keys, E head size.
 
-    q [B, H, Q, E]    k, v [B, H, K, E]    bias [H, Q, K]    real [B, K], False where padded
+    q [B, H, Q, E]    k, v [B, H, K, E]    bias [H, Q, K]
+    attention_mask [B, K], False where padded
 
 The encoder has about a thousand positions, so a [B, H, Q, K] tensor would be the largest in the
 model. Neither route builds one for its forward pass, or keeps one for its backward pass, except
@@ -26,17 +27,19 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, real: Tensor | None, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, attention_mask: Tensor | None, scale: float
 ) -> Tensor:
-    if on_plain_cpu(q) and real is not None and bias[0].numel() >= TILED_FROM:
-        return TiledAttention.apply(q * scale, k, v, bias, real.sum(1).tolist())
+    if on_plain_cpu(q) and attention_mask is not None and bias[0].numel() >= TILED_FROM:
+        return TiledAttention.apply(q * scale, k, v, bias, attention_mask.sum(1).tolist())
     mask = bias[None]
-    if real is not None and q.shape[2] == 1:  # One new token: the mask is smaller than the keys.
-        mask = mask.masked_fill(~real[:, None, None], -torch.inf)
-    elif real is not None:
+    if (
+        attention_mask is not None and q.shape[2] == 1
+    ):  # One new token: the mask is smaller than the keys.
+        mask = mask.masked_fill(~attention_mask[:, None, None], -torch.inf)
+    elif attention_mask is not None:
         # Padding becomes one more channel of q·k, so the mask stays the same for every example.
         # Seven channels of zeros keep the head size a multiple of 8, as fused kernels need.
-        extra = functional.pad((~real * _FAR)[:, None, :, None].to(k.dtype), (0, 7))
+        extra = functional.pad((~attention_mask * _FAR)[:, None, :, None].to(k.dtype), (0, 7))
         k = torch.cat([k, extra.expand(-1, k.shape[1], -1, -1)], dim=3)
         q = functional.pad(q, (0, 8), value=1.0)
     with sdpa_kernel(_BACKENDS):

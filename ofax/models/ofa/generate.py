@@ -22,33 +22,43 @@ def greedy(
     memory: Memory,
     max_tokens: int,
     start_tokens: int,
-    openings: Sequence[Sequence[int]] = (),
+    forced_prefixes: Sequence[Sequence[int]] = (),
 ) -> list[list[int]]:
     """Each row's tokens, ending in </s>, which is forced after `max_tokens`. They start with
-    the row's opening, if it has one.
+    the row's forced prefix, if it has one.
 
     The authors' evaluation forces a second <s>. It counts towards `max_tokens`, is left out of
     the result, and takes the one position at which </s> is banned.
     """
-    biases, states, real = decoder.biases(max_tokens, memory), memory.states, memory.real
+    biases, states, attention_mask = (
+        decoder.biases(max_tokens, memory),
+        memory.states,
+        memory.attention_mask,
+    )
     output_layer = table.weight.to(states.dtype)  # Under autocast, once and not for every token.
-    outputs: list[list[int]] = [[] for _ in range(len(real))]
-    forced = pad(openings or outputs, PAD).to(real.device)
-    tokens = torch.full((len(real),), BOS, device=real.device)
-    unfinished, unread, interval = outputs, [], 1 if on_plain_cpu(real) else _TOKENS_PER_WAIT
+    outputs: list[list[int]] = [[] for _ in range(len(attention_mask))]
+    forced = pad(forced_prefixes or outputs, PAD).to(attention_mask.device)
+    tokens = torch.full((len(attention_mask),), BOS, device=attention_mask.device)
+    unfinished, unread, interval = (
+        outputs,
+        [],
+        1 if on_plain_cpu(attention_mask) else _TOKENS_PER_WAIT,
+    )
 
     with ExitStack() as stack:
         caches = []
         for layer in decoder.layers:
             assert isinstance(layer, DecoderLayer)
-            seen = layer.encoder_attn.remember(states)
+            seen = layer.encoder_attn.cache_of(states)
             if not isinstance(seen, Tensor):
                 seen = seen[0].contiguous(), seen[1].contiguous()
             caches.append(LayerCache(seen))
             stack.enter_context(layer.cast_weights(states.dtype))  # Once for all tokens, too.
 
         for position in range(max_tokens):
-            hidden = decoder.run(table(tokens)[:, None], caches, biases.at(position), real)
+            hidden = decoder.run(
+                table(tokens)[:, None], caches, biases.at(position), attention_mask
+            )
             if (place := position + 1 - start_tokens) < 0:
                 continue
             logits = linear(hidden[:, 0], output_layer)
@@ -68,10 +78,15 @@ def greedy(
                 return outputs
             if len(going) < len(unfinished):
                 rows, unfinished = (
-                    torch.tensor(going).to(real.device),
+                    torch.tensor(going).to(attention_mask.device),
                     [unfinished[i] for i in going],
                 )
-                tokens, real, forced, states = tokens[rows], real[rows], forced[rows], states[rows]
+                tokens, attention_mask, forced, states = (
+                    tokens[rows],
+                    attention_mask[rows],
+                    forced[rows],
+                    states[rows],
+                )
                 for cache in caches:
                     cache.keep(rows, states)
     for row in unfinished:

@@ -35,25 +35,27 @@ class Attention(nn.Module):
         return self._split(self.k_proj(x)), self._split(self.v_proj(x))
 
     def forward(
-        self, x: Tensor, seen: KeysValues | Tensor, bias: Tensor, real: Tensor | None
+        self, x: Tensor, seen: KeysValues | Tensor, bias: Tensor, attention_mask: Tensor | None
     ) -> Tensor:
         q = self._split(self.q_proj(x))
         if isinstance(seen, Tensor):
-            assert real is not None
-            heads = self._attend_to_states(q * self.scale, seen, bias, real)
+            assert attention_mask is not None
+            heads = self._attend_to_states(q * self.scale, seen, bias, attention_mask)
         else:
-            heads = attend(q, *seen, bias, real, self.scale)
+            heads = attend(q, *seen, bias, attention_mask, self.scale)
         heads = heads.transpose(1, 2)
         return self.out_proj((heads * self.c_attn[:, None]).flatten(2))
 
-    def remember(self, states: Tensor) -> KeysValues | Tensor:
+    def cache_of(self, states: Tensor) -> KeysValues | Tensor:
         """The encoder's states, in the form in which the decoder attends to them.
 
         The choice must not depend on the batch: ZeRO needs gradients in one order on all ranks.
         """
         return states if on_plain_cpu(states) else self.keys_values(states)
 
-    def _attend_to_states(self, q: Tensor, states: Tensor, bias: Tensor, real: Tensor) -> Tensor:
+    def _attend_to_states(
+        self, q: Tensor, states: Tensor, bias: Tensor, attention_mask: Tensor
+    ) -> Tensor:
         """Projects the few queries and results rather than the many states: q·(W·s) = (q·W)·s.
 
         That is less arithmetic while there are fewer than E queries.
@@ -62,7 +64,7 @@ class Attention(nn.Module):
         key_bias, value_bias = (p.bias.view(self.heads, 1, -1) for p in (self.k_proj, self.v_proj))
         wide = torch.einsum("bhte,hed->bhtd", q, keys).flatten(1, 2)
         scores = (wide @ states.mT).unflatten(1, q.shape[1:3]) + bias + q @ key_bias.mT
-        weights = scores.masked_fill_(~real[:, None, None], -torch.inf).softmax(dim=3)
+        weights = scores.masked_fill_(~attention_mask[:, None, None], -torch.inf).softmax(dim=3)
         mixed = (weights.flatten(1, 2) @ states).unflatten(1, q.shape[1:3])
         return torch.einsum("bhtd,hed->bhte", mixed, values) + value_bias
 
@@ -148,9 +150,9 @@ class EncoderLayer(Layer):
         super().__init__(width, heads)
         self.attn_ln = nn.LayerNorm(width)
 
-    def compute(self, x: Tensor, bias: Tensor, real: Tensor) -> Tensor:
+    def compute(self, x: Tensor, bias: Tensor, attention_mask: Tensor) -> Tensor:
         normed = self.branch(self.self_attn_layer_norm, x)
-        attended = self.self_attn(normed, self.self_attn.keys_values(normed), bias, real)
+        attended = self.self_attn(normed, self.self_attn.keys_values(normed), bias, attention_mask)
         return self.feed_forward(self.join(x, self.attn_ln(attended)))
 
 
@@ -185,15 +187,20 @@ class DecoderLayer(Layer):
         self.cross_attn_ln = nn.LayerNorm(width)
 
     def compute(
-        self, y: Tensor, memory: Tensor | LayerCache, bias: Tensor, cross_bias: Tensor, real: Tensor
+        self,
+        y: Tensor,
+        memory: Tensor | LayerCache,
+        bias: Tensor,
+        cross_bias: Tensor,
+        attention_mask: Tensor,
     ) -> Tensor:
         cache = memory
         if isinstance(cache, Tensor):
-            cache = LayerCache(self.encoder_attn.remember(cache))
+            cache = LayerCache(self.encoder_attn.cache_of(cache))
         normed = self.branch(self.self_attn_layer_norm, y)
         # Padding is on the right, so the causal bias already hides it from every real position.
         past = cache.extend(self.self_attn.keys_values(normed))
         y = self.join(y, self.self_attn_ln(self.self_attn(normed, past, bias, None)))
         normed = self.branch(self.encoder_attn_layer_norm, y)
-        attended = self.encoder_attn(normed, cache.memory, cross_bias, real)
+        attended = self.encoder_attn(normed, cache.memory, cross_bias, attention_mask)
         return self.feed_forward(self.join(y, self.cross_attn_ln(attended)))

@@ -197,10 +197,10 @@ class Ofa(Backbone):
             self._encode(batch),
             max_tokens,
             starts,
-            batch.inputs.get("openings", ()),
+            batch.inputs.get("forced_prefixes", ()),
         )
 
-    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
+    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
         return len(output) + self.config.conventions.start_tokens - 1
 
 

@@ -22,7 +22,7 @@ class Memory(NamedTuple):
     """What the decoder sees of the encoder. A tuple, because ZeRO-3 looks inside no other class."""
 
     states: Tensor  # [B, L, D]
-    real: Tensor  # [B, L], False where padded
+    attention_mask: Tensor  # [B, L], False where padded
     positions: Tensor  # [L, D]
 
 
@@ -87,7 +87,7 @@ class Encoder(Stack):
         patches = self.patch_layernorm_embedding(patches + image_type)
         tokens = self.layernorm_embedding(self.embed_tokens(source) + text_type)
         x = self.drop(torch.cat([patches, tokens], dim=1))
-        real = nn.functional.pad(source != PAD, (count, 0), value=True)
+        attention_mask = nn.functional.pad(source != PAD, (count, 0), value=True)
 
         places = torch.cat([self.patch_positions(device), self.text_positions(length, device)])
         absolute = positions.absolute_bias(
@@ -95,8 +95,10 @@ class Encoder(Stack):
         )
         tables = (self.image_rel_pos_table_list, self.token_rel_pos_table_list)
         for layer, image, text in zip(self.layers, *tables, strict=True):
-            x = layer(x, positions.encoder_bias(absolute, image(self.grid), text(length)), real)
-        return Memory(self.layer_norm(x).to(absolute.dtype), real, places)
+            x = layer(
+                x, positions.encoder_bias(absolute, image(self.grid), text(length)), attention_mask
+            )
+        return Memory(self.layer_norm(x).to(absolute.dtype), attention_mask, places)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Decoder(Stack):
         self.code_layernorm_embedding.requires_grad_(False)
 
     def biases(self, length: int, memory: Memory) -> DecoderBiases:
-        places = self.text_positions(length, memory.real.device)
+        places = self.text_positions(length, memory.attention_mask.device)
         absolute = positions.absolute_bias(
             self.self_pos_q_linear(places), self.self_pos_k_linear(places), self.heads
         )
@@ -147,16 +149,18 @@ class Decoder(Stack):
         length = embedded.shape[1]
         padded = nn.functional.pad(embedded, (0, 0, 0, aligned(length, embedded) - length))
         biases = self.biases(padded.shape[1], memory)
-        return self.run(padded, [memory.states] * len(self.layers), biases, memory.real)[:, :length]
+        return self.run(padded, [memory.states] * len(self.layers), biases, memory.attention_mask)[
+            :, :length
+        ]
 
     def run(
         self,
         embedded: Tensor,
         memories: Sequence[Tensor | LayerCache],
         biases: DecoderBiases,
-        real: Tensor,
+        attention_mask: Tensor,
     ) -> Tensor:
         y = self.drop(self.layernorm_embedding(embedded))
         for layer, memory, bias in zip(self.layers, memories, biases.causal, strict=True):
-            y = layer(y, memory, bias, biases.cross, real)
+            y = layer(y, memory, bias, biases.cross, attention_mask)
         return self.layer_norm(y)

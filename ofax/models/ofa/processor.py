@@ -103,7 +103,10 @@ class OfaProcessor(Processor):
             source = [BOS, *source, EOS]
         if prompt.target is None:
             return Encoded(
-                source, [], image, self._ids(f" {prompt.opening}", {}) if prompt.opening else ()
+                source,
+                [],
+                image,
+                self._ids(f" {prompt.forced_prefix}", {}) if prompt.forced_prefix else (),
             )
 
         target = self._ids(f" {prompt.target.answer}", {})
@@ -115,15 +118,15 @@ class OfaProcessor(Processor):
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
         decoder_input = pad([[BOS, *example.target[:-1]] for example in examples], PAD)
         lengths = torch.tensor([len(example.target) for example in examples])
-        real = torch.arange(decoder_input.shape[1]) < lengths[:, None]
+        attention_mask = torch.arange(decoder_input.shape[1]) < lengths[:, None]
         pixels = np.stack([example.image.values for example in examples])
         return {
             "pixels": torch.from_numpy(pixels).permute(0, 3, 1, 2),
             "image_keys": [example.image.key for example in examples],
             "source": pad([example.source for example in examples], PAD),
             "decoder_input": decoder_input,
-            "openings": [example.opening for example in examples],
-            "target_places": real.flatten().nonzero()[:, 0],
+            "forced_prefixes": [example.forced_prefix for example in examples],
+            "target_places": attention_mask.flatten().nonzero()[:, 0],
         }
 
     def decode(self, ids: Sequence[int]) -> str:

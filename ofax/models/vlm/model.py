@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch, Fetch
+from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch, Gather
 from ofax.models.features import FeatureCache
 from ofax.models.options import ModelOptions
 from ofax.models.vlm.processor import ChatProcessor, check_tokenizer, limit_tiles
@@ -134,15 +134,15 @@ class PretrainedVlm(Backbone):
         # the tower is gathered by both all the same.
         return [self.tower] if self._tower_frozen else []
 
-    def tensors(self, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
         """Under transformers' own names, with adapters merged into the weights that they adapt."""
-        for prefixed, tensor in super().tensors(fetch):
+        for prefixed, tensor in super().tensors(gather):
             name = prefixed.removeprefix("network.")
             if ".lora_" in name:
                 continue
             if name.endswith(".base_layer.weight"):
                 layer = self.network.get_submodule(name.removesuffix(".base_layer.weight"))
-                up, down = (fetch(part[_ADAPTER].weight) for part in (layer.lora_B, layer.lora_A))
+                up, down = (gather(part[_ADAPTER].weight) for part in (layer.lora_B, layer.lora_A))
                 tensor = tensor + layer.scaling[_ADAPTER] * up @ down
             yield name.replace(".base_layer.", "."), tensor
 
@@ -176,12 +176,14 @@ class PretrainedVlm(Backbone):
             pad_token_id=self.processor.padding,
         )
         pairs = zip(
-            batch.inputs["openings"], ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True
+            batch.inputs["forced_prefixes"],
+            ids[:, inputs["input_ids"].shape[1] :].tolist(),
+            strict=True,
         )
-        return [opening + self.processor.up_to_end(new) for opening, new in pairs]
+        return [forced_prefix + self.processor.up_to_end(new) for forced_prefix, new in pairs]
 
-    def tokens_spent(self, output: Sequence[int], opening: Sequence[int]) -> int:
-        return len(output) - len(opening)
+    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
+        return len(output) - len(forced_prefix)
 
 
 @contextmanager

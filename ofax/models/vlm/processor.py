@@ -91,10 +91,10 @@ class ChatProcessor(Processor):
 
         asked = prompt.frame(mentions(boxes).sub(with_box, prompt.text))
         question = f"{self._plain(asked)}\n{prompt.instruction}"
-        opening = self._render(question)
-        has_start = bool(self.tokenizer.bos_token) and opening.startswith(self.tokenizer.bos_token)
+        chat = self._render(question)
+        has_start = bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
         outputs = self.processor(
-            text=[opening], images=[[image]], add_special_tokens=not has_start, return_tensors="pt"
+            text=[chat], images=[[image]], add_special_tokens=not has_start, return_tensors="pt"
         )
         ids = outputs.pop("input_ids")
         outputs.pop("attention_mask", None)
@@ -103,7 +103,9 @@ class ChatProcessor(Processor):
             {name: value for name, value in outputs.items() if "token_type" not in name},
         )
         if prompt.target is None:
-            forced = self._reply(question, prompt.opening)[:-1] if prompt.opening else []
+            forced = (
+                self._reply(question, prompt.forced_prefix)[:-1] if prompt.forced_prefix else []
+            )
             return Encoded(ids[0].tolist(), [], extras, forced)
         reply = prompt.target.answer
         if prompt.target.explanation:
@@ -127,7 +129,7 @@ class ChatProcessor(Processor):
     def _token_inputs(self, examples: Sequence[Encoded], *, answered: bool) -> dict[str, Tensor]:
         """With the answers, padded on the right; or to generate from, padded on the left."""
         replies = [
-            example.target[:-1] if answered else list(example.opening) for example in examples
+            example.target[:-1] if answered else list(example.forced_prefix) for example in examples
         ]
         pairs = list(zip(examples, replies, strict=True))
         rows = {
@@ -152,7 +154,7 @@ class ChatProcessor(Processor):
             for offset in range(len(example.target))
         ]
         inputs: dict[str, Any] = {"target_places": torch.tensor(places, dtype=torch.long)}
-        inputs["openings"] = [list(example.opening) for example in examples]
+        inputs["forced_prefixes"] = [list(example.forced_prefix) for example in examples]
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
         inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
         for name in examples[0].image.per_image:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.common.hardware import has_avx512, has_onednn, product
+from ofax.common.hardware import fast_linear, has_avx512, has_onednn
 
 _stock = False
 
@@ -46,22 +46,22 @@ def cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 def _weight_gradient(rows: Tensor, inputs: Tensor) -> Tensor:
     if has_avx512() and inputs.shape[1] < rows.shape[1] <= 4 * len(rows):
         # oneDNN copies its first argument into row order, so that is the smaller.
-        return product(inputs.T, rows.T).T.contiguous()
-    return product(rows.T, inputs.T)
+        return fast_linear(inputs.T, rows.T).T.contiguous()
+    return fast_linear(rows.T, inputs.T)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return fast_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         rows = grad.flatten(0, -2).contiguous()
         return (
-            product(rows, weight.T).view(x.shape) if needed[0] else None,
+            fast_linear(rows, weight.T).view(x.shape) if needed[0] else None,
             _weight_gradient(rows, x.flatten(0, -2).contiguous()) if needed[1] else None,
             rows.sum(0) if needed[2] else None,
         )

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ofax.common.hardware import has_avx512, product
+from ofax.common.hardware import fast_linear, has_avx512
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:
     """a·bᵀ for each head."""
-    return product(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
+    return fast_linear(a[0], b[0])[None] if len(a) == 1 else a @ b.mT
 
 
 class _Tile(NamedTuple):
