@@ -16,8 +16,10 @@ from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
 from ofax.common.console import configure
 from ofax.common.hardware import autocast, local_device, measure_peak, peak_memory, tune_allocator
-from ofax.models.base import Batch
+from ofax.models.base import Backbone, Batch
+from ofax.models.decoding import Search
 from ofax.models.loading import load_model
+from ofax.models.ofa.config import EOS
 from ofax.models.ofa.model import Ofa
 from ofax.records import Prompt
 from ofax.tasks import get_task
@@ -67,7 +69,7 @@ class Ours(Side):
         batch, model = self.check_batch(), self.model.to(self.device)
         with model.inference():
             loss = summed_loss(model(batch), batch.targets, 0.1) / len(batch.targets)
-            return loss.item(), model.generate(batch, TOKENS)
+            return loss.item(), _greedy(model, batch)
 
     def start_training(self) -> None:
         self.model, setup = None, self.stack.enter_context(open_run(self.config, join()))
@@ -90,9 +92,7 @@ class Ours(Side):
             said: dict[int, list[int]] = {}
             with self.model.inference(), autocast(self.config.precision, self.device):
                 for batch in self.processor.batches(prompts, GENERATION_BATCH):
-                    said |= zip(
-                        batch.rows, self.model.generate(batch.to(self.device), TOKENS), strict=True
-                    )
+                    said |= zip(batch.rows, _greedy(self.model, batch.to(self.device)), strict=True)
             return said
 
         return self.timed(work)
@@ -174,3 +174,9 @@ def work_on_request(kind: type[Side], config: TrainConfig, pipe: Connection) -> 
                 pipe.send(getattr(side, request[0])(*request[1:]))
             except torch.OutOfMemoryError:
                 pipe.send(None)
+
+
+def _greedy(model: Backbone, batch: Batch) -> list[list[int]]:
+    """As the peer's outputs are: with an end token also where they were cut off."""
+    outputs = model.generate(batch, Search(TOKENS))
+    return [output.ids + [EOS] * (not output.ended([EOS])) for output in outputs]

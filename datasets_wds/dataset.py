@@ -34,6 +34,11 @@ class ShardDataset:
         self.records = self._array(self.split.index).astype(RECORD, copy=False)
         self._ends = np.cumsum(self.records["examples"], dtype=np.int64)
         self.left_out = self._gaps = np.zeros(0, np.int64)
+        self.limit: int | None = None
+
+    def keep_first(self, count: int) -> None:
+        """Ends the split after `count` examples, if it has more."""
+        self.limit = count if count < self.split.examples else None
 
     def _array(self, file: StoredFile) -> NDArray[Any]:
         name = f"{self.task}/{file.name}"
@@ -44,7 +49,7 @@ class ShardDataset:
 
     def id_hashes(self) -> NDArray[np.uint64]:
         """Of every example, in order, without reading the tars."""
-        return self._array(self.split.ids)
+        return self._array(self.split.ids)[: self.limit]
 
     def places_of(self, ids: Collection[str]) -> NDArray[np.int64]:
         """Where the examples with these ids stand."""
@@ -61,7 +66,7 @@ class ShardDataset:
         self._gaps = self.left_out - np.arange(len(self.left_out))
 
     def __len__(self) -> int:
-        return self.split.examples - len(self.left_out)
+        return (self.limit or self.split.examples) - len(self.left_out)
 
     def __getitem__(self, index: int) -> Example:
         index += int(np.searchsorted(self._gaps, index, side="right"))

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.sampler import Draw, TemperatureSampler
+from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
 from ofax.common.console import log
 from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
@@ -56,9 +56,13 @@ class StepLoader(IterableDataset[Step | OfaxError]):
     explanations: bool = True
     all_answers: bool = False
     all_explanations: bool = False
+    shuffle_choices: bool = False
 
     def _prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
+        if self.shuffle_choices and (count := len(example.choices)):
+            key = f"{self.sampler.seed}/{draw.task}/{draw.example}/{draw.epoch}"
+            example = task.reordered(example, [shuffled(i, count, key) for i in range(count)])
         target = task.target(
             example,
             explain=self.explanations,

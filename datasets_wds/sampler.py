@@ -63,6 +63,18 @@ class TemperatureSampler:
     def share(self, task: str) -> float:
         return float(self._weights[task] / sum(self._weights.values()))
 
+    def capped(self, epochs: float, budget: int) -> "TemperatureSampler":
+        """The mix in which `budget` examples take no task past `epochs`, as in UniMax (2023).
+
+        What a capped task gives up goes to the others, in proportion to their shares.
+        """
+        counts, left, rest = {}, float(budget), 1.0
+        for task in sorted(self.sizes, key=lambda task: -self.share(task) / self.sizes[task]):
+            due = left * self.share(task) / rest
+            counts[task] = min(due, epochs * self.sizes[task])
+            left, rest = left - counts[task], rest - self.share(task)
+        return TemperatureSampler(self.sizes, 1, self.seed, counts)
+
     def at(self, position: int) -> Draw:
         task, count = self._task_at(position)
         epoch, place = divmod(count, self.sizes[task])

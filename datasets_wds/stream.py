@@ -61,4 +61,5 @@ def without_images(dataset: ShardDataset) -> Iterator[Example]:
 
 
 def stream(dataset: ShardDataset) -> Iterator[Example]:
-    return itertools.chain.from_iterable(read_chunks(dataset, chunks(dataset)))
+    examples = itertools.chain.from_iterable(read_chunks(dataset, chunks(dataset)))
+    return itertools.islice(examples, dataset.limit)

@@ -6,16 +6,35 @@
 The names in `__all__` are the public Python surface; docs/python.md describes them.
 """
 
+import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ofax.errors import OfaxError
 from ofax.records import Prediction
 
 if TYPE_CHECKING:
-    from ofax.predict import Predictor
+    from ofax.jobs.evaluate import evaluate
+    from ofax.jobs.predict import load
+    from ofax.jobs.register import register
+    from ofax.jobs.score import compare, score
+    from ofax.jobs.shard import shard
+    from ofax.jobs.train import train
 
-__all__ = ["OfaxError", "Prediction", "load"]
+__all__ = [
+    "OfaxError",
+    "Prediction",
+    "compare",
+    "evaluate",
+    "load",
+    "register",
+    "score",
+    "shard",
+    "train",
+]
+
+_MODULES = {"compare": "score", "load": "predict"}
+"""Where a job's module in ofax.jobs has another name than the job."""
 
 # The libraries read these when they are first imported, so this is the one side effect that
 # importing ofax has. A value that the user has set wins.
@@ -32,8 +51,12 @@ for _name, _value in {
     os.environ.setdefault(_name, _value)
 
 
-def load(model: str | os.PathLike[str], *, precision: str = "auto") -> "Predictor":
-    """Opens a model folder, a published checkpoint, a hub id or `models:/name@alias`."""
-    from ofax.predict import Predictor
+def __getattr__(name: str) -> Any:
+    """Imports a job when it is first used, so that a served model never imports the trainer."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ofax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ofax.jobs.{_MODULES.get(name, name)}"), name)
 
-    return Predictor.load(os.fspath(model), precision)
+
+def __dir__() -> list[str]:
+    return __all__

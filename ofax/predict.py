@@ -2,48 +2,73 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from PIL import Image
 
-from ofax.common.console import log
+from ofax.common.console import log, progress, showing_progress
 from ofax.common.hardware import autocast, choose_precision, free_memory, local_device
 from ofax.common.images import check_image, encode_image
 from ofax.common.threads import usable_cores
 from ofax.errors import OfaxError
+from ofax.models.answering import answer_batch
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
-from ofax.models.options import ModelOptions
+from ofax.models.options import GREEDY, Decoding, ModelOptions
 from ofax.models.store import model_digest
+from ofax.readers.rows import is_text
 from ofax.records import Example, Prediction, Prompt, checked_box
 from ofax.tasks import TASKS, get_task
 
 BATCH_SIZE, MAX_BATCH_SIZE = 16, 256
 
 
+Picture = str | os.PathLike[str] | bytes | Image.Image
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """What a person asked, with every part checked."""
+
+    prompt: Prompt
+    decoding: Decoding = GREEDY
+
+
 class Predictor:
     """Safe to share between threads, which take turns."""
 
-    def __init__(self, model: Backbone, precision: str, device: torch.device) -> None:
+    def __init__(
+        self, model: Backbone, precision: str, device: torch.device, decoding: Decoding = GREEDY
+    ) -> None:
         self.model, self.device = model, device
-        self.precision = precision
+        self.precision, self.decoding = precision, decoding
+        self.digest: str | None = None
+        """Tells this model from any other, if that was asked for when it was loaded."""
         self._turn = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | ModelOptions, precision: str = "auto") -> Self:
+    def load(
+        cls,
+        model: str | ModelOptions,
+        precision: str = "auto",
+        decoding: Decoding = GREEDY,
+        *,
+        with_digest: bool = False,
+    ) -> Self:
         options = ModelOptions(model=model) if isinstance(model, str) else model
         device = local_device()
-        precision = choose_precision(precision, device)
-        return cls(load_model(options).to(device).eval(), precision, device)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return model_digest(self.model)
+        precision, backbone = choose_precision(precision, device), load_model(options)
+        digest = model_digest(backbone) if with_digest else None
+        backbone.hold_for_inference(precision)
+        predictor = cls(backbone.to(device).eval(), precision, device, decoding)
+        predictor.digest = digest
+        return predictor
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -56,30 +81,107 @@ class Predictor:
 
     def ask(
         self,
-        image: str | os.PathLike[str] | bytes | Image.Image,
+        image: Picture,
         text: str,
         *,
         task: str | None = None,
         choices: Sequence[str] = (),
         boxes: Mapping[str, Sequence[float]] | None = None,
+        answer: str | None = None,
+        instruction: str | None = None,
+        **decoding: Any,
     ) -> Prediction:
-        """Answers one question. `boxes` gives, in pixels, each object that the texts name."""
-        return self.answer(make_example(image, text, task or self.tasks[0], choices, boxes or {}))
+        """Answers one question, or explains the given `answer`.
+
+        `boxes` gives, in pixels, each object that the texts name. `decoding` is any of
+        `rank_answers`, `beams`, `sample`, `seed` and `ask_why`.
+        """
+        example = make_example(image, text, task or self.tasks[0], choices, boxes or {})
+        prompt = make_prompt(example, answer, instruction)
+        return self.answer(Question(prompt, self.decoding.replace(**decoding)))
+
+    def ask_many(
+        self,
+        rows: Iterable[Any],
+        *,
+        task: str | None = None,
+        instruction: str | None = None,
+        batch_size: int | None = None,
+        **decoding: Any,
+    ) -> list[Prediction]:
+        """Answers dictionaries, or the rows of a DataFrame or a dataset, in batches and in order.
+
+        A row has `image` and `text`, and may have `task`, `choices`, `boxes` and `given_answer`.
+        """
+        from ofax.readers.own.hugging_face import splits
+
+        def question(row: Any) -> Question:
+            image, text = row.get("image"), row.get("text") or row.get("question")
+            if isinstance(image, Mapping):  # As datasets hold a picture.
+                image = image.get("bytes") or image.get("path")
+            boxes = row.get("boxes") or {}
+            if isinstance(boxes, Mapping):  # Arrow gives every row every name.
+                boxes = {name: box for name, box in boxes.items() if box is not None}
+            try:
+                name = row.get("task") or task or self.tasks[0]
+                self.check_task(name)
+                example = make_example(image, text, name, row.get("choices") or (), boxes)
+                return Question(make_prompt(example, row.get("given_answer"), instruction), how)
+            except OfaxError as error:
+                raise OfaxError(f"{row.origin}: {error}") from None
+
+        how, said = self.decoding.replace(**decoding), list[Prediction]()
+        questions = (question(row) for *_, part in splits(rows) for row in part)
+        total = len(rows) if isinstance(rows, Sized) else None
+        with showing_progress(), progress("answering", total, unit=" rows") as bar:
+            while some := list(itertools.islice(questions, 4 * (batch_size or self.batch_size))):
+                said += self.complete([q.prompt for q in some], batch_size, decoding=how)
+                bar.update(len(some))
+            self.warn_of_cuts(said)
+        return said
 
     @property
     def tasks(self) -> list[str]:
         """Those that the model was trained on, and then the other built-in ones."""
         return list(dict.fromkeys([*self.model.trained_tasks, *TASKS]))
 
-    def answer(self, example: Example) -> Prediction:
-        if self.model.trained_tasks and example.task not in self.tasks:  # It is likely a slip.
-            raise OfaxError(
-                f"There is no task {example.task!r}. This model takes {', '.join(self.tasks)}."
-            )
-        (prediction,) = self.predict([example])
-        if prediction.cut:
-            log.warning(describe_cut(1, self.model.max_new_tokens))
-        return prediction
+    @property
+    def only_task(self) -> str | None:
+        """The task that a question need not name."""
+        return self.tasks[0] if len(self.model.trained_tasks) == 1 else None
+
+    def check_task(self, task: str) -> None:
+        if self.model.trained_tasks and task not in self.tasks:  # It is likely a slip.
+            raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
+
+    def warn_of_cuts(self, said: Iterable[Prediction]) -> None:
+        if cut := sum(prediction.cut for prediction in said):
+            log.warning(describe_cut(cut, self.model.max_new_tokens))
+
+    def answer(self, question: Question) -> Prediction:
+        (result,) = self.answer_each([question])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def answer_each(
+        self, questions: Sequence[Question], batch_size: int | None = None
+    ) -> list[Prediction | Exception]:
+        """In batches of those that decode alike. A question that fails does so alone."""
+        results: dict[int, Prediction | Exception] = {}
+        for decoding in dict.fromkeys(question.decoding for question in questions):
+            rows = [row for row, question in enumerate(questions) if question.decoding == decoding]
+            prompts = [questions[row].prompt for row in rows]
+            try:
+                for prompt in prompts:
+                    self.check_task(prompt.example.task)
+                said = self.complete(prompts, batch_size, decoding=decoding)
+                self.warn_of_cuts(said)
+                results |= zip(rows, said, strict=True)
+            except Exception as error:
+                for row in rows:
+                    results[row] = self.answer_each([questions[row]])[0] if rows[1:] else error
+        return [results[row] for row in range(len(questions))]
 
     def predict(
         self, examples: Sequence[Example], batch_size: int | None = None
@@ -91,25 +193,19 @@ class Predictor:
         prompts: Sequence[Prompt],
         batch_size: int | None = None,
         observe: Callable[[Batch], None] | None = None,
+        decoding: Decoding | None = None,
     ) -> list[Prediction]:
         """`observe` sees each batch on the device, so that it can share the encoder's work."""
-        model, processor, said = self.model, self.model.processor, {}
-        size, threads = batch_size or self.batch_size, min(usable_cores(), 8)
+        model, decoding, said = self.model, decoding or self.decoding, dict[int, Prediction]()
+        choices = max((len(p.example.choices) for p in prompts), default=0) * decoding.rank_answers
+        size = batch_size or max(self.batch_size * 4 // max(4, choices, decoding.beams), 1)
         with self._turn, model.inference(), autocast(self.precision, self.device):
-            for batch in processor.batches(prompts, size, threads):
+            for batch in model.processor.batches(prompts, size, min(usable_cores(), 8)):
                 batch = batch.to(self.device)
                 if observe:
                     observe(batch)
-                outputs = model.generate(batch, model.max_new_tokens)
-                for row, ids, forced_prefix in zip(
-                    batch.rows, outputs, batch.inputs["forced_prefixes"], strict=True
-                ):
-                    example, whole_word = prompts[row].example, processor.whole_word_because
-                    parsed = get_task(example.task).parse(
-                        example.id, processor.decode(ids), whole_word=whole_word
-                    )
-                    cut = model.tokens_spent(ids, forced_prefix) > model.max_new_tokens
-                    said[row] = dataclasses.replace(parsed, cut=cut)
+                own = [prompts[row] for row in batch.rows]
+                said |= zip(batch.rows, answer_batch(model, batch, own, decoding), strict=True)
         return [said[row] for row in range(len(prompts))]
 
     def log_probabilities(
@@ -135,7 +231,7 @@ def describe_cut(count: int, limit: int) -> str:
 
 
 def make_example(
-    image: str | os.PathLike[str] | bytes | Image.Image,
+    image: Picture,
     text: str,
     task: str,
     choices: Sequence[str],
@@ -157,12 +253,30 @@ def make_example(
     return dataclasses.replace(example, image=_image_bytes(image))
 
 
-def _image_bytes(image: str | os.PathLike[str] | bytes | Image.Image) -> bytes:
+def make_prompt(example: Example, answer: object = None, instruction: object = None) -> Prompt:
+    """`answer` is one for the model to explain, and `instruction` replaces the model's own."""
+    task, given = get_task(example.task), {}
+    for name, text in {"answer": answer, "instruction": instruction}.items():
+        if text is not None and not (isinstance(text, str) and is_text(text)):
+            raise OfaxError(f"The {name} must be a text.")
+        given[name] = text
+    if given["answer"] is not None and not given["answer"].strip():
+        raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
+    return dataclasses.replace(
+        task.prompt(example),
+        given_answer=given["answer"] and task.given(example, given["answer"]),
+        own_instruction=given["instruction"],
+    )
+
+
+def _image_bytes(image: Picture) -> bytes:
     if isinstance(image, Image.Image):
         return encode_image(image)
     if isinstance(image, bytes):
         check_image(image, "The image")
         return image
+    if not isinstance(image, str | os.PathLike):
+        raise OfaxError("The image must be a path, a file's bytes or a Pillow image.")
     if not Path(image).is_file():
         raise OfaxError(f"There is no image {image}. Check the path.")
     data = Path(image).read_bytes()

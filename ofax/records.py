@@ -45,6 +45,11 @@ class Target:
     answer: str
     explanation: str
 
+    @property
+    def reason(self) -> str:
+        """What follows the answer. `Task.parse` splits the two again."""
+        return f" because {self.explanation}" if self.explanation else ""
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -60,8 +65,10 @@ class Prompt:
     instruction: str
     """How to answer, for models that were trained to follow instructions."""
     target: Target | None = None
-    forced_prefix: str = ""
-    """Words that a generated output is made to start with."""
+    given_answer: str | None = None
+    """An answer for the model to explain, in place of its own."""
+    own_instruction: str | None = None
+    """The user's, which wins over the model's and the task's."""
     verbatim: bool = False
     """Whether letter case and punctuation matter, so that a backbone must not tidy them away."""
 
@@ -78,6 +85,16 @@ class Prediction:
     """All that was generated."""
     cut: bool = False
     """The model had not finished when it reached the limit on new tokens."""
+    confidence: float | None = None
+    """How likely the model finds its answer, from 0 to 1."""
+    probabilities: Mapping[str, float] | None = None
+    """Of every possible answer, if they were ranked."""
+    choice: str | None = None
+    """The text of the choice, where the answer only names it, as VCR's `answer1` does."""
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("answer", "explanation", "text", "confidence", "probabilities", "choice")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

@@ -7,26 +7,40 @@ from typing import Any
 
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
-from ofax.predict import make_example
-from ofax.records import Example
+from ofax.models.options import GREEDY, Decoding
+from ofax.predict import Question, make_example, make_prompt
 
 MAX_CHARACTERS = 10_000
-"""For the text and the choices together."""
-MAX_BOXES = 100
+"""For all of a request's texts together."""
+MAX_BOXES = MAX_RANKED = 100
 
 
-def parse_request(fields: Mapping[str, Any]) -> Example:
+def parse_request(
+    fields: Mapping[str, Any], task: str | None = None, decoding: Decoding = GREEDY
+) -> Question:
+    """`task` and `decoding` serve where the request does not give its own."""
+    fields = {"task": task, **{name: value for name, value in fields.items() if value is not None}}
     for name in ("task", "text"):
         if not isinstance(fields.get(name), str):
             raise OfaxError(f"The request needs a {name}, as a text.")
     choices, boxes = (_structure(fields, name) for name in ("choices", "boxes"))
-    if len(fields["text"]) + len(str(choices or "")) > MAX_CHARACTERS:
+    texts = (fields["text"], choices, fields.get("answer"), fields.get("instruction"))
+    if sum(len(str(text or "")) for text in texts) > MAX_CHARACTERS:
         raise OfaxError(f"The text and choices exceed {MAX_CHARACTERS:,} characters. Shorten them.")
     if isinstance(boxes, dict) and len(boxes) > MAX_BOXES:
         raise OfaxError(f"There are over {MAX_BOXES} boxes. Keep those that the question needs.")
-    return make_example(
-        _image(fields.get("image")), fields["text"], fields["task"], choices or (), boxes or {}
+    own = {name: fields[name] for name in Decoding.model_fields if name in fields}
+    decoding = Decoding.parse({**decoding.model_dump(), **own}, "the request")
+    example = make_example(
+        request_image(fields.get("image")),
+        fields["text"],
+        fields["task"],
+        choices or (),
+        boxes or {},
     )
+    if decoding.rank_answers and len(example.choices) > MAX_RANKED:
+        raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
+    return Question(make_prompt(example, fields.get("answer"), fields.get("instruction")), decoding)
 
 
 def _structure(fields: Mapping[str, Any], name: str) -> Any:
@@ -35,7 +49,7 @@ def _structure(fields: Mapping[str, Any], name: str) -> Any:
     return parse_json(value, name) if isinstance(value, str) and value.strip() else value
 
 
-def _image(value: Any) -> bytes:
+def request_image(value: Any) -> bytes:
     """Never a path or a URL: a request must not make the server read anything."""
     if not isinstance(value, str | bytes) or not value:
         raise OfaxError("The request needs an image: the file's bytes in base64.")

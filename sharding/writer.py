@@ -66,7 +66,7 @@ def shard_task(
     _refuse_foreign_files(folder)
     workers = workers or min(usable_cores(), 16)
     roots = [path if path.is_dir() else path.parent for path in paths]
-    assets = Assets(images or roots, scratch=out)
+    assets = Assets(images or roots or [Path()], scratch=out)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
     with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
         try:

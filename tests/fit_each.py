@@ -21,7 +21,7 @@ def main():
     from tests.fit_each import fit_each  # Under a name by which the ranks can find it.
 
     plan = sys.argv[-1]
-    return run_rank(fit_each, plan) if "RANK" in os.environ else launch(2, fit_each, plan)
+    run_rank(fit_each, plan) if "RANK" in os.environ else launch(2, fit_each, plan)
 
 
 if __name__ == "__main__":

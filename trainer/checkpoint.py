@@ -24,7 +24,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.serialization import config as serialization
 
 from ofax.common.config import Config
@@ -73,12 +72,6 @@ def measure(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, int]]:
                     value = zlib.crc32(block, value)
                 found[name] = (file.tell(), value)
     return found
-
-
-def untrained_tensors(model: Backbone) -> dict[str, Tensor]:
-    """Universal checkpoints lose frozen weights, so we keep them ourselves, in every stage."""
-    tensors = {id(t): (name, t) for name, t in model.state_dict(keep_vars=True).items()}
-    return {name: tensor for name, tensor in tensors.values() if not tensor.requires_grad}
 
 
 def clear_scraps(root: Path) -> None:
@@ -131,11 +124,14 @@ def _read_state(folder: Path) -> State | None:
 
 def restore_untrained(model: Backbone, checkpoint: Checkpoint) -> None:
     """Call before the engine is built, while the weights are whole."""
-    path, untrained = checkpoint.folder / FROZEN, untrained_tensors(model)
+    path, untrained = checkpoint.folder / FROZEN, model.untrained()
     tensors = read_tensors(path)
     check_tensors(tensors, untrained, path)
     for name, tensor in untrained.items():
-        tensor.copy_(tensors[name])
+        if tensor.dtype == tensors[name].dtype:
+            tensor.copy_(tensors[name])
+        else:  # It stays as small as the run held it.
+            tensor.data = tensors[name]
 
 
 def restore_trained(model: Backbone, checkpoint: Checkpoint) -> None:

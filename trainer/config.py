@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
-from ofax.models.options import ModelOptions, Rate
+from ofax.models.options import MAX_BEAMS, Decoding, ModelOptions, Rate
 from ofax.tasks import task_names
 from ofax.tracking.store import check_registry_names
 
@@ -76,6 +76,9 @@ class TrainConfig(ModelOptions):
     max_steps: PositiveInt = 30_000
     """Optimizer steps. The learning rate reaches zero at the last."""
 
+    epochs: PositiveFloat | None = None
+    """Passes over the training rows, in place of --max-steps. Unless they are given, the warm-up
+    is then a thirtieth of the run, and validation follows each epoch, at most ten times."""
     stop_after: PositiveInt | None = None
     """Pause at this step. The schedule is unchanged."""
 
@@ -108,6 +111,8 @@ class TrainConfig(ModelOptions):
     weights: str | None = None
     """The tasks' shares, in place of the temperature, as in vqax=1,mine=3."""
 
+    max_epochs_per_task: PositiveFloat | None = None
+    """No task's rows are seen more often than this. The other tasks share what it leaves."""
     exclude: Path | None = None
     """A CSV of task and id, as `ofax audit` writes: rows to leave out of training."""
 
@@ -120,6 +125,8 @@ class TrainConfig(ModelOptions):
     all_explanations: bool = False
     """Where a question has several explanations, teach another in each epoch, not the first."""
 
+    shuffle_choices: bool = False
+    """Put a question's choices in a new order each time that it is drawn."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, fresh weights and dropout."""
 
@@ -151,6 +158,12 @@ class TrainConfig(ModelOptions):
     val_rows: NonNegativeInt | None = None
     """Validate on a fixed sample of this many rows of each task. 0 takes all. Default: 4000."""
 
+    rank_answers: bool = False
+    """In validation and --test: where the possible answers are known, score each."""
+    beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
+    """In validation and --test: search this many texts at once."""
+    ask_why: bool = False
+    """In validation and --test: go on from an answer that comes without a reason."""
     bertscore_model: str | None = None
     """The model behind BERTScore, as NAME or NAME:LAYER. For languages other than English, take
     google-bert/bert-base-multilingual-cased. Default: DistilBERT."""
@@ -179,6 +192,10 @@ class TrainConfig(ModelOptions):
     @property
     def tasks(self) -> tuple[str, ...]:
         return task_names(self.task)
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(rank_answers=self.rank_answers, beams=self.beams, ask_why=self.ask_why)
 
     @property
     def run_folder(self) -> Path:
@@ -233,7 +250,12 @@ def resolve(
     flags: Mapping[str, Any], file: Path | None = None, defaults: Mapping[str, Any] | None = None
 ) -> TrainConfig:
     """Flags win over the file, that over a command's `defaults`, and those over the recipe."""
-    given = {**(read_settings(file) if file else {}), **flags}
+    in_file = read_settings(file) if file else {}
+    if {"epochs", "max_steps"} & set(flags):  # They are two ways to give one length.
+        in_file = {k: v for k, v in in_file.items() if k not in ("epochs", "max_steps")}
+    given = {**in_file, **flags}
+    if given.get("epochs") is not None and "max_steps" in given:
+        raise OfaxError("--epochs and --max-steps both set the run's length. Give one of them.")
     given |= {name: value for name, value in (defaults or {}).items() if given.get(name) is None}
     if "task" not in given:
         raise OfaxError("Say what to train on, with --task vqax, esnlive, vcr or combined.")
@@ -243,7 +265,7 @@ def resolve(
     origin = f"{file} or the flags" if file else "the flags"
     implied = recipe if given.get("data") else DEMO
     config = TrainConfig.parse({**implied, **given}, origin)
-    config._implied = frozenset(implied) - set(given)
+    config._implied = frozenset([*implied, "warmup_steps", "eval_every"]) - set(given)
     if config.all_explanations and not config.explanations:
         raise OfaxError("--all-explanations and --no-explanations contradict each other. Drop one.")
     if config.register_as is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from pathlib import Path
 
 from datasets_wds.cache import RecordCache, default_folder
@@ -76,9 +77,34 @@ def open_data(config: TrainConfig) -> Data:
             if not len(train[task]):
                 raise OfaxError(f"{config.exclude} lists every training row of {task}. Shorten it.")
     sizes = {task: len(dataset) for task, dataset in train.items()}
-    return Data(
-        storage,
-        manifests,
-        train,
-        TemperatureSampler(sizes, config.temperature, config.seed, config.task_weights()),
-    )
+    sampler = TemperatureSampler(sizes, config.temperature, config.seed, config.task_weights())
+    if cap := config.max_epochs_per_task:
+        budget = _steps(config, sum(sizes.values())) * config.batch_size
+        if budget >= cap * sum(sizes.values()) + config.batch_size:
+            raise OfaxError(
+                f"This run makes {budget / sum(sizes.values()):.3g} passes over the data, so no "
+                f"mix keeps each task to {cap:g}. Shorten it, or raise --max-epochs-per-task."
+            )
+        sampler = sampler.capped(cap, budget)
+    return Data(storage, manifests, train, sampler)
+
+
+def _steps(config: TrainConfig, examples: int) -> int:
+    if config.epochs is None:
+        return config.max_steps
+    return math.ceil(round(config.epochs * examples / config.batch_size, 6))
+
+
+def in_steps(config: TrainConfig, data: Data) -> TrainConfig:
+    """The same run without --epochs, which is how it is stored."""
+    if config.epochs is None:
+        return config
+    examples = sum(map(len, data.train.values()))
+    steps = max(_steps(config, examples), 1)
+    epoch = math.ceil(examples / config.batch_size)
+    schedule = {
+        "warmup_steps": math.ceil(steps / 30),  # As the paper's 1,000 of 30,000.
+        "eval_every": min(config.eval_every, epoch * math.ceil(config.epochs / 10)),
+    }
+    unstated = {name: value for name, value in schedule.items() if not config.stated(name)}
+    return config.replace(epochs=None, max_steps=steps, **unstated)

@@ -30,7 +30,7 @@ from ofax.predict import Predictor
 from ofax.tracking.registry import register
 from ofax.tracking.store import connect
 from trainer.config import TrainConfig
-from trainer.data import Data, open_data
+from trainer.data import Data, in_steps, open_data
 from trainer.distributed.ranks import Ranks, join
 from trainer.longest import Longest, find_longest
 from trainer.loop import fit_opened
@@ -144,7 +144,11 @@ def dry_run(config: TrainConfig) -> Forecast | None:
 
 def _as_it_would_run(config: TrainConfig, real: RunFolder, ranks: Ranks) -> TrainConfig:
     """Refuses a folder that the real run would refuse, and takes over what a resume would keep."""
-    config = real.with_val_rows(config)
+    if config.epochs and not config.data:
+        raise OfaxError("The demo's data is not drawn yet. Rehearse it with --max-steps.")
+    config = real.with_kept_defaults(
+        in_steps(config, open_data(config)) if config.epochs else config
+    )
     if config.data and real.check(config, identity(config, open_data(config), ranks)):
         kept = real.choices() if real.has_progress() else {}
         if kept.get("ranks") == ranks.count:

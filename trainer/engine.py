@@ -21,6 +21,7 @@ from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
+from trainer.meter import Tallies
 from trainer.objectives import OBJECTIVES
 from trainer.optim import LossScale, new_optimizer
 from trainer.run_folder import finite
@@ -49,6 +50,8 @@ class Outcome:
     """The gradient was not finite, and the weights are as they were."""
     interrupted: bool
     """Some rank has been asked to stop."""
+    tallies: Tallies
+    """This rank's share of the step's other figures."""
 
     def as_row(self) -> dict[str, Any]:
         row = {"loss": finite(self.loss), "grad_norm": finite(self.grad_norm)}
@@ -62,7 +65,7 @@ class Engine:
         self, model: Backbone, config: TrainConfig, ds_config: dict[str, Any], ranks: Ranks
     ) -> None:
         self.model, self.ranks = model, ranks
-        self.parameters = sum(p.numel() for p in model.parameters())
+        self.parameters = sum(map(_size, model.parameters()))
         self.trained_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.stage: int = ds_config["zero_optimization"]["stage"]
         self.precision: str = config.precision
@@ -73,19 +76,20 @@ class Engine:
         self._norm = torch.zeros((), device=ranks.device)
         self.loss_scale = LossScale() if self.precision == "fp16" else None
         self._library = deepspeed = _import_deepspeed()
-        self._twin = _without_weights(model) if self.stage == 3 else None
+        self._twin = None
+        if self.stage == 3:
+            model.run_every_module()
+            self._twin = _without_weights(model).to(ranks.device)
+            self._twin.hold_for_inference(self.precision)
         self.optimizer: Any = new_optimizer(model, config)
-        self._statistics = [
-            buffer
-            for module in model.modules()
-            if isinstance(module, nn.BatchNorm2d) and module.training
-            for buffer in module.buffers()
-        ]
         for block in model.blocks():
             deepspeed.utils.set_z3_leaf_module(block, True)
         with redirect_stdout(sys.stderr):
             deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
             try:
+                if self.stage == 3:  # One weight at a time, so no device ever holds them all.
+                    deepspeed.zero.Init(model, config_dict_or_path=copy.deepcopy(ds_config))
+                    model.to(ranks.device)
                 self.deepspeed: Any = deepspeed.initialize(
                     model=OBJECTIVES[config.objective](model, config),
                     optimizer=self.optimizer,
@@ -98,6 +102,12 @@ class Engine:
                 raise OfaxError(
                     f"Correct this in the DeepSpeed config:{abridge(problems)}"
                 ) from None
+        self.statistics = [
+            buffer
+            for module in model.modules()
+            if isinstance(module, nn.BatchNorm2d) and module.training
+            for buffer in module.buffers()
+        ]
         if self.stage == 0 and ranks.count == 1:
             self.deepspeed.enable_backward_allreduce = False  # It would copy every gradient twice.
         if scale := self.loss_scale:
@@ -115,29 +125,32 @@ class Engine:
         engine, device = self.deepspeed, self.ranks.device
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        statistics = [buffer.clone() for buffer in self._statistics]
+        statistics = [buffer.clone() for buffer in self.statistics]
         count = sum(map(engine.module.count, batches))
         tokens = self.ranks.sum(torch.full((), count, device=device))
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
-        total = torch.zeros((), dtype=torch.float64, device=device)
+        parts = []
         with self._own_clipping() if self._clips else nullcontext():
             for batch in batches:
-                loss = engine(batch.to(device)).sum()
-                engine.backward(loss * weight, scale_wrt_gas=False)
-                total += loss.detach()
+                losses = engine(batch.to(device))
+                engine.backward(losses.sum() * weight, scale_wrt_gas=False)
+                parts.append(losses.detach())
                 engine.step()
         if not self._clips:
             applied = engine.was_step_applied()
             self._norm = torch.as_tensor(engine.get_global_grad_norm() if applied else torch.nan)
+        losses = torch.cat(parts).double()
+        total = losses.sum()
         sums = self.ranks.sum(torch.stack([total / tokens, torch.full_like(total, stopping())]))
-        mean_loss, signals, norm = torch.cat([sums, self._norm.to(sums).view(1)]).tolist()
+        figures = torch.cat([sums, self._norm.to(sums).view(1), losses])
+        mean_loss, signals, norm, *each = figures.tolist()
         if skipped := not math.isfinite(norm):
-            for buffer, before in zip(self._statistics, statistics, strict=True):
+            for buffer, before in zip(self.statistics, statistics, strict=True):
                 buffer.copy_(before)
         if self.loss_scale:
             self.loss_scale.update(skipped)
-        return Outcome(mean_loss, norm, skipped, bool(signals))
+        return Outcome(mean_loss, norm, skipped, bool(signals), engine.module.tally(batches, each))
 
     @contextmanager
     def _own_clipping(self) -> Iterator[None]:
@@ -199,7 +212,7 @@ class Engine:
         lengths would hang. A twin without DeepSpeed's hooks borrows the gathered weights.
         """
         if self.ranks.count > 1:
-            for buffer in self._statistics:  # They drift apart; the first rank's are the model's.
+            for buffer in self.statistics:  # They drift apart; the first rank's are the model's.
                 torch.distributed.broadcast(buffer, 0)
         if self._twin is None:
             yield self.model
@@ -210,7 +223,7 @@ class Engine:
             for source, borrower in zip(
                 self.model.parameters(), self._twin.parameters(), strict=True
             ):
-                borrower.data = self.gather(source)
+                borrower.data = self.gather(source).to(borrower.dtype)
             yield self._twin
         finally:
             for borrower in self._twin.parameters():
@@ -218,6 +231,11 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
+
+
+def _size(parameter: Tensor) -> int:
+    state = getattr(parameter, "quant_state", None)  # A quantized one is packed.
+    return state.shape.numel() if state else parameter.numel()
 
 
 def _without_weights(model: Backbone) -> Backbone:

@@ -30,7 +30,7 @@ from ofax.evaluation.predictions import (
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, read_scores, score
-from ofax.models.base import MAX_NEW_TOKENS
+from ofax.models.decoding import MAX_NEW_TOKENS
 from ofax.predict import Predictor, describe_cut
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
@@ -72,7 +72,8 @@ def generate(
             with progress(f"{task}: generating", count, unit=" examples", leave=False) as bar:
                 for mask, read in zip(wanted, read_chunks(dataset, mine), strict=True):
                     examples = list(itertools.compress(read, mask))
-                    rows = map(make_row, examples, predictor.predict(examples, batch_size))
+                    said = zip(examples, predictor.predict(examples, batch_size), strict=True)
+                    rows = (make_row(*pair, predictor.decoding.describe()) for pair in said)
                     write_predictions(out / _PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
         ranks.gather(None)
@@ -86,7 +87,15 @@ def settings_of(predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> d
         "precision": predictor.precision,
         "max_new_tokens": predictor.model.max_new_tokens,
         "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
+        "decoding": predictor.decoding.model_dump(exclude_defaults=True) or None,
+        "instruction": predictor.model.processor.instruction,
+        "temperatures": dict(predictor.model.temperatures) or None,
+        "limit": _limit(datasets),
     }
+
+
+def _limit(datasets: Mapping[str, ShardDataset]) -> int | None:
+    return next((dataset.limit for dataset in datasets.values() if dataset.limit), None)
 
 
 def made_with(out: Path) -> dict[str, Any]:
@@ -139,6 +148,8 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
         raise OfaxError(f"Not every rank's predictions reached {out}. All machines must share it.")
     write_predictions(out / PREDICTIONS, rows)
     shutil.rmtree(out / _PARTS)
+    if predictor.decoding.rank_answers and not any(row.probabilities for row in rows):
+        log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     if cut := sum(bool(row.cut) for row in rows):
         log.warning(describe_cut(cut, predictor.model.max_new_tokens))
 
@@ -151,6 +162,8 @@ def score_folders(
     """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
     rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
     scores = score([row for own in rows.values() for row in own], scoring)
+    if limit := next(filter(None, map(_limit, folders.values())), None):
+        scores["limit"] = limit
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
         own = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}

@@ -2,7 +2,6 @@
 
 import itertools
 import signal
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,7 @@ from ofax.common.console import log
 from ofax.common.hardware import release_memory
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
-from ofax.evaluation.tables import render_scores
 from ofax.predict import Predictor
-from ofax.tracking.registry import Registration
 from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.distributed.ranks import Ranks, join
@@ -20,40 +17,11 @@ from trainer.evaluate import differences, generate, score_folders, settings_of
 from trainer.loop import fit
 from trainer.plan import advice_on_memory_errors
 from trainer.registration import headline, log_figures, register_run
+from trainer.result import Run
 from trainer.run_folder import RunFolder
 
 
-@dataclass(frozen=True)
-class Report:
-    """What a job came to. Only the first rank's has the scores and the version."""
-
-    folder: RunFolder
-    step: int
-    finished: bool
-    signal: int = 0
-    scores: dict[str, Any] | None = None
-    registration: Registration | None = None
-
-    def describe(self) -> str:
-        if not self.finished:
-            return ""
-        lines = [f"Finished at step {self.step:,}. The model is in {self.folder.model}"]
-        lines += [render_scores(self.scores)] if self.scores else []
-        lines += [self.registration.describe()] if self.registration else []
-        return "\n".join(lines) + "\n"
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "folder": str(self.folder.path),
-            "model": str(self.folder.model) if self.folder.model.exists() else None,
-            "step": self.step,
-            "finished": self.finished,
-            "scores": self.scores,
-            "registered": self.registration and self.registration.uri,
-        }
-
-
-def train(config: TrainConfig) -> Report:
+def train(config: TrainConfig) -> Run:
     """Every rank calls this."""
     if config.data is None:
         log.info(
@@ -67,11 +35,11 @@ def train(config: TrainConfig) -> Report:
         why = f"on {signal.Signals(result.signal).name} " if result.signal else ""
         again = "The same command" if result.signal else "The same command without --stop-after"
         log.info(f"Paused {why}at step {result.step:,}. {again} resumes {folder.path}.")
-        return Report(folder, result.step, False, result.signal)
+        return Run(folder.path, result.step, False, result.signal)
     scores = _test(config, folder, ranks) if config.test else None
     registers = config.register_as if ranks.first else None
-    registration = register_run(folder, registers) if registers else None
-    return Report(folder, result.step, True, 0, scores, registration)
+    registered = register_run(folder, registers).uri if registers else None
+    return Run(folder.path, result.step, True, 0, scores, registered)
 
 
 def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any] | None:
@@ -79,7 +47,9 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
 
     release_memory()
-    predictor = Predictor.load(str(folder.model), folder.choices()["precision"])
+    predictor = Predictor.load(
+        str(folder.model), folder.choices()["precision"], config.decoding, with_digest=True
+    )
 
     def is_done(out: Path) -> bool:
         """What earlier weights, or other test rows, gave in this folder is set aside."""

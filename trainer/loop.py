@@ -16,9 +16,9 @@ from ofax.errors import OfaxError, abridge
 from ofax.models.store import model_notes
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import join
-from trainer.distributed.signals import StopRequest, stop_requests
+from trainer.distributed.signals import StopRequest, handling_stop_signals
 from trainer.engine import Engine
-from trainer.meter import Meter, profiled
+from trainer.meter import Meter, mean_figures, profiled
 from trainer.optim import learning_rate
 from trainer.run_folder import STEPS, VALIDATIONS
 from trainer.saving import Saver
@@ -53,10 +53,12 @@ def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str])
         with track(setup, tags):  # MLflow may have missed something.
             return Result(setup.step, setup.finished)
     with ExitStack() as stack:
+        gpus = [setup.ranks.device] if setup.ranks.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(gpus))  # A Python caller keeps its own seed.
         engine = stack.enter_context(closing(build_engine(setup)))
-        saver = Saver(engine, setup.folder.checkpoints, config.keep_checkpoints)
+        saver = Saver(engine, setup.folder.checkpoints, config.keep_checkpoints, setup.resume_from)
         trainer = _Trainer(setup, engine, stack.enter_context(closing(saver)), listener)
-        stop = stack.enter_context(stop_requests())
+        stack.enter_context(handling_stop_signals((stop := StopRequest()).note))
         # The workers may fork, so they start before the tracker's thread does.
         steps = stack.enter_context(start_loader(setup, engine))
         stack.enter_context(track(setup, tags))
@@ -138,9 +140,12 @@ class _Trainer:
         flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
         meter.count(config.batch_size, flops, outcome.loss)
         ends = number in (1, config.max_steps)
-        if self.ranks.first and (ends or outcome.skipped or _due(number, config.log_every)):
-            row = {"step": number, **outcome.as_row(), "lr": lr, "examples": step.examples}
-            self.folder.append(STEPS, {**row, **meter.read(), "time": time.time()})
+        if ends or outcome.skipped or _due(number, config.log_every):
+            figures = mean_figures(self.ranks.gather(outcome.tallies))
+            row = {"step": number, **outcome.as_row(), **figures, "lr": lr}
+            if self.ranks.first:
+                row |= {"examples": step.examples, **meter.read(), "time": time.time()}
+                self.folder.append(STEPS, row)
         self.skipped = [*self.skipped, number] if outcome.skipped else []
         if outcome.skipped:
             log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")
@@ -190,7 +195,9 @@ class _Trainer:
         return exhausted
 
     def _export(self, step: int, validation: dict[str, Any] | None) -> None:
-        notes = {"step": step, "validation": validation, "task": self.config.task}
+        notes: dict[str, Any] = {"step": step, "validation": validation, "task": self.config.task}
+        if validation and validation.get("temperatures"):
+            notes["temperatures"] = validation["temperatures"]
         self.engine.export(self.folder.model, {**notes, **self.setup.data.fingerprints()})
 
     def _save(self, step: int, *, in_background: bool) -> None:

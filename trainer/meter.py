@@ -1,14 +1,16 @@
 """Throughput, utilisation, time spent waiting for data, the progress bar and the profiler."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ofax.common.console import log, progress
+from trainer.run_folder import finite
 
 T = TypeVar("T")
 
@@ -58,6 +60,22 @@ class Meter:
 
     def close(self) -> None:
         self._bar.close()
+
+
+Tallies = dict[tuple[str, ...], list[float]]
+"""Values to average, under their place in a line of the log, such as ("task_loss", "vcr")."""
+
+
+def mean_figures(ranks: Iterable[Tallies]) -> dict[str, Any]:
+    """The means over all ranks, nested as the log has them."""
+    merged: Tallies = defaultdict(list)
+    for place, values in (pair for tallies in ranks for pair in tallies.items()):
+        merged[place] += values
+    figures: dict[str, Any] = {}
+    for (*groups, name), values in sorted(merged.items()):
+        group = figures.setdefault(groups[0], {}) if groups else figures
+        group[name] = finite(sum(values) / len(values)) if values else None
+    return figures
 
 
 def profiled(items: Iterable[T], trace: Path) -> Iterator[T]:

@@ -87,7 +87,11 @@ def _own_scores(folder: RunFolder) -> dict[str, Any]:
         if made_with(path.parent).get("model") != digest:
             log.warning(f"{path.parent} is of another model than {folder.model}. It is left out.")
             continue
+        if scores.get("limit"):
+            log.warning(f"{path.parent} holds only part of its split. It is left out.")
+            continue
         for task, figures in headline(scores).items():
             about = {"protocol": scores["protocol"], "data": scores["data"][task]}
+            about["decoding"] = scores.get("decoding")
             splits[scores["split"]][task] = figures | about
     return dict(flatten(splits))

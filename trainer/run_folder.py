@@ -20,7 +20,7 @@ from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 FORMAT_VERSION = 1
 STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
-_BEFORE_THEY_EXISTED = {"val_rows": 0}
+_BEFORE_THEY_EXISTED = {"val_rows": 0, "train_connector": True, "frozen_fp32": True}
 """What runs did before a setting was added, where that is not its default."""
 
 
@@ -47,12 +47,12 @@ class RunFolder:
         """An attempt that saved nothing has nothing to lose."""
         return self.model.exists() or any(self.checkpoints.glob("step-*"))
 
-    def with_val_rows(self, config: TrainConfig) -> TrainConfig:
-        """A run keeps the validation that it began with, whatever the default is now."""
-        if config.val_rows is not None:
-            return config
+    def with_kept_defaults(self, config: TrainConfig) -> TrainConfig:
+        """A run keeps the behaviour that it began with, whatever the defaults are now."""
         stored = {**_BEFORE_THEY_EXISTED, **self.settings()}
-        return config.replace(val_rows=stored["val_rows"] if self.has_progress() else VAL_ROWS)
+        defaults = stored if self.has_progress() else {"val_rows": VAL_ROWS}
+        unset = (name for name in _BEFORE_THEY_EXISTED if getattr(config, name) is None)
+        return config.implying(**{name: defaults.get(name) for name in unset})
 
     def check(self, config: TrainConfig, data: Mapping[str, Any]) -> bool:
         """Refuses a folder that holds another run. Says whether it holds this one.
@@ -67,9 +67,15 @@ class RunFolder:
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
         differences = self._differences(config, data) if started else []
         if differences and self.has_progress():
+            going_on = (
+                f"\nIts learning rate follows its length, so a run cannot be lengthened. To train "
+                f"on from its weights, give --model {self.path} and a new --out."
+            )
             raise OfaxError(
                 f"{self.path} holds a run that differs from this one:{abridge(differences)}\n"
                 "Restore those to resume it, or give another --out to start a new run."
+                + going_on
+                * (self.model.exists() and config.max_steps != self.settings()["max_steps"])
             )
         return started and not differences
 

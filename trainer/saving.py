@@ -25,6 +25,7 @@ from ofax.common.files import partial_folder, publish_folder, sync, write_json
 from ofax.errors import OfaxError
 from ofax.models.store import save_setup
 from ofax.models.tensors import write_tensors
+from ofax.models.vlm.weights import whole
 from trainer import checkpoint
 from trainer.engine import Engine
 
@@ -33,7 +34,10 @@ _GRACE_SECONDS = 60
 
 
 class Saver:
-    def __init__(self, engine: Engine, root: Path, keep: int) -> None:
+    def __init__(
+        self, engine: Engine, root: Path, keep: int, resumed: checkpoint.Checkpoint | None = None
+    ) -> None:
+        self._newest = resumed and resumed.folder
         self._engine, self._ranks, self._root, self._keep = engine, engine.ranks, root, keep
         self._thread, self._abandoned = ThreadPoolExecutor(1), threading.Event()
         self._writing: Future[None] | None = None
@@ -47,6 +51,7 @@ class Saver:
         with self._naming_failures(step):
             files = self._deepspeed_files(partial)
             self._write_model(partial)
+        self._newest = self._root / f"step-{step}"
         size = sum(leaf.nbytes for leaf in tree_leaves(files) if isinstance(leaf, Tensor))
         room = psutil.virtual_memory().available > 2 * size * ranks.on_this_machine
         if copied := in_background and room:
@@ -100,13 +105,31 @@ class Saver:
 
     def _write_model(self, partial: Path) -> None:
         """What DeepSpeed leaves out. With it, a resume needs nothing of the start model."""
-        engine, untrained = self._engine, checkpoint.untrained_tensors(self._engine.model)
-        engine.write_on_first(
-            lambda tensors: write_tensors(partial / checkpoint.FROZEN, tensors, len(untrained), {}),
-            ((name, engine.gather(tensor)) for name, tensor in untrained.items()),
-        )
+        engine, untrained = self._engine, self._engine.model.untrained()
+        if not self._ranks.on_first(lambda: self._link_frozen(partial)):
+            engine.write_on_first(
+                lambda tensors: write_tensors(
+                    partial / checkpoint.FROZEN, tensors, len(untrained), {}
+                ),
+                ((name, engine.gather(whole(tensor))) for name, tensor in untrained.items()),
+            )
         if self._ranks.first:
             save_setup(engine.model, partial / checkpoint.SETUP)
+
+    def _link_frozen(self, partial: Path) -> bool:
+        """Where most of a model is frozen, checkpoints share one copy of that, by hard links."""
+        engine = self._engine
+        if (
+            not self._newest
+            or engine.statistics
+            or 2 * engine.trained_parameters > engine.parameters
+        ):
+            return False
+        try:
+            (partial / checkpoint.FROZEN).hardlink_to(self._newest / checkpoint.FROZEN)
+        except OSError:  # Not every file system has them.
+            return False
+        return True
 
     def _write(
         self, partial: Path, files: dict[str, Any], state: checkpoint.State, key: str

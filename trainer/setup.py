@@ -11,7 +11,7 @@ import torch
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.loader import Step, StepLoader
 from ofax.audits.exclusions import read_exclusions
-from ofax.common.console import log
+from ofax.common.console import log, owns_process
 from ofax.common.files import exclusive, write_json
 from ofax.common.hardware import release_memory, tune_allocator
 from ofax.errors import OfaxError
@@ -22,7 +22,7 @@ from ofax.records import SPLITS
 from sharding.verify import verify
 from trainer import checkpoint, choices, compiling
 from trainer.config import GPU_WORKERS, TrainConfig
-from trainer.data import Data, make_demo_data, open_data
+from trainer.data import Data, in_steps, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
@@ -73,7 +73,8 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
             used = SPLITS if config.test else ("train", "val")
             verify(data.storage, data.manifests, contents=False, splits=used)
             _check_held_out(config, data)
-            folder.open(settled := folder.with_val_rows(config), identity(config, data, ranks))
+            settled = folder.with_kept_defaults(in_steps(config, data))
+            folder.open(settled, identity(config, data, ranks))
             return settled, folder.info()
 
         config, info = ranks.on_first(claim)
@@ -113,6 +114,7 @@ def build_engine(setup: Setup) -> Engine:
     release_memory()
     torch.manual_seed(setup.config.seed)
     model = _open_model(setup)
+    model.temperatures = {}  # They belong to the weights that they were fitted to.
     model.prepare_training(setup.config)
     config = choices.settle(setup.config, model, ranks, earlier)
     ds_config = deepspeed_config(config, ranks.count)
@@ -121,8 +123,13 @@ def build_engine(setup: Setup) -> Engine:
         if checkpoint.needs_conversion(saved, ranks.count, stage):
             ds_config["checkpoint"] = {"load_universal": True}
         checkpoint.restore_untrained(model, saved)
+    if config.quantize and stage == 3:
+        raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
     tune_allocator(ranks.device, return_freed=stage > 0)
-    compiled = _compile(setup, config, model.to(ranks.device), earlier)
+    model.hold_for_training(config, config.precision, ranks.device)
+    if stage < 3 or config.compile:  # ZeRO-3 takes each weight to the device as it divides it.
+        model.to(ranks.device)
+    compiled = _compile(setup, config, model, earlier)
     engine = Engine(model, config, ds_config, ranks)
     if saved:
         checkpoint.restore(engine, saved)
@@ -219,6 +226,7 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         explanations=config.explanations,
         all_answers=config.all_answers,
         all_explanations=config.all_explanations,
+        shuffle_choices=config.shuffle_choices,
     )
 
 
@@ -226,7 +234,10 @@ def start_loader(setup: Setup, engine: Engine) -> AbstractContextManager[Iterato
     loader, workers = _loader(setup, engine.model, engine.micro_batch_size), setup.config.workers
     on_gpu = setup.ranks.device.type == "cuda"
     workers = (GPU_WORKERS if on_gpu else 1) if workers is None else workers
-    return loader.start(workers, pin_memory=on_gpu, fork=on_gpu or engine.parameters < _FORK_BELOW)
+    fork = on_gpu or engine.parameters < _FORK_BELOW
+    if not (fork or owns_process() or setup.config.workers):
+        workers = 0  # A spawned worker would run the caller's script again.
+    return loader.start(workers, pin_memory=on_gpu, fork=fork)
 
 
 @contextmanager

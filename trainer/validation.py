@@ -19,6 +19,7 @@ from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
 from ofax.evaluation.unavailable import Unavailable
 from ofax.models.base import Batch
+from ofax.models.calibration import FEWEST_ROWS, OPEN, RANKED, fit_temperature
 from ofax.predict import MAX_BATCH_SIZE, Predictor
 from ofax.tasks import TASKS, get_task
 from trainer.config import TrainConfig
@@ -52,6 +53,8 @@ class Validator:
         self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
         if self._bertscore and config.bertscore_model:
             self.criterion += f" from {config.bertscore_model}"
+        if decoding := config.decoding.describe():
+            self.criterion += f", with {decoding}"
 
     def __call__(self, engine: Engine, stopping: Callable[[], int]) -> dict[str, Any] | None:
         """Ranks take a share each, and meet only at the end. All get the same result,
@@ -59,7 +62,7 @@ class Validator:
         """
         total = sum(map(len, self._places.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
-            predictor = Predictor(model, engine.precision, self.ranks.device)
+            predictor = Predictor(model, engine.precision, self.ranks.device, self.config.decoding)
             mine = {task: self._generate(predictor, task, bar, stopping) for task in self.datasets}
         if self.ranks.max(stopping()):
             return None
@@ -108,9 +111,11 @@ class Validator:
 
     def _summarise(self, parts: list[dict[str, tuple[list[Row], float, int]]]) -> dict[str, Any]:
         tasks: dict[str, Any] = {}
+        every_row: list[Row] = []
         for task in self.datasets:
             shares, losses, tokens = zip(*(part[task] for part in parts), strict=True)
             rows = sorted((row for share in shares for row in share), key=lambda row: row.id)
+            every_row += rows
             accuracy = 100 * fmean(row.credit for row in rows)
             bertscore = self._explanation_score(task, rows)
             tasks[task] = {
@@ -128,7 +133,23 @@ class Validator:
         for name in ("score", "loss", "accuracy"):
             values = [result[name] for result in tasks.values()]
             means[name] = None if None in values else fmean(values)
-        return {**means, "criterion": self.criterion, "tasks": tasks}
+        fitted = _temperatures(every_row)
+        return {**means, "criterion": self.criterion, "tasks": tasks, "temperatures": fitted}
+
+
+def _temperatures(rows: Sequence[Row]) -> dict[str, float]:
+    """For each kind of answer of which validation saw enough."""
+    kinds: dict[str, list[tuple[list[float], bool]]] = {OPEN: [], RANKED: []}
+    for row in rows:
+        shares = sorted((row.probabilities or {}).values(), reverse=True)
+        if row.confidence is not None and math.isfinite(row.confidence) and len(shares) != 1:
+            outcomes = shares or [row.confidence, 1 - row.confidence]
+            kinds[RANKED if shares else OPEN].append((outcomes, row.credit > 0))
+    return {
+        kind: fit_temperature(*zip(*found, strict=True))
+        for kind, found in kinds.items()
+        if len(found) >= FEWEST_ROWS
+    }
 
 
 def _rows(result: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 
 from ofax.common.config import Config
 from ofax.errors import OfaxError
+from trainer.data import in_steps, open_data
 from trainer.flags import add_settings, add_training_flags, given_settings, training_config
 from tuning.space import Space, parse_axis
 
@@ -84,4 +85,7 @@ def sweep_settings(arguments: argparse.Namespace) -> tuple[Space, SweepConfig]:
         **given_settings(arguments, SweepConfig),
     }
     space = Space(base, {name: parse_axis(name, values, base) for name, values in words.items()})
+    if base.epochs:
+        smallest = base.replace(batch_size=space.batch_sizes[0])
+        space = Space(in_steps(smallest, open_data(smallest)), space.axes)
     return space, SweepConfig.parse(own, "the flags")

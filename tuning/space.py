@@ -17,6 +17,7 @@ _NOT_SEARCHABLE = {
     "data",
     "out",
     "max_steps",
+    "epochs",
     "eval_every",
     "val_rows",
     "stop_after",

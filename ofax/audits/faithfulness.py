@@ -128,12 +128,7 @@ def _forced(
         for e, s in zip(examples, said, strict=True)
     ]
     rows = [row for row, answer in enumerate(wrong) if answer and said[row].explanation]
-    prompts = [
-        dataclasses.replace(
-            task.prompt(examples[r]), forced_prefix=f"{task.spoken(wrong[r] or '')} because"
-        )
-        for r in rows
-    ]
+    prompts = [dataclasses.replace(task.prompt(examples[r]), given_answer=wrong[r]) for r in rows]
     same = np.full(len(examples), np.nan)
     same[rows] = 1 - _changes(
         [said[row] for row in rows], predictor.complete(prompts), "explanation"

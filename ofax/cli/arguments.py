@@ -1,21 +1,13 @@
 """Arguments that several commands share."""
 
 import argparse
+from typing import Any
 
-from ofax.evaluation.protocols import METRICS, PROTOCOLS, Scoring
-from ofax.models.options import ModelOptions
+from ofax.evaluation.protocols import METRICS, PROTOCOLS
+from ofax.models.options import HOW_TO_OPEN, Decoding, ModelOptions
+from ofax.records import SPLITS
 from trainer.config import TrainConfig
 from trainer.flags import add_settings, given_settings
-
-_HOW_TO_OPEN = (
-    "ema",
-    "trained_on",
-    "resolution",
-    "boxes",
-    "image_tiles",
-    "max_new_tokens",
-    "trust_remote_code",
-)
 
 
 def count(text: str) -> int:
@@ -47,7 +39,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_opening_options(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, ModelOptions, _HOW_TO_OPEN)
+    add_settings(parser, ModelOptions, HOW_TO_OPEN)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +83,21 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def scoring(arguments: argparse.Namespace, protocol: str = "ofax") -> Scoring:
-    return Scoring(
-        arguments.protocol or protocol, tuple(arguments.metrics), arguments.bertscore_model
-    )
+def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
+    add = parser.add_argument
+    add("--data", help="Shards with the right answers, for a file that lacks them.")
+    add("--task", help="Look only in this task of --data.")
+    add("--split", choices=SPLITS, help="Look only in this split. Default: the one with the ids.")
+    add("--format", choices=formats, default="text", help="Of the tables. Default: text.")
+    add_scoring(parser)
+    add_json(parser)
+
+
+def add_decoding(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, Decoding)
+
+
+def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:
+    """The flags that were given, as a job's keywords. How to print is the command's own affair."""
+    left_out = ("json", "format", *without)
+    return {k: v for k, v in vars(arguments).items() if k not in left_out and v is not None}

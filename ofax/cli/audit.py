@@ -1,16 +1,12 @@
 """Checks data for leaks and skew, and explanations for bias and for faithfulness."""
 
 import argparse
-import itertools
-import random
 from pathlib import Path
 from typing import Any
 
-from ofax.audits.exclusions import write_exclusions
-from ofax.cli.arguments import add_json, add_model, count, model_options
-from ofax.cli.splits import open_splits, splits_among
-from ofax.common.console import figure, log, print_json, table
-from ofax.errors import OfaxError
+from ofax.cli.arguments import add_json, add_model, count, keywords
+from ofax.common.console import figure, print_json, table
+from ofax.jobs.audit import audit_bias, audit_data, audit_faithfulness, flagged
 from ofax.records import SPLITS
 
 
@@ -53,20 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     {"data": _data, "bias": _bias, "faithfulness": _faithfulness}[arguments.kind](arguments)
 
 
-def _write_ids(arguments: argparse.Namespace, rows: list[tuple[str, str]]) -> None:
-    if arguments.write_ids:
-        write_exclusions(arguments.write_ids, rows)
-        log.info(f"Listed {len(rows):,} rows. Train without them: --exclude {arguments.write_ids}")
-
-
 def _data(arguments: argparse.Namespace) -> None:
-    from datasets_wds.stream import stream
-    from ofax.audits.data import audit_data, rows_to_exclude
-
-    result = audit_data(
-        {place: stream(dataset) for place, dataset in open_splits(arguments, SPLITS).items()}
-    )
-    _write_ids(arguments, rows_to_exclude(result))
+    result = audit_data(**keywords(arguments, "kind"))
     if arguments.json:
         print_json(result)
         return
@@ -98,36 +82,11 @@ def _data(arguments: argparse.Namespace) -> None:
 
 
 def _bias(arguments: argparse.Namespace) -> None:
-    from datasets_wds.stream import stream
-    from ofax.audits.bias import audit_bias
-    from ofax.cli.results import load_results
-
-    if arguments.predictions:
-        rows = load_results(arguments.predictions, arguments).rows
-        said = {(row.task, row.id): row for row in rows}
-        datasets = splits_among(arguments, {row.id: row.image for row in rows})
-    else:
-        said, datasets = None, open_splits(arguments, [arguments.split or "train"])
-    if arguments.write_ids and any(split != "train" for _, split in datasets):
-        raise OfaxError(
-            "--write-ids lists training rows, and these are held out. Audit the train split, or "
-            "predictions made on it."
-        )
-    result = audit_bias(itertools.chain.from_iterable(map(stream, datasets.values())), said)
-    if not result["tasks"]:
-        raise OfaxError(
-            f"None of the predictions' rows is in {arguments.data}. Check --data and --split."
-        )
-    shown = [
-        entry
-        for entry in result["examples"]
-        if entry["source"] == ("model" if said else "references")
-    ]
-    _write_ids(arguments, sorted({(entry["task"], entry["id"]) for entry in shown}))
+    result, of_model = audit_bias(**keywords(arguments, "kind")), bool(arguments.predictions)
     if arguments.json:
         print_json(result)
     else:
-        _print_bias(result, shown, "model's" if said else "dataset's")
+        _print_bias(result, flagged(result, of_model), "model's" if of_model else "dataset's")
 
 
 def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str) -> None:
@@ -159,31 +118,12 @@ def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str
 
 
 def _faithfulness(arguments: argparse.Namespace) -> None:
-    from ofax.audits.faithfulness import NOTES, audit_task, faithfulness_table, write_results
+    from ofax.audits.faithfulness import NOTES, faithfulness_table
     from ofax.evaluation.tables import RENDERERS
-    from ofax.predict import Predictor
 
-    datasets, seed = open_splits(arguments, [arguments.split]), abs(arguments.seed)
-    predictor, tasks, cards = Predictor.load(model_options(arguments), arguments.precision), {}, []
-    for (task, _), dataset in datasets.items():
-        drawn = random.Random(seed).sample(
-            range(len(dataset)), min(arguments.examples, len(dataset))
-        )
-        tasks[task], own = audit_task(
-            predictor, [dataset[i] for i in drawn], arguments.occluded, seed
-        )
-        cards += own
-    data = {task: dataset.split.fingerprint for (task, _), dataset in datasets.items()}
-    result = {
-        "format_version": 1,
-        "split": arguments.split,
-        "seed": seed,
-        "data": data,
-        "tasks": tasks,
-    }
-    write_results(arguments.out, result, cards)
+    result = audit_faithfulness(**keywords(arguments, "kind"))
     if arguments.json:
         print_json(result)
     else:
-        print(RENDERERS["text"]([faithfulness_table(tasks)], NOTES))
+        print(RENDERERS["text"]([faithfulness_table(result["tasks"])], NOTES))
         print(f"The heat maps are in {arguments.out / 'faithfulness.html'}")

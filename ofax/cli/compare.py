@@ -3,10 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import scoring
-from ofax.cli.results import add_result_options, load_results
+from ofax.cli.arguments import add_result_options, keywords
 from ofax.common.console import log, print_json
-from ofax.common.text import read_json_object
 from ofax.evaluation.tables import RENDERERS
 
 
@@ -18,21 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.evaluation.compare import compare, render_comparison
-    from ofax.evaluation.score import SCORES, read_scores
+    from ofax.evaluation.compare import render_comparison
+    from ofax.jobs.score import compare
 
-    paths = arguments.predictions
-    beside = [(path if path.is_dir() else path.parent) / SCORES for path in paths]
-    ours = [path for path in beside if path.is_file() and "protocol" in read_json_object(path)]
-    earlier = [read_scores(path)["protocol"] for path in ours]
-    how = scoring(arguments, earlier[0] if len(set(earlier)) == 1 else "ofax")
-    first, second = (load_results(path, arguments) for path in paths)
-    result = compare(first, second, how)
-    if len(set(earlier)) > 1:
-        result["warnings"].append(
-            f"The two were scored under different protocols ({earlier[0]} and {earlier[1]}), so "
-            f"their {SCORES} cannot be compared. Here both are scored anew under {how.protocol}."
-        )
+    result = compare(*arguments.predictions, **keywords(arguments, "predictions"))
     if arguments.json:
         for warning in result["warnings"]:
             log.warning(warning)

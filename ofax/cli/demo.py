@@ -4,7 +4,7 @@ train combined under DeepSpeed, test on unseen scenes, register. Any training fl
 
 import argparse
 
-from ofax.common.console import table
+from ofax.common.console import only_bars_and_warnings, table
 from trainer.config import TrainConfig
 from trainer.flags import add_training_flags, training_config
 
@@ -24,37 +24,37 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"The raw files are in {config.run_folder / 'source'}, the shards in {config.shards}")
         return 0
 
-    from trainer.command import train
-    from trainer.distributed.launch import launch
-    from trainer.run_folder import RunFolder
+    from trainer.command import exit_status, start, train
 
-    status = launch(1, train, config)
-    if config.test and RunFolder(config.run_folder).info()["finished"]:
+    print("Drawing scenes, then training, testing and registering. It takes a few minutes.")
+    with only_bars_and_warnings():
+        result = start(train, config, 1)
+    if config.test and result.finished:
         _show_around(config)
-    return status
+    return exit_status(result)
 
 
 def _show_around(config: TrainConfig) -> None:
-    from datasets_wds.stream import stream
+    """One screen, which ends with the model's own words."""
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
     from ofax.evaluation.score import SCORES, read_scores
     from ofax.tasks import get_task
     from ofax.tracking.store import store_for_run, without_password
-    from trainer.data import open_data
     from trainer.run_folder import RunFolder
 
-    folder, accuracies = RunFolder(config.run_folder), []
-    print("\nSome answers about unseen scenes:")
-    for task, dataset in open_data(config).held_out("test").items():
+    folder, accuracies, answers = RunFolder(config.run_folder), [], []
+    for task in config.tasks:
         out = folder.evaluation(task, "test")
-        for example, row in zip(
-            stream(dataset), read_predictions(out / PREDICTIONS)[:2], strict=False
-        ):
-            mark = "right" if row.credit else "wrong"
-            print(f"  {task:8}{get_task(task).text(example)}")
-            print(f"  {'':8}-> {row.answer} because {row.explanation}  ({mark})")
-        result = read_scores(out / SCORES)["tasks"][task]
+        result, row = (
+            read_scores(out / SCORES)["tasks"][task],
+            read_predictions(out / PREDICTIONS)[0],
+        )
         accuracies.append([task, f"{result['accuracy']:.1f}", str(result["rows"])])
+        answer = f"{row.answer} ({row.choice})" if row.choice else row.answer
+        answers.append(f"  {task:8}{get_task(task).reference(row.question or '')}")
+        answers.append(
+            f"  {'':8}{answer} because {row.explanation} [{'right' if row.credit else 'wrong'}]"
+        )
     picture = max((folder.path / "source/vqax/images").iterdir())
     print(
         f"\n{table(['task', 'test accuracy', 'questions'], accuracies)}\n\n"
@@ -62,5 +62,8 @@ def _show_around(config: TrainConfig) -> None:
         '--text "What colour is the shape?"\n'
         f"Read more:    {folder.evaluation('vcr', 'test') / 'report.html'}\n"
         "Open MLflow:  mlflow ui --backend-store-uri "
-        f"{without_password(store_for_run(folder.path))}"
+        f"{without_password(store_for_run(folder.path))}\n\n"
+        "Three answers about scenes that it has never seen:",
+        *answers,
+        sep="\n",
     )

@@ -5,10 +5,17 @@ command resumes after an interruption.
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_json, add_model, add_scoring, count, model_options, scoring
+from ofax.cli.arguments import (
+    add_decoding,
+    add_json,
+    add_model,
+    add_scoring,
+    count,
+    keywords,
+)
 from ofax.common.console import print_json
+from ofax.jobs.evaluate import evaluate
 from ofax.records import SPLITS
-from ofax.tasks import task_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,42 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", required=True, help="One task, several as in vqax,mine, or combined.")
     add("--split", required=True, choices=SPLITS)
     add("--out", required=True, type=Path, metavar="DIR")
-    add("--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1.")
+    add("--limit", type=count, metavar="N", help="Only each task's first N rows, for a quick look.")
+    add("--ranks", type=count, help="Processes, one per GPU. Default: 1.")
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
+    add_decoding(parser)
     add_scoring(parser)
     add_json(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from trainer.distributed.launch import launch
-
-    return launch(arguments.ranks, _evaluate, arguments)
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from datasets_wds.dataset import ShardDataset
-    from ofax.common.hardware import tune_allocator
+def run(arguments: argparse.Namespace) -> None:
     from ofax.evaluation.tables import render_scores
-    from ofax.predict import Predictor
-    from sharding.manifest import read_manifest
-    from sharding.storage import Storage
-    from trainer.distributed.ranks import join
-    from trainer.evaluate import generate, score_folders
 
-    ranks, storage = join(), Storage(arguments.data)
-    datasets = {
-        task: ShardDataset(storage, read_manifest(storage, task), arguments.split)
-        for task in task_names(arguments.task)
-    }
-    predictor = Predictor.load(model_options(arguments), arguments.precision)
-    tune_allocator(ranks.device, return_freed=False)
-    generate(predictor, datasets, arguments.out, ranks, arguments.batch_size)
-    if ranks.first:
-        model = Path(arguments.model)
-        run = next((path for path in (model, model.parent) if (path / "run.json").is_file()), None)
-        scores = score_folders({arguments.out: datasets}, scoring(arguments), run)
-        if arguments.json:
-            print_json(scores)
-        else:
-            print(f"{render_scores(scores)}\nThe report is {arguments.out / 'report.html'}")
+    scores = evaluate(**keywords(arguments))
+    if scores and arguments.json:  # Under a launcher, only the first rank has them.
+        print_json(scores)
+    elif scores:
+        print(f"{render_scores(scores)}\nThe report is {arguments.out / 'report.html'}")

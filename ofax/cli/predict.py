@@ -1,21 +1,20 @@
-"""Answers one question about one picture, and explains the answer."""
+"""Answers one question about one picture, or every row of a table, and explains each answer."""
 
 import argparse
+from pathlib import Path
 
-from ofax.cli.arguments import add_json, add_model, model_options
-from ofax.common.console import print_json
+from ofax.cli.arguments import add_columns, add_decoding, add_json, add_model, count, keywords
+from ofax.common.console import log, print_json, table
 from ofax.errors import OfaxError
+
+_OF_ONE, _OF_A_TABLE = ("image", "text", "choice", "box"), ("out", "images", "column", "batch_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--task",
-        required=True,
-        help="vqax, esnlive, vcr, or another that the model was trained on.",
-    )
-    add("--image", required=True, metavar="FILE")
-    add("--text", required=True, help="The question, or for esnlive the hypothesis.")
+    add("--task", help="vqax, esnlive, vcr, or your own. Default: the model's, if it has only one.")
+    add("--image", metavar="FILE", help="The picture, for one question.")
+    add("--text", help="The question, or for esnlive the hypothesis.")
     add("--choice", action="append", default=[], metavar="TEXT", help="A choice; vcr takes four.")
     add(
         "--box",
@@ -24,21 +23,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=X1,Y1,X2,Y2",
         help="An object that the text or a choice names, in pixels.",
     )
+    add("--answer", metavar="TEXT", help="Explain this answer, in place of the model's own.")
+    add("--input", metavar="TABLE", help="Answer each row of this table of image and question.")
+    add("--out", type=Path, metavar="FILE", help="Where its rows and answers go: .csv or .jsonl.")
+    add("--images", action="append", metavar="PATH", help="Its pictures. Default: beside it.")
+    add_columns(parser)
+    add("--batch-size", type=count, help="Rows per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
+    add_decoding(parser)
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.predict import Predictor, make_example
+    needed, others = (("out",), _OF_ONE) if arguments.input else (("image", "text"), _OF_A_TABLE)
+    given = keywords(arguments)
+    if not all(name in given for name in needed) or any(map(given.get, others)):
+        raise OfaxError(
+            "Give either --image and --text, with any --choice and --box, or --input and --out, "
+            "with any --images, --column and --batch-size."
+        )
+    (_table if arguments.input else _one)(arguments)
+
+
+def _table(arguments: argparse.Namespace) -> None:
+    from ofax.jobs.predict import predict_table
+
+    rows = predict_table(**keywords(arguments, *_OF_ONE, "column"), column=dict(arguments.column))
+    if arguments.json:
+        print_json({"rows": rows, "out": str(arguments.out)})
+    else:
+        print(f"Wrote {rows:,} rows to {arguments.out}")
+
+
+def _one(arguments: argparse.Namespace) -> None:
+    from ofax.jobs.predict import load, task_for
 
     boxes = {
         name: box.split(",") for name, _, box in (text.partition("=") for text in arguments.box)
     }
     if len(boxes) < len(arguments.box):
         raise OfaxError("Two --box flags give the same name. Give each object its own.")
-    example = make_example(arguments.image, arguments.text, arguments.task, arguments.choice, boxes)
-    said = Predictor.load(model_options(arguments), arguments.precision).answer(example)
+    if not Path(arguments.image).is_file():  # Before the model is loaded, which can take minutes.
+        raise OfaxError(f"There is no image {arguments.image}. Check the path.")
+    model = load(**keywords(arguments, *_OF_ONE, *_OF_A_TABLE, "task", "answer"))
+    asked = {"choices": arguments.choice, "boxes": boxes, "answer": arguments.answer}
+    said = model.ask(arguments.image, arguments.text, task=task_for(model, arguments.task), **asked)
+    if model.decoding.rank_answers and not said.probabilities:
+        log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")
     if arguments.json:
-        print_json({"answer": said.answer, "explanation": said.explanation, "text": said.text})
-    else:
-        print(f"{said.answer} because {said.explanation}" if said.explanation else said.answer)
+        print_json(said.as_json())
+        return
+    answer = f"{said.answer} ({said.choice})" if said.choice else said.answer
+    print(f"{answer} because {said.explanation}" if said.explanation else answer)
+    ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]
+    log.info(
+        table(["answer", "probability"], ranked) if ranked else f"Confidence: {said.confidence:.1%}"
+    )

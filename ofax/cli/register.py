@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ofax.errors import OfaxError
+from ofax.cli.arguments import keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,15 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.if_better and not arguments.alias:
-        raise OfaxError("--if-better decides whether an alias moves. Name one with --alias.")
+    from ofax.jobs.register import register
 
-    from trainer.registration import register_run
-    from trainer.run_folder import RunFolder
-
-    folder = RunFolder(arguments.run)
-    print(
-        register_run(
-            folder, arguments.name, arguments.alias, if_better=arguments.if_better
-        ).describe()
-    )
+    print(register(**keywords(arguments)).describe())

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import scoring
-from ofax.cli.results import add_result_options, load_results
+from ofax.cli.arguments import add_result_options, keywords
 from ofax.common.console import print_json
 from ofax.evaluation.tables import FORMATS, render_scores
 
@@ -17,12 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.evaluation.score import score
+    from ofax.jobs.score import score
 
-    results = load_results(arguments.predictions, arguments)
-    scores = score(results.rows, scoring(arguments), results.withheld)
-    if arguments.data:
-        scores["rows_absent"] = len(results.absent)
+    scores = score(**keywords(arguments))
     if arguments.json:
         print_json(scores)
     else:

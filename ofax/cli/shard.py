@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, count
+from ofax.cli.arguments import add_columns, count, keywords
 from ofax.common.console import table
-from ofax.errors import OfaxError
+from ofax.jobs.shard import shard
 from ofax.records import SPLITS
-from ofax.tasks import TASKS, task_names
+from ofax.tasks import TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_columns(parser)
     add("--out", required=True, help="The folder for the shards, which is training's --data.")
     add("--workers", type=count, help="Threads. Default: one per core, up to 16.")
-    add("--shard-mb", type=count, default=256, help="The size at which a tar ends. Default: 256.")
+    add("--shard-mb", type=count, help="The size at which a tar ends. Default: 256.")
 
 
 def _import_webdataset_lightly() -> None:
@@ -56,33 +56,12 @@ def _import_webdataset_lightly() -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from sharding.storage import is_remote
-    from sharding.writer import shard_task
-
-    if is_remote(arguments.out):
-        raise OfaxError("Shards are written to a local folder. Copy that to the store afterwards.")
-    tasks = task_names(arguments.task)
     _import_webdataset_lightly()
-    for task in tasks:
-        source = [
-            path / task if len(tasks) > 1 and (path / task).is_dir() else path
-            for path in arguments.source
-        ]
-        summary = shard_task(
-            task,
-            source,
-            Path(arguments.out),
-            split=arguments.split,
-            skip_bad=arguments.skip_bad,
-            images=arguments.images,
-            columns=dict(arguments.column),
-            workers=arguments.workers,
-            shard_bytes=arguments.shard_mb << 20,
-        )
-        splits = summary.manifest.splits
-        kept, dropped = sum(split.examples for split in splits.values()), summary.dropped.total()
+    shards = shard(**keywords(arguments, "column"), column=dict(arguments.column))
+    for task, examples in shards.examples.items():
+        kept, dropped = sum(examples.values()), sum(shards.dropped[task].values())
         print(f"{task}: {kept + dropped:,} rows read, {kept:,} kept, {dropped:,} dropped")
-        for reason, number in summary.dropped.items():
+        for reason, number in shards.dropped[task].items():
             print(f"  dropped {number:,} {reason}")
-        rows = [[f"  {name}", f"{s.examples:,}", f"{s.images:,}"] for name, s in splits.items()]
-        print(table(["", "examples", "images"], rows), flush=True)
+        rows = [[f"  {s}", f"{n:,}", f"{shards.images[task][s]:,}"] for s, n in examples.items()]
+        print(table(["", "examples", "images"], rows))

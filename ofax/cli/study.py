@@ -2,11 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from ofax.cli.arguments import add_address, add_json, add_metrics, count
+from ofax.cli.arguments import add_address, add_json, add_metrics, count, keywords
 from ofax.common.console import print_json
 from ofax.evaluation.tables import RENDERERS
+from ofax.jobs.study import build_study, log_study, score_ratings
 from ofax.records import SPLITS
 
 
@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Where you will host STUDY/images for Mechanical Turk.",
     )
     add("--split", choices=SPLITS, help="Default: the one that the predictions are from.")
-    build.set_defaults(task=None)
 
     serve = steps.add_parser("serve", help="host the form")
     serve.add_argument("study", type=Path, metavar="STUDY")
@@ -57,16 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    from ofax.cli.results import load_results
-    from ofax.cli.splits import examples_among
-    from ofax.study.build import build
-
-    rows = load_results(arguments.predictions, arguments).rows
-    others = load_results(arguments.against, arguments).rows if arguments.against else None
-    options = {name: getattr(arguments, name) for name in ("size", "raters", "seed", "image_url")}
-    examples = examples_among(arguments, {row.id: row.image for row in rows})
-    items = build(arguments.out, rows, others, examples, **options)
-    print(f"Wrote {len(items)} items. Host them with: ofax study serve {arguments.out}")
+    items = build_study(**keywords(arguments, "step"))
+    print(f"Wrote {items} items. Host them with: ofax study serve {arguments.out}")
     print(f"The batch in {arguments.out / 'mturk'} expects the images at {arguments.image_url}.")
 
 
@@ -84,36 +75,12 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    from ofax.study.database import Study
-    from ofax.study.mturk import read_export
-    from ofax.study.score import render_study, score_study
+    from ofax.study.score import render_study
 
-    path = arguments.ratings
-    if path.is_file() and not _starts_with(path, b"SQLite format 3"):
-        result = score_study(list(read_export(path)), arguments.metrics)
-    else:
-        study = Study(path)
-        result = score_study(study.ratings(), arguments.metrics)
-        result["against"] = study.settings["against"]
+    result = score_ratings(arguments.ratings, arguments.metrics)
     if arguments.json:
         print_json(result)
     else:
         print(render_study(result, arguments.format), end="")
     if arguments.log_to:
-        _log(arguments.log_to, result)
-
-
-def _starts_with(path: Path, mark: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(mark)) == mark
-
-
-def _log(run: Path, result: dict[str, Any]) -> None:
-    from trainer.registration import log_figures
-    from trainer.run_folder import RunFolder
-
-    tasks = {
-        task: {k: v for k, v in found.items() if k != "intervals"}
-        for task, found in result["tasks"].items()
-    }
-    log_figures(RunFolder(run), {"study": tasks})
+        log_study(arguments.log_to, result)

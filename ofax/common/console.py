@@ -7,8 +7,9 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,11 +17,22 @@ from ofax.errors import OfaxError
 
 log = logging.getLogger("ofax")
 
+_is_program = False
+
+
+def owns_process() -> bool:
+    """Whether ofax runs as a command, and not inside a caller's script or notebook."""
+    return _is_program
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        write = tqdm.write if sys.stderr.isatty() else print
+        write = tqdm.write if sys.stderr.isatty() or _in_notebook() else print
         write(prefix + record.getMessage(), file=sys.stderr)
 
 
@@ -35,6 +47,8 @@ class _AsLines(io.StringIO):
 
 def configure() -> None:
     """Shows our messages, and sets the libraries up. For programs, not for `import ofax`."""
+    global _is_program
+    _is_program = True
     for name, value in {
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -59,41 +73,78 @@ def configure() -> None:
     quieten_other_ranks()
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def quieten_other_ranks() -> None:
     """The first rank speaks for a job. The others show only their errors."""
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         log.setLevel(logging.ERROR)
 
 
-def run_command(command: Callable[[], int | None], errors: TextIO | None = None) -> int:
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Shows messages and bars while a Python caller waits, unless it has set up our logger."""
+    if log.handlers or not log.propagate:
+        yield
+        return
+    handler, level = _AboveProgressBars(), log.level
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = True
+
+
+@contextmanager
+def only_bars_and_warnings() -> Iterator[None]:
+    """On the screen. A run's own log still gets every message."""
+    screens = [handler for handler in log.handlers if isinstance(handler, _AboveProgressBars)]
+    for handler in screens:
+        handler.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for handler in screens:
+            handler.setLevel(logging.NOTSET)
+
+
+def run_command(command: Callable[[], int | None]) -> int:
     """Runs a program's body and returns its exit status. A user's mistake gets no traceback."""
     configure()
     try:
         return command() or 0
     except OfaxError as error:
-        print(f"error: {error}", file=errors or sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
     except OSError as error:
         if error.errno is None:
             raise
         place = f"{error.filename}: " if error.filename else ""
         print(
             f"error: {place}{error.strerror}. Mend that and run this again.",
-            file=errors or sys.stderr,
+            file=sys.stderr,
         )
     except KeyboardInterrupt:
-        print("Interrupted.", file=errors or sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 130
     return 1
 
 
 def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]":
     """A progress bar. In a log file it is redrawn twice a minute, not many times a second."""
+    live = sys.stderr.isatty() or _in_notebook()
     return tqdm(
         desc=label,
         total=total,
-        file=sys.stderr if sys.stderr.isatty() else _AsLines(),
+        file=sys.stderr if live else _AsLines(),
+        position=0 if _in_notebook() else None,  # A cell's output cannot move up a line.
         dynamic_ncols=sys.stderr.isatty(),
-        mininterval=0.2 if sys.stderr.isatty() else 30,
+        mininterval=0.2 if live else 30,
         maxinterval=60,
         delay=0.5,
         disable=not log.isEnabledFor(logging.INFO),

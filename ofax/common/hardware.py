@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ofax.common.console import log
+from ofax.common.console import log, owns_process
 from ofax.errors import OfaxError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -68,12 +68,12 @@ def choose_precision(precision: str, device: torch.device) -> str:
 
 
 def tune_allocator(device: torch.device, *, return_freed: bool) -> None:
-    """Sets what glibc does with freed tensors, for the rest of this process.
+    """Sets what glibc does with freed tensors, for the rest of a command's process.
 
     Keeping them spares each step its page faults. But ZeRO frees whole copies of a model, and glibc
     would keep the heap in which they lay, so `return_freed` gives each large block back.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if owns_process() and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
         mallopt(mmap_threshold, 1 << 20)
         mallopt(mmap_max, 1 << 16 if return_freed else 0)

@@ -1,5 +1,6 @@
 """Image bytes to upright RGB pixels, whatever the file is called."""
 
+import base64
 import io
 import warnings
 from collections.abc import Iterator
@@ -95,3 +96,11 @@ def encode_image(image: Image.Image) -> bytes:
     )
     storable.save(buffer, "PNG", exif=exif, compress_level=1)
     return buffer.getvalue()
+
+
+def data_url(image: Image.Image, side: int, quality: int = 60) -> str:
+    """A small copy, to put in a page."""
+    small, buffer = image.copy(), io.BytesIO()
+    small.thumbnail((side, side))
+    small.save(buffer, "WEBP", quality=quality, method=2, exif=b"")
+    return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()

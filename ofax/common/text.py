@@ -249,5 +249,5 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """CSV in which every text stays a text."""
     text = io.StringIO()
     cells = ([as_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    csv.writer(text).writerows([header, *cells])
+    csv.writer(text).writerows([map(as_cell, header), *cells])
     return text.getvalue()

@@ -11,7 +11,7 @@ from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import SAMPLES, estimate, forget_samples, interval, resample
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
-from ofax.evaluation.predictions import Row
+from ofax.evaluation.predictions import Row, decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
@@ -59,14 +59,21 @@ def compare(
                     for view in (*VIEWS, BOTH_RIGHT)
                 },
             }
+    decodings = [decoding_of(side.rows) for side in (first, second)]
+    differing = (
+        f"The two were decoded differently: the first with {decodings[0] or 'greedy decoding'}, "
+        f"the second with {decodings[1] or 'greedy decoding'}. The difference includes that."
+    )
     return {
         "format_version": FORMAT_VERSION,
         "protocol": protocol.name,
         "method": method(scoring, samples),
+        "decoding": dict(zip(("first", "second"), decodings, strict=True)),
         "tasks": tasks,
         "missing": scorer.missing,
         "withheld": withheld,
         "warnings": _data_warnings(first.rows, shared, theirs)
+        + [differing] * (decodings[0] != decodings[1])
         + [LENIENCY] * any(map(_gaps, tasks.values())),
     }
 
@@ -148,6 +155,8 @@ def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
         ]
         counts = f"{found['rows']} rows, {found['rows_both_right']} right in both"
         caption = f"{task}, protocol {result['protocol']}: {counts}"
+        for side, decoding in result["decoding"].items():
+            caption += f". The {side} was decoded with {decoding}" if decoding else ""
         caption += f". Strict and lenient accuracy disagree: {gaps}" if gaps else ""
         tables.append(
             Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2)

@@ -19,14 +19,16 @@ def draw_curves(steps: Log, validations: Log) -> str:
     loss, mix, tasks = panels[0], panels[-1], list(steps[0]["examples"])
     numbers, checked = [row["step"] for row in steps], [row["step"] for row in validations]
 
-    loss.plot(
-        numbers,
-        np.array([row["loss"] for row in steps], float),
-        color="0.45",
-        lw=1,
-        label="training",
-    )
+    by_task = len(tasks) > 1 and "task_loss" in steps[-1]
+    mean = np.array([row["loss"] for row in steps], float)
+    loss.plot(numbers, mean, color="0.45", lw=1, label="training")
     for index, task in enumerate(tasks):
+        if by_task:
+            own = {row["step"]: row.get("task_loss", {}).get(task) for row in steps}
+            points = [point for point in own.items() if point[1] is not None]
+            loss.plot(
+                *np.reshape(points, (-1, 2)).T, color=f"C{index}", lw=0.8, alpha=0.6, label=task
+            )
         if validations and task in validations[0]["tasks"]:
             for panel, name in ((loss, "loss"), (panels[1], "accuracy")):
                 values = np.array([row["tasks"][task][name] for row in validations], float)

@@ -15,6 +15,7 @@ from ofax.evaluation import metrics
 from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.bootstrap import forget_samples
+from ofax.evaluation.calibration import calibration
 from ofax.evaluation.java import Meteor, ptb_tokenize
 from ofax.evaluation.metrics import Array, Statistic
 from ofax.evaluation.predictions import Row
@@ -47,11 +48,13 @@ class Measured:
     tokens: Tokens | None
     by_character: bool
     """The tokens are not the protocol's, which cannot divide these texts."""
+    calibration: Mapping[str, Callable[[Array], Array]]
 
     def values(self, weights: Array) -> dict[Key, Array]:
         """Every figure, from 0 to 100, for each row of `weights` [samples, rows]."""
         answered = weights * self.labelled
         found = {("accuracies", name): s(answered) for name, s in self.accuracies.items()}
+        found |= {("calibration", name): s(answered) for name, s in self.calibration.items()}
         for name, statistic in self.unfiltered.items():
             found["filtered", name] = self.filtered[name](weights * self.kept)
             found["unfiltered", name] = statistic(weights * self.explained)
@@ -60,7 +63,7 @@ class Measured:
 
     def forget_thin_samples(self, drawn: Mapping[Key, Array], groups: Sequence[str]) -> None:
         """A view may rest on far fewer pictures than the task has."""
-        views = {"accuracies": self.labelled, "filtered": self.kept}
+        views = {"accuracies": self.labelled, "calibration": self.labelled, "filtered": self.kept}
         views |= dict.fromkeys(("unfiltered", "scaled"), self.explained)
         for view, rows in views.items():
             figures = (values for key, values in drawn.items() if key[0] == view)
@@ -144,7 +147,15 @@ class Scorer:
         accuracies = {name: metrics.mean(values) for name, values in credits.items()}
         labelled = np.array([row.labelled for row in rows])
         every_row = Measured(
-            accuracies, labelled, explained, explained, unfiltered, unfiltered, tokens, by_character
+            accuracies,
+            labelled,
+            explained,
+            explained,
+            unfiltered,
+            unfiltered,
+            tokens,
+            by_character,
+            calibration(rows),
         )
         return self.refilter(every_row, explained & (credits[self.protocol.filter] > 0))
 

@@ -40,6 +40,11 @@ class Row:
     """The other cells of the user's row."""
     cut: bool | None = None
     """The output reached the limit on new tokens."""
+    confidence: float | None = None
+    probabilities: Mapping[str, float] | None = None
+    choice: str | None = None
+    decoding: str | None = None
+    """In words, if it was not greedy."""
 
     @property
     def labelled(self) -> bool:
@@ -57,7 +62,7 @@ class Row:
         return texts if self.task in TASKS else list(filter(None, texts))
 
 
-def make_row(example: Example, prediction: Prediction) -> Row:
+def make_row(example: Example, prediction: Prediction, decoding: str | None = None) -> Row:
     return Row(
         id=example.id,
         task=example.task,
@@ -74,7 +79,17 @@ def make_row(example: Example, prediction: Prediction) -> Row:
         file=example.file or None,
         columns=example.columns or None,
         cut=prediction.cut or None,
+        confidence=prediction.confidence,
+        probabilities=prediction.probabilities,
+        choice=prediction.choice,
+        decoding=decoding,
     )
+
+
+def decoding_of(rows: Iterable[Row]) -> str | None:
+    """How the rows were decoded, unless all were greedily."""
+    kinds = {row.decoding for row in rows}
+    return " or ".join(sorted(kind or "greedy" for kind in kinds)) if any(kinds) else None
 
 
 def picture_name(example: Example) -> str | None:
@@ -129,7 +144,20 @@ def parse_row(fields: Fields) -> Row:
         file=kept("file", str),
         columns=kept("columns", dict),
         cut=kept("cut", bool),
+        confidence=_confidence(fields),
+        probabilities=kept("probabilities", dict),
+        choice=kept("choice", str),
+        decoding=kept("decoding", str),
     )
+
+
+def _confidence(fields: Fields) -> float | None:
+    value = fields.get("confidence")
+    if value is None or (is_number(value) and 0 <= value <= 1):
+        return value
+    if "format_version" in fields.values:
+        fields.refuse("confidence", "a number from 0 to 1")
+    return None  # Another program's, on a scale of its own.
 
 
 def any_text(fields: Fields, name: str) -> str:

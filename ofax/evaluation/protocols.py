@@ -57,3 +57,13 @@ class Scoring:
     protocol: str = "ofax"
     metrics: Collection[str] = tuple(METRICS)
     bertscore_model: str | None = None
+
+    @classmethod
+    def of(
+        cls, protocol: str | None, metrics: Collection[str] | None, bertscore_model: str | None
+    ) -> "Scoring":
+        """From a caller's choices, checked before any work is done. None is the default."""
+        names = tuple(METRICS if metrics is None else metrics)
+        if isinstance(metrics, str) or set(names) - set(METRICS):
+            raise OfaxError(f"The metrics must be a list of some of {', '.join(METRICS)}.")
+        return cls(get_protocol(protocol or cls.protocol).name, names, bertscore_model)

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ofax.common.text import open_text, parse_json, read_json
 from ofax.errors import OfaxError, abridge
@@ -19,6 +20,7 @@ from ofax.evaluation.predictions import (
     scores_field,
     unique,
 )
+from ofax.readers.own.hugging_face import splits
 from ofax.readers.rows import Fields, json_line_rows
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
@@ -28,7 +30,7 @@ from ofax.tasks.vcr import CHOICES, choice_name
 Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
 """Given ids, with their pictures' names where known, the examples of the splits they are from."""
 
-_NO_ANSWERS = "The file holds explanations only."
+_NO_ANSWERS = "The rows hold explanations, and no right answers."
 _ONLY_RIGHT = "The file holds only rows that were answered correctly."
 _NOT_EXPLAINED = "The file holds no explanation after a wrong answer."
 
@@ -52,13 +54,19 @@ class _Said:
     task: str | None = None
 
 
-def read_results(path: Path, lookup: Lookup | None = None) -> Results:
-    path = path / PREDICTIONS if path.is_dir() else path
-    entries = list(_entries(path))
+def read_results(source: Path | Iterable[Any], lookup: Lookup | None = None) -> Results:
+    """`source` is a file, an evaluation's or a tested run's folder, or rows in memory."""
+    if isinstance(source, Path):
+        path: object = source
+        entries = [entry for file in prediction_files(source) for entry in _entries(file)]
+    else:
+        path, entries = "The table", [row for *_, rows in splits(source) for row in rows]
     if not entries:
         raise OfaxError(f"{path} holds no predictions. Check the file.")
     first = entries[0].values
-    if "gold_answers" in first or "references" in first:
+    if "references" in first and "gold_answers" not in first:
+        return _bare(entries)
+    if "gold_answers" in first:
         rows = unique((parse_row(entry), entry.origin) for entry in entries)
         return Results(rows, absent=_absent(rows, lookup) if lookup else ())
     if "generated_explanation" in first:
@@ -76,6 +84,27 @@ def read_results(path: Path, lookup: Lookup | None = None) -> Results:
         for e in entries
     ]
     return _join(said, lookup)
+
+
+def prediction_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    tested = sorted(path.glob(f"eval/*-test/{PREDICTIONS}"))
+    return tested or [path / PREDICTIONS]
+
+
+def _bare(entries: list[Fields]) -> Results:
+    """Explanations and their references, without questions or answers."""
+
+    def row(number: int, entry: Fields) -> Row:
+        given = {name: value for name, value in entry.values.items() if value is not None}
+        if isinstance(given.get("references"), str):
+            given["references"] = [given["references"]]
+        blank = {"id": number, "task": "explanations", "answer": "", "gold_answers": {}}
+        return parse_row(Fields(blank | given, entry.origin))
+
+    rows = unique((row(number, entry), entry.origin) for number, entry in enumerate(entries, 1))
+    return Results(rows, dict.fromkeys(("accuracies", "filtered", "scaled"), _NO_ANSWERS))
 
 
 def _entries(path: Path) -> Iterator[Fields]:

@@ -13,9 +13,10 @@ from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
 from ofax.evaluation.answers import ACCURACIES, majority_candidates
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.calibration import NAMES
 from ofax.evaluation.measure import Key, Scorer
 from ofax.evaluation.metrics import Array
-from ofax.evaluation.predictions import Row
+from ofax.evaluation.predictions import Row, decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, Scoring, get_protocol
 from ofax.tasks import rules_of
 
@@ -48,11 +49,14 @@ def arrange(
     """The layout that estimates and intervals share."""
     accuracies = {name: summary(values.get(("accuracies", name))) for name in ACCURACIES}
     views = {view: {name: summary(values.get((view, name))) for name in METRICS} for view in VIEWS}
+    if ("calibration", "ece") in values:
+        views["calibration"] = {name: summary(values["calibration", name]) for name in NAMES}
     return {"accuracy": accuracies[protocol.accuracy], "accuracies": accuracies, **views}
 
 
 def without(values: dict[Key, Array], withheld: Mapping[str, str] | None) -> dict[Key, Array]:
-    return {key: array for key, array in values.items() if key[0] not in (withheld or {})}
+    parts = {*(withheld or ()), *["calibration"] * ("accuracies" in (withheld or ()))}
+    return {key: array for key, array in values.items() if key[0] not in parts}
 
 
 def method(scoring: Scoring, samples: int) -> dict[str, Any]:
@@ -90,6 +94,7 @@ def score(
                 "cut": sum(bool(row.cut) for row in own),
                 "by_character": measured.by_character,
                 "untaught_full_stops": _untaught_full_stops(own),
+                "explained": int(measured.explained.sum()),
                 "kept": int(measured.kept.sum()),
                 "images": len(set(groups)),
                 "references_per_row": fmean(len(row.references) for row in own),
@@ -103,6 +108,7 @@ def score(
         "format_version": FORMAT_VERSION,
         "protocol": protocol.name,
         "method": method(scoring, samples),
+        "decoding": decoding_of(rows),
         "tasks": tasks,
         "missing": scorer.missing,
         "withheld": dict(withheld or {}),

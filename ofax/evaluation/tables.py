@@ -74,12 +74,24 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
             ]
         )
         for view in VIEWS:
-            count = str(result.get("kept" if view == "filtered" else "rows", ""))
+            count = str(result.get("kept" if view == "filtered" else "explained", ""))
             references = figure(result["references_per_row"]) if "rows" in result else ""
             explanations.append(
                 [task, view, count, references, *map(figure, result[view].values())]
             )
+    sureness = [
+        [
+            task,
+            *map(with_interval, r["calibration"].values(), r["intervals"]["calibration"].values()),
+        ]
+        for task, r in results.items()
+        if "calibration" in r
+    ]
     protocol, kinds = f"protocol {scores['protocol']}", next(iter(results.values()))["accuracies"]
+    if scores.get("decoding"):
+        protocol += f", decoded with {scores['decoding']}"
+    if scores.get("limit"):
+        protocol += f", on each task's first {scores['limit']:,} rows"
     if gaps := _gaps(scores):  # In the captions, which no form of a table leaves behind.
         protocol += f". Strict and lenient accuracy disagree: {gaps}"
     return [
@@ -90,6 +102,8 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
             explanations,
             2,
         ),
+        *[Table(f"Confidence, {protocol}", ["task", "ECE [95%]", "AUROC [95%]"], sureness, 1)]
+        * bool(sureness),
     ]
 
 
@@ -118,7 +132,7 @@ def _latex(tables: list[Table], notes: list[str]) -> str:
             r"[\\~^&%$#_{}]",
             lambda m: f"\\{named[m[0]]}{{}}" if m[0] in named else f"\\{m[0]}",
             " ".join(text.split()),
-        )
+        ).replace("±", r"$\pm$")
 
     parts = []
     for t in tables:
@@ -149,10 +163,13 @@ def _csv(scores: Mapping[str, Any]) -> str:
             *(result["intervals"][view][name] or (None, None)),
         ]
         for task, result in {**scores["tasks"], "mean": scores.get("combined")}.items()
-        for view in (("accuracies", *VIEWS) if result else ())
-        for name, value in result[view].items()
+        for view in (("accuracies", *VIEWS, "calibration") if result else ())
+        for name, value in result.get(view, {}).items()
     ]
-    return format_table(["protocol", "task", "view", "metric", "value", "low", "high"], rows)
+    header = ["protocol", "task", "view", "metric", "value", "low", "high"]
+    if decoding := scores.get("decoding"):
+        header, rows = [*header, "decoding"], [[*row, decoding] for row in rows]
+    return format_table(header, rows)
 
 
 RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
@@ -186,9 +203,10 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
             f"There is no interval where all rows agree, or under {FEWEST_GROUPS} pictures."
         )
     for task, result in scores["tasks"].items():
-        notes += [
-            f"{task}: {text.format(result[key])}" for key, text in _NOTES.items() if result[key]
-        ]
+        counted = [key for key in _NOTES if result[key]]
+        if "accuracies" in scores["withheld"]:  # No row is expected to have an answer.
+            counted = [key for key in counted if key != "unlabelled"]
+        notes += [f"{task}: {_NOTES[key].format(result[key])}" for key in counted]
         ciders = [result[view]["cider"] is not None for view in ("filtered", "unfiltered")]
         if result["kept"] and ciders == [False, True] and "filtered" not in scores["withheld"]:
             notes.append(f"{task}: filtered CIDEr needs right answers whose references differ.")

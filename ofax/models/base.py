@@ -6,21 +6,20 @@ Shapes: B examples, N real target tokens in a batch, V vocabulary entries.
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from ofax.common.threads import ordered_map
-from ofax.errors import OfaxError
+from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
 from ofax.models.options import ModelOptions
 from ofax.records import Prompt
-
-MAX_NEW_TOKENS = 200
 
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
@@ -33,7 +32,6 @@ class Encoded:
     source: list[int]
     target: list[int]
     image: Any
-    forced_prefix: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ class Batch:
     """Which of the prompts that were batched together each example is."""
     lengths: tuple[int, ...] = ()
     """How many of the targets each has."""
+    tasks: tuple[str, ...] = ()
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -61,6 +60,9 @@ class Processor(ABC):
     """Turns prompts into a backbone's tensors, and its token ids back into text."""
 
     whole_word_because = True
+    end_tokens: Sequence[int]
+    instruction: str | None = None
+    """The model's own, in place of each task's."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -71,6 +73,10 @@ class Processor(ABC):
 
     @abstractmethod
     def encode(self, prompt: Prompt, image: Any) -> Encoded: ...
+
+    @abstractmethod
+    def reply_ids(self, text: str) -> list[int]:
+        """The tokens with which a model would start to say `text`."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]: ...
@@ -96,11 +102,12 @@ class Processor(ABC):
                 torch.tensor(targets, dtype=torch.long),
                 rows,
                 tuple(len(encoded[row].target) for row in rows),
+                tuple(prompts[row].example.task for row in rows),
             )
 
 
 class Backbone(nn.Module, ABC):
-    """A model with its processor. Weights are fp32; lower precision comes from autocast."""
+    """A model with its processor. Trained weights are fp32; autocast lowers the precision."""
 
     kind: ClassVar[str]
     """Its name in `BACKBONES` and in a model folder's config.json."""
@@ -112,6 +119,8 @@ class Backbone(nn.Module, ABC):
     max_new_tokens = MAX_NEW_TOKENS
     max_positions: float = math.inf
     trained_tasks: tuple[str, ...] = ()
+    temperatures: Mapping[str, float] = MappingProxyType({})
+    """By kind of answer; see `ofax.models.calibration`."""
     pretrained = True
     """False if the weights began as random ones, however long they have trained since."""
 
@@ -133,26 +142,42 @@ class Backbone(nn.Module, ABC):
     def prepare_training(self, options: ModelOptions) -> None:
         """Sets dropout, freezes what should not train, and adds adapters."""
 
-    @abstractmethod
     def blocks(self) -> list[nn.Module]:
         """Modules whose parameters ZeRO-3 must gather all at once, on entering them."""
+        return []
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """Logits [N, V] for `batch.targets`."""
 
     @abstractmethod
-    def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
-        """Each example's greedy output, up to and including its end token."""
+    def reply_logits(self, batch: Batch, replies: Sequence[Sequence[int]]) -> Tensor:
+        """Logits for every token of `replies`, in order. Each example has the same number of
+        them, and is encoded once for all.
+        """
 
     @abstractmethod
-    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
-        """How much of the limit an output used. One too many if its end token had to be forced."""
+    def generate(self, batch: Batch, search: Search) -> list[Output]: ...
 
-    def set_compiled(self, on: bool) -> None:
+    @abstractmethod
+    def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
         """Has training go through torch.compile, or not."""
-        if on:
-            raise OfaxError("--compile is for OFA. Leave it out for a transformers model.")
+
+    def hold_for_training(
+        self, options: ModelOptions, precision: str, device: torch.device
+    ) -> None:
+        """Gives each weight the type in which a run keeps it. This follows `prepare_training`."""
+
+    def hold_for_inference(self, precision: str) -> None:
+        """Lowers for good those weights that autocast would lower in every pass."""
+
+    def run_every_module(self) -> None:
+        """Under ZeRO-3 a module's call is a collective, so no rank may skip one in training."""
+
+    def untrained(self) -> dict[str, Tensor]:
+        """The frozen weights and the buffers."""
+        tensors = {id(t): (name, t) for name, t in self.state_dict(keep_vars=True).items()}
+        return {name: tensor for name, tensor in tensors.values() if not tensor.requires_grad}
 
     def generation_bytes(self, *, half: bool) -> float | None:
         """The memory that each example of a batch needs without gradients, if that is known."""
@@ -187,3 +212,10 @@ def pad(rows: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Ten
     filled = [[value] * (width - len(row)) for row in rows]
     joined = [[*f, *row] if left else [*row, *f] for row, f in zip(rows, filled, strict=True)]
     return torch.tensor(joined, dtype=torch.long)
+
+
+def target_places(lengths: Sequence[int], width: int, starts: Sequence[int] = ()) -> Tensor:
+    """Where each row's targets stand, once rows of `width` are laid end to end."""
+    spans = enumerate(zip(starts or [0] * len(lengths), lengths, strict=True))
+    places = [row * width + start + i for row, (start, length) in spans for i in range(length)]
+    return torch.tensor(places, dtype=torch.long)

@@ -16,14 +16,13 @@ class FeatureCache:
         self._entries: OrderedDict[Hashable, Features] = OrderedDict()
 
     def lookup(
-        self, keys: Sequence[Hashable], compute: Callable[[list[int]], Features]
+        self, keys: Sequence[Hashable], compute: Callable[[list[int]], list[Features]]
     ) -> list[Features]:
         """Each key's features. `compute` gets one row number for each key that is not known."""
         unknown = {key: row for row, key in enumerate(keys) if key not in self._entries}
         if unknown:
-            computed = compute(list(unknown.values()))
-            for place, key in enumerate(unknown):
-                self._entries[key] = tuple(tensor[place].clone() for tensor in computed)
+            for key, features in zip(unknown, compute(list(unknown.values())), strict=True):
+                self._entries[key] = tuple(tensor.clone() for tensor in features)
                 self._free_bytes -= sum(tensor.nbytes for tensor in self._entries[key])
         found = [self._entries[key] for key in keys]
         for key in keys:

@@ -15,7 +15,7 @@ from ofax.models.ofa.convert import size_of_file
 from ofax.models.ofa.model import Ofa, read_config, with_options
 from ofax.models.options import ModelOptions
 from ofax.models.store import CONFIG, backbone_of, is_pretrained
-from ofax.models.vlm.tower import CAPACITY
+from ofax.models.vlm.vision import CAPACITY
 
 _TEXT_TOKENS, _TARGET_TOKENS, _IMAGE_TOKENS = 150, 50, 256
 

@@ -38,6 +38,9 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
     for name in filter(options.stated, model.ignored_options):
         flag = name.replace("_", "-")
         log.warning(f"--{flag} does nothing for {options.model}, whose kind is {model.kind}.")
+    if options.instruction is not None and options.instruction != model.processor.instruction:
+        model.processor.instruction = options.instruction
+        model.temperatures = {}  # They were fitted to another prompt.
     model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
     if model.max_new_tokens > model.max_positions:
         raise OfaxError(
@@ -103,6 +106,8 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
         notes = model_notes(folder)
         model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
         model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
+        model.temperatures = notes.get("temperatures", {})
+        model.processor.instruction = read_json_object(folder / CONFIG)["ofax"].get("instruction")
     return model
 
 

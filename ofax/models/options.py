@@ -1,10 +1,12 @@
 """The settings that say which model to open, and which parts of it train."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ofax.common.config import Config
+from ofax.errors import OfaxError
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,6 +36,11 @@ class ModelOptions(Config):
     image_tiles: PositiveInt | None = None
     """How many tiles a transformers model may cut an image's longer side into. Default: 1."""
 
+    max_pixels: PositiveInt | None = None
+    """The most pixels that a Qwen-VL model sees of a picture. Default: the model's own limit."""
+    instruction: str | None = None
+    """How to answer: words that follow every question. Default: what the model was trained with,
+    or else the task's own for a chat model, and none for OFA."""
     max_new_tokens: PositiveInt | None = None
     """Where generating stops. Default: what the model was trained with, or else 200."""
 
@@ -57,15 +64,26 @@ class ModelOptions(Config):
     train_vision: bool | None = None
     """Train the image encoder. Default: OFA's trains, a transformers model's is frozen."""
 
+    train_connector: bool | None = None
+    """Train the layers between a transformers model's image encoder and its language model.
+    Default: only with --train-vision, so that each picture need be encoded only once."""
     lora: PositiveInt | None = None
     """Train only LoRA adapters of this rank on a transformers model. The export is merged."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapters' output is scaled by alpha over rank. Default: twice the rank."""
+    lora_targets: str | None = None
+    """The layers to adapt, as in q_proj,v_proj. Default: the language model's linear layers."""
+    quantize: Literal["4bit"] | None = None
+    """Hold the language model's frozen layers in 4 bits. With --lora, this is QLoRA."""
+    frozen_fp32: bool | None = None
+    """Hold a transformers model's frozen weights in fp32. Default: in the run's --precision."""
 
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: about a third slower, in far less memory."""
 
     compile: bool | None = None
-    """Run OFA's blocks through torch.compile, which takes minutes to start. Default: for long runs
-    on a GPU, if a check at the start finds it right and quicker."""
+    """Run the layers through torch.compile, which takes minutes to start. Default: for long runs of
+    OFA on a GPU, if a check at the start finds it right and quicker."""
 
     _implied: frozenset[str] = frozenset()
     """The settings that a recipe filled in, and the user did not."""
@@ -78,6 +96,69 @@ class ModelOptions(Config):
         changed._implied = self._implied - set(changes)
         return changed
 
+    def implying(self, **changes: Any) -> Self:
+        """With settings that the user did not state, and is not to be warned about."""
+        changed = self.replace(**changes)
+        changed._implied |= set(changes)
+        return changed
+
     @property
     def pretrained(self) -> bool:
         return not self.from_scratch and self.model != "nano"
+
+
+HOW_TO_OPEN = (
+    "ema",
+    "trained_on",
+    "resolution",
+    "boxes",
+    "image_tiles",
+    "max_pixels",
+    "instruction",
+    "max_new_tokens",
+    "trust_remote_code",
+)
+"""Those of `ModelOptions` that matter outside training too."""
+
+MAX_BEAMS = 16
+
+
+class Decoding(Config):
+    """How a model's words are chosen. The defaults are the paper's: greedy."""
+
+    rank_answers: bool = False
+    """Where the possible answers are known, score each, and explain the likeliest."""
+    beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
+    """Search this many texts at once. 1 is greedy."""
+    sample: bool = False
+    """Draw each token at random, by its probability."""
+    seed: int | None = None
+    """Decides what --sample draws. Default: 0."""
+    ask_why: bool = False
+    """If an answer comes without a reason, have the model go on from it and "because"."""
+
+    def model_post_init(self, _context: Any) -> None:
+        if self.sample and self.beams > 1:
+            raise OfaxError("--sample and --beams are two ways to decode. Give one of them.")
+        if self.seed is not None and not self.sample:
+            raise OfaxError("--seed decides only what is sampled. Add --sample, or leave it out.")
+
+    def describe(self) -> str | None:
+        """None for the default."""
+        parts = {
+            "ranked answers": self.rank_answers,
+            f"{self.beams} beams": self.beams > 1,
+            f"sampling (seed {self.seed or 0})": self.sample,
+            "reasons asked for": self.ask_why,
+        }
+        return ", ".join(words for words, on in parts.items() if on) or None
+
+
+GREEDY = Decoding()
+
+
+def split_settings(values: Mapping[str, Any]) -> tuple[ModelOptions, Decoding]:
+    """A command's flags, or a call's keywords, for a model that is only to be asked."""
+    opening = {k: v for k, v in values.items() if k in ("model", *HOW_TO_OPEN)}
+    decoding = Decoding.parse({k: v for k, v in values.items() if k not in opening}, "the flags")
+    return ModelOptions.parse(opening, "the flags"), decoding

@@ -31,7 +31,11 @@ def save_model(
     """
     tensors = model.tensors(Tensor.detach) if tensors is None else tensors
     count = len(model.state_dict())
-    own = {"task": ",".join(model.trained_tasks), "max_new_tokens": model.max_new_tokens}
+    own: dict[str, Any] = {
+        "task": ",".join(model.trained_tasks),
+        "max_new_tokens": model.max_new_tokens,
+    }
+    own["temperatures"] = dict(model.temperatures)
     notes = {**{name: value for name, value in own.items() if value}, **notes}
     if (folder / WEIGHTS).exists():
         for scrap in folder.glob(".*.partial"):  # What a killed export left.
@@ -51,6 +55,8 @@ def save_setup(model: Backbone, folder: Path) -> None:
         "backbone": model.kind,
         "pretrained": model.pretrained,
     }
+    if model.processor.instruction is not None:
+        marker["instruction"] = model.processor.instruction
     write_json(folder / CONFIG, {**model.save_setup(folder), "ofax": marker})
 
 
@@ -86,6 +92,8 @@ def model_notes(folder: Path) -> dict[str, Any]:
 def model_digest(model: Backbone) -> str:
     """Tells apart any two models that could say different things, wherever they came from."""
     digest = hashlib.sha256(model.processor.describe().encode())
+    if model.processor.instruction is not None:
+        digest.update(f"instruction: {model.processor.instruction}".encode())
     for name, tensor in sorted(model.tensors(Tensor.detach), key=lambda pair: pair[0]):
         digest.update(name.encode())
         digest.update(tensor_bytes(tensor))

@@ -1,9 +1,9 @@
 """The model as MLflow serves it. MLflow stores this file, and runs it to load a version.
 
-In: the columns task, text and image (base64), and optionally choices and boxes (JSON).
-Out: answer and explanation.
+`ofax.tracking.registry` has its columns and parameters.
 """
 
+import json
 from typing import Any
 
 import mlflow
@@ -20,16 +20,31 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         self.predictor = Predictor.load(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
-        said = []  # One by one, so that an answer does not depend on the rest of the request.
+        settings = {name: value for name, value in (params or {}).items() if value}
+        batch_size, questions = settings.pop("batch_size", None), []
         for number, row in enumerate(model_input.to_dict("records"), 1):
-            given = {name: value for name, value in row.items() if isinstance(value, str | bytes)}
+            given: dict[str, Any] = {
+                name: value for name, value in row.items() if isinstance(value, str | bytes)
+            }
+            # Not `answer`, under which a table may well have the right answers.
+            given |= {"answer": given.get("given_answer") or None, **settings}
             try:
-                said.append(self.predictor.answer(parse_request(given)))
+                questions.append(parse_request(given, self.predictor.only_task))
             except OfaxError as error:
-                raise MlflowException.invalid_parameter_value(f"Row {number}: {error}") from None
+                raise _refusal(number, error) from None
+        rows = []
+        for number, said in enumerate(self.predictor.answer_each(questions, batch_size), 1):
+            if isinstance(said, Exception):
+                raise _refusal(number, said) if isinstance(said, OfaxError) else said
+            ranked = json.dumps(said.probabilities) if said.probabilities else ""
+            rows.append((said.answer, said.explanation, said.confidence, ranked, said.choice or ""))
         return pd.DataFrame(
-            [(p.answer, p.explanation) for p in said], columns=["answer", "explanation"]
+            rows, columns=["answer", "explanation", "confidence", "probabilities", "choice"]
         )
+
+
+def _refusal(number: int, error: Exception) -> Exception:
+    return MlflowException.invalid_parameter_value(f"Row {number}: {error}")
 
 
 mlflow.models.set_model(OfaxModel())

@@ -1,5 +1,6 @@
 """One model behind a page and a JSON endpoint. docs/serving.md lists the routes and limits."""
 
+import asyncio
 import socket
 from typing import Any
 
@@ -9,20 +10,32 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from ofax.common.images import MAX_PIXELS
+from ofax.common.images import MAX_PIXELS, data_url, decode_image
 from ofax.common.web import json_body, only_by_local_names, refusals, run_server
+from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
-from ofax.request import MAX_BOXES, MAX_CHARACTERS, parse_request
+from ofax.request import MAX_BOXES, MAX_CHARACTERS, parse_request, request_image
+from ofax.serving.batching import Batcher
 
 MAX_BODY_BYTES = 32 << 20
 _MAX_IMAGE_MB = 24  # What base64 turns into that.
 _MAX_CONNECTIONS = 64
 
 
-def serve(predictor: Predictor, name: str, listener: socket.socket) -> None:
+def serve(
+    predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
+) -> None:
+    batcher = Batcher(predictor, batch_size or max(predictor.batch_size, 32))
+    trained = list(predictor.model.trained_tasks)
     page = render_page(
-        "ask", title=f"Ask {name}", tasks=predictor.tasks, max_image_mb=_MAX_IMAGE_MB
+        "ask",
+        title=f"Ask {name}",
+        trained=trained,
+        untrained=[task for task in predictor.tasks if task not in trained],
+        decoding=predictor.decoding,
+        max_beams=MAX_BEAMS,
+        max_image_mb=_MAX_IMAGE_MB,
     )
     limits = {
         "body_bytes": MAX_BODY_BYTES,
@@ -31,22 +44,39 @@ def serve(predictor: Predictor, name: str, listener: socket.socket) -> None:
         "boxes": MAX_BOXES,
     }
 
-    def answer(fields: dict[str, Any]) -> Response:
-        said = predictor.answer(parse_request(fields))
-        return JSONResponse(
-            {"answer": said.answer, "explanation": said.explanation, "text": said.text}
-        )
-
     async def predict(request: Request) -> Response:
-        return await run_in_threadpool(answer, await json_body(request, MAX_BODY_BYTES))
+        fields = await json_body(request, MAX_BODY_BYTES)
+        defaults = predictor.only_task, predictor.decoding
+        question = await run_in_threadpool(parse_request, fields, *defaults)
+        said = await asyncio.wrap_future(batcher.submit(question))
+        return JSONResponse(said.as_json())
+
+    async def picture(request: Request) -> Response:
+        fields = await json_body(request, MAX_BODY_BYTES)
+        return JSONResponse(await run_in_threadpool(_as_the_model_sees_it, fields))
 
     routes = [
         Route("/", lambda _: HTMLResponse(page)),
         Route(
             "/health",
-            lambda _: JSONResponse({"model": name, "tasks": predictor.tasks, "limits": limits}),
+            lambda _: JSONResponse(
+                {
+                    "model": name,
+                    "tasks": predictor.tasks,
+                    "trained_tasks": trained,
+                    "limits": limits,
+                }
+            ),
         ),
         Route("/predict", predict, methods=["POST"]),
+        Route("/picture", picture, methods=["POST"]),
     ]
     app = Starlette(routes=routes, exception_handlers=refusals)
     run_server(only_by_local_names(app, listener), listener, _MAX_CONNECTIONS)
+
+
+def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
+    """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
+    image = decode_image(request_image(fields.get("image")), "This file")
+    width, height = image.size
+    return {"width": width, "height": height, "preview": data_url(image, 1400, quality=85)}

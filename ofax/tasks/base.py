@@ -1,5 +1,6 @@
 """What a task decides: how an example is asked, what the model should say, and what it meant."""
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
@@ -40,6 +41,29 @@ class Task:
     def frame(self, text: str) -> str:
         """The whole prompt around those words."""
         return text
+
+    def candidates(self, example: Example) -> Sequence[str]:
+        """Every possible answer, or none if the question is open."""
+        return example.choices
+
+    def choice(self, example: Example, answer: str) -> str | None:
+        """The text of the choice, if `answer` only names it."""
+        return None
+
+    def given(self, example: Example, typed: str) -> str:
+        """The answer that a person means, who may type a choice's text or a model's word for it."""
+        candidates, typed = self.candidates(example), " ".join(typed.split())
+        if not candidates or typed in candidates:
+            return typed
+        for answer in candidates:
+            spellings = (answer, self.spoken(answer), self.choice(example, answer) or answer)
+            if typed.casefold() in map(str.casefold, spellings):
+                return answer
+        raise OfaxError(f"{typed!r} is no answer to this. Give one of: {', '.join(candidates)}.")
+
+    def reordered(self, example: Example, order: Sequence[int]) -> Example:
+        """The same question, with its choices in another order."""
+        return dataclasses.replace(example, choices=tuple(example.choices[i] for i in order))
 
     def spoken(self, answer: str) -> str:
         """The words with which a model gives one of the dataset's answers.

@@ -1,5 +1,7 @@
 """e-SNLI-VE: does the photo bear out a hypothesis?"""
 
+from collections.abc import Sequence
+
 from ofax.records import Example
 from ofax.tasks.base import Task
 
@@ -21,6 +23,9 @@ class ESnliVe(Task):
 
     def frame(self, text: str) -> str:
         return f' does the image describe " {text} "?'
+
+    def candidates(self, example: Example) -> Sequence[str]:
+        return tuple(_WORDS)
 
     def spoken(self, answer: str) -> str:
         return _WORDS[answer]

@@ -1,5 +1,8 @@
 """VCR: pick one of four answers about the people and things in a film still."""
 
+import dataclasses
+from collections.abc import Sequence
+
 from ofax.errors import OfaxError
 from ofax.records import Example
 from ofax.tasks.base import Task
@@ -36,6 +39,18 @@ class Vcr(Task):
             for index, choice in enumerate(example.choices)
         )
         return f"{_detokenise(example.question)} {choices}"
+
+    def candidates(self, example: Example) -> Sequence[str]:
+        return [choice_name(index) for index in range(len(example.choices))]
+
+    def choice(self, example: Example, answer: str) -> str | None:
+        texts = dict(zip(self.candidates(example), map(_detokenise, example.choices), strict=True))
+        return texts.get(answer)
+
+    def reordered(self, example: Example, order: Sequence[int]) -> Example:
+        moved = {choice_name(old): choice_name(new) for new, old in enumerate(order)}
+        answers = {moved[answer]: credit for answer, credit in example.answers.items()}
+        return dataclasses.replace(super().reordered(example, order), answers=answers)
 
     def reference(self, explanation: str) -> str:
         return _detokenise(explanation)

@@ -18,9 +18,11 @@ from ofax.common.files import sha256
 from ofax.errors import OfaxError
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
+from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
 
 _NEEDED = (
+    "chardet",
     "filelock",
     "huggingface-hub",
     "numpy",
@@ -139,19 +141,31 @@ def _version_of(client: Any, name: str, digest: str) -> str | None:
     return None
 
 
-def _interface() -> dict[str, Any]:
+def _interface(folder: Path) -> dict[str, Any]:
     """The signature, and an example of an input."""
     import pandas as pd
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    needed = [ColSpec("string", "task"), ColSpec("string", "text"), ColSpec("binary", "image")]
-    optional = [ColSpec("string", column, required=False) for column in ("choices", "boxes")]
-    said = Schema([ColSpec("string", "answer"), ColSpec("string", "explanation")])
+    one_task = len(task_names(model_notes(folder).get("task") or "combined")) == 1
+    task = ColSpec("string", "task", required=not one_task)
+    needed = [task, ColSpec("string", "text"), ColSpec("binary", "image")]
+    optional = [
+        ColSpec("string", column, required=False)
+        for column in ("choices", "boxes", "given_answer", "instruction")
+    ]
+    said = Schema(
+        [
+            ColSpec("double" if name == "confidence" else "string", name)
+            for name in ("answer", "explanation", "confidence", "probabilities", "choice")
+        ]
+    )
+    switches = [ParamSpec(name, "boolean", False) for name in ("rank_answers", "sample", "ask_why")]
+    numbers = [ParamSpec(name, "long", 0) for name in ("beams", "seed", "batch_size")]  # 0: unset.
     picture = io.BytesIO()
     Image.new("RGB", (32, 32), "red").save(picture, "PNG")
     example = {"task": "vqax", "text": "What colour is this?", "image": picture.getvalue()}
-    signature = ModelSignature(Schema([*needed, *optional]), said)
+    signature = ModelSignature(Schema([*needed, *optional]), said, ParamSchema(switches + numbers))
     return {"signature": signature, "input_example": pd.DataFrame([example])}
 
 
@@ -177,7 +191,7 @@ def _create_version(
             code_paths=[str(package)],
             pip_requirements=[_pinned(library) for library in _NEEDED],
             metadata=dict(tags),
-            **_interface(),
+            **_interface(folder),
         )
         for scrap in packed.glob("artifacts/*/.*.partial"):  # What a killed export left.
             scrap.unlink()

@@ -1,6 +1,5 @@
 """Runs a job's body on each rank, so that a failure's cause is the last thing that ofax prints."""
 
-import io
 import os
 import pickle
 import re
@@ -12,14 +11,17 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ofax.common.console import quieten_other_ranks, run_command
+import cloudpickle
+
+from ofax.common.console import configure, quieten_other_ranks
 from ofax.errors import OfaxError
 from trainer.distributed import STORE_VARIABLE
+from trainer.distributed.signals import handling_stop_signals
 from trainer.distributed.slurm import launcher_variables
 
-Body = Callable[..., int | None]
+T = TypeVar("T")
 
 _JOB = "job.pickle"
 _LOST_PEER = re.compile(
@@ -28,15 +30,15 @@ _LOST_PEER = re.compile(
 )
 
 
-def run_rank(body: Body, *arguments: Any) -> int:
-    """Runs this process's part of a job, and returns its exit status."""
+def run_rank(body: Callable[..., T], *arguments: Any) -> T:
+    """Runs this process's part of a job."""
     os.environ.update(launcher_variables(os.environ))
     quieten_other_ranks()
 
     from trainer.distributed import ranks
 
     try:
-        status = body(*arguments) or 0
+        result = body(*arguments)
     except (ranks.FailedElsewhere, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _LOST_PEER.search(str(error)):
             raise
@@ -47,18 +49,25 @@ def run_rank(body: Body, *arguments: Any) -> int:
             "That rank's output has the cause. The same command resumes."
         ) from None
     ranks.leave()
-    return status
+    return result
 
 
-def launch(count: int, body: Body, *arguments: Any) -> int:
-    """Runs a job of `count` ranks on this machine. One rank runs in this very process."""
+def launch(count: int, body: Callable[..., T], *arguments: Any) -> T:
+    """Runs a job of `count` ranks on this machine. One rank runs in this very process.
+
+    Returns the first rank's result, or raises the error of the rank that failed first.
+    """
+    if count < 1:
+        raise OfaxError(f"A job needs at least one rank, not {count}.")
     if count == 1:
         return run_rank(body, *arguments)
     with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
-        Path(scratch, _JOB).write_bytes(pickle.dumps((body, arguments)))
+        # cloudpickle also carries functions that were written in a notebook.
+        Path(scratch, _JOB).write_bytes(cloudpickle.dumps((body, arguments)))
         command = [sys.executable, "-P", "-m", __name__, scratch]
         sizes = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         shared = {**os.environ, **sizes, STORE_VARIABLE: f"{scratch}/rendezvous"}
+        shared["PYTHONPATH"] = os.pathsep.join(sys.path)  # The ranks import what we import.
         processes = [
             subprocess.Popen(command, env={**shared, "RANK": rank, "LOCAL_RANK": rank})
             for rank in map(str, range(count))
@@ -68,52 +77,46 @@ def launch(count: int, body: Body, *arguments: Any) -> int:
             for process in processes:
                 process.send_signal(number)
 
-        before = [(n, signal.signal(n, pass_on)) for n in (signal.SIGINT, signal.SIGTERM)]
         try:
-            status, cause = _supervise(processes, Path(scratch))
+            with handling_stop_signals(pass_on):
+                return _supervise(processes, Path(scratch))
         finally:
-            for number, handler in before:
-                signal.signal(number, handler)
             for process in processes:
                 process.kill()
                 process.wait()
-    print(cause, end="", file=sys.stderr)
-    return status
 
 
-def _supervise(processes: list["subprocess.Popen[bytes]"], scratch: Path) -> tuple[int, str]:
-    """Waits until all have ended, or one has failed. Gives the exit status, and any cause."""
+def _supervise(processes: list["subprocess.Popen[bytes]"], scratch: Path) -> Any:
+    """Waits until all have ended, or one has failed."""
     while True:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
             if code and code < 0:
-                return 1, (
-                    f"error: rank {rank} was ended by {signal.Signals(-code).name}. If memory ran "
-                    "out, `ofax plan` shows settings that fit. The same command resumes.\n"
+                raise OfaxError(
+                    f"rank {rank} was ended by {signal.Signals(-code).name}. If memory ran out, "
+                    "`ofax plan` shows settings that fit. The same command resumes."
                 )
-            if code and (cause := scratch / f"cause-{rank}").exists():
-                return code, cause.read_text()
-            if code and code < 128:  # It failed before it could write a cause, and said why itself.
-                return code, ""
+            if code and (cause := scratch / f"outcome-{rank}").exists():
+                raise pickle.loads(cause.read_bytes())
+            if code:
+                raise OfaxError(f"rank {rank} could not start. Its output above says why.")
         if None not in codes:
-            return max(code or 0 for code in codes), ""
+            return pickle.loads((scratch / "outcome-0").read_bytes())
         time.sleep(0.1)
 
 
 def _run_child(scratch: Path) -> int:
-    def job() -> int:
-        body, arguments = pickle.loads((scratch / _JOB).read_bytes())  # Written by `launch`.
-        return run_rank(body, *arguments)
-
-    cause = io.StringIO()
+    """All pickles in `scratch` are this job's own."""
+    configure()
     try:
-        status = run_command(job, errors=cause)
+        body, arguments = pickle.loads((scratch / _JOB).read_bytes())
+        outcome = run_rank(body, *arguments)
+    except (OfaxError, OSError, KeyboardInterrupt) as error:
+        outcome = error
     except Exception:
-        traceback.print_exc(file=cause)
-        status = 1
-    if cause.getvalue():
-        (scratch / f"cause-{os.environ['RANK']}").write_text(cause.getvalue())
-    return status
+        outcome = RuntimeError(f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+    (scratch / f"outcome-{os.environ['RANK']}").write_bytes(pickle.dumps(outcome))
+    return int(isinstance(outcome, BaseException))
 
 
 if __name__ == "__main__":

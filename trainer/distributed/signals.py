@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -57,13 +57,12 @@ def _alive(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request = StopRequest()
+def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     in_main = threading.current_thread() is threading.main_thread()  # Only it may set handlers.
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = [(number, signal.signal(number, request.note)) for number in numbers]
+    before = [(number, signal.signal(number, handler)) for number in numbers]
     try:
-        yield request
+        yield
     finally:
-        for number, handler in before:
-            signal.signal(number, handler)
+        for number, earlier in before:
+            signal.signal(number, earlier)

@@ -1,11 +1,15 @@
 """What the engine needs from an objective."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from ofax.models.base import Backbone, Batch
 from trainer.config import TrainConfig
+from trainer.meter import Tallies
 
 
 class Objective(nn.Module, ABC):
@@ -25,3 +29,12 @@ class Objective(nn.Module, ABC):
 
     def count(self, batch: Batch) -> int:
         return len(batch.targets)
+
+    def tally(self, batches: Sequence[Batch], losses: Sequence[float]) -> Tallies:
+        """What a step logs beside its loss. `losses` are all of `forward`'s, in order."""
+        tallies: Tallies = defaultdict(list)
+        remaining = iter(losses)
+        for batch in batches:
+            for task, length in zip(batch.tasks, batch.lengths, strict=True):
+                tallies["task_loss", task] += itertools.islice(remaining, length)
+        return tallies

@@ -4,7 +4,7 @@ The coefficients count the tensors that autograd keeps. benchmarks/census.py che
 count of the GPU's route, and benchmarks/memory.py against peaks that are measured on a CPU.
 """
 
-from ofax.models.base import MAX_NEW_TOKENS
+from ofax.models.decoding import MAX_NEW_TOKENS
 from ofax.models.ofa.config import OfaConfig
 from ofax.models.ofa.flops import convolutions
 

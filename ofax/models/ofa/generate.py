@@ -1,12 +1,15 @@
-"""Greedy decoding, one token at a time, from cached keys and values."""
+"""Decoding one token at a time, from cached keys and values: greedy, sampled or by beams.
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+Shapes: B examples, K texts for each, V vocabulary entries. An example's texts share its encoding.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from ofax.models.base import pad
+from ofax.models.decoding import Output, Picker, Search
 from ofax.models.ofa.config import BOS, EOS, PAD
 from ofax.models.ofa.cpu.kernels import linear, on_plain_cpu
 from ofax.models.ofa.layers import DecoderLayer, LayerCache
@@ -16,79 +19,130 @@ _TOKENS_PER_WAIT = 8
 """To see which rows have ended, the host must wait for the GPU, which then stands idle."""
 
 
-def greedy(
-    decoder: Decoder,
-    table: nn.Embedding,
-    memory: Memory,
-    max_tokens: int,
-    start_tokens: int,
-    forced_prefixes: Sequence[Sequence[int]] = (),
-) -> list[list[int]]:
-    """Each row's tokens, ending in </s>, which is forced after `max_tokens`. They start with
-    the row's forced prefix, if it has one.
+class _Steps:
+    """The decoder between two tokens."""
 
-    The authors' evaluation forces a second <s>. It counts towards `max_tokens`, is left out of
-    the result, and takes the one position at which </s> is banned.
-    """
-    biases, states, attention_mask = (
-        decoder.biases(max_tokens, memory),
-        memory.states,
-        memory.attention_mask,
-    )
-    output_layer = table.weight.to(states.dtype)  # Under autocast, once and not for every token.
-    outputs: list[list[int]] = [[] for _ in range(len(attention_mask))]
-    forced = pad(forced_prefixes or outputs, PAD).to(attention_mask.device)
-    tokens = torch.full((len(attention_mask),), BOS, device=attention_mask.device)
-    unfinished, unread, interval = (
-        outputs,
-        [],
-        1 if on_plain_cpu(attention_mask) else _TOKENS_PER_WAIT,
-    )
-
-    with ExitStack() as stack:
-        caches = []
-        for layer in decoder.layers:
-            assert isinstance(layer, DecoderLayer)
-            seen = layer.encoder_attn.cache_of(states)
+    def __init__(self, decoder: Decoder, table: nn.Embedding, memory: Memory, length: int) -> None:
+        self._decoder, self._table, self._biases = decoder, table, decoder.biases(length, memory)
+        self._states, self.mask, self.position = memory.states, memory.attention_mask, 0
+        self._output_layer = table.weight.to(memory.states.dtype)  # Once, not for every token.
+        self._layers = [layer for layer in decoder.layers if isinstance(layer, DecoderLayer)]
+        self._caches = []
+        for layer in self._layers:
+            seen = layer.encoder_attn.cache_of(memory.states)
             if not isinstance(seen, Tensor):
                 seen = seen[0].contiguous(), seen[1].contiguous()
-            caches.append(LayerCache(seen))
-            stack.enter_context(layer.cast_weights(states.dtype))  # Once for all tokens, too.
+            self._caches.append(LayerCache(seen))
 
-        for position in range(max_tokens):
-            hidden = decoder.run(
-                table(tokens)[:, None], caches, biases.at(position), attention_mask
-            )
-            if (place := position + 1 - start_tokens) < 0:
-                continue
-            logits = linear(hidden[:, 0], output_layer)
-            for banned in (PAD,) if position else (PAD, EOS):
-                logits[:, banned].fill_(-torch.inf)
-            tokens = logits.argmax(dim=1)
-            if place < forced.shape[1]:
-                tokens = torch.where(forced[:, place] == PAD, tokens, forced[:, place])
-            unread.append(tokens)
-            if len(unread) < interval and position + 1 < max_tokens:
-                continue
+    @contextmanager
+    def weights_cast(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.cast_weights(self._states.dtype))
+            yield
 
-            for row, new in zip(unfinished, torch.stack(unread, 1).tolist(), strict=True):
-                row += new[: new.index(EOS) + 1] if EOS in new else new
-            going, unread = [index for index, row in enumerate(unfinished) if row[-1] != EOS], []
-            if not going:
-                return outputs
-            if len(going) < len(unfinished):
-                rows, unfinished = (
-                    torch.tensor(going).to(attention_mask.device),
-                    [unfinished[i] for i in going],
-                )
-                tokens, attention_mask, forced, states = (
-                    tokens[rows],
-                    attention_mask[rows],
-                    forced[rows],
-                    states[rows],
-                )
-                for cache in caches:
-                    cache.keep(rows, states)
-    for row in unfinished:
-        row.append(EOS)
+    def read(self, tokens: Tensor) -> Tensor:
+        """[B·K] to the states [B·K, D] after them."""
+        biases, self.position = self._biases.at(self.position), self.position + 1
+        return self._decoder.run(self._table(tokens)[:, None], self._caches, biases, self.mask)[
+            :, 0
+        ]
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return linear(self.read(tokens), self._output_layer)
+
+    def banned(self) -> tuple[int, ...]:
+        """Of the logits just given. The authors' code allows no empty text."""
+        return (PAD,) if self.position > 1 else (PAD, EOS)
+
+    def keep(self, texts: Tensor, examples: Tensor | None = None) -> None:
+        if examples is not None:
+            self.mask, self._states = self.mask[examples], self._states[examples]
+        for cache in self._caches:
+            cache.keep(texts, examples, self._states)
+
+
+def generate(
+    decoder: Decoder, table: nn.Embedding, memory: Memory, search: Search, start_tokens: int
+) -> list[Output]:
+    """The authors' evaluation forces a second <s>. It counts towards the limit on tokens, is left
+    out of the result, and takes the one position at which </s> is banned.
+    """
+    count, device = search.outputs(len(memory.states)), memory.states.device
+    places = max([search.max_tokens + 1 - start_tokens, *map(len, search.prefixes)])
+    steps = _Steps(decoder, table, memory, places + start_tokens - 1)
+    tokens = torch.full((count * search.beams,), BOS, device=device)
+    picker = Picker(search, count, [EOS], device)
+    with steps.weights_cast():
+        for _ in range(start_tokens - 1):
+            steps.read(tokens)
+        if search.beams > 1:
+            return _beams(steps, picker, tokens, places, search.beams)
+        return _token_by_token(steps, picker, tokens, places)
+
+
+def _token_by_token(steps: _Steps, picker: Picker, tokens: Tensor, places: int) -> list[Output]:
+    """An example leaves the batch once all its outputs have ended."""
+    outputs = running = [Output() for _ in range(len(tokens))]
+    each, unread = len(tokens) // len(steps.mask), []
+    interval = 1 if on_plain_cpu(tokens) else _TOKENS_PER_WAIT
+    for place in range(places):
+        unread.append(picker(steps.logits(tokens), place, steps.banned()))
+        tokens = unread[-1][:, 0].long()
+        if len(unread) < interval and place + 1 < places:
+            continue
+        for output, new in zip(running, torch.stack(unread, 1).tolist(), strict=True):
+            output.extend(new, [EOS])
+        unread = []
+        going = sorted({row // each for row, out in enumerate(running) if not out.ended([EOS])})
+        if not going:
+            break
+        if len(going) < len(steps.mask):
+            kept = [example * each + text for example in going for text in range(each)]
+            rows = torch.tensor(kept).to(tokens.device)
+            running, tokens = [running[row] for row in kept], tokens[rows]
+            picker.keep(rows)
+            steps.keep(rows, rows[::each] // each)
     return outputs
+
+
+def _beams(steps: _Steps, picker: Picker, tokens: Tensor, places: int, width: int) -> list[Output]:
+    """The text with the highest log-probability per token, as in fairseq and transformers.
+
+    A search is over once no running text is, so far, better than the best that has ended.
+    """
+    count = len(tokens) // width
+    running = [Output() for _ in range(len(tokens))]
+    best, over = [(-torch.inf, Output())] * count, [False] * count
+    totals = torch.full((count, width), -torch.inf, device=tokens.device)
+    totals[:, 0] = 0  # The beams start alike, so only one may spread.
+    for place in range(places):
+        log_probs = steps.logits(tokens).float().log_softmax(1)
+        endings, size = picker.ending(log_probs).tolist(), log_probs.shape[1]
+        log_probs[:, steps.banned()] = -torch.inf
+        scores = totals.view(-1, 1) + picker.only_allowed(log_probs, place)
+        top, indexes = scores.view(count, -1).topk(2 * width)  # At most half of them can be ends.
+        own = log_probs.view(count, -1).gather(1, indexes).tolist()
+        chosen: list[tuple[float, int, Output]] = []
+        for search, options in enumerate(zip(top.tolist(), indexes.tolist(), own, strict=True)):
+            going: list[tuple[float, int, Output]] = []
+            for total, index, log_prob in zip(*options, strict=True):
+                parent, token = search * width + index // size, index % size
+                if len(going) == width:
+                    break
+                text = Output(*map(list, vars(running[parent]).values()))
+                text.extend([(token, log_prob, endings[parent])], [EOS])
+                if token != EOS:
+                    going.append((total, parent, text))
+                whole = token == EOS or place + 1 == places
+                if whole and not over[search] and total / (place + 1) > best[search][0]:
+                    best[search] = (total / (place + 1), text)
+            over[search] |= going[0][0] / (place + 1) <= best[search][0]
+            chosen += going + [(-torch.inf, *going[0][1:])] * (width - len(going))
+        if all(over):
+            break
+        running = [text for *_, text in chosen]
+        totals = torch.tensor([total for total, *_ in chosen]).to(totals)
+        tokens = torch.tensor([text.ids[-1] for text in running]).to(tokens)
+        steps.keep(torch.tensor([parent for _, parent, _ in chosen]).to(tokens))
+    return [text for _, text in best]

@@ -169,11 +169,13 @@ class LayerCache:
         self.past = new
         return new
 
-    def keep(self, rows: Tensor, states: Tensor) -> None:
-        """Drops the other rows. `states` are the encoder's for these, which layers may share."""
-        memory = self.memory
-        self.memory = states if isinstance(memory, Tensor) else (memory[0][rows], memory[1][rows])
-        self.past = self.past and (self.past[0][rows], self.past[1][rows])
+    def keep(self, texts: Tensor, examples: Tensor | None, states: Tensor) -> None:
+        """Drops the others. `states` are the encoder's for `examples`, which layers may share."""
+        self.past = self.past and (self.past[0][texts], self.past[1][texts])
+        if examples is not None and not isinstance(self.memory, Tensor):
+            self.memory = self.memory[0][examples], self.memory[1][examples]
+        elif examples is not None:
+            self.memory = states
 
 
 class DecoderLayer(Layer):
@@ -202,5 +204,11 @@ class DecoderLayer(Layer):
         past = cache.extend(self.self_attn.keys_values(normed))
         y = self.join(y, self.self_attn_ln(self.self_attn(normed, past, bias, None)))
         normed = self.branch(self.encoder_attn_layer_norm, y)
-        attended = self.encoder_attn(normed, cache.memory, cross_bias, attention_mask)
+        if (texts := len(y) // len(attention_mask)) == 1:
+            attended = self.encoder_attn(normed, cache.memory, cross_bias, attention_mask)
+        else:  # An example's texts attend to its encoding as one longer row of queries.
+            queries = normed.unflatten(0, (-1, texts)).flatten(1, 2)
+            cross_bias = cross_bias.repeat(1, texts, 1)
+            attended = self.encoder_attn(queries, cache.memory, cross_bias, attention_mask)
+            attended = attended.view_as(normed)
         return self.feed_forward(self.join(y, self.cross_attn_ln(attended)))

@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch
+from ofax.models.base import Backbone, Batch
+from ofax.models.decoding import Output, Search
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.activations import generation_bytes
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.cpu.kernels import linear
 from ofax.models.ofa.flops import training_flops
-from ofax.models.ofa.generate import greedy
+from ofax.models.ofa.generate import generate
 from ofax.models.ofa.layers import Layer
 from ofax.models.ofa.network import Decoder, Encoder, Memory
-from ofax.models.ofa.processor import OfaProcessor
+from ofax.models.ofa.processor import OfaProcessor, decoder_inputs
 from ofax.models.ofa.tokenizer import load_tokenizer, new_tokenizer
 from ofax.models.options import ModelOptions
 from ofax.models.tensors import WEIGHTS, check_tensors, read_tensors
@@ -47,7 +48,7 @@ def read_config(folder: Path) -> OfaConfig:
 
 class Ofa(Backbone):
     kind = "ofa"
-    ignored_options = ("image_tiles",)
+    ignored_options = ("image_tiles", "max_pixels", "train_connector", "frozen_fp32")
     max_positions = MAX_POSITIONS
     processor: OfaProcessor
 
@@ -107,15 +108,19 @@ class Ofa(Backbone):
         """For a stored run that began when every task's prompts were tidied."""
         conventions = self.config.conventions.replace(tidies_own_tasks=True)
         self.config = self.config.replace(conventions=conventions)
-        self.processor = OfaProcessor(self.config, self.processor.tokenizer)
+        self.processor.conventions = conventions
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.tokenizer.save_pretrained(folder)
         return self.config.model_dump()
 
     def prepare_training(self, options: ModelOptions) -> None:
-        if options.lora:
-            raise OfaxError("--lora is for transformers models. OFA trains whole: leave it out.")
+        for name in ("lora", "lora_alpha", "lora_targets", "quantize"):
+            if getattr(options, name):
+                flag = name.replace("_", "-")
+                raise OfaxError(
+                    f"--{flag} is for transformers models. OFA trains whole: leave it out."
+                )
         dropout = 0.1 if options.dropout is None else options.dropout
         drop_path = 0.1 if options.drop_path is None else options.drop_path
         for stack in (self.encoder, self.decoder):
@@ -178,30 +183,27 @@ class Ofa(Backbone):
         if self._last_encoded is None or self._last_encoded[0] is not batch:
             found = self._patches.lookup(
                 batch.inputs["image_keys"],
-                lambda rows: (self.encoder.patches(_normalise(pixels[rows])),),
+                lambda rows: [(p,) for p in self.encoder.patches(_normalise(pixels[rows]))],
             )
             patches = torch.stack([features[0] for features in found])
             self._last_encoded = (batch, self.encoder(patches, source))
         return self._last_encoded[1]
 
     def forward(self, batch: Batch) -> Tensor:
+        return self._logits(batch, batch.inputs["decoder_input"], batch.inputs["target_places"])
+
+    def reply_logits(self, batch: Batch, replies: Sequence[Sequence[int]]) -> Tensor:
+        inputs = (tensor.to(batch.targets.device) for tensor in decoder_inputs(replies))
+        return self._logits(batch, *inputs)
+
+    def _logits(self, batch: Batch, decoder_input: Tensor, places: Tensor) -> Tensor:
         memory, table = self._encode(batch), self.encoder.embed_tokens
-        states = self.decoder(table(batch.inputs["decoder_input"]), memory)
-        return linear(states.flatten(0, 1)[batch.inputs["target_places"]], table.weight)
+        states = self.decoder(table(decoder_input), memory)
+        return linear(states.flatten(0, 1)[places], table.weight)
 
-    def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
-        starts = self.config.conventions.start_tokens
-        return greedy(
-            self.decoder,
-            self.encoder.embed_tokens,
-            self._encode(batch),
-            max_tokens,
-            starts,
-            batch.inputs.get("forced_prefixes", ()),
-        )
-
-    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
-        return len(output) + self.config.conventions.start_tokens - 1
+    def generate(self, batch: Batch, search: Search) -> list[Output]:
+        table, starts = self.encoder.embed_tokens, self.config.conventions.start_tokens
+        return generate(self.decoder, table, self._encode(batch), search, starts)
 
 
 def _normalise(pixels: Tensor) -> Tensor:

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
 from ofax.common.console import log
 from ofax.common.images import decode_image
-from ofax.models.base import Encoded, Processor, pad
+from ofax.models.base import Encoded, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, mentions
@@ -43,7 +44,15 @@ def spell_boxes(text: str, bins: Bins) -> str:
     return mentions(bins).sub(spell, text)
 
 
+def decoder_inputs(targets: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """The tokens that come before each target token, and where the targets stand."""
+    before = pad([[BOS, *target[:-1]] for target in targets], PAD)
+    return before, target_places(list(map(len, targets)), before.shape[1])
+
+
 class OfaProcessor(Processor):
+    end_tokens = (EOS,)
+
     def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
         self.tokenizer, self.resolution = tokenizer, config.resolution
         self.conventions = config.conventions
@@ -94,6 +103,8 @@ class OfaProcessor(Processor):
         as_typed = prompt.verbatim and not self.conventions.tidies_own_tasks
         clean = (lambda text: " ".join(text.split())) if as_typed else self._clean
         text = prompt.frame(clean(spell_boxes(prompt.text, as_text)))
+        if instruction := prompt.own_instruction or self.instruction:
+            text += f" {clean(instruction)}"
         return self._ids(text, {clean(name): box for name, box in as_tokens.items()})
 
     def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
@@ -102,31 +113,24 @@ class OfaProcessor(Processor):
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
         if prompt.target is None:
-            return Encoded(
-                source,
-                [],
-                image,
-                self._ids(f" {prompt.forced_prefix}", {}) if prompt.forced_prefix else (),
-            )
-
-        target = self._ids(f" {prompt.target.answer}", {})
-        if prompt.target.explanation:
-            because = f" because {spell_boxes(prompt.target.explanation, as_text)}"
+            return Encoded(source, [], image)
+        target = self.reply_ids(prompt.target.answer)
+        if because := spell_boxes(prompt.target.reason, as_text):
             target += self._ids(because, as_tokens)[: self.conventions.explanation_tokens]
         return Encoded(source, [*_fit(target, MAX_POSITIONS - 1, prompt), EOS], image)
 
+    def reply_ids(self, text: str) -> list[int]:
+        return self._ids(f" {text}", {})
+
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
-        decoder_input = pad([[BOS, *example.target[:-1]] for example in examples], PAD)
-        lengths = torch.tensor([len(example.target) for example in examples])
-        attention_mask = torch.arange(decoder_input.shape[1]) < lengths[:, None]
+        decoder_input, places = decoder_inputs([example.target for example in examples])
         pixels = np.stack([example.image.values for example in examples])
         return {
             "pixels": torch.from_numpy(pixels).permute(0, 3, 1, 2),
             "image_keys": [example.image.key for example in examples],
             "source": pad([example.source for example in examples], PAD),
             "decoder_input": decoder_input,
-            "forced_prefixes": [example.forced_prefix for example in examples],
-            "target_places": attention_mask.flatten().nonzero()[:, 0],
+            "target_places": places,
         }
 
     def decode(self, ids: Sequence[int]) -> str:

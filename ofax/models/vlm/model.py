@@ -1,22 +1,32 @@
 """A transformers model as a backbone. Its folder also opens in plain transformers."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ofax.common.hardware import DTYPES
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import MAX_NEW_TOKENS, Backbone, Batch, Gather
-from ofax.models.features import FeatureCache
+from ofax.models.base import Backbone, Batch, Gather, pad, target_places
+from ofax.models.decoding import Output, Search
 from ofax.models.options import ModelOptions
-from ofax.models.vlm.processor import ChatProcessor, check_tokenizer, limit_tiles
-from ofax.models.vlm.tower import CAPACITY, CachedForward
+from ofax.models.vlm import weights
+from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
+from ofax.models.vlm.processor import (
+    ChatProcessor,
+    check_tokenizer,
+    join_pictures,
+    limit_pixels,
+    limit_tiles,
+)
+from ofax.models.vlm.vision import RememberedPictures, pixel_inputs, takes_features
 
-_ADAPTER = "default"
+_REMEMBERED_PROMPTS = 20_000
 
 
 class PretrainedVlm(Backbone):
@@ -30,12 +40,13 @@ class PretrainedVlm(Backbone):
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
         self.processor = ChatProcessor(processor, [end for end in ends if end is not None])
-        self._vision = self.tower.forward = CachedForward(self.tower)
+        self._pictures: RememberedPictures | None = None
+        self._last_read: tuple[Batch, PromptsRead] | None = None
         self._tower_frozen = False
 
     @property
     def tower(self) -> Any:
-        return self.network.get_encoder(modality="image")
+        return weights.tower_of(self.network)
 
     @classmethod
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
@@ -44,7 +55,7 @@ class PretrainedVlm(Backbone):
         with _opening(options.model):
             network, report = transformers.AutoModelForImageTextToText.from_pretrained(
                 folder,
-                dtype=torch.float32,
+                dtype="auto",  # As stored, until it is known which weights need fp32.
                 output_loading_info=True,
                 trust_remote_code=options.trust_remote_code,
             )
@@ -61,9 +72,11 @@ class PretrainedVlm(Backbone):
         trust = {"trust_remote_code": options.trust_remote_code}
         with _opening(str(folder)):
             config = transformers.AutoConfig.from_pretrained(folder, **trust)
-            network = transformers.AutoModelForImageTextToText.from_config(
-                config, dtype=torch.float32, **trust
-            )
+            with transformers.initialization.no_init_weights():  # Untouched, they take no memory.
+                network = transformers.AutoModelForImageTextToText.from_config(
+                    config, dtype=torch.float32, **trust
+                )
+            network.tie_weights()
             network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         return cls._with_processor(network, folder, options)
 
@@ -84,12 +97,14 @@ class PretrainedVlm(Backbone):
         if options.image_tiles or not hasattr(network.config, "ofax"):  # Ours keep their own.
             tiles = options.image_tiles or 1
             limit_tiles(processor.image_processor, tiles, asked=tiles > 1)
+        if options.max_pixels:
+            limit_pixels(processor.image_processor, options.max_pixels)
         return cls(network, processor)
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.processor.save_pretrained(folder)
         self.network.generation_config.save_pretrained(folder)
-        return json.loads(self.network.config.to_json_string())
+        return with_dtype(json.loads(self.network.config.to_json_string()), "float32")
 
     def prepare_training(self, options: ModelOptions) -> None:
         if options.dropout is not None:
@@ -100,90 +115,151 @@ class PretrainedVlm(Backbone):
                     if isinstance(getattr(module, name, None), float):
                         setattr(module, name, options.dropout)
         self._tower_frozen = not options.train_vision
-        embeddings = [self.network.get_input_embeddings(), self.network.get_output_embeddings()]
-        if options.lora:
-            self._add_adapters(options.lora, [*embeddings, *self.tower.modules()])
-        self.tower.requires_grad_(not self._tower_frozen)
-        for module in embeddings:
-            module.requires_grad_(bool(options.train_embeddings))
+        weights.choose_trained(self.network, options)
         if options.activation_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
             self.network.disable_input_require_grads()  # Only the reentrant kind needs them.
-        if self._tower_frozen:
-            self._vision.cache = FeatureCache(CAPACITY)
+        image_trains = any(p.requires_grad for p in weights.image_parameters(self.network))
+        if takes_features(self.network) and not image_trains:
+            self._pictures, self.processor.remembers = RememberedPictures(), _REMEMBERED_PROMPTS
         self.train()
 
-    def _add_adapters(self, rank: int, excluded: list[nn.Module]) -> None:
-        import peft
+    def hold_for_training(
+        self, options: ModelOptions, precision: str, device: torch.device
+    ) -> None:
+        frozen = torch.float32 if options.frozen_fp32 else DTYPES[precision]
+        weights.hold_for_training(self.network, frozen)
+        if options.quantize:
+            weights.quantize(self.network, DTYPES[precision], device)
 
-        names = [
-            name
-            for name, module in self.network.named_modules()
-            if isinstance(module, nn.Linear) and module not in excluded
-        ]
-        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)
-        peft.inject_adapter_in_model(config, self.network, _ADAPTER)
+    def hold_for_inference(self, precision: str) -> None:
+        weights.hold_for_inference(self.network, DTYPES[precision])
+
+    def run_every_module(self) -> None:
+        self._pictures, self.processor.remembers = None, 0
+
+    def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
+        for layer in self.network.get_decoder().layers:
+            layer._compiled_call_impl = None
+            if on:
+                layer.compile(backend=backend, dynamic=True)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.tower.train(mode and not self._tower_frozen)
         return self
 
-    def blocks(self) -> list[nn.Module]:
-        # One rank may find an image in its cache while another runs the tower. As one block,
-        # the tower is gathered by both all the same.
-        return [self.tower] if self._tower_frozen else []
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each once, without the scales that quantized ones bring along."""
+        parameters = dict(self.named_parameters())
+        for name, tensor in super().tensors(lambda tensor: tensor):
+            if ".weight." not in name:
+                yield name, parameters.get(name, tensor)
+
+    def untrained(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._weights() if not tensor.requires_grad}
 
     def tensors(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
-        """Under transformers' own names, with adapters merged into the weights that they adapt."""
-        for prefixed, tensor in super().tensors(gather):
+        """In fp32 under transformers' own names, with adapters merged into what they adapt."""
+        for prefixed, held in self._weights():
             name = prefixed.removeprefix("network.")
             if ".lora_" in name:
                 continue
+            tensor = gather(weights.whole(held))
+            tensor = tensor.float() if tensor.is_floating_point() else tensor
             if name.endswith(".base_layer.weight"):
                 layer = self.network.get_submodule(name.removesuffix(".base_layer.weight"))
-                up, down = (gather(part[_ADAPTER].weight) for part in (layer.lora_B, layer.lora_A))
-                tensor = tensor + layer.scaling[_ADAPTER] * up @ down
+                up, down = (gather(p[weights.ADAPTER].weight) for p in (layer.lora_B, layer.lora_A))
+                tensor = tensor + layer.scaling[weights.ADAPTER] * up @ down
             yield name.replace(".base_layer.", "."), tensor
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        lasting = self._vision.cache
-        self._vision.cache = lasting or FeatureCache(CAPACITY)
-        try:
-            with super().inference():
+        """Here a picture is encoded once, however many questions it has."""
+        lasting = self._pictures
+        if takes_features(self.network):
+            self._pictures = lasting or RememberedPictures()
+        compiled = any(
+            module._compiled_call_impl for module in self.network.get_decoder().modules()
+        )
+        try:  # Decoding's shapes never repeat, so compiling them would not pay.
+            with (
+                super().inference(),
+                torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+            ):
                 yield
         finally:
-            self._vision.cache = lasting
+            self._pictures, self._last_read = lasting, None
+
+    def _image(self, batch: Batch) -> dict[str, Any]:
+        if self._pictures is None:
+            return pixel_inputs(self.processor, batch.inputs["pictures"], batch.targets.device)
+        return _group(batch, "image") | self._pictures.inputs(self.network, self.processor, batch)
 
     def forward(self, batch: Batch) -> Tensor:
-        def targets_only(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0].flatten(0, 1)[batch.inputs["target_places"]][None]
+        inputs = _group(batch, "answered") | self._image(batch)
+        return self._logits(inputs | {"use_cache": False}, batch.inputs["target_places"])
+
+    def _logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        def targets_only(_head: nn.Module, states: tuple[Tensor]) -> Tensor:
+            return states[0].flatten(0, 1)[places][None]
 
         with self.network.get_output_embeddings().register_forward_pre_hook(targets_only):
-            return self.network(**_inputs(batch, "answered"), use_cache=False).logits[0]
+            return self.network(**inputs).logits[0]
 
-    def generate(self, batch: Batch, max_tokens: int = MAX_NEW_TOKENS) -> list[list[int]]:
-        inputs = _inputs(batch, "open")
-        ids = self.network.generate(
-            **inputs,
-            max_new_tokens=max_tokens,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            use_cache=True,
-            eos_token_id=self.processor.end_tokens,
-            pad_token_id=self.processor.padding,
-        )
-        pairs = zip(
-            batch.inputs["forced_prefixes"],
-            ids[:, inputs["input_ids"].shape[1] :].tolist(),
-            strict=True,
-        )
-        return [forced_prefix + self.processor.up_to_end(new) for forced_prefix, new in pairs]
+    def reply_logits(self, batch: Batch, replies: Sequence[Sequence[int]]) -> Tensor:
+        tokens, device = _group(batch, "open"), batch.targets.device
+        each, start = len(replies) // len(batch.rows), tokens["input_ids"].shape[1] - 1
+        new = pad([reply[:-1] for reply in replies], self.processor.padding).to(device)
+        whole = {}
+        for name, tensor in tokens.items():
+            more = new if name == "input_ids" else torch.full_like(new, name == "attention_mask")
+            whole[name] = torch.cat([tensor.repeat_interleave(each, 0), more], 1)
+        lengths = list(map(len, replies))
+        if not self._can_share_prompts():
+            pictures = [row for row in range(len(batch.rows)) for _ in range(each)]
+            inputs = self._positioned(whole | self._image(_with_pictures(batch, pictures)))
+            places = target_places(lengths, start + 1 + new.shape[1], [start] * len(replies))
+            return self._logits(inputs | {"use_cache": False}, places.to(device))
+        inputs = self._positioned(but_last(tokens) | self._image(batch))
+        cache = self.network(**inputs, use_cache=True, logits_to_keep=1).cache
+        cache = PromptsRead(self.network, cache, tokens).inputs(each)["cache"]
+        positions = self._positioned(whole | {"cache": cache})["position_ids"]
+        inputs = {"cache": cache, "attention_mask": whole["attention_mask"], "use_cache": True}
+        inputs |= {
+            "input_ids": whole["input_ids"][:, start:],
+            "position_ids": positions[..., start:],
+        }
+        return self._logits(inputs, target_places(lengths, 1 + new.shape[1]).to(device))
 
-    def tokens_spent(self, output: Sequence[int], forced_prefix: Sequence[int]) -> int:
-        return len(output) - len(forced_prefix)
+    def _can_share_prompts(self) -> bool:
+        """No gradient passes through the cache of a layer that is recomputed, or is recurrent."""
+        kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
+        return not (self.network.is_gradient_checkpointing or "linear_attention" in kinds)
+
+    def _positioned(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """With the positions that generating gives to rows that are padded on the left."""
+        positions = self.network._prepare_position_ids_for_generation(inputs["input_ids"], inputs)
+        return inputs | {"position_ids": positions}
+
+    def generate(self, batch: Batch, search: Search) -> list[Output]:
+        tokens, each = _group(batch, "open"), search.outputs(len(batch.rows)) // len(batch.rows)
+        if self._last_read is None or self._last_read[0] is not batch:
+            self._last_read = None
+            if each * search.beams == 1:
+                return generate(self.network, self.processor, tokens | self._image(batch), search)
+            read = read_prompts(self.network, self.processor, tokens, self._image(batch))
+            self._last_read = (batch, read)
+        inputs = self._last_read[1].inputs(each, search.beams)
+        return generate(self.network, self.processor, inputs, search)
+
+
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A model's config.json, for weights of that type."""
+    parts = {
+        k: with_dtype(v, dtype) for k, v in config.items() if isinstance(v, dict) and "dtype" in v
+    }
+    return {**config, **parts, "dtype": dtype}
 
 
 @contextmanager
@@ -202,6 +278,16 @@ def _opening(name: str) -> Iterator[None]:
         raise OfaxError(f"Cannot open {name} as an image-text-to-text model: {reason}") from None
 
 
-def _inputs(batch: Batch, text: str) -> dict[str, Tensor]:
+def _group(batch: Batch, group: str) -> dict[str, Any]:
     named = ((*name.partition("."), value) for name, value in batch.inputs.items())
-    return {name: value for group, _, name, value in named if group in (text, "image")}
+    return {name: value for own, _, name, value in named if own == group}
+
+
+def _with_pictures(batch: Batch, rows: list[int]) -> Batch:
+    """Only the pictures of a batch, in the order of `rows`."""
+    inputs: dict[str, Any] = {
+        n: [batch.inputs[n][r] for r in rows] for n in ("pictures", "prompt_ids")
+    }
+    layout = join_pictures([picture.layout for picture in inputs["pictures"]])
+    inputs |= {f"image.{name}": tensor.to(batch.targets.device) for name, tensor in layout.items()}
+    return dataclasses.replace(batch, inputs=inputs)

@@ -5,8 +5,10 @@
 Only the assistant's tokens, up to its end token, are targets.
 """
 
+import dataclasses
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +18,21 @@ from torch import Tensor
 
 from ofax.common.images import decode_image
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Processor, pad
+from ofax.models.base import Encoded, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
+from ofax.models.vlm.template import Template
 from ofax.records import Prompt, mentions
 
 _WORD_JOINER = "\u2060"
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    key: bytes
+    size: tuple[int, int]
+    image: Image.Image | None
+    """None if the processor has seen it, and so may never need to decode it again."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,12 @@ class Extras:
     """What the model's processor gave besides token ids."""
 
     per_token: dict[str, list[int]]
-    per_image: dict[str, Tensor]
+    layout: dict[str, Tensor]
+    """How the picture was cut up."""
+    pixels: dict[str, Tensor] | None
+    """None if the model is expected to remember what it made of them."""
+    key: bytes
+    data: bytes
 
 
 def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
@@ -40,8 +57,23 @@ def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
         }
     elif hasattr(image_processor, "crop_to_patches"):  # InternVL, GOT-OCR, Aya Vision
         image_processor.crop_to_patches, image_processor.max_patches = tiles > 1, tiles**2
+    elif asked and hasattr(image_processor, "merge_size"):
+        raise OfaxError("This model has no tiles. Limit its pictures with --max-pixels.")
     elif asked:
         raise OfaxError(f"{type(image_processor).__name__} has no tiles. Leave out --image-tiles.")
+
+
+def limit_pixels(image_processor: Any, pixels: int) -> None:
+    """For Qwen-VL and its like, whose "edges" are numbers of pixels."""
+    if not hasattr(image_processor, "merge_size"):
+        raise OfaxError(
+            f"{type(image_processor).__name__} scales every picture to its own tiles. Leave out "
+            "--max-pixels; --image-tiles sets their number."
+        )
+    if pixels < (token := (image_processor.patch_size * image_processor.merge_size) ** 2):
+        raise OfaxError(f"One token of this model covers {token:,} pixels. Raise --max-pixels.")
+    least = min(image_processor.size["shortest_edge"], pixels)
+    image_processor.size = type(image_processor.size)(shortest_edge=least, longest_edge=pixels)
 
 
 def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
@@ -55,17 +87,29 @@ def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
 
 class ChatProcessor(Processor):
     def __init__(self, processor: Any, end_tokens: Sequence[int]) -> None:
-        self.processor, self.tokenizer, self.end_tokens = processor, processor.tokenizer, end_tokens
+        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.template = Template.of(processor)
+        turn_end = self.tokenizer.encode(self.template.tail, add_special_tokens=False)[:1]
+        special = self.tokenizer.get_added_vocab().values()
+        self.end_tokens = [*end_tokens, *(token for token in turn_end if token in special)]
+        self.remembers = 0
+        """How many prompts to keep, for a model that remembers their pictures."""
+        self._sizes: dict[bytes, tuple[int, int]] = {}
+        self._prompts: dict[tuple[bytes, str], Encoded] = {}
         padding = self.tokenizer.pad_token_id
-        self.padding: int = end_tokens[0] if padding is None else padding
+        self.padding: int = self.end_tokens[0] if padding is None else padding
         control = [token for token in self.tokenizer.get_added_vocab() if token[:1] in "<["]
         self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
 
     def describe(self) -> str:
         return self.processor.image_processor.to_json_string()
 
-    def prepare_image(self, data: bytes) -> Image.Image:
-        return decode_image(data)
+    def prepare_image(self, data: bytes) -> Picture:
+        key = hashlib.sha256(data).digest()
+        if key in self._sizes:
+            return Picture(data, key, self._sizes[key], None)
+        image = decode_image(data)
+        return Picture(data, key, image.size, image)
 
     def _plain(self, text: str) -> str:
         """Keeps a text that spells `<image>` or the like from being read as that token."""
@@ -73,54 +117,57 @@ class ChatProcessor(Processor):
             lambda m: m[0][0] + _WORD_JOINER + m[0][1:], " ".join(text.split())
         )
 
-    def _render(self, question: str, reply: str | None = None) -> str:
-        chat = [
-            {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
-        ]
-        if reply is not None:
-            chat.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
-        return self.processor.apply_chat_template(chat, add_generation_prompt=reply is None)
-
-    def encode(self, prompt: Prompt, image: Image.Image) -> Encoded:
-        boxes, named = scaled_boxes(prompt.example, image.size, 100), set()
+    def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
+        """The text of the user's turn."""
+        boxes, named = scaled_boxes(prompt.example, image_size, 100), set()
 
         def with_box(match: re.Match[str]) -> str:
             first = match[1] not in named
             named.add(match[1])
             return f"{match[1]} {boxes[match[1]]}" if first else match[1]
 
-        asked = prompt.frame(mentions(boxes).sub(with_box, prompt.text))
-        question = f"{self._plain(asked)}\n{prompt.instruction}"
-        chat = self._render(question)
+        asked = self._plain(prompt.frame(mentions(boxes).sub(with_box, prompt.text)))
+        stated = (prompt.own_instruction, self.instruction, prompt.instruction)
+        instruction = self._plain(next(text for text in stated if text is not None))
+        return f"{asked}\n{instruction}" if instruction else asked
+
+    def encode(self, prompt: Prompt, picture: Picture) -> Encoded:
+        question = self.question(prompt, picture.size)
+        if known := self._prompts.get((picture.key, question)):
+            extras = dataclasses.replace(known.image, data=picture.data)
+            encoded = Encoded(known.source, [], extras)
+        else:
+            encoded = self._process(question, picture)
+            if len(self._prompts) < self.remembers:
+                light = dataclasses.replace(encoded.image, pixels=None, data=b"")
+                self._prompts[picture.key, question] = Encoded(encoded.source, [], light)
+                self._sizes[picture.key] = picture.size
+        if prompt.target is None:
+            return encoded
+        reply = self._plain(prompt.target.answer + prompt.target.reason)
+        target = self.up_to_end(self._ids(self.template.lead + reply + self.template.tail))
+        return dataclasses.replace(encoded, target=target)
+
+    def _process(self, question: str, picture: Picture) -> Encoded:
+        chat, image = self.template.open_turn(question), picture.image or decode_image(picture.data)
         has_start = bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
         outputs = self.processor(
             text=[chat], images=[[image]], add_special_tokens=not has_start, return_tensors="pt"
         )
-        ids = outputs.pop("input_ids")
+        ids = outputs.pop("input_ids")[0].tolist()
         outputs.pop("attention_mask", None)
-        extras = Extras(
-            {name: value[0].tolist() for name, value in outputs.items() if "token_type" in name},
-            {name: value for name, value in outputs.items() if "token_type" not in name},
-        )
-        if prompt.target is None:
-            forced = (
-                self._reply(question, prompt.forced_prefix)[:-1] if prompt.forced_prefix else []
-            )
-            return Encoded(ids[0].tolist(), [], extras, forced)
-        reply = prompt.target.answer
-        if prompt.target.explanation:
-            reply += f" because {prompt.target.explanation}"
-        return Encoded(ids[0].tolist(), self._reply(question, reply), extras)
+        per_token = {n: outputs.pop(n)[0].tolist() for n in list(outputs) if "token_type" in n}
+        pixels = {name: outputs.pop(name) for name in list(outputs) if "pixel" in name}
+        return Encoded(ids, [], Extras(per_token, dict(outputs), pixels, picture.key, picture.data))
 
-    def _reply(self, question: str, reply: str) -> list[int]:
-        """The tokens that the template puts after the open turn, up to the end token."""
-        asked, whole = self._render(question), self._render(question, self._plain(reply))
-        if not whole.startswith(asked):
-            raise OfaxError(
-                "This model's chat template writes a finished turn differently from an open one, "
-                "so the answer cannot be told from the prompt. Use another model."
-            )
-        return self.up_to_end(self.tokenizer.encode(whole[len(asked) :], add_special_tokens=False))
+    def pixels(self, data: bytes) -> dict[str, Tensor]:
+        return self._process("", self.prepare_image(data)).image.pixels
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def reply_ids(self, text: str) -> list[int]:
+        return self._ids(self.template.lead + self._plain(text))
 
     def up_to_end(self, ids: list[int]) -> list[int]:
         ends = [place for place, token in enumerate(ids) if token in self.end_tokens]
@@ -128,9 +175,7 @@ class ChatProcessor(Processor):
 
     def _token_inputs(self, examples: Sequence[Encoded], *, answered: bool) -> dict[str, Tensor]:
         """With the answers, padded on the right; or to generate from, padded on the left."""
-        replies = [
-            example.target[:-1] if answered else list(example.forced_prefix) for example in examples
-        ]
+        replies = [example.target[:-1] if answered else [] for example in examples]
         pairs = list(zip(examples, replies, strict=True))
         rows = {
             "input_ids": [example.source + reply for example, reply in pairs],
@@ -147,25 +192,27 @@ class ChatProcessor(Processor):
 
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
         answered = self._token_inputs(examples, answered=True)
-        width = answered["input_ids"].shape[1]
-        places = [
-            row * width + len(example.source) - 1 + offset
-            for row, example in enumerate(examples)
-            for offset in range(len(example.target))
-        ]
-        inputs: dict[str, Any] = {"target_places": torch.tensor(places, dtype=torch.long)}
-        inputs["forced_prefixes"] = [list(example.forced_prefix) for example in examples]
+        lengths, starts = ([len(e.target) for e in examples], [len(e.source) - 1 for e in examples])
+        extras: list[Extras] = [example.image for example in examples]
+        inputs: dict[str, Any] = {
+            "target_places": target_places(lengths, answered["input_ids"].shape[1], starts),
+            "pictures": [dataclasses.replace(each, per_token={}) for each in extras],
+            "prompt_ids": [example.source for example in examples],
+        }
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
         inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
-        for name in examples[0].image.per_image:
-            inputs[f"image.{name}"] = _join([example.image.per_image[name] for example in examples])
-        return inputs
+        layout = join_pictures([each.layout for each in extras])
+        return inputs | {f"image.{name}": value for name, value in layout.items()}
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self.tokenizer.decode(
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return text.replace(_WORD_JOINER, "").strip()
+
+
+def join_pictures(pictures: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: _join([picture[name] for picture in pictures]) for name in pictures[0]}
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

@@ -73,7 +73,7 @@ def _row(
     split = named or UNSPLIT
     if "split" in fields.values and not forced:
         split = split_named(fields.text("split")) or fields.refuse("split", "train, val or test")
-    image, file = _image(fields, table, assets)
+    image, file = image_of(fields, table, assets)
     example = make_example(task, fields, image, answers)
     if not example.answers and split != "test":
         hint = "" if "answer" in fields.headers else f" {fields.hint('answer')}"
@@ -82,7 +82,7 @@ def _row(
     return Row(split, example, image, fields.origin, id_within_split=True, alias=fields.alias())
 
 
-def _image(fields: Named, table: Table, assets: Assets) -> tuple[str, str]:
+def image_of(fields: Named, table: Table, assets: Assets) -> tuple[str, str]:
     """The name under which to read the picture, and the user's name for it if there is one."""
     value, file = fields.get("image"), ""
     if isinstance(value, list) and len(value) == 1:

@@ -15,7 +15,7 @@ from ofax.records import Box, Example, checked_box
 from ofax.tasks.own import visible
 
 
-def _boxes(fields: Fields, text: str) -> dict[str, Box]:
+def boxes_of(fields: Fields, text: str) -> dict[str, Box]:
     value = fields.get("boxes") or {}
     if isinstance(value, str):
         value = parse_json(value, f"{fields.origin}, boxes") if value.strip() else {}
@@ -41,7 +41,7 @@ def make_example(task: str, fields: Named, image: str, read_answers: AnswerReade
         task=task,
         question=question,
         choices=choices,
-        boxes=_boxes(fields, " ".join([question, *choices, *explanations])),
+        boxes=boxes_of(fields, " ".join([question, *choices, *explanations])),
         answers=dict.fromkeys(answers, 1.0),
         explanations=tuple(re.sub(r"(?i)^because\s+", "", text) for text in explanations),
     )

@@ -60,15 +60,15 @@ class Named(Fields):
         return Fields({"id": value}, self.origin).id("id") if usable else None
 
     def kept_cells(self) -> dict[str, Any]:
-        return {str(name): _as_json(value) for name, value in self.others.items()}
+        return {str(name): as_json(value) for name, value in self.others.items()}
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """What JSON cannot hold, such as a second picture's bytes, becomes null."""
     if isinstance(value, Mapping):
-        return {str(name): _as_json(item) for name, item in value.items()}
+        return {str(name): as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return value if isinstance(value, bool) or is_number(value) or is_text(value) else None

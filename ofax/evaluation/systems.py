@@ -1,0 +1,119 @@
+"""A paper's table: any number of systems, each as its mean and spread over seeds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from ofax.common.console import log
+from ofax.common.text import format_table
+from ofax.evaluation.answers import describe_gap
+from ofax.evaluation.bootstrap import estimate
+from ofax.evaluation.measure import Scorer
+from ofax.evaluation.predictions import Row, decoding_of
+from ofax.evaluation.protocols import METRICS, VIEWS, Scoring
+from ofax.evaluation.results import Results
+from ofax.evaluation.score import arrange, by_task, without
+from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable
+
+
+def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring) -> dict[str, Any]:
+    """{system: {task: figures}}. Each figure is {"mean", "sd", "runs"}."""
+    summary: dict[str, Any] = {}
+    row_sets: dict[str, set[frozenset[str]]] = defaultdict(set)
+    with closing(Scorer(scoring)) as scorer:
+        for name, runs in systems.items():
+            scored: dict[str, list[dict[str, Any]]] = defaultdict(list)
+            every_row: dict[str, list[Row]] = defaultdict(list)
+            for run in runs:
+                for task, rows in by_task(run.rows).items():
+                    values = scorer.measure(rows).values(np.ones((1, len(rows))))
+                    scored[task].append(
+                        arrange(without(values, run.withheld), scorer.protocol, estimate)
+                    )
+                    row_sets[task].add(frozenset(row.id for row in rows))
+                    every_row[task] += rows
+            summary[name] = {
+                task: _over_runs(found)
+                | {"protocol": scoring.protocol, "decoding": decoding_of(every_row[task])}
+                for task, found in scored.items()
+            }
+    for tasks in summary.values():
+        for task, found in tasks.items():
+            found["same_rows"] = len(row_sets[task]) == 1
+    for task in (task for task, sets in row_sets.items() if len(sets) > 1):
+        log.warning(f"The runs do not all hold the same rows of {task}. Evaluate one split whole.")
+    failed = {name: reason for name, reason in scorer.missing.items() if name in scoring.metrics}
+    for note in describe_unavailable(failed):
+        log.warning(note)
+    return summary
+
+
+def _over_runs(runs: list[Any]) -> dict[str, Any]:
+    """Of figures that are nested alike. The sd is the sample's, so one run has none."""
+    if isinstance(runs[0], dict):
+        shared = (name for name in runs[0] if all(name in run for run in runs))
+        return {name: _over_runs([run[name] for run in runs]) for name in shared}
+    values = [value for value in runs if value is not None]
+    return {
+        "mean": fmean(values) if values else None,
+        "sd": stdev(values) if len(values) > 1 else None,
+        "runs": len(values),
+    }
+
+
+def _cell(figure: Mapping[str, Any], runs: int) -> str:
+    if figure["mean"] is None:
+        return "-"
+    spread = "" if figure["sd"] is None else f" ± {figure['sd']:.1f}"
+    fewer = f" ({figure['runs']} of {runs})" if figure["runs"] < runs else ""
+    return f"{figure['mean']:.1f}{spread}{fewer}"
+
+
+def _figures(found: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    yield "", "accuracy", found["accuracy"]
+    for view in ("accuracies", "calibration", *VIEWS):
+        yield from ((view, name, figure) for name, figure in found.get(view, {}).items())
+
+
+def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
+    ran = [m for m in METRICS if any(found[view][m]["runs"] for found in systems.values())]
+    first, rows = next(iter(systems.values())), []
+    caption = f"{task}, protocol {first['protocol']}, {view} explanations"
+    caption += "" if first["same_rows"] else ". The runs do not all hold the same rows"
+    for name, found in systems.items():
+        runs = max(figure["runs"] for *_, figure in _figures(found))
+        figures = [found["accuracy"], *(found[view][metric] for metric in ran)]
+        rows.append([name, str(runs), *(_cell(figure, runs) for figure in figures)])
+        caption += f". {name} was decoded with {found['decoding']}" if found["decoding"] else ""
+        accuracies = (found["accuracies"][kind]["mean"] for kind in ("soft", "lenient"))
+        caption += f". {name} scores {gap}" if (gap := describe_gap(*accuracies)) else ""
+    return Table(caption, ["system", "runs", "accuracy", *map(METRICS.__getitem__, ran)], rows, 1)
+
+
+def render_systems(summary: Mapping[str, Any], form: str, view: str = "filtered") -> str:
+    if form == "csv":
+        rows = [
+            [
+                name,
+                task,
+                found["protocol"],
+                found["decoding"] or "greedy",
+                group,
+                metric,
+                *f.values(),
+            ]
+            for name, tasks in summary.items()
+            for task, found in tasks.items()
+            for group, metric, f in _figures(found)
+        ]
+        about = ["system", "task", "protocol", "decoding", "view", "metric"]
+        return format_table([*about, "mean", "sd", "runs"], rows)
+    tables = [
+        _task_table(task, {name: own[task] for name, own in summary.items() if task in own}, view)
+        for task in dict.fromkeys(task for tasks in summary.values() for task in tasks)
+    ]
+    return RENDERERS[form](tables, ["Mean ± standard deviation over the runs."])

@@ -1,0 +1,96 @@
+"""Checks of data for leaks and skew, and of explanations for bias and for faithfulness."""
+
+import itertools
+import random
+from pathlib import Path
+from typing import Any
+
+from ofax.audits.exclusions import write_exclusions
+from ofax.common.console import log
+from ofax.errors import OfaxError
+from ofax.jobs import as_flags
+from ofax.jobs.splits import Selection
+from ofax.models.options import split_settings
+
+
+def _write_ids(path: Path | None, rows: list[tuple[str, str]]) -> None:
+    if path:
+        write_exclusions(path, rows)
+        log.info(f"Listed {len(rows):,} rows. Train without them: --exclude {path}")
+
+
+def audit_data(data: str, task: str | None = None, write_ids: Path | None = None) -> dict[str, Any]:
+    from datasets_wds.stream import stream
+    from ofax.audits import data as checks
+
+    splits = Selection(data, task).open()
+    result = checks.audit_data({place: stream(dataset) for place, dataset in splits.items()})
+    _write_ids(write_ids, checks.rows_to_exclude(result))
+    return result
+
+
+def audit_bias(
+    data: str,
+    task: str | None = None,
+    split: str | None = None,
+    predictions: Path | None = None,
+    write_ids: Path | None = None,
+) -> dict[str, Any]:
+    from datasets_wds.stream import stream
+    from ofax.audits import bias
+
+    selection = Selection(data, task, split)
+    if predictions:
+        rows = selection.results(predictions).rows
+        said = {(row.task, row.id): row for row in rows}
+        datasets = selection.holding({row.id: row.image for row in rows})
+    else:
+        said, datasets = None, selection.open(["train"])
+    if write_ids and any(name != "train" for _, name in datasets):
+        raise OfaxError(
+            "--write-ids lists training rows, and these are held out. Audit the train split, or "
+            "predictions made on it."
+        )
+    result = bias.audit_bias(itertools.chain.from_iterable(map(stream, datasets.values())), said)
+    if not result["tasks"]:
+        raise OfaxError(f"None of the predictions' rows is in {data}. Check --data and --split.")
+    _write_ids(write_ids, sorted({(e["task"], e["id"]) for e in flagged(result, bool(said))}))
+    return result
+
+
+def flagged(result: dict[str, Any], of_model: bool) -> list[dict[str, Any]]:
+    """The explanations that a bias audit was about."""
+    source = "model" if of_model else "references"
+    return [entry for entry in result["examples"] if entry["source"] == source]
+
+
+def audit_faithfulness(
+    data: str,
+    out: Path,
+    split: str,
+    examples: int,
+    occluded: int,
+    seed: int,
+    precision: str,
+    task: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    from ofax.audits.faithfulness import audit_task, write_results
+    from ofax.predict import Predictor
+
+    datasets, seed = Selection(data, task, split).open(), abs(seed)
+    options, _ = split_settings(as_flags(settings))
+    predictor, tasks, cards = Predictor.load(options, precision), {}, []
+    for (name, _), dataset in datasets.items():
+        drawn = random.Random(seed).sample(range(len(dataset)), min(examples, len(dataset)))
+        tasks[name], own = audit_task(predictor, [dataset[i] for i in drawn], occluded, seed)
+        cards += own
+    result = {
+        "format_version": 1,
+        "split": split,
+        "seed": seed,
+        "data": {name: dataset.split.fingerprint for (name, _), dataset in datasets.items()},
+        "tasks": tasks,
+    }
+    write_results(out, result, cards)
+    return result

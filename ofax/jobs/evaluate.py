@@ -1,0 +1,90 @@
+"""A model over a split, to predictions, scores and a report."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError
+from ofax.evaluation.protocols import Scoring
+from ofax.jobs import Location, as_flags, job
+from ofax.models.options import Decoding, ModelOptions, split_settings
+from ofax.tasks import task_names
+from trainer.distributed.launch import launch
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    options: ModelOptions
+    decoding: Decoding
+    scoring: Scoring
+    data: str
+    tasks: tuple[str, ...]
+    split: str
+    out: Path
+    limit: int | None
+    precision: str
+    batch_size: int | None
+
+
+@job()
+def evaluate(
+    *,
+    model: Location,
+    data: Location,
+    task: str,
+    split: str,
+    out: Location,
+    limit: int | None = None,
+    ranks: int = 1,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    protocol: str | None = None,
+    metrics: Collection[str] | None = None,
+    bertscore_model: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Writes predictions.jsonl, scores.json and report.html in `out`, and returns the scores.
+
+    `settings` say how to open the model and how to decode. The same call resumes.
+    """
+    for name, value in {"limit": limit, "batch_size": batch_size}.items():
+        if value is not None and value < 1:
+            raise OfaxError(f"{name} must be at least 1, not {value}.")
+    evaluation = _Evaluation(
+        *split_settings(as_flags({"model": model, **settings})),
+        Scoring.of(protocol, metrics, bertscore_model),
+        os.fspath(data),
+        task_names(task),
+        split,
+        Path(out),
+        limit,
+        precision,
+        batch_size,
+    )
+    return launch(ranks, _on_each_rank, evaluation)
+
+
+def _on_each_rank(asked: _Evaluation) -> dict[str, Any]:
+    from datasets_wds.dataset import ShardDataset
+    from ofax.common.hardware import tune_allocator
+    from ofax.predict import Predictor
+    from sharding.manifest import read_manifest
+    from sharding.storage import Storage
+    from trainer.distributed.ranks import join
+    from trainer.evaluate import generate, score_folders
+
+    ranks, storage, datasets = join(), Storage(asked.data), {}
+    for task in asked.tasks:
+        datasets[task] = ShardDataset(storage, read_manifest(storage, task), asked.split)
+        if asked.limit:
+            datasets[task].keep_first(asked.limit)
+    predictor = Predictor.load(asked.options, asked.precision, asked.decoding, with_digest=True)
+    tune_allocator(ranks.device, return_freed=False)
+    generate(predictor, datasets, asked.out, ranks, asked.batch_size)
+    if not ranks.first:
+        return {}
+    model = Path(asked.options.model)
+    run = next((path for path in (model, model.parent) if (path / "run.json").is_file()), None)
+    return score_folders({asked.out: datasets}, asked.scoring, run)

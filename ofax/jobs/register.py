@@ -1,0 +1,19 @@
+"""A run's model into MLflow's registry."""
+
+from pathlib import Path
+
+from ofax.errors import OfaxError
+from ofax.jobs import Location, job
+from ofax.tracking.registry import Registration
+from trainer.registration import register_run
+from trainer.run_folder import RunFolder
+
+
+@job()
+def register(
+    run: Location, *, name: str, alias: str | None = None, if_better: bool = False
+) -> Registration:
+    """Registers a run's model, with its scores. The same weights get the same version again."""
+    if if_better and not alias:
+        raise OfaxError("--if-better decides whether an alias moves. Name one with --alias.")
+    return register_run(RunFolder(Path(run)), name, alias, if_better=if_better)

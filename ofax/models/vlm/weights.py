@@ -1,0 +1,127 @@
+"""Which of a transformers model's weights train, and in what form each is held.
+
+The model has three parts: the image encoder (its tower), the connector, and the language model.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ofax.errors import OfaxError
+from ofax.models.options import ModelOptions
+
+ADAPTER = "default"
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def tower_of(network: Any) -> Any:
+    return network.get_encoder(modality="image")
+
+
+def _embeddings(network: Any) -> list[nn.Module]:
+    return [network.get_input_embeddings(), network.get_output_embeddings()]
+
+
+def image_parameters(network: Any) -> list[nn.Parameter]:
+    """The tower's and the connector's."""
+    language = {
+        p for part in (network.get_decoder(), *_embeddings(network)) for p in part.parameters()
+    }
+    return [parameter for parameter in network.parameters() if parameter not in language]
+
+
+def choose_trained(network: Any, options: ModelOptions) -> None:
+    for name in ("lora_alpha", "lora_targets", "quantize"):
+        if getattr(options, name) and not options.lora:
+            raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
+    connector = options.train_vision if options.train_connector is None else options.train_connector
+    if options.lora:
+        import peft
+
+        config = lora_config(_targets(network, options, bool(connector)), options)
+        peft.inject_adapter_in_model(config, network, ADAPTER)
+        for layer in adapted_layers(network).values():
+            layer.cast_input_dtype_enabled = False  # Autocast would only cast it back again.
+    elif not connector:
+        for parameter in image_parameters(network):
+            parameter.requires_grad_(False)
+    tower_of(network).requires_grad_(bool(options.train_vision))
+    for module in _embeddings(network):
+        module.requires_grad_(bool(options.train_embeddings))
+
+
+def lora_config(targets: list[str], options: ModelOptions) -> Any:
+    import peft
+
+    alpha = options.lora_alpha or 2 * (options.lora or 0)
+    return peft.LoraConfig(r=options.lora, lora_alpha=alpha, target_modules=targets)
+
+
+def _targets(network: Any, options: ModelOptions, connector: bool) -> list[str]:
+    excluded = {*_embeddings(network), *tower_of(network).modules()}
+    allowed = set((network if connector else network.get_decoder()).modules()) - excluded
+    names = [n for n, m in network.named_modules() if isinstance(m, nn.Linear) and m in allowed]
+    if not options.lora_targets:
+        return names
+    wanted = {word.strip() for word in options.lora_targets.split(",")}
+    if unknown := wanted - (kinds := {name.rpartition(".")[2] for name in names}):
+        raise OfaxError(
+            f"This model has no linear layer {unknown.pop()!r}. Give --lora-targets some of "
+            f"{','.join(sorted(kinds))}."
+        )
+    return [name for name in names if name.rpartition(".")[2] in wanted]
+
+
+def adapted_layers(network: Any) -> dict[str, Any]:
+    return {name: module for name, module in network.named_modules() if hasattr(module, "lora_A")}
+
+
+def hold_for_training(network: Any, frozen: torch.dtype) -> None:
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen)
+
+
+def hold_for_inference(network: Any, products: torch.dtype) -> None:
+    """The result is that of fp32 weights under autocast, in about half the memory."""
+    tied = set(network.get_input_embeddings().parameters())
+    for module in network.modules():
+        for parameter in module.parameters(recurse=False):
+            lowered = type(module) in _PRODUCTS and parameter not in tied
+            parameter.data = parameter.data.to(products if lowered else torch.float32)
+
+
+def quantizable(network: Any) -> Iterator[tuple[nn.Module, str, nn.Linear]]:
+    """The language model's frozen linear layers, each with its parent and its name there."""
+    for parent in list(network.get_decoder().modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is nn.Linear and not layer.weight.requires_grad:
+                yield parent, name, layer
+
+
+def quantize(network: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """NF4, one layer at a time. The scales are not quantized again, so that quantizing what
+    `whole` gives back yields the same weights, as a resume needs.
+    """
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    form = {"compress_statistics": False, "quant_type": "nf4"}
+    for parent, name, layer in list(quantizable(network)):
+        sizes = layer.in_features, layer.out_features
+        small = Linear4bit(*sizes, bias=False, compute_dtype=dtype, device="meta", **form)
+        small.weight = Params4bit(layer.weight.data, requires_grad=False, module=small, **form)
+        small.bias = layer.bias
+        # Left on, a CPU repacks the weights for inference, and they can no longer be saved.
+        small.support_avx512bf16_for_cpu = False
+        layer.weight = nn.Parameter(torch.empty(0))
+        setattr(parent, name, small.to(device))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A weight's value, also if it is quantized."""
+    if (state := getattr(tensor, "quant_state", None)) is None:
+        return tensor
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(tensor.data, state)
