@@ -15,6 +15,8 @@ from ofax.records import Prediction
 
 if TYPE_CHECKING:
     from ofax.jobs.evaluate import evaluate
+    from ofax.jobs.export import export
+    from ofax.jobs.label import label
     from ofax.jobs.predict import load
     from ofax.jobs.register import register
     from ofax.jobs.score import compare, score
@@ -26,6 +28,8 @@ __all__ = [
     "Prediction",
     "compare",
     "evaluate",
+    "export",
+    "label",
     "load",
     "register",
     "score",

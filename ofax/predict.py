@@ -73,8 +73,8 @@ class Predictor:
     @functools.cached_property
     def batch_size(self) -> int:
         """On a GPU, the largest power of two that fits, where the model can tell."""
-        needed = self.model.generation_bytes(half=self.precision != "fp32")
-        if self.device.type != "cuda" or needed is None:
+        half = self.precision != "fp32"
+        if self.device.type != "cuda" or not (needed := self.model.generation_bytes(half=half)):
             return BATCH_SIZE
         fitting = max(int(0.8 * free_memory(self.device) / needed), 1)
         return min(1 << (fitting.bit_length() - 1), MAX_BATCH_SIZE)
@@ -204,8 +204,7 @@ class Predictor:
                 batch = batch.to(self.device)
                 if observe:
                     observe(batch)
-                own = [prompts[row] for row in batch.rows]
-                said |= zip(batch.rows, answer_batch(model, batch, own, decoding), strict=True)
+                said |= zip(batch.rows, answer_batch(model, batch, decoding), strict=True)
         return [said[row] for row in range(len(prompts))]
 
     def log_probabilities(

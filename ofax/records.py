@@ -32,6 +32,10 @@ class Example:
     explanations: tuple[str, ...] = ()
     votes: Mapping[str, int] = field(default_factory=dict)
     """How many people gave each answer, where the dataset says."""
+    model_explanation: str = ""
+    """What `ofax label` wrote for a row without explanations. It is taught, and never scored."""
+    labelled_by: str = ""
+    """The model that wrote it."""
     file: str = field(default="", compare=False)
     """The picture's name in the user's data. Like `columns`, it is no part of a fingerprint."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)

@@ -26,6 +26,8 @@ def encode_example(example: Example) -> str:
         "answers": dict(example.answers),
         "explanations": example.explanations,
         "votes": dict(example.votes),
+        "model_explanation": example.model_explanation,
+        "labelled_by": example.labelled_by,
     }
     present = {name: value for name, value in fields.items() if value}
     return _compact(present)
@@ -61,6 +63,8 @@ def _example(task: str, image: bytes, fields: dict[str, Any]) -> Example:
         answers=fields.get("answers", {}),
         explanations=tuple(fields.get("explanations", ())),
         votes=fields.get("votes", {}),
+        model_explanation=fields.get("model_explanation", ""),
+        labelled_by=fields.get("labelled_by", ""),
         file=fields.get("file", ""),
         columns=fields.get("columns", {}),
     )

@@ -5,37 +5,28 @@ when it is whole.
 """
 
 import hashlib
-import itertools
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ofax.common.console import log, progress
-from ofax.common.files import atomic_folder, exclusive, sha256, write_json, write_text
+from ofax.common.files import atomic_folder, exclusive, write_json, write_text
 from ofax.common.images import check_image
 from ofax.common.text import format_table
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
-from ofax.readers import read_task
+from ofax.readers import PUBLISHED, read_task
 from ofax.readers.assets import Assets
 from ofax.readers.own.hugging_face import is_hub_id
 from ofax.readers.rows import Dropped, Row
 from ofax.records import SPLITS
-from ofax.tasks import TASKS
-from sharding.arrays import growing_array
-from sharding.manifest import MANIFEST, RECORD, Manifest, Split, StoredFile, combine
-from sharding.record import checksum, encode_examples, id_hash
-from sharding.spool import Picture, Record, Spool
-
-SHARD_BYTES = 256 << 20
-SHARD_EXAMPLES = 10_000
+from sharding.manifest import MANIFEST, Manifest, combine
+from sharding.spool import Picture, Spool
+from sharding.tars import SHARD_BYTES, write_split
 
 
 @dataclass(frozen=True)
@@ -59,11 +50,11 @@ def shard_task(
 ) -> Summary:
     """Writes `out/<task>/`, replacing the task's earlier shards."""
     sources = [source] if isinstance(source, Path) else source
-    paths = [s for s in sources if isinstance(s, Path) and (task in TASKS or not is_hub_id(s))]
+    paths = [s for s in sources if isinstance(s, Path) and (task in PUBLISHED or not is_hub_id(s))]
     if absent := [path for path in paths if not path.exists()]:
         raise OfaxError(f"There is no {absent[0]}. Give --source the dataset's folder or file.")
     folder = out / task
-    _refuse_foreign_files(folder)
+    refuse_foreign_files(folder)
     workers = workers or min(usable_cores(), 16)
     roots = [path if path.is_dir() else path.parent for path in paths]
     assets = Assets(images or roots or [Path()], scratch=out)
@@ -83,8 +74,8 @@ def shard_task(
                     )
                 splits = {}
                 for name in SPLITS:
-                    groups = _fill_shards(spool.records(name), shard_bytes)
-                    if written := _write_split(partial, task, name, groups, assets, workers):
+                    how = (assets.read, workers, shard_bytes)
+                    if written := write_split(partial, task, name, spool.records(name), *how):
                         splits[name] = written
         except sqlite3.OperationalError as error:
             raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
@@ -101,7 +92,7 @@ def shard_task(
     return Summary(manifest, dropped)
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def refuse_foreign_files(folder: Path) -> None:
     ours = (MANIFEST, *(f"{split}{tail}" for split in SPLITS for tail in ("-*.tar", ".*.npy")))
     foreign = [path.name for path in folder.glob("*") if not any(map(path.match, ours))]
     if foreign:
@@ -169,82 +160,3 @@ def _report_bad(
         f"{', '.join(map(str, assets.roots))}. "
         "Restore them, name their folder or zip with --images, or go on without with --skip-bad."
     )
-
-
-def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[Record]]:
-    group: list[Record] = []
-    size = examples = 0
-    for record in records:
-        group.append(record)
-        size += record.picture.bytes
-        examples += len(record.examples)
-        if size >= shard_bytes or examples >= SHARD_EXAMPLES:
-            yield group
-            group, size, examples = [], 0, 0
-    if group:
-        yield group
-
-
-def _write_split(
-    folder: Path, task: str, name: str, groups: Iterator[list[Record]], assets: Assets, workers: int
-) -> Split | None:
-    if (first := next(groups, None)) is None:
-        return None
-    content, shards, images, examples = hashlib.sha256(), [], 0, 0
-    index_path, ids_path = folder / f"{name}.index.npy", folder / f"{name}.ids.npy"
-
-    def numbered() -> Iterator[tuple[int, int, list[Record]]]:
-        first_key = 0
-        for number, group in enumerate(itertools.chain([first], groups)):
-            for record in group:
-                content.update(record.picture.sha256.encode() + encode_examples(record.examples))
-            add_ids([id_hash(example_id) for record in group for example_id in record.ids])
-            yield number, first_key, group
-            first_key += len(group)
-
-    def write(job: tuple[int, int, list[Record]]) -> tuple[StoredFile, NDArray[np.void]]:
-        path = folder / f"{name}-{job[0]:06d}.tar"
-        rows = _write_tar(path, *job, assets)
-        return _describe(path), rows
-
-    with (
-        growing_array(index_path, RECORD) as add_rows,
-        growing_array(ids_path, np.dtype("<u8")) as add_ids,
-        progress(f"{task}: writing {name}", unit=" images") as bar,
-    ):
-        for shard, rows in ordered_map(write, numbered(), workers, ahead=workers):
-            shards.append(shard)
-            add_rows(rows)
-            images, examples = images + len(rows), examples + int(rows["examples"].sum())
-            bar.update(len(rows))
-    return Split(
-        examples=examples,
-        images=images,
-        fingerprint=content.hexdigest(),
-        index=_describe(index_path),
-        ids=_describe(ids_path),
-        shards=tuple(shards),
-    )
-
-
-def _write_tar(
-    path: Path, number: int, first_key: int, records: list[Record], assets: Assets
-) -> NDArray[np.void]:
-    import webdataset  # It imports torch, which a run that fails its checks never needs.
-
-    rows = []
-    with path.open("wb") as file, webdataset.TarWriter(file, encoder=False, mtime=0) as tar:
-        for key, record in enumerate(records, first_key):
-            image = assets.read(record.picture.name)
-            if hashlib.sha256(image).hexdigest() != record.picture.sha256:
-                raise OfaxError(f"{record.picture.name} changed while sharding. Run this again.")
-            members = {record.picture.extension: image, "json": encode_examples(record.stored)}
-            start = tar.tarstream.offset
-            tar.write({"__key__": f"{key:09d}", **members})
-            size = tar.tarstream.offset - start
-            rows.append((number, start, size, checksum(members), len(record.examples)))
-    return np.array(rows, dtype=RECORD)
-
-
-def _describe(path: Path) -> StoredFile:
-    return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=sha256(path))

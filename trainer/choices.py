@@ -38,9 +38,8 @@ def settle(
         return config.replace(micro_batch_size=kept) if kept else config
     memory = min(ranks.gather(free_memory(ranks.device))) / GIB
     planner = Planner(ranks.count, memory, "cuda")
-    return fit_to_memory(
-        config, planner, footprint_of(model, config, half=config.precision != "fp32"), kept
-    )
+    needs = footprint_of(model, config, half=config.precision != "fp32", replies=config.replies)
+    return fit_to_memory(config, planner, needs, kept)
 
 
 def fit_to_memory(

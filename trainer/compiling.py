@@ -14,7 +14,8 @@ from ofax.models.base import Backbone, Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.objectives import OBJECTIVES, Objective
+from trainer.objectives import Objective
+from trainer.objectives.likelihood import Likelihood
 
 TOLERANCES = {"fp32": (1e-3, 0.05), "bf16": (5e-3, 0.3), "fp16": (5e-3, 0.3)}
 """The relative errors that rounding may cause: in the loss, and in any part's gradient."""
@@ -66,7 +67,7 @@ def adopt(model: Backbone, batch: Batch, config: TrainConfig, ranks: Ranks) -> b
 
 def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     """Leaves the model compiled, and its weights and statistics as they were."""
-    objective = OBJECTIVES[config.objective](model, config)
+    objective = Likelihood(model, config)  # Every objective runs the same layers.
     buffers = [buffer.clone() for buffer in model.buffers()]
     try:
         with stock_kernels():  # A CPU's own dropout would draw other numbers.

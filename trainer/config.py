@@ -4,15 +4,24 @@ import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+)
 
 from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
 from ofax.models.options import MAX_BEAMS, Decoding, ModelOptions, Rate
 from ofax.tasks import task_names
 from ofax.tracking.store import check_registry_names
+from trainer.own_rewards import BUILT_IN, Function, OwnReward, from_caller, short_name, split_weight
 
 PAPER_BATCH_SIZES = {"vqax": 16, "esnlive": 128, "vcr": 64, "combined": 128}
 MICRO_BATCH_SIZE = 4
@@ -34,6 +43,9 @@ DEMO = {
     "test": True,
 }
 """The defaults when there is no --data."""
+
+_ONE_POLICY = {"dropout": 0.0, "drop_path": 0.0, "batch_norm": "frozen"}
+"""With rewards, the model that is scored must be the very one that drew the outputs."""
 
 MAY_CHANGE = {
     "activation_checkpointing",
@@ -99,7 +111,18 @@ class TrainConfig(ModelOptions):
     """Decoupled, on every trained parameter."""
 
     objective: str = "likelihood"
-    """What a step optimises."""
+    """What a step optimises. --reward makes it reward."""
+
+    reward: tuple[str, ...] = ()
+    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, or a function of
+    your own as FILE.py:FUNCTION."""
+
+    samples: Annotated[int, Field(ge=2, le=64)] | None = None
+    """With --reward: outputs drawn for each prompt. Default: 8."""
+
+    likelihood_weight: NonNegativeFloat | None = None
+    """With --reward: the weight of the taught reply's loss, which holds the model near its start.
+    Default: 0.1."""
 
     label_smoothing: Rate = 0.1
     """The share of each target's probability that is spread over the vocabulary."""
@@ -189,6 +212,47 @@ class TrainConfig(ModelOptions):
     register_as: str | None = Field(None, alias="register")
     """Register the finished model in MLflow under this name."""
 
+    _own_rewards: Mapping[str, OwnReward] = PrivateAttr(default_factory=dict)
+    """Private, so that no file can set it."""
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return value.split() if isinstance(value, str) else value
+
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        changed._own_rewards = self._own_rewards
+        return changed
+
+    def reward_weights(self) -> dict[str, float]:
+        weights = dict(map(split_weight, self.reward))
+        if len(set(map(short_name, weights))) < len(self.reward):
+            raise OfaxError("Two rewards have the same name. Give each once, or rename a function.")
+        for name in weights.keys() - {*BUILT_IN, *self._own_rewards}:
+            if ":" in name:
+                raise OfaxError(
+                    f"The reward {name} is code, which ofax takes only from your own command or "
+                    "call, as --reward FILE.py:FUNCTION, and never from a file of settings."
+                )
+            raise OfaxError(
+                f"There is no reward {name!r}. Choose from {', '.join(BUILT_IN)}, or give "
+                "FILE.py:FUNCTION."
+            )
+        return weights
+
+    def own_reward(self, name: str) -> Function:
+        return self._own_rewards[name].function
+
+    def sampling(self) -> tuple[int, float]:
+        """The outputs drawn for each prompt, and the likelihood's weight."""
+        return self.samples or 8, 0.1 if self.likelihood_weight is None else self.likelihood_weight
+
+    @property
+    def replies(self) -> int:
+        """How many each prompt is trained on: the taught one, and any samples."""
+        return 1 + self.sampling()[0] * bool(self.reward)
+
     @property
     def tasks(self) -> tuple[str, ...]:
         return task_names(self.task)
@@ -253,7 +317,8 @@ def resolve(
     in_file = read_settings(file) if file else {}
     if {"epochs", "max_steps"} & set(flags):  # They are two ways to give one length.
         in_file = {k: v for k, v in in_file.items() if k not in ("epochs", "max_steps")}
-    given = {**in_file, **flags}
+    rewards, own_rewards = from_caller(flags.get("reward", ()))
+    given = {**in_file, **flags, **({"reward": rewards} if "reward" in flags else {})}
     if given.get("epochs") is not None and "max_steps" in given:
         raise OfaxError("--epochs and --max-steps both set the run's length. Give one of them.")
     given |= {name: value for name, value in (defaults or {}).items() if given.get(name) is None}
@@ -264,10 +329,29 @@ def resolve(
     recipe = {"batch_size": size, "drop_path": 0.2 if task == "vqax" else 0.1}
     origin = f"{file} or the flags" if file else "the flags"
     implied = recipe if given.get("data") else DEMO
+    if given.get("reward"):
+        implied = {**implied, "objective": "reward", **_ONE_POLICY}
     config = TrainConfig.parse({**implied, **given}, origin)
+    config._own_rewards = own_rewards
+    _check_rewards(config)
     config._implied = frozenset([*implied, "warmup_steps", "eval_every"]) - set(given)
     if config.all_explanations and not config.explanations:
         raise OfaxError("--all-explanations and --no-explanations contradict each other. Drop one.")
     if config.register_as is not None:
         check_registry_names(config.register_as)
     return config
+
+
+def _check_rewards(config: TrainConfig) -> None:
+    if not config.reward_weights():
+        if config.objective == "reward" or config.samples or config.likelihood_weight is not None:
+            raise OfaxError("--samples and --likelihood-weight need a --reward, such as accuracy.")
+        return
+    if config.objective == "likelihood":
+        raise OfaxError("--objective likelihood takes no --reward. Leave one of them out.")
+    for name, value in _ONE_POLICY.items():
+        if getattr(config, name) != value:
+            raise OfaxError(
+                f"With --reward, --{name.replace('_', '-')} must be {value}, or the gradient "
+                "would be for another model than the one that drew the outputs. Leave it out."
+            )

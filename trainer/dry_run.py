@@ -29,6 +29,7 @@ from ofax.evaluation.tables import describe_unavailable
 from ofax.predict import Predictor
 from ofax.tracking.registry import register
 from ofax.tracking.store import connect
+from trainer.checkpoint import FROZEN
 from trainer.config import TrainConfig
 from trainer.data import Data, in_steps, open_data
 from trainer.distributed.ranks import Ranks, join
@@ -113,6 +114,7 @@ def dry_run(config: TrainConfig) -> Forecast | None:
             eval_every=last if config.eval_every else 0,
             val_rows=min(short, config.val_rows or short),
             save_every=last,
+            keep_checkpoints=2,
             log_every=1,
             profile=False,
         )
@@ -222,6 +224,8 @@ def _forecast(
     newest = next(scratch.checkpoints.glob("step-*"))
     # One more checkpoint, and one more model, exist while each replaces its forerunner.
     disk = (config.keep_checkpoints + 1) * _bytes(newest) + 2 * _bytes(scratch.model)
+    if (frozen := (newest / FROZEN).stat()).st_nlink > 1:  # All checkpoints share that file.
+        disk -= config.keep_checkpoints * frozen.st_size
     disk += _bytes(scratch.model) if config.register_as else 0
     free = shutil.disk_usage(scratch.path).free + _bytes(scratch.path) + _bytes(real.path)
     return Forecast(

@@ -44,7 +44,7 @@ def _import_deepspeed() -> Any:
 @dataclass(frozen=True)
 class Outcome:
     loss: float
-    """The mean over the step's target tokens, on all ranks."""
+    """The objective's, over all ranks. For likelihood, the mean over the step's target tokens."""
     grad_norm: float
     skipped: bool
     """The gradient was not finite, and the weights are as they were."""
@@ -81,6 +81,7 @@ class Engine:
             model.run_every_module()
             self._twin = _without_weights(model).to(ranks.device)
             self._twin.hold_for_inference(self.precision)
+        self.objective = OBJECTIVES[config.objective](model, config)
         self.optimizer: Any = new_optimizer(model, config)
         for block in model.blocks():
             deepspeed.utils.set_z3_leaf_module(block, True)
@@ -91,7 +92,7 @@ class Engine:
                     deepspeed.zero.Init(model, config_dict_or_path=copy.deepcopy(ds_config))
                     model.to(ranks.device)
                 self.deepspeed: Any = deepspeed.initialize(
-                    model=OBJECTIVES[config.objective](model, config),
+                    model=self.objective,
                     optimizer=self.optimizer,
                     config=copy.deepcopy(ds_config),
                 )[0]
@@ -126,7 +127,7 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         statistics = [buffer.clone() for buffer in self.statistics]
-        count = sum(map(engine.module.count, batches))
+        count = sum(map(self.objective.count, batches))
         tokens = self.ranks.sum(torch.full((), count, device=device))
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
@@ -150,7 +151,7 @@ class Engine:
                 buffer.copy_(before)
         if self.loss_scale:
             self.loss_scale.update(skipped)
-        return Outcome(mean_loss, norm, skipped, bool(signals), engine.module.tally(batches, each))
+        return Outcome(mean_loss, norm, skipped, bool(signals), self.objective.tally(batches, each))
 
     @contextmanager
     def _own_clipping(self) -> Iterator[None]:
@@ -199,8 +200,9 @@ class Engine:
 
     def export(self, folder: Path, notes: Mapping[str, Any]) -> None:
         """Saves the complete fp32 model, gathering one tensor at a time."""
+        adapter = self.model.adapter(self.gather)
         self.write_on_first(
-            lambda tensors: save_model(self.model, folder, notes, tensors),
+            lambda tensors: save_model(self.model, folder, notes, tensors, adapter),
             self.model.tensors(self.gather),
         )
 

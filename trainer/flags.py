@@ -53,7 +53,9 @@ def add_settings(
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(kind) is Literal:
             options = {"choices": typing.get_args(kind), "type": type(typing.get_args(kind)[0])}
-        if kind is not bool and not field.is_required() and field.default is not None:
+        elif typing.get_origin(field.annotation) is tuple:
+            options |= {"nargs": "+", "action": "extend"}
+        if kind is not bool and not field.is_required() and field.default not in (None, ()):
             text += f" Default: {field.default}."
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, help=text, default=argparse.SUPPRESS, **options)

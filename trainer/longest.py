@@ -36,7 +36,7 @@ def find_longest(datasets: Mapping[str, ShardDataset]) -> Longest:
         for index, example in enumerate(kept):
             seen, draw = seen + 1, Draw(name, index, 0)
             prompt = max(prompt, (_words(task.text(example), example), draw))
-            for turn, explanation in enumerate(example.explanations or ("",)):
+            for turn, explanation in enumerate(example.explanations or [example.model_explanation]):
                 target = max(target, (_words(explanation, example), draw._replace(epoch=turn)))
             if time.monotonic() > deadline:
                 break

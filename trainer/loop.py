@@ -2,9 +2,10 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from datasets_wds.loader import Step
 from ofax.common.console import log
 from ofax.common.hardware import measure_peak, peak_memory
 from ofax.errors import OfaxError, abridge
+from ofax.models.base import Batch
 from ofax.models.store import model_notes
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import join
 from trainer.distributed.signals import StopRequest, handling_stop_signals
 from trainer.engine import Engine
 from trainer.meter import Meter, mean_figures, profiled
+from trainer.objectives.base import StepRefused
 from trainer.optim import learning_rate
 from trainer.run_folder import STEPS, VALIDATIONS
 from trainer.saving import Saver
@@ -136,16 +139,20 @@ class _Trainer:
         config, number = self.config, step.number
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
         lr = learning_rate(number, config)
-        outcome = self.engine.step(step.batches, lr, stop.pending)
-        flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
-        meter.count(config.batch_size, flops, outcome.loss)
+        batches = self._prepared(step)
+        outcome = self.engine.step(batches, lr, stop.pending)
+        counted = step.batches if batches is step.batches else ()  # Not an objective's own work.
+        flops = sum(self.engine.model.flops(batch) or 0 for batch in counted)
+        reward = outcome.tallies.get(("reward",))
+        shown = f"reward {fmean(reward):.3f}" if reward else f"loss {outcome.loss:.3f}"
+        meter.count(config.batch_size, flops, shown)
         ends = number in (1, config.max_steps)
         if ends or outcome.skipped or _due(number, config.log_every):
             figures = mean_figures(self.ranks.gather(outcome.tallies))
             row = {"step": number, **outcome.as_row(), **figures, "lr": lr}
             if self.ranks.first:
                 row |= {"examples": step.examples, **meter.read(), "time": time.time()}
-                self.folder.append(STEPS, row)
+                self.folder.append(STEPS, row | self.engine.objective.notes())
         self.skipped = [*self.skipped, number] if outcome.skipped else []
         if outcome.skipped:
             log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")
@@ -153,6 +160,15 @@ class _Trainer:
         if len(self.skipped) >= MAX_SKIPPED_STEPS and not (scale and scale.value > 1):
             self.ranks.on_first(self._give_up)
         return outcome.interrupted
+
+    def _prepared(self, step: Step) -> Sequence[Batch]:
+        try:
+            return self.engine.objective.prepare(step, self.ranks, self.engine.whole_model)
+        except StepRefused as refusal:
+            self._save(step.number - 1, in_background=False)
+            self.saver.finish()
+            kept = f"The run is saved at step {self.saved:,}. " if self.saved else ""
+            raise OfaxError(f"{refusal}\n{kept}Mend that, and the same command goes on.") from None
 
     def _give_up(self) -> None:
         lines = []
@@ -196,6 +212,9 @@ class _Trainer:
 
     def _export(self, step: int, validation: dict[str, Any] | None) -> None:
         notes: dict[str, Any] = {"step": step, "validation": validation, "task": self.config.task}
+        notes["base"] = self.config.model
+        notes["examples"] = {task: len(rows) for task, rows in self.setup.data.train.items()}
+        notes |= {n: value for n in ("quantize", "reward") if (value := getattr(self.config, n))}
         if validation and validation.get("temperatures"):
             notes["temperatures"] = validation["temperatures"]
         self.engine.export(self.folder.model, {**notes, **self.setup.data.fingerprints()})

@@ -40,11 +40,11 @@ class Meter:
         yield
         self._start += time.perf_counter() - began
 
-    def count(self, examples: int, flops: int, loss: float) -> None:
+    def count(self, examples: int, flops: int, figure: str) -> None:
         self._flops += flops
         self._examples += examples
         speed = self._examples / (time.perf_counter() - self._start)
-        self._bar.set_postfix_str(f"loss {loss:.3f}, {speed:.1f} examples/s", refresh=False)
+        self._bar.set_postfix_str(f"{figure}, {speed:.1f} examples/s", refresh=False)
         self._bar.update()
 
     def read(self) -> dict[str, float]:

@@ -13,6 +13,8 @@ import torch
 from ofax.common.hardware import choose_precision
 from ofax.errors import OfaxError
 from ofax.models.footprint import Footprint, footprint
+from ofax.models.vlm.vision import CAPACITY
+from ofax.predict import BATCH_SIZE
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config, stated_stage
@@ -25,6 +27,10 @@ HEADROOM = 0.9
 
 FIXED_BYTES = {"cpu": 1.15 * GIB, "cuda": 1.0 * GIB}
 """The libraries in a process, or CUDA's context and workspaces."""
+LAST_RESORTS = (
+    "Use more ranks or a smaller model. OFA also takes a lower --resolution, and a transformers "
+    "model --lora, --quantize 4bit or --max-pixels."
+)
 _BERTSCORE_BYTES = 0.4 * GIB
 _BUSY_FROM = 4
 """To keep a micro-batch of at least this, a higher stage's communication is worth its cost."""
@@ -37,12 +43,13 @@ class Planner:
     device: str
 
     def footprint(self, config: TrainConfig) -> Footprint:
-        return footprint(config, half=config.precision != "fp32")
+        return footprint(config, config.precision != "fp32", config.replies)
 
     def needs(self, config: TrainConfig, model: Footprint) -> float:
         """The peak GiB of one rank, over training, the optimizer's step and validation."""
         zero = deepspeed_config(config, self.ranks)["zero_optimization"]
-        trained, whole = 4.0 * model.trained, 4.0 * (model.trained + model.frozen)
+        trained = 4.0 * model.trained
+        whole = trained + model.frozen_bytes
         share, bucket = trained / self.ranks, min(4 * zero.get("reduce_bucket_size", 5e8), trained)
         # ZeRO keeps a master copy of its share, beside Adam's two moments.
         optimizer = 0 if "offload_optimizer" in zero and self.device == "cuda" else 3 * share
@@ -60,19 +67,24 @@ class Planner:
             live = min(4 * zero.get("stage3_max_live_parameters", 1e9), whole)
             resident = whole / self.ranks + share + optimizer + bucket
             passing, stepping = live + activations, 3 * bucket
-        resident += model.lasting_cache_bytes
-        validating = 0.0
-        if config.eval_every:  # Under ZeRO-3 every rank gathers the whole model to generate.
+        if self.device == "cpu":
+            seen = config.max_steps * config.batch_size / self.ranks
+            resident += min(seen * model.remembered_bytes, CAPACITY)
+        generating = 0.0
+        if config.eval_every or config.reward:  # For that, ZeRO-3 gathers the whole model.
             resident += _BERTSCORE_BYTES
-            validating = (
-                (whole if zero["stage"] == 3 else 0)
-                + activations / 2
+            # On a GPU, batches shrink to what is free.
+            batch = BATCH_SIZE if self.device == "cpu" else config.micro_size(self.ranks)
+            generating = (
+                model.gathered_bytes * (zero["stage"] == 3)
+                + batch * model.generation_bytes
                 + model.validation_cache_bytes
             )
-        return (FIXED_BYTES[self.device] + resident + max(passing, stepping, validating)) / GIB
+        return (FIXED_BYTES[self.device] + resident + max(passing, stepping, generating)) / GIB
 
     def by_stage(self, config: TrainConfig) -> dict[int, float]:
         model, stages = self.footprint(config), STAGES[1:] if config.offload_optimizer else STAGES
+        stages = stages[:-1] if config.quantize else stages
         return {stage: self.needs(config.replace(zero_stage=stage), model) for stage in stages}
 
     def fits(self, config: TrainConfig, model: Footprint) -> bool:
@@ -83,6 +95,7 @@ class Planner:
         divides = self.ranks > 1 or config.offload_optimizer
         stated, share = stated_stage(config), config.batch_size // self.ranks
         stages = (STAGES[1:] if divides else STAGES[:1]) if stated is None else (stated,)
+        stages = stages[:2] if config.quantize else stages  # ZeRO-3 cannot divide 4-bit weights.
         # Larger ones are no quicker on a CPU, and only OFA's estimate has been checked.
         grows = self.device == "cuda" and model.checked
         largest = config.micro_batch_size or (share if grows else config.micro_size(self.ranks))
@@ -118,7 +131,7 @@ def as_flags(settings: Mapping[str, Any]) -> str:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            words += [f"--{flag}", str(value)]
+            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
     return shlex.join(words)
 
 
@@ -165,6 +178,6 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
     except OfaxError:
         chosen = None
     if chosen is None:
-        return f"Use more ranks, a smaller model or a lower --resolution. Compare them with: {plan}"
+        return f"{LAST_RESORTS} Compare them with: {plan}"
     changes, needed = chosen
     return f"Add these flags, to need {needed:.1f} GiB: {as_flags(changes)}\nFor others: {plan}"

@@ -69,7 +69,7 @@ def register_run(
         raise OfaxError(
             f"{folder.path} has no model yet. Let it train to a validation, or its end."
         )
-    scores = _own_scores(folder)
+    scores = own_scores(folder)
     remedy = f"The model is safe. Register it with: ofax register {folder.path} --name {name}"
     with mlflow_run(folder, remedy) as (uri, run_id):
         return register(
@@ -77,7 +77,7 @@ def register_run(
         )
 
 
-def _own_scores(folder: RunFolder) -> dict[str, Any]:
+def own_scores(folder: RunFolder) -> dict[str, Any]:
     """Each split's and task's newest scores in RUN/eval, of those that the present weights made."""
     paths = sorted(folder.path.glob(f"eval/*/{SCORES}"), key=lambda path: path.stat().st_mtime)
     digest = model_digest(load_model(ModelOptions(model=str(folder.model)))) if paths else None

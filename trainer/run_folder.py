@@ -107,10 +107,12 @@ class RunFolder:
         before = {**defaults, **_BEFORE_THEY_EXISTED, **self.settings()}
         if before["precision"] == "auto":  # The user may overrule what the hardware chose.
             del now["precision"]
+        # These two decide what a sampled output earns.
+        free = MAY_CHANGE - ({"max_new_tokens", "bertscore_model"} if config.reward else set())
         differences = [
             f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
             for name, value in now.items()
-            if name not in MAY_CHANGE and before[name] != value
+            if name not in free and before[name] != value
         ]
         if info["gradient_clipping"] != data["gradient_clipping"]:
             differences.append(f"gradient_clipping was {info['gradient_clipping']}")

@@ -27,6 +27,7 @@ from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
 from trainer.objectives import OBJECTIVES
+from trainer.own_rewards import BUILT_IN
 from trainer.run_folder import RunFolder
 from trainer.tracking import Tracker
 
@@ -58,6 +59,8 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
                 raise OfaxError(
                     f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}."
                 )
+            for name in config.reward_weights().keys() - BUILT_IN:
+                config.own_reward(name)
             data = open_data(config) if config.data else None
             busy = (
                 f"Another job is training in {folder.path}. Wait for it, or choose another --out."
@@ -133,6 +136,7 @@ def build_engine(setup: Setup) -> Engine:
     engine = Engine(model, config, ds_config, ranks)
     if saved:
         checkpoint.restore(engine, saved)
+    engine.objective.start(setup.data.train, ranks)
     ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
 

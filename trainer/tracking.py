@@ -162,6 +162,6 @@ class Tracker:
                     for row in rows[start : start + 20]
                     for key, value in flatten(row, prefix)
                     if key.removeprefix(prefix) not in ("step", "time")
-                    and not isinstance(value, str)
+                    and isinstance(value, int | float)
                 ]
                 self._client.log_batch(self.run_id, metrics=metrics)

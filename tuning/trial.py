@@ -1,5 +1,6 @@
 """One trial, inside a Ray worker: `fit`, reporting each validation to Tune."""
 
+import math
 import os
 import queue
 import time
@@ -66,7 +67,8 @@ def run_trial(proposed: Point, job: Job) -> None:
 
     def listener(result: dict[str, Any]) -> bool:
         first_loss = next((row["loss"] for row in trial.run.rows(STEPS) if row["loss"]), None)
-        if result["loss"] is None or (first_loss and result["loss"] > _DIVERGED_AT * first_loss):
+        limit = _DIVERGED_AT * first_loss if first_loss and not config.reward else math.inf
+        if result["loss"] is None or result["loss"] > limit:
             trial.mark(
                 folder.DIVERGED,
                 f"The validation loss was {result['loss']} at step {result['step']}.",

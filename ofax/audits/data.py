@@ -38,15 +38,15 @@ class _Tally:
         same_question: dict[object, list[Example]] = defaultdict(list)
         for example in examples:
             self.rows += 1
-            self.answers[_best(example)] += 1
-            for text in {_words(text) for text in example.explanations}:
-                self.explanations[text][_best(example)] += 1
+            self.answers[best_answer(example)] += 1
+            for text in {plain_words(text) for text in example.explanations}:
+                self.explanations[text][best_answer(example)] += 1
             same_question[
-                _words(example.question), example.choices, tuple(example.boxes.items())
+                plain_words(example.question), example.choices, tuple(example.boxes.items())
             ].append(example)
         for group in same_question.values():
             if len(group) > 1:
-                kind = self.conflicts if len(set(map(_best, group))) > 1 else self.duplicates
+                kind = self.conflicts if len(set(map(best_answer, group))) > 1 else self.duplicates
                 kind.append([example.id for example in group])
 
     def summary(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class _Tally:
             else None,
             "commonest_explanations": {text: uses.total() for text, uses in ranked[:5]},
             "stock_explanations": {
-                text: uses.total() for text, uses in ranked if self._is_stock(uses)
+                text: uses.total() for text, uses in ranked if is_stock(uses, self.rows)
             },
             "duplicates": self.duplicates,
             "conflicts": self.conflicts,
@@ -70,16 +70,20 @@ class _Tally:
             "prompts_cut_by_the_authors": self.cut["authors"],
         }
 
-    def _is_stock(self, uses: Counter[str]) -> bool:
-        """Common, and given for several answers, so that it explains none of them."""
-        return uses.total() >= max(5, self.rows / 100) and max(uses.values()) <= 0.8 * uses.total()
+
+def is_stock(uses: Counter[str], rows: int) -> bool:
+    """Common, and given for several answers, so that it explains none of them.
+
+    `uses` counts a text's rows by their answer.
+    """
+    return uses.total() >= max(5, rows / 100) and max(uses.values()) <= 0.8 * uses.total()
 
 
-def _best(example: Example) -> str:
+def best_answer(example: Example) -> str:
     return max(example.answers, key=example.answers.__getitem__, default="")
 
 
-def _words(text: str) -> str:
+def plain_words(text: str) -> str:
     return " ".join(text.lower().split()).rstrip(".?! ")
 
 

@@ -19,6 +19,8 @@ COMMANDS = {
     "train": "fine-tune a model on this machine, without a launcher",
     "plan": "estimate the memory of a run, and find settings that fit",
     "sweep": "search learning rate and batch size with Ray Tune",
+    "label": "have a model explain the training rows that have no explanation",
+    "export": "write a merged model or a PEFT adapter, with its model card",
     "convert": "turn a published checkpoint into a model folder",
     "predict": "answer one question, or every row of a table",
     "evaluate": "run a model over a split, and score it",

@@ -7,7 +7,7 @@ from ofax.evaluation.protocols import METRICS, PROTOCOLS
 from ofax.models.options import HOW_TO_OPEN, Decoding, ModelOptions
 from ofax.records import SPLITS
 from trainer.config import TrainConfig
-from trainer.flags import add_settings, given_settings
+from trainer.flags import add_settings
 
 
 def count(text: str) -> int:
@@ -54,10 +54,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto is bf16 where the hardware has it, else fp32.",
     )
-
-
-def model_options(arguments: argparse.Namespace) -> ModelOptions:
-    return ModelOptions.parse(given_settings(arguments, ModelOptions), "the flags")
 
 
 def add_address(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from ofax.common.hardware import choose_precision, local_device
-    from trainer.plan import HEADROOM, Planner, as_flags
+    from trainer.plan import HEADROOM, LAST_RESORTS, Planner, as_flags
 
     if not 0 < arguments.memory_gb < float("inf"):
         raise OfaxError("--memory-gb must be above 0.")
@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     if chosen:
         print(f"\nThis needs about {chosen[1]:.1f} GiB per rank:\n  {command}")
     else:
-        print("\nNo setting fits. Use more ranks, a smaller model or a lower --resolution.")
+        print(f"\nNo setting fits. {LAST_RESORTS}")
     if assumed:
         print("That assumes bf16. For a GPU without it, such as a T4, plan with --precision fp16.")
     return 0

@@ -25,6 +25,7 @@ from ofax.errors import OfaxError
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
+_NEGATIVE = re.compile(r"-\d+(\.\d+)?")
 TITLE_LINES = 20
 MAX_LINE = 64 << 20
 """A row of a TSV holds a whole image."""
@@ -238,7 +239,7 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> tuple[int, str, 
 
 def as_cell(text: str) -> str:
     """Keeps a spreadsheet from running a text as a formula."""
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE.fullmatch(text) else text
 
 
 def from_cell(text: str) -> str:

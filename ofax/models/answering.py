@@ -20,10 +20,9 @@ from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
 
 
-def answer_batch(
-    model: Backbone, batch: Batch, prompts: Sequence[Prompt], decoding: Decoding
-) -> list[Prediction]:
-    """`prompts` are the batch's own, in its order. Call it under `model.inference()`."""
+def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
+    """In the order of the batch's prompts. Call it under `model.inference()`."""
+    prompts = batch.prompts
     ranked = _rank(model, batch, prompts) if decoding.rank_answers else [{} for _ in prompts]
     answers = [
         prompt.given_answer or max(found, key=found.__getitem__, default=None)

@@ -43,7 +43,7 @@ class Batch:
     """Which of the prompts that were batched together each example is."""
     lengths: tuple[int, ...] = ()
     """How many of the targets each has."""
-    tasks: tuple[str, ...] = ()
+    prompts: tuple[Prompt, ...] = ()
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -54,6 +54,14 @@ class Batch:
 
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """As PEFT stores one."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
 
 
 class Processor(ABC):
@@ -73,6 +81,10 @@ class Processor(ABC):
 
     @abstractmethod
     def encode(self, prompt: Prompt, image: Any) -> Encoded: ...
+
+    @abstractmethod
+    def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
+        """The text that the model reads beside the picture."""
 
     @abstractmethod
     def reply_ids(self, text: str) -> list[int]:
@@ -102,7 +114,7 @@ class Processor(ABC):
                 torch.tensor(targets, dtype=torch.long),
                 rows,
                 tuple(len(encoded[row].target) for row in rows),
-                tuple(prompts[row].example.task for row in rows),
+                tuple(prompts[row] for row in rows),
             )
 
 
@@ -194,6 +206,14 @@ class Backbone(nn.Module, ABC):
             if id(tensor) not in seen:
                 seen.add(id(tensor))
                 yield name, gather(tensor)
+
+    def adapter(self, gather: Gather) -> Adapter | None:
+        """Its LoRA adapters, if they are all that trains."""
+        return None
+
+    def plain_usage(self, prompt: Prompt, base: str | None) -> str | None:
+        """Python that asks its folder without ofax. With a `base`, the folder is an adapter."""
+        return None
 
     @contextmanager
     def inference(self) -> Iterator[None]:

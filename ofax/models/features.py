@@ -11,8 +11,9 @@ Features = tuple[Tensor, ...]
 class FeatureCache:
     """Valid only while the encoder's weights stay as they are."""
 
-    def __init__(self, capacity: int) -> None:
-        self._free_bytes = capacity
+    def __init__(self, capacity: int, device: str | None = None) -> None:
+        """Features are kept on `device`, or else where they were made."""
+        self._free_bytes, self._device = capacity, device
         self._entries: OrderedDict[Hashable, Features] = OrderedDict()
 
     def lookup(
@@ -22,7 +23,9 @@ class FeatureCache:
         unknown = {key: row for row, key in enumerate(keys) if key not in self._entries}
         if unknown:
             for key, features in zip(unknown, compute(list(unknown.values())), strict=True):
-                self._entries[key] = tuple(tensor.clone() for tensor in features)
+                self._entries[key] = tuple(
+                    t.to(self._device or t.device, copy=True) for t in features
+                )
                 self._free_bytes -= sum(tensor.nbytes for tensor in self._entries[key])
         found = [self._entries[key] for key in keys]
         for key in keys:

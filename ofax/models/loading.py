@@ -2,6 +2,8 @@
 
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ofax.common.console import log
@@ -62,14 +64,11 @@ def _open(options: ModelOptions) -> Backbone:
         return import_file(published_checkpoint(name), options)
     if name.startswith(("http://", "https://")):
         return import_file(download(name), options)
-    if name.startswith("models:/"):
-        with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
-            return _from_folder(_registered_folder(name, Path(scratch)), options)
     if path.is_file():
         return import_file(path, options)
-    if path.is_dir():
-        is_run = (path / "run.json").is_file()
-        return _from_folder(path / "model" if is_run else path, options)
+    with local_folder(name) as folder:
+        if folder:
+            return _from_folder(folder, options)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
         path.parent.is_dir() or path.suffix == ".pt"
     ):
@@ -78,6 +77,19 @@ def _open(options: ModelOptions) -> Backbone:
         f"There is no model {name!r}. Give a model folder, a .pt file, a Hugging Face id, "
         f"models:/name@alias, or one of nano, {', '.join(PUBLISHED)}."
     )
+
+
+@contextmanager
+def local_folder(name: str) -> Iterator[Path | None]:
+    """The model folder of a path, a run or a registered version, while the block lasts."""
+    path = Path(name).expanduser()
+    if name.startswith("models:/"):
+        with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
+            yield _registered_folder(name, Path(scratch))
+    elif path.is_dir() and name not in PUBLISHED:
+        yield path / "model" if (path / "run.json").is_file() else path
+    else:
+        yield None
 
 
 def _is_ofa(folder: Path) -> bool:

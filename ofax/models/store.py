@@ -4,6 +4,7 @@ DeepSpeed, and run no code.
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch import Tensor
 from ofax.common.files import atomic_folder, check_version, write_json
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from ofax.models.base import Backbone
-from ofax.models.tensors import WEIGHTS, read_notes, tensor_bytes, write_tensors
+from ofax.models.base import Adapter, Backbone
+from ofax.models.card import write_card
+from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+_ADAPTERS = "lora"
 
 
 def save_model(
@@ -24,31 +27,43 @@ def save_model(
     folder: Path,
     notes: Mapping[str, Any],
     tensors: Iterable[tuple[str, Tensor]] | None = None,
+    adapter: Adapter | None = None,
 ) -> None:
     """Writes a model folder, or replaces the weights of one that this same model wrote.
 
-    `notes` (the step, the scores) live in the weights' header, so one rename changes both.
+    `notes` (the step, the scores, which adapter) live in the weights' header, so one rename
+    changes them all.
     """
     tensors = model.tensors(Tensor.detach) if tensors is None else tensors
-    count = len(model.state_dict())
-    own: dict[str, Any] = {
+    notes = {**own_notes(model), **notes}
+    if adapter:
+        notes["adapter"] = f"{_ADAPTERS}/step-{notes.get('step', 0)}.safetensors"
+    with ExitStack() as stack:
+        if not (folder / WEIGHTS).exists():
+            save_setup(model, folder := stack.enter_context(atomic_folder(folder)))
+        for scrap in folder.glob("**/.*.partial"):  # What a killed export left.
+            scrap.unlink()
+        if adapter:
+            own = adapter.tensors
+            write_tensors(folder / notes["adapter"], own.items(), len(own), adapter.config)
+        write_tensors(folder / WEIGHTS, tensors, len(model.state_dict()), notes)
+        for earlier in folder.glob(f"{_ADAPTERS}/*"):
+            if earlier != folder / notes.get("adapter", ""):
+                earlier.unlink()
+        write_card(folder, model, notes)
+
+
+def own_notes(model: Backbone) -> dict[str, Any]:
+    notes = {
         "task": ",".join(model.trained_tasks),
         "max_new_tokens": model.max_new_tokens,
+        "temperatures": dict(model.temperatures),
     }
-    own["temperatures"] = dict(model.temperatures)
-    notes = {**{name: value for name, value in own.items() if value}, **notes}
-    if (folder / WEIGHTS).exists():
-        for scrap in folder.glob(".*.partial"):  # What a killed export left.
-            scrap.unlink()
-        write_tensors(folder / WEIGHTS, tensors, count, notes)
-        return
-    with atomic_folder(folder) as partial:
-        save_setup(model, partial)
-        write_tensors(partial / WEIGHTS, tensors, count, notes)
+    return {name: value for name, value in notes.items() if value}
 
 
-def save_setup(model: Backbone, folder: Path) -> None:
-    """All of a model folder but the weights."""
+def save_setup(model: Backbone, folder: Path, dtype: str = "float32") -> None:
+    """All of a model folder but the weights, which are to be of that type."""
     folder.mkdir(exist_ok=True)
     marker = {
         "format_version": FORMAT_VERSION,
@@ -57,7 +72,21 @@ def save_setup(model: Backbone, folder: Path) -> None:
     }
     if model.processor.instruction is not None:
         marker["instruction"] = model.processor.instruction
-    write_json(folder / CONFIG, {**model.save_setup(folder), "ofax": marker})
+    write_json(folder / CONFIG, {**_with_dtype(model.save_setup(folder), dtype), "ofax": marker})
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """transformers notes the type of a model and of each of its parts."""
+    parts = {k: _with_dtype(v, dtype) for k, v in config.items() if isinstance(v, dict)}
+    return {**config, **parts, **({"dtype": dtype} if {"dtype", "model_type"} & {*config} else {})}
+
+
+def read_adapter(folder: Path) -> Adapter | None:
+    """The LoRA adapters that were merged into the folder's weights, if it kept them."""
+    if (name := model_notes(folder).get("adapter")) is None:
+        return None
+    path = folder / _ADAPTERS / Path(name).name
+    return Adapter(read_notes(path), read_tensors(path))
 
 
 def backbone_of(folder: Path) -> str | None:

@@ -11,7 +11,9 @@ from ofax.readers import actx, aokvqa, esnlive, own, tsv, vcr, vqax
 from ofax.readers.assets import Assets
 from ofax.readers.layouts import SourceFile, preferred, recognise
 from ofax.readers.rows import Dropped, Row, at_least_one
-from ofax.tasks import TASKS
+
+PUBLISHED = ("vqax", "esnlive", "vcr", "actx", "aokvqa", "aokvqa-direct")
+"""The tasks with layouts of their own. Any other is read from a table."""
 
 Reader = Callable[[SourceFile], Iterator[Row | Dropped]]
 
@@ -50,7 +52,7 @@ def read_task(
     columns: Mapping[str, str] | None = None,
 ) -> Iterator[Row | Dropped]:
     """`sources` are paths. For a task of the user's own, they may be tables in memory."""
-    if task not in TASKS:
+    if task not in PUBLISHED:
         yield from own.read(task, sources, assets, split, columns)
         return
     if columns or not all(isinstance(source, Path) for source in sources):

@@ -103,7 +103,7 @@ class Task:
         if not example.answers:
             return None
         ranked = sorted(example.answers, key=lambda answer: -example.answers[answer])
-        reasons = example.explanations if explain and example.explanations else ("",)
+        reasons = (example.explanations or (example.model_explanation,)) if explain else ("",)
         explanation = reasons[explanation_turn % len(reasons)]
         return Target(self.spoken(ranked[turn % len(ranked)]), self.taught(explanation))
 

@@ -16,6 +16,9 @@ from PIL import Image
 
 from ofax.common.files import sha256
 from ofax.errors import OfaxError
+from ofax.models.card import write_card
+from ofax.models.loading import load_setup
+from ofax.models.options import ModelOptions
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.tasks import task_names
@@ -76,7 +79,7 @@ def register(
     stored = {key(tag): value for tag, value in tags.items()}
     version = _version_of(client, name, tags["weights_sha256"])
     if version is None:
-        version = _create_version(client, folder, name, run_id, stored)
+        version = _create_version(client, folder, name, run_id, stored, scores)
     else:
         for tag, value in stored.items():
             client.set_model_version_tag(name, version, tag, value)
@@ -170,7 +173,12 @@ def _interface(folder: Path) -> dict[str, Any]:
 
 
 def _create_version(
-    client: Any, folder: Path, name: str, run_id: str, tags: Mapping[str, str]
+    client: Any,
+    folder: Path,
+    name: str,
+    run_id: str,
+    tags: Mapping[str, str],
+    scores: Mapping[str, Any],
 ) -> str:
     """The version appears last, with its tags, so a kill leaves a whole one or none."""
     import mlflow
@@ -193,10 +201,13 @@ def _create_version(
             metadata=dict(tags),
             **_interface(folder),
         )
-        for scrap in packed.glob("artifacts/*/.*.partial"):  # What a killed export left.
+        for scrap in packed.glob("artifacts/**/.*.partial"):  # What a killed export left.
             scrap.unlink()
-        if sha256(next(packed.glob(f"artifacts/*/{WEIGHTS}"))) != tags["weights_sha256"]:
+        copy = next(packed.glob(f"artifacts/*/{WEIGHTS}")).parent
+        if sha256(copy / WEIGHTS) != tags["weights_sha256"]:
             raise OfaxError(f"Training replaced {folder} just now. Run this again.")
+        model = load_setup(copy, ModelOptions(model=str(folder)))
+        write_card(copy, model, model_notes(copy), scores)
         client.log_model_artifacts(logged.model_id, str(packed))
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])

@@ -6,6 +6,7 @@ import pytest
 
 from ofax.evaluation.predictions import Row, write_predictions
 from ofax.evaluation.results import read_results
+from ofax.jobs.splits import Selection
 from sharding.writer import shard_task
 from tests.helpers import SAMPLES, ofax
 
@@ -45,13 +46,7 @@ def test_each_format_gives_what_it_can_and_withholds_the_rest(data, tmp_path, ca
 
 
 def test_the_authors_outputs_lose_the_word_because_and_no_letters(data):
-    from argparse import Namespace
-
-    from ofax.cli.results import load_results
-
-    rows = load_results(
-        RESULTS / "ofax_test_predict.json", Namespace(data=data, task=None, split=None)
-    ).rows
+    rows = Selection(data).results(RESULTS / "ofax_test_predict.json").rows
 
     assert [(row.answer, row.explanation, row.credit) for row in rows] == [
         ("entailment", "baking is a job", 1),

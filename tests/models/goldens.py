@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from ofax.models.base import Batch
-from ofax.models.ofa.config import PAD, SIZES
+from ofax.models.decoding import Search
+from ofax.models.ofa.config import EOS, PAD, SIZES
 from ofax.models.ofa.model import Ofa
 from tests.helpers import REFERENCE
 from tests.reference import seeded
@@ -48,3 +49,9 @@ def logit_error(logits, golden):
 
 def unpadded(rows):
     return [[token for token in row if token != PAD] for row in rows.tolist()]
+
+
+def greedy(model, batch):
+    """As the authors give them: with an end token also where they were cut off."""
+    outputs = model.generate(batch, Search(32))
+    return [output.ids + [EOS] * (not output.ended([EOS])) for output in outputs]

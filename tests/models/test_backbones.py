@@ -1,17 +1,22 @@
 """What every backbone promises."""
 
 import dataclasses
+import math
 
+import numpy as np
 import pytest
 import torch
 
+from ofax.models.base import Batch
+from ofax.models.decoding import Search
 from ofax.models.loading import load_model
-from ofax.models.options import ModelOptions
+from ofax.models.options import Decoding, ModelOptions
 from ofax.models.store import model_digest, model_notes, save_model
 from ofax.predict import Predictor
+from ofax.records import Target
 from ofax.tasks import get_task
 from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, settings
-from tests.models.tiny_vlm import save_tiny_vlm
+from tests.models.tiny_vlm import FAMILIES, save_tiny_vlm
 from trainer.data import open_data
 from trainer.loop import fit
 from trainer.objectives.likelihood import summed_loss
@@ -27,10 +32,10 @@ def folders(tmp_path_factory):
     for parameter in ofa.parameters():  # Fresh weights are so small that all outputs look alike.
         parameter.data.mul_(8 if parameter.ndim == 2 else 1)
     save_model(ofa, root / "ofa", {})
-    return {"ofa": root / "ofa", **{f: save_tiny_vlm(root / f, f) for f in ("idefics3", "llava")}}
+    return {"ofa": root / "ofa", **{f: save_tiny_vlm(root / f, f) for f in FAMILIES}}
 
 
-@pytest.fixture(params=["ofa", "idefics3", "llava"])
+@pytest.fixture(params=["ofa", *FAMILIES])
 def model(request, folders):
     return load_model(ModelOptions(model=str(folders[request.param]))).eval()
 
@@ -48,7 +53,7 @@ def outputs(model, prompts, size):
     with model.inference():
         for batch in model.processor.batches(prompts, size):
             logits |= zip(batch.rows, model(batch).split(batch.lengths), strict=True)
-            said |= zip(batch.rows, model.generate(batch, 8), strict=True)
+            said |= zip(batch.rows, (o.ids for o in model.generate(batch, Search(8))), strict=True)
     return torch.cat([logits[row] for row in sorted(logits)]), said
 
 
@@ -72,39 +77,90 @@ def test_a_padded_batch_gives_what_each_example_gives_alone(model, prompts):
     assert len({tuple(ids) for ids in said_alone.values()}) > 1
 
 
-def test_cached_decoding_picks_what_a_full_forward_pass_would(model, prompts):
-    _, said = outputs(model, prompts, 4)
-
-    for row, prompt in enumerate(prompts):
-        encoded = model.processor.encode(
-            prompt, model.processor.prepare_image(prompt.example.image)
-        )
-        inputs = model.processor.collate([dataclasses.replace(encoded, target=said[row])])
-        batch = dataclasses.replace(next(model.processor.batches([prompt], 1)), inputs=inputs)
-        assert model(batch).argmax(1).tolist()[:8] == said[row][:8]
+def teacher_forced(model, prompt, ids):
+    """Log-probabilities [tokens, vocabulary], from one plain pass over a prompt and its reply."""
+    processor = model.processor
+    encoded = processor.encode(prompt, processor.prepare_image(prompt.example.image))
+    inputs = processor.collate([dataclasses.replace(encoded, target=list(ids))])
+    with torch.no_grad():
+        return model(Batch(inputs, torch.tensor(ids), (0,))).log_softmax(1)
 
 
-def test_a_forced_opening_is_continued_as_if_the_model_had_said_it(model, prompts):
-    forced = [
-        dataclasses.replace(p, target=None, forced_prefix="no because" * (i % 2))
-        for i, p in enumerate(prompts)
-    ]
-    (batch,) = model.processor.batches(forced, 4)
+def log_probs(model, prompt, ids):
+    return teacher_forced(model, prompt, ids)[range(len(ids)), ids].tolist()
+
+
+@pytest.mark.parametrize("how", [{}, {"beams": 3}, {"seeds": range(8)}], ids=list)
+def test_generated_tokens_have_the_probabilities_of_a_plain_pass(model, prompts, how):
+    (batch,) = model.processor.batches(prompts, 4)
     with model.inference():
-        said = dict(zip(batch.rows, model.generate(batch, 8), strict=True))
+        said = model.generate(batch, Search(6, **how))
 
-    encoded = model.processor.encode(
-        forced[1], model.processor.prepare_image(forced[1].example.image)
-    )
-    whole = dataclasses.replace(
-        batch, inputs=model.processor.collate([dataclasses.replace(encoded, target=said[1])])
-    )
-    given = len(encoded.forced_prefix)
-    assert model.processor.decode(said[1][:given]) == "no because"
-    assert model(whole).argmax(1).tolist()[given:8] == said[1][given:8]
-    assert said[0] == outputs(model, prompts, 4)[1][0]
+    for place, output in enumerate(said):
+        prompt = batch.prompts[place * 4 // len(said)]
+        if not how and getattr(model, "network", None):
+            output.ids = output.ids[: next(placeholders(model, output.ids), len(output.ids)) + 1]
+        found = teacher_forced(model, prompt, output.ids)
+        expected = found[range(len(output.ids)), output.ids].tolist()
+        assert output.log_probs[: len(expected)] == pytest.approx(expected, abs=1e-3)
+        assert how or found.argmax(1).tolist() == output.ids
 
 
+def placeholders(model, ids):
+    return (at for at, token in enumerate(ids) if token == model.network.config.image_token_id)
+
+
+def test_ranked_and_given_answers_have_the_probabilities_of_plain_passes(model, prompts):
+    predictor = Predictor(model, "fp32", torch.device("cpu"), Decoding(rank_answers=True))
+    model.max_new_tokens, processor = 12, model.processor
+
+    def probability(prompt, words):
+        """Of the words, and then either "because" or the end."""
+        ids = processor.reply_ids(words)
+        endings = [processor.reply_ids(f"{words} because")]
+        endings += [[*ids, end] for end in set(processor.end_tokens)]
+        return sum(math.exp(sum(log_probs(model, prompt, reply))) for reply in endings)
+
+    given = dataclasses.replace(prompts[1], given_answer="red")
+    vcr, open_question, esnlive = predictor.complete([prompts[0], given, prompts[2]])
+
+    for said, prompt, answers in (
+        (vcr, prompts[0], [f"answer{index}" for index in range(4)]),
+        (esnlive, prompts[2], ["yes", "maybe", "no"]),
+    ):
+        plain = np.array([probability(prompt, answer) for answer in answers])
+        assert list(said.probabilities.values()) == pytest.approx(plain / plain.sum(), rel=2e-3)
+        assert said.text.startswith(f"{answers[plain.argmax()]} because")
+        assert said.confidence == max(said.probabilities.values())
+    assert open_question.text.startswith("red because") and open_question.probabilities is None
+    assert open_question.confidence == pytest.approx(probability(given, "red"), rel=2e-3)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_replies_that_share_a_prompt_get_the_gradient_of_separate_passes(model, prompts, recompute):
+    fixed = {"dropout": 0, "drop_path": 0, "batch_norm": "frozen"}
+    model.prepare_training(ModelOptions(model="given", activation_checkpointing=recompute, **fixed))
+    pairs = [
+        dataclasses.replace(prompt, target=Target(answer, reason))
+        for prompt in prompts[:2]
+        for answer, reason in (("red", "it is a ring"), ("no", ""))
+    ]
+
+    def gradient(logits):
+        model.zero_grad()
+        sum(each.logsumexp(1).sum() for each in logits).backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    singles = [next(model.processor.batches([pair], 1)) for pair in pairs]
+    (batch,) = model.processor.batches(prompts[:2], 2)
+    replies = [singles[2 * row + turn].targets.tolist() for row in batch.rows for turn in (0, 1)]
+
+    shared, separate = gradient([model.reply_logits(batch, replies)]), gradient(map(model, singles))
+
+    assert (shared - separate).norm() < 1e-3 * separate.norm()
+
+
+@pytest.mark.parametrize("model", ["ofa", "smolvlm"], indirect=True)
 def test_it_can_overfit_one_batch(model, prompts):
     model.prepare_training(
         ModelOptions(model="given", dropout=0, drop_path=0, train_embeddings=True)
@@ -135,11 +191,11 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
     cases = {
         "ofa": {"model": str(folders["ofa"]), **EXACT, "train_embeddings": False},
         "vlm": {
-            "model": str(folders["idefics3"]),
+            "model": str(folders["smolvlm"]),
             "resolution": None,
             "activation_checkpointing": True,
         },
-        "lora": {"model": str(folders["llava"]), "resolution": None, "lora": 2},
+        "lora": {"model": str(folders["qwen2.5"]), "resolution": None, "lora": 2},
     }
     # One example at a time, so that a rank finds an image in its cache while the other does not.
     common = {
@@ -149,6 +205,7 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
         "eval_every": 4,
         "explanations": False,
         "micro_batch_size": 1,
+        "max_new_tokens": 4,
     }
     two = [
         settings(shards, runs / f"{name}-2", **common, **case, zero_stage=3)

@@ -19,7 +19,7 @@ from ofax.models.loading import load_model
 from ofax.models.ofa.config import Conventions
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE, ROOT, ofax
-from tests.models.goldens import arrays, golden_batch, logit_error, unpadded
+from tests.models.goldens import arrays, golden_batch, greedy, logit_error, unpadded
 from tests.reference import seeded
 from trainer.config import resolve
 
@@ -68,7 +68,7 @@ def assert_golden(model, ids):
     batch = golden_batch(golden)
     with model.inference():
         assert logit_error(model(batch), golden) < 1e-4
-        assert model.generate(batch, 32) == unpadded(golden[ids])
+        assert greedy(model, batch) == unpadded(golden[ids])
 
 
 def test_the_authors_own_file_loads_with_its_conventions_and_its_average(weights):

@@ -13,7 +13,7 @@ from ofax.models.ofa.cpu.kernels import stock_kernels
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE
-from tests.models.goldens import arrays, golden_batch, logit_error, seeded_model, unpadded
+from tests.models.goldens import arrays, golden_batch, greedy, logit_error, seeded_model, unpadded
 from trainer.objectives.likelihood import summed_loss
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -79,9 +79,9 @@ def test_greedy_ids_match_from_one_start_token_and_from_two(size, device):
 
     with model.inference():
         assert logit_error(model(batch), golden) < 1e-4
-        assert model.generate(batch, 32) == unpadded(golden["greedy_ids"])
+        assert greedy(model, batch) == unpadded(golden["greedy_ids"])
         model.config = model.config.replace(conventions=authors_conventions("combined", size))
-        assert model.generate(batch, 32) == unpadded(golden["greedy_two_bos_ids"])
+        assert greedy(model, batch) == unpadded(golden["greedy_two_bos_ids"])
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -133,4 +133,4 @@ def test_the_fused_route_that_gpus_take_matches(compiled, device):
     with stock_kernels():
         assert_golden_step(model, batch, golden)
         with model.inference():
-            assert model.generate(batch, 32) == unpadded(golden["greedy_ids"])
+            assert greedy(model, batch) == unpadded(golden["greedy_ids"])

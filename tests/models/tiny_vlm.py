@@ -1,49 +1,211 @@
-"""Tiny transformers models with random weights, and SmolVLM's real tokenizer and chat template."""
+"""Tiny models of the real architectures, with random weights and a small tokenizer.
 
+Each chat template is written anew here, and frames a turn as its family's does.
+"""
+
+import functools
+
+import tokenizers
 import torch
-import transformers
+import transformers as tf
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_SMALL = {
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
+FAMILIES = ("smolvlm", "qwen2.5", "qwen3", "qwen3.5", "gemma3", "internvl", "onevision")
+
+_SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+_SMALL["num_attention_heads"] = 2
+_SIGLIP = {**_SMALL, "image_size": 32, "patch_size": 8}
+_WORDS = """
+What colour is the shape this? does image describe Reply with a short answer, then "because" and a
+reason, all in one sentence. yes no maybe red green blue yellow ring square because it has of round
+hole four equal sides tomato grass sea lemon answer0 answer1 answer2 answer3 user assistant thing0
+"""
+
+
+def _template(start, user, image, end, opening, finished=None):
+    """One user turn with a picture, and perhaps the reply. The arguments are Jinja expressions."""
+    return (
+        f"{{{{ {start} }}}}{{% for turn in messages %}}{{% if turn.role == 'user' %}}"
+        f"{{{{ {user} }}}}{{% for part in turn.content %}}"
+        f"{{{{ {image} if part.type == 'image' else part.text }}}}{{% endfor %}}"
+        f"{{% else %}}{{{{ ({finished or opening}) ~ turn.content[0].text }}}}{{% endif %}}"
+        f"{{{{ {end} }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{{{{ {opening} }}}}{{% endif %}}"
+    )
+
+
+def _chatml(image, opening=r"'<|im_start|>assistant\n'", finished=None, start="''"):
+    return _template(start, r"'<|im_start|>user\n'", image, r"'<|im_end|>\n'", opening, finished)
+
+
+def _tokenizer(end, *controls, **named):
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train_from_iterator([_WORDS] * 2, vocab_size=500, show_progress=False)
+    pieces.add_special_tokens(["<pad>", "<bos>", end, *controls, *named.values()])
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(pieces.to_str()),
+        pad_token="<pad>",
+        bos_token="<bos>",
+        eos_token=end,
+        extra_special_tokens=named,
+    )
+
+
+def _text(tokenizer, **more):
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "eos")}
+    sizes = {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "initializer_range": 0.2}
+    return {**_SMALL, **sizes, **ids, "bos_token_id": tokenizer.bos_token_id, **more}
+
+
+def _smolvlm():
+    tokenizer = _tokenizer(
+        "<end_of_utterance>",
+        "<|im_start|>",
+        *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
+        image_token="<image>",
+        fake_image_token="<fake_token_around_image>",
+        global_image_token="<global-img>",
+    )
+    ending = r"'<end_of_utterance>\n'"
+    chat = _template(
+        "'<|im_start|>'", "'User:'", "'<image>'", ending, "'Assistant:'", "'Assistant: '"
+    )
+    images = tf.Idefics3ImageProcessor(max_image_size={"longest_edge": 32})
+    config = tf.Idefics3Config(
+        vision_config=_SIGLIP,
+        text_config=_text(tokenizer, model_type="llama"),
+        scale_factor=2,
+        image_token_id=tokenizer.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return config, tf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=chat)
+
+
+def _qwen(version):
+    tokenizer = _tokenizer(
+        "<|im_end|>",
+        "<|im_start|>",
+        image_token="<|image_pad|>",
+        video_token="<|video_pad|>",
+        vision_start_token="<|vision_start|>",
+        vision_end_token="<|vision_end|>",
+    )
+    tokenizer.add_tokens(["<think>", "</think>"])
+    names = ("image", "video", "vision_start", "vision_end")
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names}
+    picture = "'<|vision_start|><|image_pad|><|vision_end|>'"
+    size = {"shortest_edge": 16**2, "longest_edge": 64**2}
+    images = tf.Qwen2VLImageProcessor(patch_size=8, size=size)
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
+    tower |= {"patch_size": 8, "out_hidden_size": 32}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = _text(tokenizer, rope_parameters=rope)
+    if version == "2.5":
+        tower |= {"window_size": 32, "fullatt_block_indexes": [1]}
+        config = tf.Qwen2_5_VLConfig(text_config=text, vision_config=tower, **ids)
+        chat = _chatml(picture, start=r"'<|im_start|>system\nBe helpful.<|im_end|>\n'")
+        return config, tf.Qwen2_5_VLProcessor(images, tokenizer, tf.Qwen2VLVideoProcessor(), chat)
+    tower["num_position_embeddings"], text["head_dim"] = 16, 16
+    if version == "3":
+        tower["deepstack_visual_indexes"] = [0]
+        config, chat = (
+            tf.Qwen3VLConfig(text_config=text, vision_config=tower, **ids),
+            _chatml(picture),
+        )
+    else:  # It opens a thinking block unless it is told not to.
+        rope["partial_rotary_factor"] = 1.0
+        text |= {f"linear_{name}_head_dim": 8 for name in ("key", "value")}
+        text |= {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+        text["layer_types"] = ["linear_attention", "full_attention"]
+        config = tf.Qwen3_5Config(text_config=text, vision_config=tower, **ids)
+        thinking, done = r"'<|im_start|>assistant\n<think>\n'", r"'\n</think>\n\n'"
+        opening = f"{thinking} ~ ({done} if enable_thinking is false else '')"
+        chat = _chatml(picture, opening, f"{thinking} ~ {done}")
+    return config, tf.Qwen3VLProcessor(images, tokenizer, tf.Qwen3VLVideoProcessor(), chat)
+
+
+def _gemma3():
+    tokenizer = _tokenizer(
+        "<eos>",  # A turn ends with another token.
+        "<start_of_turn>",
+        "<end_of_turn>",
+        boi_token="<start_of_image>",
+        eoi_token="<end_of_image>",
+        image_token="<image_soft_token>",
+    )
+    turns = r"'<start_of_turn>user\n'", "'<start_of_image>'", r"'<end_of_turn>\n'"
+    chat = _template("bos_token", *turns, r"'<start_of_turn>model\n'")
+    layers = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    config = tf.Gemma3Config(
+        text_config=_text(tokenizer, head_dim=16, query_pre_attn_scalar=16, **layers),
+        vision_config={**_SIGLIP, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        **{
+            f"{n}_token_index": getattr(tokenizer, f"{n}_token_id") for n in ("boi", "eoi", "image")
+        },
+    )
+    images = tf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    return config, tf.Gemma3Processor(images, tokenizer, chat, image_seq_length=4)
+
+
+def _internvl():
+    tokenizer = _tokenizer(
+        "<|im_end|>",
+        "<|im_start|>",
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
+    )
+    config = tf.InternVLConfig(
+        vision_config={**_SMALL, "image_size": [32, 32], "patch_size": [8, 8]},
+        text_config=_text(tokenizer, model_type="qwen2"),
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+        tie_word_embeddings=False,
+    )
+    images = tf.GotOcr2ImageProcessor(size={"height": 32, "width": 32})
+    chat = _chatml(r"'<IMG_CONTEXT>\n'")
+    return config, tf.InternVLProcessor(images, tokenizer, tf.InternVLVideoProcessor(), 4, chat)
+
+
+def _onevision():
+    """Its template writes a finished turn with a space that the open turn lacks."""
+    tokenizer = _tokenizer(
+        "<|im_end|>", "<|im_start|>", image_token="<image>", video_token="<video>"
+    )
+    turns = "'<|im_start|>user '", r"'<image>\n'", "'<|im_end|>'", r"'<|im_start|>assistant\n'"
+    chat, grids = _template("''", *turns, r"'<|im_start|>assistant \n'"), [[32, 32], [32, 64]]
+    config = tf.LlavaOnevisionConfig(
+        vision_config={**_SIGLIP, "model_type": "siglip_vision_model", "vision_use_head": False},
+        text_config=_text(tokenizer, model_type="qwen2"),
+        image_token_index=tokenizer.image_token_id,
+        video_token_index=tokenizer.video_token_id,
+        image_grid_pinpoints=grids,
+    )
+    images = tf.LlavaOnevisionImageProcessor(
+        size={"height": 32, "width": 32}, image_grid_pinpoints=grids
+    )
+    videos = tf.LlavaOnevisionVideoProcessor()
+    return config, tf.LlavaOnevisionProcessor(images, tokenizer, videos, 16, "full", chat)
+
+
+MAKERS = {
+    "smolvlm": _smolvlm,
+    **{f"qwen{version}": functools.partial(_qwen, version) for version in ("2.5", "3", "3.5")},
+    "gemma3": _gemma3,
+    "internvl": _internvl,
+    "onevision": _onevision,
 }
 
 
-def save_tiny_vlm(folder, family="idefics3"):
+def save_tiny_vlm(folder, family="smolvlm"):
     torch.manual_seed(0)
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
-    tokenizer = processor.tokenizer
-    image_token = tokenizer.convert_tokens_to_ids("<image>")
-    vision = {**_SMALL, "image_size": 32, "patch_size": 8}
-    text = {
-        **_SMALL,
-        "model_type": "llama",
-        "vocab_size": len(tokenizer),
-        "pad_token_id": 2,
-        "initializer_range": 0.2,
-    }
-    if family == "idefics3":
-        processor.image_seq_len = 4
-        processor.image_processor.max_image_size = {"longest_edge": 32}
-        config = transformers.Idefics3Config(
-            vision_config=vision, text_config=text, scale_factor=2, image_token_id=image_token
-        )
-    else:  # Another family: it reads an inner layer of its tower, and ties its embeddings.
-        images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
-        processor = transformers.LlavaProcessor(
-            images, tokenizer, 8, "default", processor.chat_template, num_additional_image_tokens=1
-        )
-        config = transformers.LlavaConfig(
-            vision_config={**vision, "model_type": "clip_vision_model"},
-            text_config={**text, "tie_word_embeddings": True},
-            image_token_index=image_token,
-            tie_word_embeddings=True,
-        )
-    model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids("<end_of_utterance>")
+    config, processor = MAKERS[family]()
+    model = tf.AutoModelForImageTextToText.from_config(config)
+    for parameter in model.parameters():  # Some start at zero, and would hide the picture.
+        if parameter.ndim == 2 and not parameter.any():
+            parameter.data.normal_(std=0.2)
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

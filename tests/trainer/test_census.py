@@ -8,7 +8,7 @@ import torch
 from benchmarks.counter import READS
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from tests.helpers import ROOT, run
-from tests.models.goldens import arrays, golden_batch, seeded_model
+from tests.models.goldens import arrays, golden_batch, greedy, seeded_model
 
 
 @pytest.mark.slow
@@ -33,6 +33,6 @@ def test_decoding_reads_its_tokens_once_in_eight():
             return func(*args, **(kwargs or {}))
 
     with stock_kernels(), model.inference(), Reads():
-        longest = max(map(len, model.generate(batch, 32)))
+        longest = max(map(len, greedy(model, batch)))
 
     assert (longest, len(reads)) == (33, 4)

@@ -3,13 +3,26 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor, nn
 
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.loader import Step
+from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
 from trainer.meter import Tallies
+
+WholeModel = Callable[[], AbstractContextManager[Backbone]]
+"""Lends the model as a plain module, which may generate under any ZeRO stage."""
+
+
+class StepRefused(OfaxError):
+    """Raised on every rank at once, before a step has changed anything."""
 
 
 class Objective(nn.Module, ABC):
@@ -23,6 +36,13 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.model, self.settings = model, config
 
+    def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
+        """Every rank calls it once, before the first step."""
+
+    def prepare(self, step: Step, ranks: Ranks, whole_model: WholeModel) -> Sequence[Batch]:
+        """The batches that `forward` gets in this step."""
+        return step.batches
+
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """[N]: a loss for each of `batch.targets`."""
@@ -35,6 +55,10 @@ class Objective(nn.Module, ABC):
         tallies: Tallies = defaultdict(list)
         remaining = iter(losses)
         for batch in batches:
-            for task, length in zip(batch.tasks, batch.lengths, strict=True):
-                tallies["task_loss", task] += itertools.islice(remaining, length)
+            for prompt, length in zip(batch.prompts, batch.lengths, strict=True):
+                tallies["task_loss", prompt.example.task] += itertools.islice(remaining, length)
         return tallies
+
+    def notes(self) -> dict[str, Any]:
+        """What the first rank adds to a line of the log, other than means."""
+        return {}

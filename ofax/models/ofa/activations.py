@@ -14,13 +14,19 @@ _MEAN_TARGET_TOKENS = 40
 
 
 def training_bytes(
-    config: OfaConfig, *, half: bool, recompute: bool, trunk_trains: bool, norms_train: bool
+    config: OfaConfig,
+    *,
+    half: bool,
+    recompute: bool,
+    trunk_trains: bool,
+    norms_train: bool,
+    replies: int,
 ) -> tuple[float, float]:
     """What a micro-batch shares, and what each of its examples adds."""
     value, width, length = 2 if half else 4, config.width, config.grid**2 + SOURCE_TOKENS
     maps = [outputs for outputs, _ in convolutions(config)]
     encoder_layer = length * width * (10 + 20.2 * value)
-    decoder_layer = width * (TARGET_TOKENS * (15 + 28 * value) + length * 2.1 * value)
+    decoder_layer = width * (replies * TARGET_TOKENS * (15 + 28 * value) + length * 2.1 * value)
     trunk: float = value * (maps[0] + sum(maps)) * (2 if norms_train else 1)
     bias = config.heads * length**2 * value
     if recompute:  # Each block's input stays, and one block is recomputed.
@@ -28,7 +34,7 @@ def training_bytes(
         layers = 4 * width * length * config.encoder_layers + encoder_layer + bias
     else:
         layers = config.encoder_layers * encoder_layer + config.decoder_layers * decoder_layer
-    logits = 3 * 4 * _MEAN_TARGET_TOKENS * config.vocabulary
+    logits = 3 * 4 * replies * _MEAN_TARGET_TOKENS * config.vocabulary
     shared = (config.encoder_layers + 5) * bias
     return shared, trunk * (1 if trunk_trains else 0.15) + layers + logits
 

@@ -97,7 +97,7 @@ class Ofa(Backbone):
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         config, weights = with_options(read_config(folder), options), folder / WEIGHTS
         tokenizer = load_tokenizer(folder, config.vocabulary)
-        return cls.from_tensors(config, tokenizer, read_tensors(weights), weights)
+        return cls.from_tensors(config, tokenizer, read_tensors(weights), weights).float()
 
     @classmethod
     def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
@@ -193,8 +193,8 @@ class Ofa(Backbone):
         return self._logits(batch, batch.inputs["decoder_input"], batch.inputs["target_places"])
 
     def reply_logits(self, batch: Batch, replies: Sequence[Sequence[int]]) -> Tensor:
-        inputs = (tensor.to(batch.targets.device) for tensor in decoder_inputs(replies))
-        return self._logits(batch, *inputs)
+        inputs = decoder_inputs(replies, self.config.conventions.start_tokens)  # As it generates.
+        return self._logits(batch, *(tensor.to(batch.targets.device) for tensor in inputs))
 
     def _logits(self, batch: Batch, decoder_input: Tensor, places: Tensor) -> Tensor:
         memory, table = self._encode(batch), self.encoder.embed_tokens

@@ -44,10 +44,11 @@ def spell_boxes(text: str, bins: Bins) -> str:
     return mentions(bins).sub(spell, text)
 
 
-def decoder_inputs(targets: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+def decoder_inputs(targets: Sequence[Sequence[int]], starts: int = 1) -> tuple[Tensor, Tensor]:
     """The tokens that come before each target token, and where the targets stand."""
-    before = pad([[BOS, *target[:-1]] for target in targets], PAD)
-    return before, target_places(list(map(len, targets)), before.shape[1])
+    before = pad([[*[BOS] * starts, *target[:-1]] for target in targets], PAD)
+    lengths = list(map(len, targets))
+    return before, target_places(lengths, before.shape[1], [starts - 1] * len(targets))
 
 
 class OfaProcessor(Processor):
@@ -106,6 +107,9 @@ class OfaProcessor(Processor):
         if instruction := prompt.own_instruction or self.instruction:
             text += f" {clean(instruction)}"
         return self._ids(text, {clean(name): box for name, box in as_tokens.items()})
+
+    def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
+        return self.decode(self.source(prompt, image_size))
 
     def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
         as_text, as_tokens = self._boxes(prompt, image.original_size)

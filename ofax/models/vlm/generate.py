@@ -64,8 +64,11 @@ def generate(
         logits_processor=[notes],
     )
     outputs = [Output() for _ in range(count)]
+    # A sample is cut after a picture's placeholder, which no model could read back as text.
+    names = ("image_token_id", "video_token_id") if search.seeds else ()
+    stops = [*ends, *(getattr(network.config, name, -1) for name in names)]
     for output, steps in zip(outputs, notes.steps(ids[:, start:]), strict=True):
-        output.extend(steps, ends)
+        output.extend(steps, stops)
     return outputs
 
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from ofax.common.hardware import DTYPES
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import Backbone, Batch, Gather, pad, target_places
+from ofax.models.base import Adapter, Backbone, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
 from ofax.models.options import ModelOptions
 from ofax.models.vlm import weights
+from ofax.models.vlm.activations import Sizes
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
 from ofax.models.vlm.processor import (
     ChatProcessor,
@@ -24,6 +25,7 @@ from ofax.models.vlm.processor import (
     limit_pixels,
     limit_tiles,
 )
+from ofax.models.vlm.usage import plain_usage
 from ofax.models.vlm.vision import RememberedPictures, pixel_inputs, takes_features
 
 _REMEMBERED_PROMPTS = 20_000
@@ -77,7 +79,8 @@ class PretrainedVlm(Backbone):
                     config, dtype=torch.float32, **trust
                 )
             network.tie_weights()
-            network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+            if (folder / "generation_config.json").exists():
+                network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         return cls._with_processor(network, folder, options)
 
     @classmethod
@@ -104,7 +107,7 @@ class PretrainedVlm(Backbone):
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.processor.save_pretrained(folder)
         self.network.generation_config.save_pretrained(folder)
-        return with_dtype(json.loads(self.network.config.to_json_string()), "float32")
+        return json.loads(self.network.config.to_json_string())
 
     def prepare_training(self, options: ModelOptions) -> None:
         if options.dropout is not None:
@@ -172,6 +175,16 @@ class PretrainedVlm(Backbone):
                 up, down = (gather(p[weights.ADAPTER].weight) for p in (layer.lora_B, layer.lora_A))
                 tensor = tensor + layer.scaling[weights.ADAPTER] * up @ down
             yield name.replace(".base_layer.", "."), tensor
+
+    def generation_bytes(self, *, half: bool) -> float:
+        sizes = Sizes.of(self.network.config, self.processor, half=half)
+        return sizes.generation_bytes(self.max_new_tokens)
+
+    def adapter(self, gather: Gather) -> Adapter | None:
+        return weights.adapter_of(self.network, gather)
+
+    def plain_usage(self, prompt: Prompt, base: str | None) -> str:
+        return plain_usage(self.processor, prompt, base, self.max_new_tokens)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -252,14 +265,6 @@ class PretrainedVlm(Backbone):
             self._last_read = (batch, read)
         inputs = self._last_read[1].inputs(each, search.beams)
         return generate(self.network, self.processor, inputs, search)
-
-
-def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """A model's config.json, for weights of that type."""
-    parts = {
-        k: with_dtype(v, dtype) for k, v in config.items() if isinstance(v, dict) and "dtype" in v
-    }
-    return {**config, **parts, "dtype": dtype}
 
 
 @contextmanager

@@ -118,7 +118,6 @@ class ChatProcessor(Processor):
         )
 
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
-        """The text of the user's turn."""
         boxes, named = scaled_boxes(prompt.example, image_size, 100), set()
 
         def with_box(match: re.Match[str]) -> str:
@@ -150,15 +149,20 @@ class ChatProcessor(Processor):
 
     def _process(self, question: str, picture: Picture) -> Encoded:
         chat, image = self.template.open_turn(question), picture.image or decode_image(picture.data)
-        has_start = bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
         outputs = self.processor(
-            text=[chat], images=[[image]], add_special_tokens=not has_start, return_tensors="pt"
+            text=[chat],
+            images=[[image]],
+            add_special_tokens=not self.has_start(chat),
+            return_tensors="pt",
         )
         ids = outputs.pop("input_ids")[0].tolist()
         outputs.pop("attention_mask", None)
         per_token = {n: outputs.pop(n)[0].tolist() for n in list(outputs) if "token_type" in n}
         pixels = {name: outputs.pop(name) for name in list(outputs) if "pixel" in name}
         return Encoded(ids, [], Extras(per_token, dict(outputs), pixels, picture.key, picture.data))
+
+    def has_start(self, chat: str) -> bool:
+        return bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
 
     def pixels(self, data: bytes) -> dict[str, Tensor]:
         return self._process("", self.prepare_image(data)).image.pixels

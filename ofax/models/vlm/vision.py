@@ -11,7 +11,7 @@ from ofax.models.features import FeatureCache, Features
 from ofax.models.vlm.processor import ChatProcessor, Extras, join_pictures
 
 CAPACITY = 2 << 30
-"""About 14,000 pictures for SmolVLM-256M in fp32."""
+"""Of the host's memory: about 29,000 pictures for SmolVLM-256M in bf16."""
 
 
 def takes_features(network: Any) -> bool:
@@ -40,7 +40,7 @@ class RememberedPictures:
     """
 
     def __init__(self) -> None:
-        self._cache = FeatureCache(CAPACITY)
+        self._cache = FeatureCache(CAPACITY, "cpu")
         self._result: Any = None
         self._stacked = False
 
@@ -55,7 +55,8 @@ class RememberedPictures:
             )
 
         found = self._cache.lookup([picture.key for picture in pictures], compute)
-        first, *deeper = zip(*(piece for features in found for piece in features), strict=True)
+        pieces = (piece.to(batch.targets.device) for features in found for piece in features)
+        first, *deeper = zip(*pieces, strict=True)
         fields = {"pooler_output": torch.stack(first) if self._stacked else list(first)}
         result = self._result(**fields, **({"deepstack_features": deeper} if deeper else {}))
         return {"mm_encoder_outputs": {"image": result}}

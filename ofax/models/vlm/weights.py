@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ofax.errors import OfaxError
+from ofax.models.base import Adapter, Gather
 from ofax.models.options import ModelOptions
 
 ADAPTER = "default"
@@ -40,7 +41,10 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
     if options.lora:
         import peft
 
-        config = lora_config(_targets(network, options, bool(connector)), options)
+        alpha, targets = options.lora_alpha, _targets(network, options, bool(connector))
+        config = peft.LoraConfig(
+            r=options.lora, lora_alpha=alpha or 2 * options.lora, target_modules=targets
+        )
         peft.inject_adapter_in_model(config, network, ADAPTER)
         for layer in adapted_layers(network).values():
             layer.cast_input_dtype_enabled = False  # Autocast would only cast it back again.
@@ -50,13 +54,6 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
     tower_of(network).requires_grad_(bool(options.train_vision))
     for module in _embeddings(network):
         module.requires_grad_(bool(options.train_embeddings))
-
-
-def lora_config(targets: list[str], options: ModelOptions) -> Any:
-    import peft
-
-    alpha = options.lora_alpha or 2 * (options.lora or 0)
-    return peft.LoraConfig(r=options.lora, lora_alpha=alpha, target_modules=targets)
 
 
 def _targets(network: Any, options: ModelOptions, connector: bool) -> list[str]:
@@ -76,6 +73,20 @@ def _targets(network: Any, options: ModelOptions, connector: bool) -> list[str]:
 
 def adapted_layers(network: Any) -> dict[str, Any]:
     return {name: module for name, module in network.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapter_of(network: Any, gather: Gather) -> Adapter | None:
+    trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    layers = adapted_layers(network)
+    if not layers or not all(".lora_" in name for name in trained):
+        return None
+    one = next(iter(layers.values()))
+    config = {"peft_type": "LORA", "r": one.r[ADAPTER], "lora_alpha": one.lora_alpha[ADAPTER]}
+    tensors = {
+        f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": gather(parameter)
+        for name, parameter in trained.items()
+    }
+    return Adapter({**config, "target_modules": list(layers)}, tensors)
 
 
 def hold_for_training(network: Any, frozen: torch.dtype) -> None:

@@ -1,0 +1,83 @@
+"""A model as a folder to hand to others: whole, or as a PEFT adapter."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from ofax.common.files import atomic_folder, write_json
+from ofax.errors import OfaxError
+from ofax.jobs import Location, as_flags, job
+from ofax.models.base import Adapter, Backbone
+from ofax.models.card import write_card
+from ofax.models.loading import load_model, local_folder
+from ofax.models.options import ModelOptions
+from ofax.models.store import CONFIG, model_notes, own_notes, read_adapter, save_setup
+from ofax.models.tensors import WEIGHTS, write_tensors
+from trainer.registration import own_scores
+from trainer.run_folder import RunFolder
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+_OF_THE_SAME_PROMPT = ("validation", "temperatures")
+
+
+@job()
+def export(
+    model: Location, *, out: Location, dtype: str = "fp32", adapter: bool = False, **settings: Any
+) -> Path:
+    """Writes the folder `out`, with a model card. `settings` say how to open the model."""
+    out, options = (
+        Path(out),
+        ModelOptions.parse(as_flags({"model": model, **settings}), "the flags"),
+    )
+    if dtype not in _DTYPES:
+        raise OfaxError(f"There is no dtype {dtype!r}. Choose from {', '.join(_DTYPES)}.")
+    if out.is_file() or any(out.glob("*")):
+        raise OfaxError(f"{out} is not empty. Choose another --out, or delete it.")
+    with local_folder(options.model) as folder:
+        backbone = load_model(options.replace(model=str(folder)) if folder else options)
+        notes = model_notes(folder) if folder else {}
+        adapters = read_adapter(folder) if folder and adapter else None
+        if changed := options.model_fields_set - {"model", "trust_remote_code"}:
+            notes = {k: v for k, v in notes.items() if k not in _OF_THE_SAME_PROMPT}
+        scores = _scores(folder) if folder and not changed else {}
+    if adapter and not adapters:
+        raise OfaxError(
+            f"{options.model} has no adapter. Only a run with --lora, and without --train-vision "
+            "or --train-embeddings, keeps one. Leave out --adapter for the whole model."
+        )
+    notes = {"converted_from": Path(options.model).name} | notes | own_notes(backbone)
+    notes.pop("adapter", None)
+    with atomic_folder(out.resolve()) as partial:
+        save_setup(backbone, partial, _DTYPES[dtype])
+        _write_weights(partial, backbone, adapters, notes, getattr(torch, _DTYPES[dtype]))
+        write_card(partial, backbone, notes, scores, adapter=adapter)
+    return out
+
+
+def _scores(folder: Path) -> Mapping[str, Any]:
+    """Those of the run that the folder lies in, or of the registered version that it came from."""
+    if (folder.parent / "run.json").is_file():
+        return own_scores(RunFolder(folder.parent))
+    described = folder.parent.parent / "MLmodel"
+    return yaml.safe_load(described.read_text()).get("metadata", {}) if described.is_file() else {}
+
+
+def _write_weights(
+    folder: Path,
+    model: Backbone,
+    adapter: Adapter | None,
+    notes: Mapping[str, Any],
+    dtype: torch.dtype,
+) -> None:
+    tensors = adapter.tensors.items() if adapter else model.tensors(torch.Tensor.detach)
+    cast = ((name, t.to(dtype) if t.is_floating_point() else t) for name, t in tensors)
+    if adapter is None:
+        write_tensors(folder / WEIGHTS, cast, len(model.state_dict()), notes)
+        return
+    (folder / CONFIG).unlink()  # Or transformers would seek a whole model here.
+    config = {**adapter.config, "base_model_name_or_path": notes["base"]}
+    write_json(folder / "adapter_config.json", config)
+    write_tensors(folder / "adapter_model.safetensors", cast, len(adapter.tensors), notes)

@@ -1,0 +1,87 @@
+"""A model's explanations for the training rows that have none."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ofax.errors import OfaxError
+from ofax.jobs import Location, as_flags, job
+from ofax.models.options import Decoding, ModelOptions, split_settings
+from ofax.tasks import task_names
+from trainer.distributed.launch import launch
+
+
+@dataclass(frozen=True)
+class _Labelling:
+    options: ModelOptions
+    decoding: Decoding
+    data: str
+    tasks: tuple[str, ...]
+    out: Path
+    min_confidence: float
+    precision: str
+    batch_size: int | None
+
+
+@job()
+def label(
+    *,
+    model: Location,
+    data: Location,
+    task: str,
+    out: Location,
+    min_confidence: float = 0.5,
+    ranks: int = 1,
+    batch_size: int | None = None,
+    precision: str = "auto",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Writes new shards in `out`, and returns how many labels each filter dropped.
+
+    `settings` say how to open the model and how to decode. The same call resumes.
+    """
+    if not 0 <= min_confidence <= 1:
+        raise OfaxError("--min-confidence is a probability. Give a number from 0 to 1.")
+    if "://" in os.fspath(out) or Path(out).resolve() == Path(data).resolve():
+        raise OfaxError("Labelling writes new shards. Give --out another, local folder.")
+    opening, decoding = split_settings(as_flags({"model": model, **settings}))
+    where = os.fspath(data), task_names(task), Path(out)
+    asked = _Labelling(opening, decoding, *where, min_confidence, precision, batch_size)
+    return launch(ranks, _on_each_rank, asked)
+
+
+def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
+    from datasets_wds.dataset import ShardDataset
+    from ofax.evaluation.predictions import PREDICTIONS, read_predictions
+    from sharding.manifest import read_manifests
+    from sharding.storage import Storage
+    from sharding.verify import verify
+    from sharding.writer import refuse_foreign_files
+    from trainer.distributed.ranks import join
+    from trainer.evaluate import generate
+    from trainer.labelling import Labeller, any_to_label, write_labelled
+
+    ranks, storage = join(), Storage(asked.data)
+    manifests = read_manifests(storage, asked.tasks)
+    datasets = {task: ShardDataset(storage, each, "train") for task, each in manifests.items()}
+
+    def check() -> None:
+        verify(storage, manifests, contents=False)
+        for task in datasets:
+            refuse_foreign_files(asked.out / task)
+        if not any_to_label(datasets):
+            raise OfaxError(f"Every training row in {asked.data} has an explanation already.")
+
+    ranks.on_first(check)
+    model = Labeller.load(asked.options, asked.precision, asked.decoding, with_digest=True)
+    for task, dataset in datasets.items():
+        generate(model, {task: dataset}, asked.out / f".labels-{task}", ranks, asked.batch_size)
+    labeller, tasks = f"{asked.options.model} (sha256 {model.digest!s:.16})", {}
+    if not ranks.first:
+        return {}
+    for task, dataset in datasets.items():
+        said = read_predictions(asked.out / f".labels-{task}" / PREDICTIONS)
+        how = labeller, asked.min_confidence, asked.out
+        tasks[task] = write_labelled(dataset, manifests[task], said, *how)
+    return {"labeller": labeller, "min_confidence": asked.min_confidence, "tasks": tasks}

@@ -1,0 +1,118 @@
+"""A model card: where a model came from, how it scores, and exactly how to ask it.
+
+Users' words go only into indented blocks, where Markdown leaves them as they are.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ofax.common.console import figure, table
+from ofax.common.files import write_text
+from ofax.models.base import Backbone
+from ofax.records import Example, Prompt
+from ofax.tasks import get_task, task_names
+from ofax.tasks.general import General
+
+CARD = "README.md"
+_SCORED = {"accuracy": "accuracy", "filtered/meteor": "METEOR", "filtered/cider": "CIDEr"}
+_SCORED["filtered/bertscore"] = "BERTScore"
+_CHOICES = ("FIRST", "SECOND", "THIRD", "FOURTH")
+
+
+def write_card(
+    folder: Path,
+    model: Backbone,
+    notes: Mapping[str, Any],
+    scores: Mapping[str, Any] | None = None,
+    *,
+    adapter: bool = False,
+) -> None:
+    """`scores` have names like test/vqax/accuracy, as a registered version's tags do."""
+    tasks = task_names(notes.get("task") or "vqax")
+    parts = [
+        "# A model that explains its answers",
+        'It replies to a question about a picture with "ANSWER because EXPLANATION". An '
+        "explanation is what the model says, which need not be how it reached its answer.",
+        "## Base and data",
+        _block(table(["", ""], list(_origin(notes)), labels=2).strip("\n")),
+        "## Scores",
+        *(list(_scores(notes, scores or {})) or ["These weights have not been scored."]),
+        "## The prompt",
+        "Asked in other words, it may answer otherwise, or give no reason. The user's turn has "
+        "the picture, and then this text:",
+        *(text for task in tasks for text in _prompts(model, task)),
+        "## Using it",
+        *_usage(model, tasks[0], notes["base"] if adapter else None),
+    ]
+    write_text(folder / CARD, "\n\n".join(parts) + "\n")
+
+
+def _block(text: str) -> str:
+    return textwrap.indent(text, "    ")
+
+
+def _origin(notes: Mapping[str, Any]) -> Iterator[list[str]]:
+    yield ["base", notes.get("base") or notes.get("converted_from") or "not recorded"]
+    if notes.get("quantize"):
+        yield ["", "held in 4 bits (NF4) in training, so an adapter fits it best in that form"]
+    for task in task_names(notes["task"]) if notes.get("task") else ():
+        rows = notes.get("examples", {}).get(task)
+        yield ["trained on", f"{task}, {rows:,} rows" if rows else task]
+    if notes.get("reward"):
+        yield ["rewards", " ".join(notes["reward"])]
+    yield from ([name, str(notes[name])] for name in ("step", "fingerprint") if name in notes)
+
+
+def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str]:
+    scored = [m[1] for name in scores if (m := re.fullmatch(r"(\w+/[^/]+)/protocol", name))]
+    rows = [
+        [
+            *place.split("/"),
+            scores[f"{place}/protocol"],
+            scores.get(f"{place}/decoding", "greedy"),
+            *(
+                figure(float(v) if (v := scores.get(f"{place}/{n}")) is not None else v)
+                for n in _SCORED
+            ),
+        ]
+        for place in scored
+    ]
+    if rows:
+        yield "Explanations are scored where the answer was right. A dash did not run."
+        yield _block(table(["split", "task", "protocol", "decoding", *_SCORED.values()], rows, 4))
+    if validation := notes.get("validation"):
+        rows = [
+            [task, f"{found['examples']:,}", figure(found["accuracy"]), figure(found["bertscore"])]
+            for task, found in validation["tasks"].items()
+        ]
+        yield "Training kept these weights for their validation, in which every row is scored:"
+        heading = f"protocol ofax, chosen by {validation['criterion']}"
+        yield _block(f"{heading}\n{table(['task', 'rows', 'accuracy', 'BERTScore'], rows)}")
+
+
+def _example(task: str, question: str, *, choices: bool = False) -> Prompt:
+    example = Example("", task, question, choices=_CHOICES * (choices or task == "vcr"))
+    return get_task(task).prompt(example)
+
+
+def _prompts(model: Backbone, task: str) -> Iterator[str]:
+    for choices in (False, True) if isinstance(get_task(task), General) else (False,):
+        yield f"For `{task}`{', with choices' * choices}:"
+        yield _block(model.processor.question(_example(task, "QUESTION", choices=choices), (1, 1)))
+
+
+def _usage(model: Backbone, task: str, base: str | None) -> Iterator[str]:
+    question = "Someone is surfing." if task == "esnlive" else "What is this?"
+    prompt, folder = _example(task, question), 'folder = "."  # This one.\n\n'
+    if base is None:
+        choices = f", choices={list(_CHOICES)}" if prompt.example.choices else ""
+        asking = f'ofax.load(folder).ask("photo.jpg", {question!r}, task={task!r}{choices})'
+        yield "With ofax, which builds the prompt:"
+        yield _block(f"import ofax\n\n{folder}print({asking}.text)")
+    if plain := model.plain_usage(prompt, base):
+        imports, _, rest = plain.partition("\n\n")
+        yield f"With plain transformers{' and PEFT' * bool(base)}:"
+        yield _block(f"{imports}\n\n{folder.strip()}\n{rest}")

@@ -1,0 +1,110 @@
+"""Writes one split: its tars, and the index by which training reads them."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ofax.common.console import progress
+from ofax.common.files import sha256
+from ofax.common.threads import ordered_map
+from ofax.errors import OfaxError
+from sharding.arrays import growing_array
+from sharding.manifest import RECORD, Split, StoredFile
+from sharding.record import checksum, encode_examples, id_hash
+from sharding.spool import Record
+
+SHARD_BYTES = 256 << 20
+SHARD_EXAMPLES = 10_000
+
+Read = Callable[[str], bytes]
+"""Gives a picture's bytes, by its name."""
+
+
+def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[Record]]:
+    group: list[Record] = []
+    size = examples = 0
+    for record in records:
+        group.append(record)
+        size += record.picture.bytes
+        examples += len(record.examples)
+        if size >= shard_bytes or examples >= SHARD_EXAMPLES:
+            yield group
+            group, size, examples = [], 0, 0
+    if group:
+        yield group
+
+
+def write_split(
+    folder: Path,
+    task: str,
+    name: str,
+    records: Iterable[Record],
+    read: Read,
+    workers: int,
+    shard_bytes: int = SHARD_BYTES,
+) -> Split | None:
+    groups = _fill_shards(records, shard_bytes)
+    if (first := next(groups, None)) is None:
+        return None
+    content, shards, images, examples = hashlib.sha256(), [], 0, 0
+    index_path, ids_path = folder / f"{name}.index.npy", folder / f"{name}.ids.npy"
+
+    def numbered() -> Iterator[tuple[int, int, list[Record]]]:
+        first_key = 0
+        for number, group in enumerate(itertools.chain([first], groups)):
+            for record in group:
+                content.update(record.picture.sha256.encode() + encode_examples(record.examples))
+            add_ids([id_hash(example_id) for record in group for example_id in record.ids])
+            yield number, first_key, group
+            first_key += len(group)
+
+    def write(job: tuple[int, int, list[Record]]) -> tuple[StoredFile, NDArray[np.void]]:
+        path = folder / f"{name}-{job[0]:06d}.tar"
+        rows = _write_tar(path, *job, read)
+        return _describe(path), rows
+
+    with (
+        growing_array(index_path, RECORD) as add_rows,
+        growing_array(ids_path, np.dtype("<u8")) as add_ids,
+        progress(f"{task}: writing {name}", unit=" images") as bar,
+    ):
+        for shard, rows in ordered_map(write, numbered(), workers, ahead=workers):
+            shards.append(shard)
+            add_rows(rows)
+            images, examples = images + len(rows), examples + int(rows["examples"].sum())
+            bar.update(len(rows))
+    return Split(
+        examples=examples,
+        images=images,
+        fingerprint=content.hexdigest(),
+        index=_describe(index_path),
+        ids=_describe(ids_path),
+        shards=tuple(shards),
+    )
+
+
+def _write_tar(
+    path: Path, number: int, first_key: int, records: list[Record], read: Read
+) -> NDArray[np.void]:
+    import webdataset  # It imports torch, which a run that fails its checks never needs.
+
+    rows = []
+    with path.open("wb") as file, webdataset.TarWriter(file, encoder=False, mtime=0) as tar:
+        for key, record in enumerate(records, first_key):
+            image = read(record.picture.name)
+            if hashlib.sha256(image).hexdigest() != record.picture.sha256:
+                raise OfaxError(f"{record.picture.name} changed while sharding. Run this again.")
+            members = {record.picture.extension: image, "json": encode_examples(record.stored)}
+            start = tar.tarstream.offset
+            tar.write({"__key__": f"{key:09d}", **members})
+            size = tar.tarstream.offset - start
+            rows.append((number, start, size, checksum(members), len(record.examples)))
+    return np.array(rows, dtype=RECORD)
+
+
+def _describe(path: Path) -> StoredFile:
+    return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=sha256(path))

@@ -1,0 +1,103 @@
+"""A model explains the known answer of each training row that has no explanation."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.stream import stream, without_images
+from ofax.audits.data import best_answer, is_stock, plain_words
+from ofax.common.files import write_text
+from ofax.common.text import format_table
+from ofax.evaluation.predictions import Row
+from ofax.predict import Predictor
+from ofax.records import Example, Prediction
+from ofax.tasks import get_task
+from sharding.manifest import Manifest
+from sharding.rewrite import rewrite
+
+FILTERS = {
+    "unlikely": "the labeller finds the answer unlikely",
+    "empty": "the explanation is empty",
+    "cut": "it was cut off by --max-new-tokens",
+    "stock": "it is a stock phrase",
+}
+"""A row counts under the first that drops it."""
+
+
+def lacks_explanation(example: Example) -> bool:
+    return bool(example.answers) and not (example.explanations or example.model_explanation)
+
+
+class Labeller(Predictor):
+    def predict(
+        self, examples: Sequence[Example], batch_size: int | None = None
+    ) -> list[Prediction]:
+        """A row that needs no label gets an empty prediction, without a confidence."""
+        prompts = [
+            dataclasses.replace(get_task(e.task).prompt(e), given_answer=best_answer(e))
+            for e in filter(lacks_explanation, examples)
+        ]
+        said = iter(self.complete(prompts, batch_size))
+        return [
+            next(said) if lacks_explanation(e) else Prediction(e.id, "", "", "") for e in examples
+        ]
+
+
+def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str]:
+    """For the id of each row that fails a filter, the first that it fails."""
+    uses: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        uses[plain_words(row.explanation)][row.answer] += 1
+    found = {}
+    for row in rows:
+        fails = {
+            "unlikely": not (row.confidence or 0.0) >= min_confidence,
+            "empty": not plain_words(row.explanation),
+            "cut": row.cut,
+            "stock": is_stock(uses[plain_words(row.explanation)], len(rows)),
+        }
+        if reason := next(filter(fails.get, FILTERS), None):
+            found[row.id] = reason
+    return found
+
+
+def write_labelled(
+    dataset: ShardDataset,
+    manifest: Manifest,
+    said: Sequence[Row],
+    labeller: str,
+    min_confidence: float,
+    out: Path,
+) -> dict[str, Any]:
+    """Writes the task's new shards, and a list of what was dropped. Returns the counts."""
+    rows = {row.id: row for row in said if row.confidence is not None}
+    dropped = reasons_to_drop(list(rows.values()), min_confidence)
+
+    def labelled() -> Iterator[Example]:
+        for example in stream(dataset):
+            if example.id in rows and example.id not in dropped:
+                text = rows[example.id].explanation
+                example = dataclasses.replace(example, model_explanation=text, labelled_by=labeller)
+            yield example
+
+    rewrite(dataset.storage, manifest, labelled(), out)
+    listed = [
+        (key, reason, rows[key].answer, rows[key].confidence, rows[key].explanation)
+        for key, reason in dropped.items()
+    ]
+    header = ["id", "dropped_as", "answer", "confidence", "explanation"]
+    write_text(out / f"{dataset.task}-dropped-labels.csv", format_table(header, listed))
+    counts = Counter(dropped.values())
+    return {
+        "rows": len(dataset),
+        "without_explanation": len(rows),
+        "labelled": len(rows) - len(dropped),
+        "dropped": {name: counts[name] for name in FILTERS},
+    }
+
+
+def any_to_label(datasets: Mapping[str, ShardDataset]) -> bool:
+    return any(any(map(lacks_explanation, without_images(d))) for d in datasets.values())

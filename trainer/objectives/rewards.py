@@ -1,0 +1,141 @@
+"""What each sampled output earns."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from pycocoevalcap.cider import cider_scorer
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.stream import without_images
+from ofax.common.console import progress
+from ofax.errors import OfaxError
+from ofax.evaluation.bertscore import BertScore
+from ofax.evaluation.scripts import unicode_tokens
+from ofax.evaluation.unavailable import Unavailable
+from ofax.records import Example, Prediction
+from ofax.tasks import TASKS, get_task
+from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
+from trainer.own_rewards import Function, short_name
+
+Said = Sequence[tuple[Example, Prediction]]
+Reward = Callable[[Said], Sequence[float | None]]
+"""None where it cannot judge, as for a row without references."""
+
+_END = "<end>"
+
+
+def open_rewards(
+    config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks
+) -> dict[str, Reward]:
+    """Every rank calls it."""
+
+    def opened(name: str) -> Reward:
+        if name == "accuracy":
+            return accuracy
+        if name == "cider":
+            return ranks.on_first(lambda: Cider.of(train))
+        if name == "bertscore":
+            return _bertscore(config, train, ranks)
+        return _own(short_name(name), config.own_reward(name))
+
+    return {name: opened(name) for name in config.reward_weights()}
+
+
+def accuracy(said: Said) -> list[float | None]:
+    return [get_task(e.task).credit(p.answer, e.answers, e.choices) for e, p in said]
+
+
+def references(example: Example) -> list[str]:
+    """People's alone. What a labeller wrote is never a reference."""
+    task = get_task(example.task)
+    return list(filter(None, (task.as_scored(task.taught(e)) for e in example.explanations)))
+
+
+class Cider:
+    """CIDEr-D from 0 to 10, with each task's word weights from its whole training split.
+
+    A text's end counts as a word. Otherwise "a man is riding a" would beat a whole sentence.
+    """
+
+    def __init__(self, tasks: Mapping[str, Iterable[Example]]) -> None:
+        self._weights: dict[str, tuple[Counter[tuple[str, ...]], int]] = {}
+        for task, examples in tasks.items():
+            counts, rows = Counter[tuple[str, ...]](), 0
+            for texts in filter(None, map(references, examples)):
+                rows += 1
+                counts.update({n for text in texts for n in cider_scorer.precook(_words(text))})
+            # To CIDEr, a phrase that was seen once is as rare as one that never was.
+            self._weights[task] = Counter({n: c for n, c in counts.items() if c > 1}), rows
+        if all(rows < 2 for _, rows in self._weights.values()):
+            raise OfaxError("--reward cider needs training rows with explanations. Leave it out.")
+
+    @classmethod
+    def of(cls, train: Mapping[str, ShardDataset]) -> "Cider":
+        return cls(
+            {
+                task: progress(f"{task}: counting words", iterable=without_images(d), leave=False)
+                for task, d in train.items()
+            }
+        )
+
+    def __call__(self, said: Said) -> list[float | None]:
+        return list(itertools.starmap(self._score, said))
+
+    def _score(self, example: Example, prediction: Prediction) -> float | None:
+        if not (texts := references(example)):
+            return None
+        text = _words(prediction.explanation, ended=not prediction.cut)
+        scorer = _FixedWeights(text, list(map(_words, texts)))
+        scorer.document_frequency, scorer.rows = self._weights[example.task]
+        return float(scorer.compute_cider()[0])
+
+
+class _FixedWeights(cider_scorer.CiderScorer):
+    """The library would take the number of rows from those that it is scoring."""
+
+    ref_len = property(lambda self: math.log(self.rows), lambda _self, _value: None)
+
+
+def _words(text: str, *, ended: bool = True) -> str:
+    return f"{unicode_tokens(text)} {_END * ended}"
+
+
+def _bertscore(config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks) -> Reward:
+    try:
+        scorer = BertScore(ranks.device, config.bertscore_model)
+        for task in set(train) - set(TASKS):
+            some = itertools.islice(without_images(train[task]), 1000)
+            scorer.require_reading(text for example in some for text in references(example))
+    except Unavailable as reason:
+        raise OfaxError(f"--reward bertscore cannot run. {reason}") from None
+
+    def reward(said: Said) -> list[float | None]:
+        truths = [references(example) for example, _ in said]
+        scores = scorer([prediction.explanation for _, prediction in said], truths)
+        return [score if texts else None for score, texts in zip(scores, truths, strict=True)]
+
+    return reward
+
+
+def _own(name: str, function: Function) -> Reward:
+    def checked(example: Example, prediction: Prediction) -> float:
+        try:
+            value = function(example, prediction)
+        except Exception as error:
+            problem = f"raised {error!r}"
+        else:
+            try:
+                if math.isfinite(value):
+                    return float(value)
+            except (TypeError, ValueError, OverflowError):
+                pass
+            problem = f"returned {value!r:.60}, which is no finite number,"
+        raise OfaxError(
+            f"The reward {name} {problem} on the {example.task} example {example.id}, for the "
+            f"output {prediction.text!r:.200}."
+        )
+
+    return lambda said: list(itertools.starmap(checked, said))

@@ -1,0 +1,146 @@
+"""Self-critical training: draw outputs for each prompt, and move towards the better ones.
+
+    loss = -mean over outputs of  advantage x log p(output)
+           + likelihood weight x mean over prompts of the taught reply's cross-entropy
+
+An output's advantage is its reward less the mean of the prompt's other outputs, which leaves the
+gradient unbiased. So does dividing by a constant, and not by a length or a spread (Dr. GRPO).
+"""
+
+import dataclasses
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.loader import Step
+from ofax.common.hardware import autocast
+from ofax.errors import OfaxError
+from ofax.models.answering import parse_output
+from ofax.models.base import Backbone, Batch
+from ofax.models.decoding import Output, Search
+from ofax.records import Prompt
+from trainer.config import TrainConfig
+from trainer.distributed.ranks import Ranks
+from trainer.meter import Tallies
+from trainer.objectives.base import Objective, StepRefused, WholeModel
+from trainer.objectives.rewards import Reward, open_rewards
+from trainer.own_rewards import short_name
+
+_SHOWN = 4
+
+
+def advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+    """[prompts, samples]. Exactly zero where a prompt's rewards are all equal."""
+    centred = rewards - rewards[:, :1]
+    return centred - (centred.sum(1, keepdims=True) - centred) / (rewards.shape[1] - 1)
+
+
+class SelfCritical(Objective):
+    def __init__(self, model: Backbone, config: TrainConfig) -> None:
+        super().__init__(model, config)
+        self.samples, self.likelihood_weight = config.sampling()
+        self._rewards: dict[str, Reward] = {}
+        self._tallies: Tallies = {}
+        self._shown: list[dict[str, Any]] = []
+
+    def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
+        self._rewards = open_rewards(self.settings, train, ranks)
+
+    def prepare(self, step: Step, ranks: Ranks, whole_model: WholeModel) -> list[Batch]:
+        with whole_model() as model, model.inference():
+            drawn = [self._draw(model, batch, step.number, ranks) for batch in step.batches]
+        self._tallies, self._shown, problem = defaultdict(list), [], None
+        try:
+            rewards = list(map(self._judge, step.batches, drawn))
+        except OfaxError as error:
+            problem = str(error)
+        if problem := next(filter(None, ranks.gather(problem)), None):
+            raise StepRefused(problem)
+        return list(map(self.weighted, step.batches, drawn, rewards))
+
+    def _draw(self, model: Backbone, batch: Batch, step: int, ranks: Ranks) -> list[Output]:
+        """An output's seed follows from its place in the step, whichever rank has that."""
+        places = (row * ranks.count + ranks.rank for row in batch.rows)
+        keys = itertools.product([self.settings.seed], [step], places, range(self.samples))
+        seeds = [int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) for key in keys]
+        with autocast(self.settings.precision, ranks.device):
+            return model.generate(batch.to(ranks.device), Search(model.max_new_tokens, seeds=seeds))
+
+    def _judge(self, batch: Batch, outputs: Sequence[Output]) -> NDArray[np.float64]:
+        """[prompts, samples]: the weighted sum of the rewards."""
+        prompts = (prompt for prompt in batch.prompts for _ in range(self.samples))
+        said = [
+            (prompt.example, parse_output(self.model, prompt, output))
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ]
+        totals, tallies = np.zeros(len(said)), self._tallies
+        for name, weight in self.settings.reward_weights().items():
+            values = self._rewards[name](said)
+            totals += [weight * (value or 0.0) for value in values]
+            tallies["rewards", short_name(name)] += (v for v in values if v is not None)
+        groups = totals.reshape(-1, self.samples)
+        tallies["reward",] += totals.tolist()
+        tallies["output_tokens",] += (len(output.ids) for output in outputs)
+        tallies["flat_groups",] += (np.ptp(groups, axis=1) == 0).tolist()
+        self._shown = self._shown or [
+            {"task": example.task, "id": example.id, "text": prediction.text, "reward": total}
+            for (example, prediction), total in zip(said[:_SHOWN], totals.tolist(), strict=False)
+        ]
+        return groups
+
+    def weighted(
+        self, batch: Batch, outputs: Sequence[Output], rewards: NDArray[np.float64]
+    ) -> Batch:
+        """The batch whose targets are each prompt's outputs, and then its taught reply."""
+        remaining, replies, weights = iter(outputs), [], []
+        taught = batch.targets.split(list(batch.lengths))
+        for prompt, target, own in zip(batch.prompts, taught, advantages(rewards), strict=True):
+            for advantage, output in zip(own.tolist(), remaining, strict=False):
+                replies.append(output.ids if advantage else output.ids[:1])
+                weights += [(advantage, 0.0)] * len(replies[-1])
+            replies.append(self._taught(prompt, target.tolist()))
+            share = self.likelihood_weight * self.samples
+            weights += [(share, self.settings.label_smoothing)] * len(replies[-1])
+        return dataclasses.replace(
+            batch,
+            inputs={**batch.inputs, "replies": replies, "weights": torch.tensor(weights)},
+            targets=torch.tensor([token for reply in replies for token in reply]),
+        )
+
+    def _taught(self, prompt: Prompt, target: list[int]) -> list[int]:
+        """A row that merely lacks an explanation must not teach the model to give none."""
+        lacking = self.settings.explanations and prompt.target and not prompt.target.explanation
+        return target[:-1] if lacking and target[1:] else target
+
+    def forward(self, batch: Batch) -> Tensor:
+        with autocast(self.settings.precision, batch.targets.device):
+            logits = self.model.reply_logits(batch, batch.inputs["replies"])
+        log_probs, (weights, smoothing) = logits.float().log_softmax(1), batch.inputs["weights"].T
+        chosen = log_probs.gather(1, batch.targets[:, None])[:, 0]
+        return -weights * chosen.lerp(log_probs.mean(1), smoothing)
+
+    def count(self, batch: Batch) -> int:
+        return len(batch.rows) * self.samples
+
+    def tally(self, batches: Sequence[Batch], losses: Sequence[float]) -> Tallies:
+        remaining, share = iter(losses), self.likelihood_weight * self.samples
+        for batch in batches if share else ():
+            for place, reply in enumerate(batch.inputs["replies"]):
+                own, (row, turn) = (
+                    [next(remaining) / share for _ in reply],
+                    divmod(place, self.samples + 1),
+                )
+                if turn == self.samples:
+                    self._tallies["task_loss", batch.prompts[row].example.task] += own
+        return self._tallies
+
+    def notes(self) -> dict[str, Any]:
+        return {"samples": self._shown}
