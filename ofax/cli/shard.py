@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ofax.cli.arguments import add_columns, count, keywords
 from ofax.common.console import table
+from ofax.common.imports import import_without
 from ofax.jobs.shard import shard
 from ofax.records import SPLITS
 from ofax.tasks import TASKS
@@ -45,18 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard-mb", type=count, help="The size at which a tar ends. Default: 256.")
 
 
-def _import_webdataset_lightly() -> None:
-    """It imports torch if it can, which costs seconds and half a gigabyte. Writing needs none."""
-    if "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            import webdataset  # noqa: F401
-        finally:
-            del sys.modules["torch"]
-
-
 def run(arguments: argparse.Namespace) -> None:
-    _import_webdataset_lightly()
+    if "torch" not in sys.modules:  # It costs seconds and half a gigabyte, and writing needs none.
+        import_without("webdataset", "torch")
     shards = shard(**keywords(arguments, "column"), column=dict(arguments.column))
     for task, examples in shards.examples.items():
         kept, dropped = sum(examples.values()), sum(shards.dropped[task].values())

@@ -29,7 +29,8 @@ def plain_loss(folder, examples):
     """The summed loss on the replies of whole conversations, by transformers alone."""
     network = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     processor, total, count = transformers.AutoProcessor.from_pretrained(folder), 0, 0
-    one_tile = {"do_image_splitting": False} if "Idefics" in type(processor).__name__ else {}
+    limits = {"idefics3": {"do_image_splitting": False}, "internvl": {"max_patches": 1}}
+    one_tile = limits.get(network.config.model_type, {})
     for example in examples:
         text = f"{example.question}\n{get_task('vqax').instruction}"
         reply = f"{next(iter(example.answers))} because {example.explanations[0]}"

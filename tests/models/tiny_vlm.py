@@ -4,6 +4,7 @@ Each chat template is written anew here, and frames a turn as its family's does.
 """
 
 import functools
+import re
 
 import tokenizers
 import torch
@@ -202,9 +203,11 @@ def save_tiny_vlm(folder, family="smolvlm"):
     torch.manual_seed(0)
     config, processor = MAKERS[family]()
     model = tf.AutoModelForImageTextToText.from_config(config)
-    for parameter in model.parameters():  # Some start at zero, and would hide the picture.
+    for name, parameter in model.named_parameters():  # Gemma would ignore all but its last token.
         if parameter.ndim == 2 and not parameter.any():
             parameter.data.normal_(std=0.2)
+        elif re.search("post_(attention|feedforward)_layernorm", name) and family == "gemma3":
+            parameter.data.fill_(5)
     model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

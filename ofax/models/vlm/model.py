@@ -27,6 +27,7 @@ from ofax.models.vlm.processor import (
 )
 from ofax.models.vlm.usage import plain_usage
 from ofax.models.vlm.vision import RememberedPictures, pixel_inputs, takes_features
+from ofax.records import Prompt
 
 _REMEMBERED_PROMPTS = 20_000
 
@@ -70,11 +71,12 @@ class PretrainedVlm(Backbone):
     @classmethod
     def from_setup(cls, folder: Path, options: ModelOptions) -> Self:
         import transformers
+        from transformers.initialization import no_init_weights
 
         trust = {"trust_remote_code": options.trust_remote_code}
         with _opening(str(folder)):
             config = transformers.AutoConfig.from_pretrained(folder, **trust)
-            with transformers.initialization.no_init_weights():  # Untouched, they take no memory.
+            with no_init_weights():  # Untouched, they take no memory.
                 network = transformers.AutoModelForImageTextToText.from_config(
                     config, dtype=torch.float32, **trust
                 )

@@ -3,12 +3,14 @@
 The model has three parts: the image encoder (its tower), the connector, and the language model.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ofax.common.imports import import_without
 from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Gather
 from ofax.models.options import ModelOptions
@@ -39,6 +41,7 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
             raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
     connector = options.train_vision if options.train_connector is None else options.train_connector
     if options.lora:
+        _import_bitsandbytes()
         import peft
 
         alpha, targets = options.lora_alpha, _targets(network, options, bool(connector))
@@ -54,6 +57,12 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
     tower_of(network).requires_grad_(bool(options.train_vision))
     for module in _embeddings(network):
         module.requires_grad_(bool(options.train_embeddings))
+
+
+def _import_bitsandbytes() -> None:
+    """PEFT imports it. On some processors it would then fetch and run a kernel from the hub."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    import_without("bitsandbytes", "kernels")
 
 
 def _targets(network: Any, options: ModelOptions, connector: bool) -> list[str]:

@@ -1,0 +1,104 @@
+"""A model's explanations are taught, marked as its own, and never scored against."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import ofax as library
+from datasets_wds.stream import stream
+from ofax.evaluation.predictions import Row, make_row
+from ofax.records import Prediction
+from ofax.tasks import get_task
+from sharding.writer import shard_task
+from tests.helpers import ofax, run, settings
+from trainer.data import open_data
+from trainer.labelling import Labeller, reasons_to_drop
+
+
+@pytest.fixture
+def sparse(scenes, tmp_path):
+    """Shards in which every fifth row has no explanation, in every split."""
+    source = shutil.copytree(scenes / "vqax", tmp_path / "source")
+    for path in source.glob("*_x.json"):
+        rows = json.loads(path.read_text())
+        kept = [
+            {**row, "explanation": row["explanation"] * (i % 5 > 0)} for i, row in enumerate(rows)
+        ]
+        path.write_text(json.dumps(kept))
+    shard_task("vqax", source, tmp_path / "sparse", shard_bytes=20_000)
+    return tmp_path / "sparse"
+
+
+def test_labelling_resumes_marks_its_work_and_leaves_held_out_rows_alone(
+    trained, sparse, tmp_path, monkeypatch, capsys
+):
+    out, predict, seen = tmp_path / "labelled", Labeller.predict, []
+    command = ("label", "--model", trained, "--data", sparse, "--task=vqax", "--out", out)
+
+    def interrupted(self, examples, size):
+        seen.append(len(examples) * (len(seen) != 1))
+        if not seen[-1]:
+            raise KeyboardInterrupt
+        return predict(self, examples, size)
+
+    monkeypatch.setattr(Labeller, "predict", interrupted)
+    assert ofax(*command) == 130 and not (out / "vqax").exists()
+    assert ofax(*command, "--min-confidence=0.01", "--json") == 0
+
+    result = json.loads(capsys.readouterr().out)
+    counts = result["tasks"]["vqax"]
+    assert sum(seen) == counts["rows"] == 40 and counts["without_explanation"] == 8
+    assert 0 < counts["labelled"] == 8 - sum(counts["dropped"].values())
+    with (out / "vqax-dropped-labels.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == 8 - counts["labelled"]
+    assert ofax("inspect", out, "--verify") == 0
+    before, after = (open_data(settings(data, None, task="vqax")) for data in (sparse, out))
+    for split in ("val", "test"):
+        assert after.manifests["vqax"].splits[split] == before.manifests["vqax"].splits[split]
+    assert after.fingerprints() != before.fingerprints()
+    pairs = zip(stream(before.train["vqax"]), stream(after.train["vqax"]), strict=True)
+    labelled = [new for old, new in pairs if new != old]
+    assert len(labelled) == counts["labelled"]
+    example, model = labelled[0], library.load(trained)
+    said = model.ask(example.image, example.question, answer=next(iter(example.answers)))
+    assert get_task("vqax").target(example).explanation == said.explanation
+    assert example.labelled_by == result["labeller"] and str(trained) in example.labelled_by
+    assert make_row(example, Prediction("", "", "", "")).references == ()
+
+
+def test_each_filter_drops_its_own():
+    def row(name, text, answer="a", confidence=0.9, **more):
+        return Row(name, "vqax", answer, text, {}, (), confidence=confidence, **more)
+
+    stock = [row(f"stock{i}", "It just is.", "ab"[i % 2]) for i in range(6)]
+    common = [row(f"common{i}", "it is round") for i in range(6)]
+    others = [row("1", "x", confidence=0.4), row("2", " ."), row("3", "a man on a", cut=True)]
+
+    assert reasons_to_drop([*stock, *common, *others], 0.5) == {
+        "1": "unlikely",
+        "2": "empty",
+        "3": "cut",
+        **{r.id: "stock" for r in stock},
+    }
+
+
+def test_data_that_needs_no_labels_is_refused_before_a_model_is_opened(shards, tmp_path):
+    with pytest.raises(library.OfaxError, match="has an explanation already"):
+        library.label(model="none", data=shards, task="vqax", out=tmp_path)
+
+
+@pytest.mark.slow
+def test_two_ranks_write_the_shards_of_one(trained, sparse, tmp_path):
+    how = {"model": trained, "data": sparse, "task": "vqax", "precision": "fp32"}
+    library.label(**how, out=tmp_path / "one", min_confidence=0)
+
+    given = [f"--{name}={value}" for name, value in how.items()]
+    done = run(
+        "ofax", "label", *given, "--min-confidence=0", "--ranks=2", "--out", tmp_path / "two"
+    )
+
+    assert done.returncode == 0, done.stderr
+    one, two = ((tmp_path / name / "vqax/manifest.json").read_text() for name in ("one", "two"))
+    assert one == two
