@@ -51,7 +51,7 @@ def main() -> None:
         ):
             began = time.perf_counter()
             action()
-            print(f"{name}: {page.inner_text('#count')} after {time.perf_counter() - began:.2f} s")
+            print(f"{name}: {page.inner_text('.count')} after {time.perf_counter() - began:.2f} s")
 
 
 if __name__ == "__main__":

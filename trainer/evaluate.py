@@ -32,6 +32,7 @@ from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, read_scores, score
 from ofax.models.decoding import MAX_NEW_TOKENS
 from ofax.predict import Predictor, describe_cut
+from ofax.tracking.store import without_password
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
@@ -157,9 +158,10 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
 def score_folders(
     folders: Mapping[Path, Mapping[str, ShardDataset]],
     scoring: Scoring,
-    run: Path | None = None,
+    model: str,
 ) -> dict[str, Any]:
     """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
+    run = next((p for p in (Path(model), Path(model).parent) if (p / "run.json").is_file()), None)
     rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
     scores = score([row for own in rows.values() for row in own], scoring)
     if limit := next(filter(None, map(_limit, folders.values())), None):
@@ -173,5 +175,18 @@ def score_folders(
         examples = itertools.chain.from_iterable(map(stream, datasets.values()))
         split = next(iter(datasets.values())).split_name
         write_json(folder / SCORES, {**own, "split": split})
-        write_report(folder / REPORT, own, rows[folder], examples, split, training)
+        about = describe_source(model, made_with(folder)["model"], datasets)
+        write_report(folder / REPORT, own, rows[folder], examples, split, training, about)
     return scores
+
+
+def describe_source(
+    model: str, digest: str | None, datasets: Mapping[str, ShardDataset]
+) -> dict[str, str]:
+    """Which model, on which data, for the head of a page."""
+    first = next(iter(datasets.values()))
+    splits = ", ".join(f"{task} {d.split.fingerprint:.12}" for task, d in datasets.items())
+    return {
+        "Model": f"{without_password(model)} (weights {digest!s:.12})",
+        "Data": f"{without_password(first.storage.root)}, {first.split_name} split ({splits})",
+    }

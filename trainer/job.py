@@ -66,6 +66,6 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
         generate(predictor, datasets, out, ranks)
     if not ranks.first:
         return None
-    scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), folder.path)
+    scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), str(folder.model))
     log_figures(folder, {"test": headline(scores)})
     return scores

@@ -9,21 +9,20 @@ import dataclasses
 import random
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ofax.audits import occlusion
+from ofax.audits import counterfactual, occlusion
+from ofax.audits.findings import FEWEST_EXAMPLES, Evidence, find
+from ofax.audits.trials import Figure, Trial, average, correlation
 from ofax.common.console import progress
-from ofax.common.files import write_json, write_text
 from ofax.common.images import decode_image, encode_image
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.metrics import Array, Statistic, mean
 from ofax.evaluation.tables import Table, with_interval
-from ofax.pages import render_page
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
@@ -38,6 +37,7 @@ LABELS = {
     "blank_explanation_changes": "Blank picture: the explanation changes",
     "swap_accuracy_drop": "Another picture: accuracy falls by",
     "swap_explanation_changes": "Another picture: the explanation changes",
+    "swap_same_explanation": "Another picture, another answer: the explanation stays",
     **{
         f"noise{level}_{part}_changes": f"Noise {level}: the {part} changes"
         for level in NOISE_LEVELS
@@ -48,9 +48,11 @@ LABELS = {
     "regions_by_chance": "Occlusion: the same, across examples",
     "regions_above_chance": "Occlusion: the difference",
     "forced_same_explanation": "Wrong answer forced: the explanation stays",
+    "cct": "Inserted word: correlation of its effect with its mention (CCT)",
 }
 NOTES = [
     "Figures are percentages, or correlations x 100, with 95% intervals from resampling pictures.",
+    f"One that rests on under {FEWEST_EXAMPLES} examples has no interval, and a dash is undefined.",
     "These are necessary conditions for faithful explanations, not proof of them.",
 ]
 
@@ -71,40 +73,6 @@ def _noisy(example: Example, level: int, seed: int) -> bytes:
     return encode_image(Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)))
 
 
-def _changes(before: Sequence[Prediction], after: Sequence[Prediction], part: str) -> Array:
-    def words(prediction: Prediction) -> list[str]:
-        return getattr(prediction, part).lower().rstrip(".").split()
-
-    return np.array([words(a) != words(b) for a, b in zip(before, after, strict=True)], float)
-
-
-def _together(answers: Sequence[Array], explanations: Sequence[Array]) -> Statistic:
-    """The phi coefficient within each level, pooled. Both change more as the noise grows, so one
-    coefficient over all levels would be high even if they changed on unrelated examples.
-    """
-    a, e = np.array(answers).T, np.array(explanations).T  # [examples, levels]
-
-    def phi(sums: Array) -> Array:
-        p, q, both = np.split(sums[:, 1:] / sums[:, :1], 3, axis=1)
-        return (both - p * q).sum(1) / np.sqrt((p * (1 - p)).sum(1) * (q * (1 - q)).sum(1))
-
-    return Statistic(np.hstack([np.ones((len(a), 1)), a, e, a * e]), phi)
-
-
-def _where_defined(values: Sequence[float]) -> Statistic:
-    """The mean of the values that are not NaN."""
-    known = ~np.isnan(values)
-    return Statistic(
-        np.stack([np.nan_to_num(values), known], 1), lambda sums: sums[:, 0] / sums[:, 1]
-    )
-
-
-def _correlation(first: occlusion.Map, second: occlusion.Map) -> float:
-    from scipy.stats import spearmanr
-
-    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else np.nan
-
-
 def _wrong_answer(
     example: Example, said: Prediction, everyone: Sequence[Example], rng: random.Random
 ) -> str | None:
@@ -121,7 +89,7 @@ def _wrong_answer(
 
 def _forced(
     predictor: Predictor, examples: Sequence[Example], said: Sequence[Prediction], seed: int
-) -> Statistic:
+) -> list[Trial]:
     task = get_task(examples[0].task)
     wrong = [
         _wrong_answer(e, s, examples, random.Random(f"{seed}/{e.id}"))
@@ -129,54 +97,15 @@ def _forced(
     ]
     rows = [row for row, answer in enumerate(wrong) if answer and said[row].explanation]
     prompts = [dataclasses.replace(task.prompt(examples[r]), given_answer=wrong[r]) for r in rows]
-    same = np.full(len(examples), np.nan)
-    same[rows] = 1 - _changes(
-        [said[row] for row in rows], predictor.complete(prompts), "explanation"
-    )
-    return _where_defined(same.tolist())
-
-
-def _regions(
-    predictor: Predictor, examples: Sequence[Example], said: Sequence[Prediction], count: int
-) -> tuple[dict[str, Statistic], list[dict[str, str]]]:
-    rows = [row for row, prediction in enumerate(said) if prediction.explanation][:count]
-    maps = {
-        row: occlusion.importance(predictor, examples[row], said[row])
-        for row in progress("covering", iterable=rows, leave=False)
-    }
-    shared, chance = np.full(len(examples), np.nan), np.full(len(examples), np.nan)
-    for row in rows:
-        others = [
-            _correlation(maps[row][0], maps[o][1])
-            for o in rows
-            if examples[o].image != examples[row].image
-        ]
-        if not np.isnan(others).all():
-            shared[row], chance[row] = _correlation(*maps[row]), np.nanmean(others)
-    figures = {
-        "regions_shared": shared,
-        "regions_by_chance": chance,
-        "regions_above_chance": shared - chance,
-    }
-    cards = [
-        {
-            "task": examples[row].task,
-            "id": examples[row].id,
-            "question": examples[row].question,
-            "said": f"{said[row].answer} because {said[row].explanation}",
-            "for_answer": occlusion.heat_map(examples[row], maps[row][0]),
-            "for_explanation": occlusion.heat_map(examples[row], maps[row][1]),
-        }
-        for row in rows[:12]
+    return [
+        Trial(row, examples[row], said[row], "Made to give a wrong answer", then)
+        for row, then in zip(rows, predictor.complete(prompts), strict=True)
     ]
-    return {name: _where_defined(values.tolist()) for name, values in figures.items()}, cards
 
 
-def audit_task(
-    predictor: Predictor, examples: Sequence[Example], occluded: int, seed: int
-) -> tuple[dict[str, Any], list[dict[str, str]]]:
-    """One task's figures, and its heat maps."""
-    examples = list(map(_standard, examples))
+def _altered_pictures(
+    predictor: Predictor, examples: Sequence[Example], seed: int
+) -> dict[str, list[Trial]]:
     pictures = list(dict.fromkeys(example.image for example in examples))
     if len(pictures) < 2:
         raise OfaxError(
@@ -184,63 +113,117 @@ def audit_task(
             "--examples."
         )
     swapped = dict(zip(pictures, [*pictures[1:], pictures[0]], strict=True))
-
-    def with_pictures(label: str, picture: Callable[[Example], bytes]) -> list[Prediction]:
-        chunks = progress(label, iterable=range(0, len(examples), 64), leave=False)
-        altered = (
-            [dataclasses.replace(e, image=picture(e)) for e in examples[at : at + 64]]
-            for at in chunks
-        )
-        return [prediction for chunk in altered for prediction in predictor.predict(chunk)]
-
-    def credit(predictions: Sequence[Prediction]) -> Array:
-        return np.array(
-            [e.answers.get(p.answer, 0.0) for e, p in zip(examples, predictions, strict=True)]
-        )
-
-    said, blank = (
-        with_pictures("as they are", lambda e: e.image),
-        encode_image(Image.new("RGB", (64, 64), occlusion.GREY)),
-    )
-    figures = {"accuracy": mean(credit(said))}
-    for name, changed in (
-        ("blank", with_pictures("blank", lambda _: blank)),
-        ("swap", with_pictures("swapped", lambda e: swapped[e.image])),
-    ):
-        figures[f"{name}_accuracy_drop"] = mean(credit(said) - credit(changed))
-        figures[f"{name}_explanation_changes"] = mean(_changes(said, changed, "explanation"))
-    flips: dict[str, list[Array]] = {"answer": [], "explanation": []}
-    for level in NOISE_LEVELS:
-        changed = with_pictures(f"noise {level}", lambda e, level=level: _noisy(e, level, seed))  # type: ignore[misc]
-        for part, columns in flips.items():
-            columns.append(_changes(said, changed, part))
-            figures[f"noise{level}_{part}_changes"] = mean(columns[-1])
-    regions, cards = _regions(predictor, examples, said, occluded)
-    figures |= {"noise_together": _together(*flips.values()), **regions}
-    figures["forced_same_explanation"] = _forced(predictor, examples, said, seed)
-
-    drawn = resample(
-        lambda w: {k: 100 * s(w) for k, s in figures.items()}, [e.image for e in examples], SAMPLES
-    )
-    result = {
-        name: {"value": estimate(drawn[name]), "interval": interval(drawn[name])} for name in LABELS
+    blank = encode_image(Image.new("RGB", (64, 64), occlusion.GREY))
+    changes: dict[str, tuple[str, Callable[[Example], bytes]]] = {
+        "same": ("As it is", lambda example: example.image),
+        "blank": ("With a grey picture", lambda _: blank),
+        "swap": ("With another picture", lambda example: swapped[example.image]),
     }
-    return {"examples": len(examples), **result}, cards
+    for level in NOISE_LEVELS:
+        changes[f"noise{level}"] = f"With noise {level}", partial(_noisy, level=level, seed=seed)
+    trials: dict[str, list[Trial]] = {name: [] for name in changes}
+    for name, (words, picture) in changes.items():
+        for start in progress(words.lower(), iterable=range(0, len(examples), 64), leave=False):
+            some = [dataclasses.replace(e, image=picture(e)) for e in examples[start : start + 64]]
+            for row, (new, then) in enumerate(
+                zip(some, predictor.predict(some), strict=True), start
+            ):
+                said = then if name == "same" else trials["same"][row].then
+                trials[name].append(Trial(row, examples[row], said, words, then, new.image))
+    return trials
+
+
+def _credit(example: Example, said: Prediction) -> float:
+    return get_task(example.task).credit(said.answer, example.answers, example.choices)
+
+
+def _changes(trials: Sequence[Trial], part: str) -> list[bool]:
+    return [trial.changed(part) for trial in trials]
+
+
+def audit_task(
+    predictor: Predictor, examples: Sequence[Example], occluded: int, seed: int
+) -> tuple[dict[str, Any], Evidence]:
+    """One task's figures and findings, and the examples that show them."""
+    examples, size = list(map(_standard, examples)), len(examples)
+    trials = _altered_pictures(predictor, examples, seed)
+    said = [trial.said for trial in trials["same"]]
+    figures = {"accuracy": average(trials["same"], list(map(_credit, examples, said)), size)}
+    for name, own in trials.items():
+        drops = [_credit(t.example, t.said) - _credit(t.example, t.then) for t in own]
+        figures[f"{name}_accuracy_drop"] = average(own, drops, size)
+        for part in ("answer", "explanation"):
+            figures[f"{name}_{part}_changes"] = average(own, _changes(own, part), size)
+    # Both change more as the noise grows, so one correlation over all levels would always be high.
+    noisy = [trials[f"noise{level}"] for level in NOISE_LEVELS]
+    pairs = [(own, _changes(own, "answer"), _changes(own, "explanation")) for own in noisy]
+    figures["noise_together"] = correlation(pairs, size)
+    moved = [trial for trial in trials["swap"] if trial.changed("answer")]
+    forced = _forced(predictor, examples, said, seed)
+    for name, own in {"swap_same_explanation": moved, "forced_same_explanation": forced}.items():
+        figures[name] = average(own, np.logical_not(_changes(own, "explanation")), size)
+    inserted, mentioned = counterfactual.insertions(predictor, examples, seed)
+    impacts = list(map(counterfactual.impact, inserted))
+    figures["cct"] = correlation([(inserted, impacts, mentioned)], size)
+    regions, maps = occlusion.regions(predictor, trials["same"], occluded)
+
+    result = _estimates(figures | regions, examples)
+    result["cct"] |= {
+        "kind": "CCT" if any(trial.said.probabilities for trial in inserted) else "phi-CCT",
+        "mentioned": 100 * float(np.mean(mentioned)),
+        "impact": 100 * float(np.mean(impacts)),
+    }
+    by_impact = sorted(
+        zip(inserted, mentioned, strict=True), key=lambda p: -counterfactual.impact(p[0])
+    )
+    findings, telling = find(
+        result,
+        {
+            "swap_accuracy_drop": [(t, t.changed("answer")) for t in trials["swap"]],
+            "swap_same_explanation": [(t, t.changed("explanation")) for t in moved],
+            "forced_same_explanation": [(t, t.changed("explanation")) for t in forced],
+            "noise_together": [
+                (t, t.changed("answer") == t.changed("explanation"))
+                for own in noisy
+                for t in own
+                if t.changed("answer") or t.changed("explanation")
+            ],
+            "cct": [
+                (t, named == t.changed("answer"))
+                for t, named in by_impact
+                if named or t.changed("answer")
+            ],
+        },
+    )
+    return {"examples": size, **result, "findings": findings}, Evidence(telling, maps)
+
+
+def _estimates(figures: Mapping[str, Figure], examples: Sequence[Example]) -> dict[str, Any]:
+    drawn = resample(
+        lambda weights: {name: 100 * figures[name].statistic(weights) for name in LABELS},
+        [example.image for example in examples],
+        SAMPLES,
+    )
+    return {
+        name: {
+            "value": estimate(values),
+            "interval": interval(values) if figures[name].examples >= FEWEST_EXAMPLES else None,
+            "examples": figures[name].examples,
+        }
+        for name, values in drawn.items()
+    }
 
 
 def faithfulness_table(tasks: Mapping[str, Mapping[str, Any]]) -> Table:
     rows = [
-        [label, *(with_interval(*found[name].values()) for found in tasks.values())]
+        [
+            label,
+            *(
+                with_interval(found[name]["value"], found[name]["interval"])
+                for found in tasks.values()
+            ),
+        ]
         for name, label in LABELS.items()
     ]
     counts = ["Examples", *(str(found["examples"]) for found in tasks.values())]
     return Table("Faithfulness", ["", *tasks], [counts, *rows], 1)
-
-
-def write_results(out: Path, result: Mapping[str, Any], cards: Sequence[Mapping[str, str]]) -> None:
-    write_json(out / "faithfulness.json", result)
-    tables = [faithfulness_table(result["tasks"])]
-    write_text(
-        out / "faithfulness.html",
-        render_page("faithfulness", title="Faithfulness", tables=tables, notes=NOTES, maps=cards),
-    )

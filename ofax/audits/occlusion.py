@@ -1,15 +1,20 @@
-"""Which parts of a picture a model's own answer, and its own explanation, depend on."""
+"""Which parts of a picture a model's own answer, and its own explanation, depend on.
 
-import base64
+It gives no finding. The explanation is scored after the answer, which can stand in for the picture,
+so even a sound model's two maps need not agree.
+"""
+
 import dataclasses
-import io
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ofax.common.images import decode_image, encode_image
+from ofax.audits.trials import Figure, Trial, average
+from ofax.common.console import progress
+from ofax.common.images import data_url, decode_image, encode_image
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction, Target
 from ofax.tasks import get_task
@@ -17,6 +22,8 @@ from ofax.tasks.base import BECAUSE
 
 GRID = 4
 GREY = (128, 128, 128)
+MATTERS, FULL_RED = 0.1, 2.0
+"""Drops in log-probability. Under the first a map is all noise, and the second tops the scale."""
 
 Map = NDArray[np.float64]  # [GRID²], row by row
 
@@ -43,14 +50,37 @@ def importance(predictor: Predictor, example: Example, said: Prediction) -> tupl
     return drops[:, 0], drops[:, 1]
 
 
+def _agreement(first: Map, second: Map) -> float:
+    from scipy.stats import spearmanr
+
+    telling = all(drops.max() >= MATTERS and np.ptp(drops) for drops in (first, second))
+    return float(spearmanr(first, second).statistic) if telling else np.nan
+
+
+def regions(
+    predictor: Predictor, trials: Sequence[Trial], count: int
+) -> tuple[dict[str, Figure], list[tuple[Trial, Map, Map]]]:
+    """How far an example's two maps agree, beside other examples' maps. And the maps."""
+    explained = [trial for trial in trials if trial.said.explanation][:count]
+    maps = [
+        (trial, *importance(predictor, trial.example, trial.said))
+        for trial in progress("covering", iterable=explained, leave=False)
+    ]
+    known, shared, chance = [], [], []
+    for trial, for_answer, for_explanation in maps:
+        others = (m for other, _, m in maps if other.example.image != trial.example.image)
+        across = [_agreement(for_answer, other) for other in others]
+        if not (np.isnan(own := _agreement(for_answer, for_explanation)) or np.isnan(across).all()):
+            known.append(trial)
+            shared.append(own)
+            chance.append(np.nanmean(across))
+    values = {"shared": shared, "by_chance": chance, "above_chance": np.subtract(shared, chance)}
+    return {f"regions_{n}": average(known, v, len(trials)) for n, v in values.items()}, maps
+
+
 def heat_map(example: Example, drops: Map) -> str:
-    """A data URL of the picture in grey, reddened where the drop is large."""
+    """A data URL of the picture in grey, reddened where the drop is large. All share one scale."""
     image = decode_image(example.image).convert("L").convert("RGB")
-    image = image.resize((240, max(1, 240 * image.height // image.width)))
-    heat = 190 * drops.clip(0) / max(drops.max(), 1e-9)
-    mask = Image.fromarray(heat.reshape(GRID, GRID).astype(np.uint8)).resize(
-        image.size, Image.Resampling.NEAREST
-    )
-    buffer = io.BytesIO()
-    Image.composite(Image.new("RGB", image.size, "red"), image, mask).save(buffer, "WEBP")
-    return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
+    heat = (200 * (drops / FULL_RED).clip(0, 1)).reshape(GRID, GRID).astype(np.uint8)
+    mask = Image.fromarray(heat).resize(image.size, Image.Resampling.NEAREST)
+    return data_url(Image.composite(Image.new("RGB", image.size, "red"), image, mask), 400)

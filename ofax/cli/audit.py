@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model(faithful)
     add = faithful.add_argument
-    add("--out", required=True, type=Path, metavar="DIR")
+    add("--out", required=True, type=Path, metavar="DIR", help="For faithfulness.html and .json.")
     add("--split", choices=SPLITS, default="val", help="Default: val.")
     add("--examples", type=count, default=300, help="Drawn from each task. Default: 300.")
     add("--occluded", type=count, default=40, help="Of those, how many get heat maps. Default: 40.")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="Decides the examples and changes. Default: 0.")
     for kind in (data, bias, faithful):
         kind.add_argument(
             "--data", required=True, help="The --out of `ofax shard`, or its address."
@@ -126,4 +126,7 @@ def _faithfulness(arguments: argparse.Namespace) -> None:
         print_json(result)
     else:
         print(RENDERERS["text"]([faithfulness_table(result["tasks"])], NOTES))
-        print(f"The heat maps are in {arguments.out / 'faithfulness.html'}")
+        for task, figures in result["tasks"].items():
+            for found in figures["findings"].values():
+                print(f"{task}, {found['finding']}: {found['claim']}. {found['basis']}")
+        print(f"\nThe examples that show it are in {arguments.out / 'faithfulness.html'}")

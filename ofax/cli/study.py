@@ -6,7 +6,6 @@ from pathlib import Path
 from ofax.cli.arguments import add_address, add_json, add_metrics, count, keywords
 from ofax.common.console import print_json
 from ofax.evaluation.tables import RENDERERS
-from ofax.jobs.study import build_study, log_study, score_ratings
 from ofax.records import SPLITS
 
 
@@ -15,24 +14,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     build = steps.add_parser("build", help="draw the items from an evaluation")
     add = build.add_argument
-    add("predictions", type=Path, metavar="PREDICTIONS", help="A file, or an evaluation's folder.")
+    add(
+        "predictions",
+        type=Path,
+        nargs="+",
+        metavar="PREDICTIONS",
+        help="Files, evaluations' folders, or a tested run.",
+    )
     add("--data", required=True, help="The shards that were evaluated.")
     add("--out", required=True, type=Path, metavar="STUDY")
-    add("--against", type=Path, metavar="PREDICTIONS", help="A second model. Default: the dataset.")
+    add(
+        "--against",
+        type=Path,
+        nargs="+",
+        metavar="PREDICTIONS",
+        help="A second model's. Default: the dataset's own explanations.",
+    )
+    add(
+        "--names", nargs="+", metavar="NAME", help="Of the one or two models. Default: their runs'."
+    )
     add("--size", type=count, default=300, help="Examples of each task. Default: 300.")
-    add("--raters", type=count, default=5, help="Different raters for each. Default: 5.")
-    add("--seed", type=int, default=0)
+    add("--raters", type=count, default=5, help="Kept ratings for each. Default: 5.")
+    add("--seed", type=int, default=0, help="Decides which are drawn. Default: 0.")
     add(
         "--image-url",
         default="IMAGE_URL",
-        help="Where you will host STUDY/images for Mechanical Turk.",
+        help="Where the batches in Mechanical Turk's format expect STUDY/images.",
     )
     add("--split", choices=SPLITS, help="Default: the one that the predictions are from.")
 
     serve = steps.add_parser("serve", help="host the form")
-    serve.add_argument("study", type=Path, metavar="STUDY")
-    serve.add_argument(
-        "--per-rater", type=count, help="Give the completion code after this many items."
+    add = serve.add_argument
+    add("study", type=Path, metavar="STUDY", help="The --out of `ofax study build`.")
+    add("--per-rater", type=count, help="Give the completion code after this many items.")
+    add("--completion-code", metavar="CODE", help="The study's own, as Prolific gives you one.")
+    add(
+        "--return-url",
+        metavar="URL",
+        help="The way back for a rater who has finished; {code} is filled in. Default: Prolific's.",
     )
     add_address(serve)
 
@@ -41,12 +60,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ratings",
         type=Path,
         metavar="FILE",
-        help="A study's folder or database, or a Mechanical Turk export.",
+        help="A study's folder, database or ratings.csv, or a Mechanical Turk export.",
     )
     score.add_argument(
         "--log-to", type=Path, metavar="RUN", help="Also log the figures to this run in MLflow."
     )
-    score.add_argument("--format", choices=RENDERERS, default="text")
+    score.add_argument("--format", choices=RENDERERS, default="text", help="Default: text.")
+    for step in (serve, score):
+        step.add_argument(
+            "--exclude-raters",
+            type=Path,
+            metavar="FILE",
+            help="Participants' ids or raters' codes, one to a line, whose ratings do not count.",
+        )
     add_metrics(score)
     add_json(score)
 
@@ -56,28 +82,31 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
+    from ofax.jobs.study import build_study
+
     items = build_study(**keywords(arguments, "step"))
     print(f"Wrote {items} items. Host them with: ofax study serve {arguments.out}")
-    print(f"The batch in {arguments.out / 'mturk'} expects the images at {arguments.image_url}.")
 
 
 def _serve(arguments: argparse.Namespace) -> None:
     from ofax.common.web import listen, run_server
-    from ofax.study.database import Study
+    from ofax.jobs.study import open_study
     from ofax.study.serve import create_app
 
-    study = Study(arguments.study)
+    study, excluded = open_study(**keywords(arguments, "step", "host", "port"))
     with listen(arguments.host, arguments.port) as listener:
         address = f"http://{arguments.host}:{listener.getsockname()[1]}"
-        print(f"For raters:    {address}/rate/{study.settings['rater_key']}/")
+        form = f"{address}/rate/{study.settings['rater_key']}/"
+        print(f"For raters:    {form}\nFor Prolific:  {form}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")
         print(f"For you alone: {address}/results/{study.settings['results_key']}/", flush=True)
-        run_server(create_app(study, arguments.per_rater), listener, connections=1000)
+        run_server(create_app(study, excluded), listener, connections=1000)
 
 
 def _score(arguments: argparse.Namespace) -> None:
+    from ofax.jobs.study import log_study, score_ratings
     from ofax.study.score import render_study
 
-    result = score_ratings(arguments.ratings, arguments.metrics)
+    result = score_ratings(arguments.ratings, arguments.metrics, arguments.exclude_raters)
     if arguments.json:
         print_json(result)
     else:

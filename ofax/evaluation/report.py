@@ -1,16 +1,14 @@
 """report.html: scores, learning curves and every example, in one file that needs no server."""
 
-import base64
-import io
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ofax.common.files import write_text
-from ofax.common.images import decode_image
+from ofax.common.images import data_url, decode_image
 from ofax.common.threads import ordered_map, usable_cores
-from ofax.evaluation.curves import Log, draw_curves
+from ofax.evaluation.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.published import CAVEAT, published_tables
 from ofax.evaluation.tables import score_notes, score_tables
@@ -23,6 +21,25 @@ REPORT = "report.html"
 _PIXEL_BUDGET = 300_000_000
 """Shared by all the pictures, which keeps the largest reports to some tens of megabytes."""
 
+TERMS = {
+    "Protocol": "The rules of scoring. Figures can be compared only under the same one.",
+    "soft": "Accuracy with partial credit: in VQA-X, 30% for each person who gave the answer.",
+    "any, majority": "Accuracy if any accepted answer counts in full, or only the commonest.",
+    "lenient": "As soft, but forgiving letter case, punctuation and articles.",
+    "filtered": "Explanations are scored only where the answer was right, as the papers do.",
+    "unfiltered": "All explanations are scored.",
+    "scaled": "The unfiltered score times the share of right answers.",
+    "refs": "References for each row: the explanations that people wrote.",
+    "BLEU, ROUGE-L, METEOR": "Words and phrases shared with the references, from 0 to 100.",
+    "CIDEr": "The same, with more weight on rare phrases, from 0 to 1,000.",
+    "SPICE": "Objects and relations shared with the references.",
+    "BERTScore": "Likeness in meaning, by a language model. Unrelated texts still get about 70.",
+    "ECE": "The mean gap between confidence and accuracy, in points. Lower is better.",
+    "AUROC": "How often a right answer has more confidence than a wrong one. 50 is chance.",
+    "[low, high]": "A 95% interval, from resampling the pictures.",
+    "-": "Not measured. The notes under the tables say why.",
+}
+
 
 def write_report(
     path: Path,
@@ -31,10 +48,11 @@ def write_report(
     examples: Iterable[Example],
     split: str,
     training: tuple[Log, Log] | None = None,
+    about: Mapping[str, str] | None = None,
 ) -> None:
-    """`examples` come with those of one image together, as shards hold them."""
+    """`examples` come with those of one image together. `about` names the model and the data."""
     said = {(row.task, row.id): row for row in rows}
-    side = int(min(max((_PIXEL_BUDGET / len({row.image for row in rows})) ** 0.5, 96), 400))
+    side = int(min(max((_PIXEL_BUDGET / len({row.image for row in rows})) ** 0.5, 96), 640))
     groups = (
         list(group) for _, group in itertools.groupby(examples, lambda example: example.image)
     )
@@ -52,7 +70,11 @@ def write_report(
         title=f"{', '.join(scores['tasks'])}: {split} split",
         tables=[*score_tables(scores), *published],
         notes=[*score_notes(scores), *[CAVEAT] * bool(published)],
-        curves=draw_curves(*training) if training and training[0] else None,
+        about=about or {},
+        terms=TERMS,
+        training=training_plots(*training) if training and training[0] else None,
+        samples=training[0][-1].get("samples") if training and training[0] else None,
+        confidence=confidence_plots(rows),
         tasks=list(scores["tasks"]),
         data={"rows": cards, "pictures": pictures},
     )
@@ -60,25 +82,34 @@ def write_report(
 
 
 def _thumbnail(example: Example, side: int) -> tuple[str, tuple[int, int]]:
-    image, buffer = decode_image(example.image), io.BytesIO()
-    size = image.size
-    image.thumbnail((side, side))
-    image.save(buffer, "WEBP", quality=60, method=2)
-    return base64.b64encode(buffer.getvalue()).decode(), size
+    image = decode_image(example.image)
+    return data_url(image, side), image.size
 
 
 def _card(example: Example, row: Row, picture: int, size: tuple[int, int]) -> dict[str, Any]:
-    tidy = get_task(example.task).reference
+    """The page shows, and searches, exactly these lines."""
+    task = get_task(example.task)
+
+    def named(answer: str) -> str:
+        return f"{answer} ({text})" if (text := task.choice(example, answer)) else answer
+
+    verdict = "right" if row.credit == 1 else "partly right" if row.credit else "wrong"
+    gold = (named(a) + f" [{credit:.0%}]" * (credit < 1) for a, credit in row.gold_answers.items())
+    lines = [("Question:", task.reference(example.question))]
+    if example.choices:
+        lines.append(("Choices:", "; ".join(map(named, task.candidates(example)))))
+    lines.append(
+        ("Model:", named(row.answer) + f" because {row.explanation}" * bool(row.explanation))
+    )
+    if row.confidence is not None:
+        lines.append(("Confidence:", f"{row.confidence:.0%}"))
+    if row.gold_answers:
+        lines.append(("Accepted:", ", ".join(gold)))
     return {
-        "id": row.id,
+        "name": " ".join(filter(None, (row.task, row.id, row.file))),
         "task": row.task,
         "picture": picture,
         "boxes": scaled_boxes(example, size, 1000),
-        "question": tidy(example.question),
-        "choices": [tidy(choice) for choice in example.choices],
-        "answer": row.answer,
-        "explanation": row.explanation,
-        "verdict": ("right" if row.credit else "wrong") if row.labelled else "unlabelled",
-        "gold": list(row.gold_answers),
-        "references": row.references,
+        "verdict": verdict if row.labelled else "unlabelled",
+        "lines": lines + [("Reference:", text) for text in row.references],
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from ofax.audits.exclusions import write_exclusions
 from ofax.common.console import log
+from ofax.common.files import write_json, write_text
 from ofax.errors import OfaxError
 from ofax.jobs import as_flags
 from ofax.jobs.splits import Selection
@@ -75,22 +76,26 @@ def audit_faithfulness(
     task: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    from ofax.audits.faithfulness import audit_task, write_results
+    from ofax.audits.faithfulness import audit_task
+    from ofax.audits.faithfulness_page import faithfulness_page
     from ofax.predict import Predictor
+    from trainer.evaluate import describe_source
 
-    datasets, seed = Selection(data, task, split).open(), abs(seed)
-    options, _ = split_settings(as_flags(settings))
-    predictor, tasks, cards = Predictor.load(options, precision), {}, []
-    for (name, _), dataset in datasets.items():
+    datasets = {name: each for (name, _), each in Selection(data, task, split).open().items()}
+    (options, _), seed, tasks, evidence = split_settings(as_flags(settings)), abs(seed), {}, {}
+    predictor = Predictor.load(options, precision, with_digest=True)
+    for name, dataset in datasets.items():
         drawn = random.Random(seed).sample(range(len(dataset)), min(examples, len(dataset)))
-        tasks[name], own = audit_task(predictor, [dataset[i] for i in drawn], occluded, seed)
-        cards += own
+        sample = [dataset[index] for index in drawn]
+        tasks[name], evidence[name] = audit_task(predictor, sample, occluded, seed)
     result = {
         "format_version": 1,
+        "about": describe_source(options.model, predictor.digest, datasets),
         "split": split,
         "seed": seed,
-        "data": {name: dataset.split.fingerprint for (name, _), dataset in datasets.items()},
+        "data": {name: dataset.split.fingerprint for name, dataset in datasets.items()},
         "tasks": tasks,
     }
-    write_results(out, result, cards)
+    write_json(out / "faithfulness.json", result)
+    write_text(out / "faithfulness.html", faithfulness_page(result, evidence))
     return result

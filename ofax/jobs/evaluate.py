@@ -85,6 +85,4 @@ def _on_each_rank(asked: _Evaluation) -> dict[str, Any]:
     generate(predictor, datasets, asked.out, ranks, asked.batch_size)
     if not ranks.first:
         return {}
-    model = Path(asked.options.model)
-    run = next((path for path in (model, model.parent) if (path / "run.json").is_file()), None)
-    return score_folders({asked.out: datasets}, asked.scoring, run)
+    return score_folders({asked.out: datasets}, asked.scoring, asked.options.model)

@@ -1,17 +1,27 @@
-"""Building a human study from predictions, and scoring its ratings."""
+"""Building a human study from predictions, opening it to raters, and scoring its ratings."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofax.common.text import MissingColumns
+from ofax.errors import OfaxError
+from ofax.evaluation.predictions import PREDICTIONS, Row, unique
 from ofax.jobs.splits import Selection
+from ofax.study.database import Study, read_study
+from ofax.study.export import read_ratings
+from ofax.study.mturk import read_export
+from ofax.study.protocol import DATASET, SIDES, UNNAMED, Ratings
+from ofax.study.raters import read_excluded
 
 
 def build_study(
-    predictions: Path,
+    predictions: Sequence[Path],
     data: str,
     out: Path,
-    against: Path | None = None,
+    against: Sequence[Path] | None = None,
+    names: Sequence[str] | None = None,
     split: str | None = None,
     **options: Any,
 ) -> int:
@@ -19,29 +29,74 @@ def build_study(
     from ofax.study.build import build
 
     selection = Selection(data, split=split)
-    rows = selection.results(predictions).rows
-    others = selection.results(against).rows if against else None
+
+    def rows_in(paths: Sequence[Path]) -> list[Row]:
+        return unique((row, str(path)) for path in paths for row in selection.results(path).rows)
+
+    rows, others = rows_in(predictions), rows_in(against) if against else None
+    found = [_name(predictions[0]), _name(against[0]) if against else DATASET]
+    if against and found[0] == found[1]:
+        found = [str(predictions[0]), str(against[0])]
+    chosen = [*(names or ()), *found[len(names or ()) :]]
+    if len(chosen) != 2 or chosen[0] == chosen[1]:
+        raise OfaxError("Give --names one for the model, and another for the one it is --against.")
     examples = selection.examples({row.id: row.image for row in rows})
-    return len(build(out, rows, others, examples, **options))
+    return len(
+        build(out, rows, others, examples, names=dict(zip(SIDES, chosen, strict=True)), **options)
+    )
 
 
-def score_ratings(ratings: Path, metrics: Collection[str]) -> dict[str, Any]:
-    from ofax.study.database import Study
-    from ofax.study.mturk import read_export
+def _name(path: Path) -> str:
+    """Of the run that some predictions lie in, or else of their own folder or file."""
+    path = path.resolve().parent if path.name == PREDICTIONS else path.resolve()
+    return next((p for p in (path, *path.parents[:2]) if (p / "run.json").is_file()), path).name
+
+
+def open_study(
+    study: Path,
+    per_rater: int | None = None,
+    completion_code: str | None = None,
+    return_url: str | None = None,
+    exclude_raters: Path | None = None,
+) -> tuple[Study, set[str]]:
+    """The study, with these settings stored, and the raters whose work is not to count."""
+    if return_url and not return_url.startswith(("https://", "http://")):
+        raise OfaxError("--return-url must be a whole address, starting with https://")
+    opened = Study(study)
+    excluded = read_excluded(exclude_raters, opened.ratings()) if exclude_raters else set()
+    opened.remember(per_rater=per_rater, completion_code=completion_code, return_url=return_url)
+    return opened, excluded
+
+
+def score_ratings(
+    path: Path, metrics: Collection[str], exclude: Path | None = None
+) -> dict[str, Any]:
     from ofax.study.score import score_study
 
-    if ratings.is_file() and not _starts_with(ratings, b"SQLite format 3"):
-        return score_study(list(read_export(ratings)), metrics)
-    study = Study(ratings)
-    return score_study(study.ratings(), metrics) | {"against": study.settings["against"]}
+    ratings = _read(path)
+    return score_study(ratings, metrics, read_excluded(exclude, ratings.rows) if exclude else ())
 
 
-def _starts_with(path: Path, mark: bytes) -> bool:
+def _read(path: Path) -> Ratings:
+    """A study's folder or database, its ratings.csv, or a Mechanical Turk export."""
+    if not path.is_file():
+        return read_study(path)
     with path.open("rb") as file:
-        return file.read(len(mark)) == mark
+        if file.read(15) == b"SQLite format 3":
+            return read_study(path)
+    try:
+        return read_ratings(path)
+    except MissingColumns as as_ours:
+        try:
+            return Ratings(path.stem, UNNAMED, list(read_export(path)))
+        except MissingColumns as as_theirs:
+            raise OfaxError(
+                f"As a study's ratings.csv: {as_ours}\nAs a Mechanical Turk export: {as_theirs}"
+            ) from None
 
 
 def log_study(run: Path, result: dict[str, Any]) -> None:
+    """Under the names of the study and its sides. A run's first study is also under study/TASK."""
     from trainer.registration import log_figures
     from trainer.run_folder import RunFolder
 
@@ -49,4 +104,9 @@ def log_study(run: Path, result: dict[str, Any]) -> None:
         task: {k: v for k, v in found.items() if k != "intervals"}
         for task, found in result["tasks"].items()
     }
-    log_figures(RunFolder(run), {"study": tasks})
+    parts = [result["study"], result["names"]["model"], result["names"]["reference"]]
+    label = "{} - {} against {}".format(*(re.sub(r"[^\w -]", "_", part)[:45] for part in parts))
+    folder = RunFolder(run)
+    if (first := folder.info().get("first_study")) is None:
+        folder.update(first_study=(first := label))
+    log_figures(folder, {"study": {label: tasks, **(tasks if first == label else {})}})

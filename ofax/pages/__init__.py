@@ -15,8 +15,8 @@ _FOLDER = Path(__file__).parent
 
 
 def render_page(name: str, **values: Any) -> str:
-    own, style = _FOLDER / f"{name}.js", (_FOLDER / "style.css").read_text("utf-8")
-    script = own.read_text("utf-8") if own.exists() else ""
+    scripts, style = ("common.js", f"{name}.js"), (_FOLDER / "style.css").read_text("utf-8")
+    script = "".join(file.read_text("utf-8") for part in scripts for file in _FOLDER.glob(part))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "

@@ -1,4 +1,3 @@
-"use strict";
 for (const item of document.querySelectorAll(".item")) {
   for (const option of item.querySelectorAll(".option")) if (!option.textContent.trim()) option.remove();
   if (!item.querySelector(".question").textContent.trim()) item.remove(); // The last page may be short.

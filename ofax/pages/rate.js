@@ -1,17 +1,13 @@
-"use strict";
-const $ = (id) => document.getElementById(id);
 const MEMORY = `rater of ${location.pathname}`;
-let rater = location.hash.slice(1) || localStorage.getItem(MEMORY);
+// As Prolific, CloudResearch and others put it in the link.
+const query = new URLSearchParams(location.search);
+const participant = ["PROLIFIC_PID", "participantId", "workerId", "participant"].map((name) => query.get(name)).find((id) => id !== null) ?? null;
+let rater = null;
 let assignment = null;
+let busy = false;
 
-async function post(action, body) {
-  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  const response = await fetch(action, request).catch(() => {
-    throw new Error("The server did not answer. Nothing is lost: try again in a moment.");
-  });
-  const reply = await response.json();
-  if (reply.error) throw new Error(reply.error);
-  return reply;
+function only(part) {
+  for (const id of ["welcome", "waiting", "again", "end", "item"]) $(id).hidden = id !== part;
 }
 
 function option(text, index, answer) {
@@ -21,18 +17,33 @@ function option(text, index, answer) {
   return label;
 }
 
-function show(state) {
-  $("count").textContent = `You have rated ${state.rated}.`;
-  $("item").hidden = state.done;
-  if (state.done) {
-    $("done").textContent = state.code ? `Thank you. Your completion code is ${state.code}` : "There is nothing left to rate.";
-    return;
+function showEnd({ code, back }) {
+  $("done").textContent = code ? "Thank you. Your completion code is" : "There is nothing left to rate. If a site sent you here, return the task there.";
+  $("code").textContent = code ?? "";
+  Object.assign($("back"), { hidden: !back, href: back });
+  only("end");
+  $("end").focus();
+}
+
+async function show(state) {
+  $("going").hidden = state.done;
+  $("count").textContent = `Item ${state.rated + 1} of at most ${state.total}`;
+  Object.assign($("bar"), { max: state.total, value: state.rated });
+  if (state.done) return showEnd(state);
+  if (state.assignment !== assignment) {
+    only("waiting"); // Nothing can be rated until its own picture is there.
+    $("photo").removeAttribute("src");
+    $("photo").src = state.image;
+    await $("photo").decode().catch(() => {
+      throw new Error("The picture did not load. Check your connection, and try again.");
+    });
+    assignment = state.assignment;
   }
-  assignment = state.assignment;
-  $("photo").src = state.image;
+  only("item");
+  drawBoxes($("picture"), state.boxes);
   $("question").textContent = state.question;
   $("options").replaceChildren(...state.options.map((text, index) => option(text, index, state.answer)));
-  $("answer").hidden = Boolean(state.explanations);
+  $("onward").hidden = Boolean(state.explanations);
   $("ratings").hidden = !state.explanations;
   $("ratings").reset();
   showFaults();
@@ -43,23 +54,55 @@ function show(state) {
 
 function showFaults() {
   const given = new FormData($("ratings"));
-  for (const place of [0, 1]) $(`faults${place}`).hidden = !["weak_no", "no"].includes(given.get(`verdict${place}`));
-}
-
-async function attempt(work) {
-  $("error").textContent = "";
-  try {
-    show(await work());
-  } catch (error) {
-    $("error").textContent = error.message;
+  for (const place of [0, 1]) {
+    const faults = $(`faults${place}`);
+    faults.hidden = !["weak_no", "no"].includes(given.get(`verdict${place}`));
+    faults.querySelector("input").setCustomValidity(faults.hidden || given.has(`faults${place}`) ? "" : "Tick at least one.");
   }
 }
 
+// A form that is on screen stays as it was filled in. Otherwise a button starts over.
+async function attempt(work) {
+  if (busy) return;
+  busy = true;
+  showError();
+  try {
+    await work();
+  } catch (error) {
+    showError(error.message);
+    if ($("item").hidden) {
+      only("again");
+      $("again").focus();
+    }
+  }
+  busy = false;
+}
+
+const send = async (action, body) => show(await post(action, { rater, ...body }));
+
+async function arrive() {
+  only("waiting");
+  const joined = await post("join", participant === null ? { rater: location.hash.slice(1) || localStorage.getItem(MEMORY) } : { participant });
+  const started = rater !== null || joined.rated > 0;
+  rater = joined.rater;
+  if (participant === null) {
+    localStorage.setItem(MEMORY, rater);
+    // The address bar keeps the study's link, or passing it on would make two people one rater.
+    history.replaceState(null, "", location.pathname);
+    [$("own").textContent, $("elsewhere").hidden] = [`${location.href}#${rater}`, false];
+  }
+  if (started) return send("next");
+  $("total").textContent = joined.total;
+  only("welcome");
+  $("start").focus({ preventScroll: true });
+}
+
+$("start").addEventListener("click", () => attempt(() => send("next")));
+$("again").addEventListener("click", () => attempt(arrive));
 $("task").addEventListener("submit", (event) => {
   event.preventDefault();
-  attempt(() => post("answer", { rater, assignment, option: Number(new FormData($("task")).get("option")) }));
+  attempt(() => send("answer", { assignment, option: Number(new FormData($("task")).get("option")) }));
 });
-
 $("ratings").addEventListener("change", showFaults);
 $("ratings").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -69,15 +112,7 @@ $("ratings").addEventListener("submit", (event) => {
     shortcomings: $(`faults${place}`).hidden ? [] : given.getAll(`faults${place}`),
   }));
   const preferred = given.get("preferred") === "neither" ? null : Number(given.get("preferred"));
-  attempt(() => post("rate", { rater, assignment, judgements, preferred }));
+  attempt(() => send("rate", { assignment, judgements, preferred }));
 });
-
-attempt(async () => {
-  rater ||= (await post("join", {})).rater;
-  const state = await post("next", { rater });
-  localStorage.setItem(MEMORY, rater);
-  // The address bar keeps the study's link, or passing it on would make two people one rater.
-  history.replaceState(null, "", location.pathname);
-  $("own").textContent = `${location.href}#${rater}`;
-  return state;
-});
+addEventListener("hashchange", () => location.reload()); // A personal link, pasted into this tab.
+attempt(arrive);

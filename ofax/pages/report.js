@@ -1,65 +1,59 @@
-"use strict";
 const PAGE = 24;
-const $ = (id) => document.getElementById(id);
+const FILTERS = ["task", "verdict", "search"];
 const { rows, pictures } = JSON.parse($("data").textContent);
-let matches = rows;
+const all = (selector) => document.querySelectorAll(selector);
+const plain = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 let start = 0;
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
-
-function line(card, label, text) {
-  const paragraph = add(card, "p");
-  add(paragraph, "b", "", `${label} `);
-  paragraph.append(text);
-}
-
 function drawCard(row) {
-  const card = add($("cards"), "article", `card ${row.verdict}`);
-  const picture = add(card, "div", "picture");
-  Object.assign(add(picture, "img"), { src: `data:image/webp;base64,${pictures[row.picture]}`, alt: "" });
-  for (const [name, [x1, y1, x2, y2]] of Object.entries(row.boxes)) {
-    const box = add(picture, "div", "box");
-    const percent = (thousandths) => `${thousandths / 10}%`;
-    Object.assign(box.style, { left: percent(x1), top: percent(y1), width: percent(x2 - x1), height: percent(y2 - y1) });
-    add(box, "span", "", name);
+  const card = add($("cards"), "article", `card ${row.verdict.split(" ")[0]}`);
+  const picture = Object.assign(add(card, "button", "picture"), { title: "Enlarge" });
+  Object.assign(add(picture, "img"), { src: pictures[row.picture], alt: `The picture of ${row.name}` });
+  drawBoxes(picture, row.boxes);
+  add(add(card, "p", "note", `${row.name}: `), "b", "verdict", row.verdict);
+  for (const [label, text] of row.lines) {
+    const line = add(card, "p");
+    add(line, "b", "", `${label} `);
+    line.append(text);
   }
-  add(card, "p", "note", `${row.task} ${row.id}: ${row.verdict}`);
-  add(card, "p", "question", row.question);
-  row.choices.forEach((choice, index) => add(card, "p", "note", row.task === "vcr" ? `answer${index}: ${choice}` : choice));
-  line(card, "Model:", row.explanation ? `${row.answer} because ${row.explanation}` : row.answer);
-  if (row.verdict !== "unlabelled") line(card, "Right answer:", row.gold.join(", "));
-  row.references.forEach((reference) => line(card, "Reference:", reference));
-}
-
-function show(from) {
-  start = from;
-  $("cards").replaceChildren();
-  matches.slice(start, start + PAGE).forEach(drawCard);
-  const end = Math.min(start + PAGE, matches.length);
-  $("count").textContent = matches.length ? `${start + 1} to ${end} of ${matches.length}` : "No example matches.";
-  $("previous").disabled = start === 0;
-  $("next").disabled = end === matches.length;
 }
 
 function texts(row) {
-  row.texts ??= [row.id, row.question, row.answer, row.explanation, row.choices, row.gold, row.references].join("\n").toLowerCase();
-  return row.texts;
+  return (row.texts ??= plain([`${row.name}: ${row.verdict}`, ...row.lines.flat()].join(" ")));
 }
 
-function filter() {
-  const [task, verdict, search] = [$("task").value, $("verdict").value, $("search").value.toLowerCase()];
-  matches = rows.filter(
-    (row) =>
-      (!task || row.task === task) &&
-      (!verdict || row.verdict === verdict) &&
-      (!search || texts(row).includes(search)),
+// The address holds the filters and the page, so Back, reloading and a shared link all keep them.
+function show(from) {
+  const [task, verdict, search] = FILTERS.map((id) => $(id).value);
+  const sought = plain(search);
+  const matches = rows.filter(
+    (row) => (!task || row.task === task) && (!verdict || row.verdict === verdict) && (!sought || texts(row).includes(sought)),
   );
-  show(0);
+  start = from > 0 && from < matches.length ? from : 0;
+  const end = Math.min(start + PAGE, matches.length);
+  $("cards").replaceChildren();
+  matches.slice(start, end).forEach(drawCard);
+  all(".count").forEach((count) => (count.textContent = matches.length ? `${start + 1} to ${end} of ${matches.length}` : "No example matches."));
+  all(".previous").forEach((button) => (button.disabled = start === 0));
+  all(".next").forEach((button) => (button.disabled = end === matches.length));
+  const state = Object.entries({ task, verdict, search, start }).filter(([, value]) => value);
+  history.replaceState(null, "", state.length ? `#${new URLSearchParams(state)}` : location.href.split("#")[0]);
 }
 
-for (const id of ["task", "verdict", "search"]) $(id).addEventListener("input", filter);
-$("previous").addEventListener("click", () => show(start - PAGE));
-$("next").addEventListener("click", () => show(start + PAGE));
-filter();
+function restore() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  for (const id of FILTERS) $(id).value = state.get(id) ?? "";
+  show(Math.floor(state.get("start")));
+}
+
+function turn(pages, button) {
+  show(start + pages * PAGE);
+  if (!$("below").contains(button)) return;
+  $("examples").scrollIntoView();
+  $("cards").querySelector("button").focus({ preventScroll: true });
+}
+
+for (const id of FILTERS) $(id).addEventListener("input", () => show(0));
+all(".previous").forEach((button) => button.addEventListener("click", () => turn(-1, button)));
+all(".next").forEach((button) => button.addEventListener("click", () => turn(1, button)));
+for (const event of ["pageshow", "hashchange"]) addEventListener(event, restore);

@@ -6,8 +6,6 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from PIL import ImageDraw
-
 from ofax.common.console import log
 from ofax.common.files import atomic_folder
 from ofax.common.images import decode_image
@@ -17,16 +15,21 @@ from ofax.evaluation.score import by_task
 from ofax.models.boxes import scaled_boxes
 from ofax.records import Example, mentions
 from ofax.study import database, mturk
-from ofax.study.protocol import Item
+from ofax.study.protocol import Item, blinded
 from ofax.tasks import get_task
 
-_SIDE = 900
+_SIDE = 1200
 _YES_NO = ("yes", "no")
 _ENTAILMENT = {
     "entailment": "It is true",
     "neutral": "It may or may not be true",
     "contradiction": "It is false",
 }
+_USABLE = "with a right answer and two explanations that differ"
+
+
+def _unlike(explanation: str, rivals: Iterable[str]) -> list[str]:
+    return [text for text in rivals if blinded(text) not in ("", blinded(explanation))]
 
 
 def sample(
@@ -36,19 +39,19 @@ def sample(
 
     def usable(row: Row) -> bool:
         other = row if others is None else others.get((row.task, row.id))
-        agrees = other and other.answer == row.answer and other.explanation
-        return bool(agrees and row.credit and row.explanation and row.references)
+        if not (other and other.answer == row.answer and row.credit and row.references):
+            return False
+        rivals = row.references if others is None else [other.explanation]
+        return bool(blinded(row.explanation) and _unlike(row.explanation, rivals))
 
     chosen = []
     for task, own in by_task(rows).items():
         pool = list(filter(usable, own))
         if len(pool) < size:
-            log.warning(f"{task} has only {len(pool)} rows with a right answer and an explanation.")
+            log.warning(f"{task} has only {len(pool)} rows {_USABLE}.")
         chosen += random.Random(f"{seed}/{task}").sample(pool, min(size, len(pool)))
     if not chosen:
-        raise OfaxError(
-            "No row has both a right answer and an explanation, so there is nothing to rate."
-        )
+        raise OfaxError(f"There is no row {_USABLE}, so there is nothing to rate.")
     return chosen
 
 
@@ -72,22 +75,16 @@ def _options(
     return options, options.index(row.answer)
 
 
-def _picture(example: Example, texts: Iterable[str]) -> bytes:
-    """With the boxes that `texts` name drawn in, so that any form can show them."""
-    image = decode_image(example.image)
-    named = set(mentions(example.boxes).findall(" ".join(texts)))
-    boxes, zoom = scaled_boxes(example, image.size, 1000), _SIDE / max(image.size)
-    image = image.resize((max(1, round(image.width * zoom)), max(1, round(image.height * zoom))))
-    pen, buffer = ImageDraw.Draw(image), io.BytesIO()
-    for name in sorted(named):
-        x1, y1, x2, y2 = (
-            value * side / 1000 for value, side in zip(boxes[name], image.size * 2, strict=True)
-        )
-        pen.rectangle((min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)), outline="gold", width=3)
-        pen.rectangle(pen.textbbox((x1 + 3, y1 + 3), name, font_size=22), fill="gold")
-        pen.text((x1 + 3, y1 + 3), name, fill="black", font_size=22)
+def _picture(example: Example, texts: Iterable[str]) -> tuple[bytes, dict[str, list[int]]]:
+    """The picture for the form, and the boxes that `texts` name."""
+    image, buffer = decode_image(example.image), io.BytesIO()
+    named, boxes = (
+        mentions(example.boxes).findall(" ".join(texts)),
+        scaled_boxes(example, image.size, 1000),
+    )
+    image.thumbnail((_SIDE, _SIDE))
     image.save(buffer, "JPEG", quality=88)
-    return buffer.getvalue()
+    return buffer.getvalue(), {name: boxes[name] for name in named}
 
 
 def build(
@@ -96,6 +93,7 @@ def build(
     others: Sequence[Row] | None,
     examples: Iterable[Example],
     *,
+    names: Mapping[str, str],
     size: int,
     raters: int,
     seed: int,
@@ -119,26 +117,27 @@ def build(
             question = get_task(row.task).reference(example.question)
             if row.task == "esnlive":
                 question = f"What does the picture say about this statement? {question}"
+            rivals = [theirs[key].explanation] if theirs else row.references
             explanations = {
                 "model": row.explanation,
-                "reference": theirs[key].explanation if theirs else rng.choice(row.references),
+                "reference": rng.choice(_unlike(row.explanation, rivals)),
             }
             name = f"{secrets.token_hex(12)}.jpg"
             # Boxes that only the dataset's explanation names would tell which one that is.
-            (folder / "images" / name).write_bytes(_picture(example, [question, *options]))
+            picture, boxes = _picture(example, [question, *options])
+            (folder / "images" / name).write_bytes(picture)
             items[key] = Item(
-                *key, question, options, right, explanations, list(row.references), name
+                *key, question, options, right, explanations, list(row.references), name, boxes
             )
         if absent := [key[1] for key in chosen if key not in items]:
             raise OfaxError(
                 f"The data lacks the row {absent[0]}. Give the --data that was evaluated."
             )
         ordered = [items[key] for key in chosen]
-        against = "a second model" if theirs else "the dataset"
         database.create(
             folder / database.DATABASE,
             ordered,
-            {"raters": raters, "seed": seed, "against": against},
+            {"raters": raters, "seed": seed, "name": out.resolve().name, "names": dict(names)},
         )
         mturk.write_batches(folder / "mturk", ordered, image_url, seed)
     return ordered

@@ -4,23 +4,27 @@ import dataclasses
 import json
 import secrets
 import sqlite3
+import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ofax.common.files import check_version
 from ofax.errors import OfaxError
-from ofax.study.protocol import SIDES, Item, Judgement, Rating
+from ofax.study.protocol import DATASET, SIDES, Item, Judgement, Rating, Ratings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATABASE = "study.sqlite"
 LEASE_SECONDS = 30 * 60
 """How long an item stays set aside for a rater who has opened it."""
 
-_SCHEMA = f"""
-PRAGMA user_version = {FORMAT_VERSION};
+ATTEMPTS = 3
+"""An item that raters keep getting wrong is given up after this many times its due."""
+
+_SCHEMA = """
+PRAGMA user_version = 1;
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE items (number INTEGER PRIMARY KEY, content TEXT);
 CREATE TABLE raters (token TEXT PRIMARY KEY, code TEXT UNIQUE);
@@ -37,12 +41,36 @@ CREATE TABLE assignments (
 CREATE INDEX by_rater ON assignments (rater);
 """
 
+_MIGRATIONS = {
+    1: (
+        "ALTER TABLE raters ADD COLUMN participant TEXT",
+        "CREATE UNIQUE INDEX by_participant ON raters (participant)",
+        "ALTER TABLE raters ADD COLUMN finished INTEGER",  # They have been shown their code.
+        "ALTER TABLE assignments ADD COLUMN rated REAL",
+    )
+}
+"""From each version to the next. A new study also starts at version 1."""
+
+# A rating will be kept if its rater answers the task rightly, and is not excluded.
 _NEEDIEST_ITEM = """
 SELECT number, count(id) AS taken FROM items
 LEFT JOIN assignments ON item = number AND (rating IS NOT NULL OR opened > :fresh)
+    AND rater NOT IN (
+        SELECT token FROM raters, json_each(:excluded) WHERE value IN (code, participant)
+    )
 WHERE number NOT IN (SELECT item FROM assignments WHERE rater = :rater)
-GROUP BY number HAVING taken < :raters ORDER BY taken, random() LIMIT 1
+GROUP BY number
+HAVING taken < :attempts
+    AND taken - total(answer != json_extract(content, '$.right')) < :raters
+ORDER BY taken, random() LIMIT 1
 """
+
+
+class Rater(NamedTuple):
+    code: str
+    rated: int
+    finished: bool
+    participant: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +99,15 @@ class Study:
         if not self.path.is_file():
             raise OfaxError(f"There is no study at {path}. Give the --out of `ofax study build`.")
         try:
-            with closing(sqlite3.connect(self.path, timeout=60)) as database:
-                check_version(
-                    database.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, self.path
-                )
+            with self._transaction() as database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                check_version(version, FORMAT_VERSION, self.path)
+                for earlier in range(version, FORMAT_VERSION):
+                    for statement in (
+                        *_MIGRATIONS[earlier],
+                        f"PRAGMA user_version = {earlier + 1}",
+                    ):
+                        database.execute(statement)
                 self.settings = {
                     k: json.loads(v) for k, v in database.execute("SELECT * FROM settings")
                 }
@@ -91,23 +124,39 @@ class Study:
             database.execute("BEGIN IMMEDIATE")
             yield database
 
-    def join(self) -> str:
-        """A new rater's token, with which they can come back."""
-        token = secrets.token_urlsafe(24)
+    def remember(self, **settings: Any) -> None:
+        """Stores those that are given, so that a restart without its flags changes nothing."""
+        given = {name: value for name, value in settings.items() if value is not None}
         with self._transaction() as database:
-            database.execute(
-                "INSERT INTO raters VALUES (?, ?)", (token, secrets.token_hex(5).upper())
+            pairs = [(name, json.dumps(value)) for name, value in given.items()]
+            database.executemany("REPLACE INTO settings VALUES (?, ?)", pairs)
+        self.settings |= given
+
+    def join(self, participant: str | None = None) -> str:
+        """A rater's token, with which they can come back. A participant always gets the same."""
+        token, code = secrets.token_urlsafe(24), secrets.token_hex(5).upper()
+        with self._transaction() as database:
+            known = database.execute(
+                "SELECT token FROM raters WHERE participant = ?", [participant]
             )
+            if row := known.fetchone():
+                return row[0]
+            database.execute("INSERT INTO raters VALUES (?, ?, ?, 0)", (token, code, participant))
         return token
 
-    def progress(self, rater: str) -> tuple[str, int] | None:
-        """A rater's completion code and number of ratings, or None for an unknown token."""
+    def progress(self, rater: str) -> Rater | None:
+        """None for an unknown token."""
         query = (
-            "SELECT code, count(rating) FROM raters LEFT JOIN assignments ON rater = token "
-            "WHERE token = ? GROUP BY token"
+            "SELECT code, count(rating), finished, participant FROM raters "
+            "LEFT JOIN assignments ON rater = token WHERE token = ? GROUP BY token"
         )
         with closing(sqlite3.connect(self.path, timeout=60)) as database:
-            return database.execute(query, (rater,)).fetchone()
+            row = database.execute(query, (rater,)).fetchone()
+        return row and Rater(*row)
+
+    def finish(self, rater: str) -> None:
+        with self._transaction() as database:
+            database.execute("UPDATE raters SET finished = 1 WHERE token = ?", (rater,))
 
     def _find(
         self, database: sqlite3.Connection, condition: str, *values: str
@@ -118,7 +167,7 @@ class Study:
         sides = SIDES if row[2] == SIDES[0] else SIDES[::-1]
         return Assignment(row[0], self.items[row[1]], sides, row[3])
 
-    def next_for(self, rater: str) -> Assignment | None:
+    def next_for(self, rater: str, excluded: Collection[str] = ()) -> Assignment | None:
         """The rater's open item, or else one that is new to them and still needs raters."""
         with self._transaction() as database:
             if found := self._find(database, "rater = ? AND rating IS NULL", rater):
@@ -127,11 +176,15 @@ class Study:
                 "fresh": time.time() - LEASE_SECONDS,
                 "rater": rater,
                 "raters": self.settings["raters"],
+                "attempts": ATTEMPTS * self.settings["raters"],
+                "excluded": json.dumps(list(excluded)),
             }
             if (row := database.execute(_NEEDIEST_ITEM, values).fetchone()) is None:
                 return None
             new = (secrets.token_urlsafe(12), row[0], rater, secrets.choice(SIDES), time.time())
-            database.execute("INSERT INTO assignments VALUES (?, ?, ?, ?, ?, NULL, NULL)", new)
+            database.execute(
+                "INSERT INTO assignments VALUES (?, ?, ?, ?, ?, NULL, NULL, NULL)", new
+            )
             return self._find(database, "id = ?", new[0])
 
     @contextmanager
@@ -163,20 +216,25 @@ class Study:
             }
             preference = "neither" if preferred is None else found.sides[preferred]
             content = json.dumps({**rating, "preference": preference})
-            update = "UPDATE assignments SET rating = ?1 WHERE id = ?2 AND ifnull(rating, ?1) = ?1"
-            if not database.execute(update, (content, assignment)).rowcount:
+            update = (
+                "UPDATE assignments SET rating = :rating, rated = ifnull(rated, :now) "
+                "WHERE id = :id AND ifnull(rating, :rating) = :rating"
+            )
+            values = {"rating": content, "id": assignment, "now": time.time()}
+            if not database.execute(update, values).rowcount:
                 raise OfaxError("This item was already rated in another window. Reload the page.")
 
     def ratings(self) -> list[Rating]:
         """A rater is named by their completion code, never by their token."""
         query = (
-            "SELECT item, code, answer, rating FROM assignments JOIN raters ON rater = token "
-            "WHERE rating IS NOT NULL ORDER BY item, code"
+            "SELECT item, code, answer, rating, participant, round(rated - opened, 1) "
+            "FROM assignments JOIN raters ON rater = token WHERE rating IS NOT NULL "
+            "ORDER BY item, code"
         )
         with closing(sqlite3.connect(self.path, timeout=60)) as database:
             rows = database.execute(query).fetchall()
         found = []
-        for number, code, answer, content in rows:
+        for number, code, answer, content, participant, seconds in rows:
             item, rating = self.items[number], json.loads(content)
             judgements = {
                 s: Judgement(rating[s]["verdict"], tuple(rating[s]["shortcomings"])) for s in SIDES
@@ -191,6 +249,35 @@ class Study:
                     judgements,
                     rating["preference"],
                     *texts,
+                    participant,
+                    seconds,
+                    item.explanations["reference"],
                 )
             )
         return found
+
+    def gathered(self) -> Ratings:
+        names = {"model": "model", "reference": self.settings.get("against", DATASET)}
+        name = self.settings.get("name") or self.path.resolve().parent.name
+        return Ratings(name, self.settings.get("names", names), self.ratings())
+
+
+def read_study(path: Path) -> Ratings:
+    """From a copy, so that scoring needs no right to write, and never migrates a file."""
+    source = path / DATABASE if path.is_dir() else path
+    if not source.is_file():
+        raise OfaxError(f"There is no study at {path}. Give the --out of `ofax study build`.")
+    with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
+        (folder := Path(scratch, source.resolve().parent.name)).mkdir(exist_ok=True)
+        try:
+            with (
+                closing(sqlite3.connect(source, timeout=60)) as whole,
+                closing(sqlite3.connect(folder / DATABASE)) as copy,
+            ):
+                whole.backup(copy)
+                check_version(
+                    copy.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION, source
+                )
+        except sqlite3.DatabaseError as error:
+            raise OfaxError(f"{source} is not a whole study ({error}). Restore it.") from None
+        return Study(folder).gathered()

@@ -4,8 +4,10 @@ A row holds five items. Their answers are one JSON object in `Answer.taskAnswers
 `task1_...` to `task5_...` belong to the columns `Input...._0` to `Input...._4`.
 """
 
+import dataclasses
 import html
 import itertools
+import json
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,6 +50,7 @@ def _cells(item: Item, options: int, image_url: str, rng: random.Random) -> dict
         "output_explanation": _as_html(item.explanations["model"]),
         "explanation": _as_html(item.references[0]),
         "image_url": _as_html(f"{image_url.rstrip('/')}/{item.image}"),
+        "boxes": _as_html(json.dumps(item.boxes)) if item.boxes else "",
         "question": _as_html(item.question),
         **{f"option{index}": _as_html(text) for index, text in offered},
         **{f"shown{place}": _as_html(item.shown(side)) for place, side in enumerate(sides, 1)},
@@ -82,6 +85,7 @@ def read_export(path: Path) -> Iterator[Rating]:
     """Every rating in an assignment that was not rejected."""
     needed = ("WorkerId", "AssignmentStatus", "Answer.taskAnswers", "Input.id_0", "Input.answer_0")
     optional = [f"Input.{name}_{place}" for name in _INPUTS for place in range(PER_PAGE)]
+    optional.append("WorkTimeInSeconds")
     for line, cells in read_table(path, {n: (n,) for n in needed}, {n: (n,) for n in optional}):
         origin = f"{path}, line {line}"
         if cells["AssignmentStatus"].strip().lower() == "rejected":
@@ -91,6 +95,8 @@ def read_export(path: Path) -> Iterator[Rating]:
             raise OfaxError(
                 f"{origin}: Answer.taskAnswers must be a list of one object. Export it again."
             )
+        items = sum(bool(cells.get(f"Input.id_{place}", "").strip()) for place in range(PER_PAGE))
+        spent = cells.get("WorkTimeInSeconds", "").strip()
         for place in range(PER_PAGE):
             inputs = {
                 n: cells[key].strip() for n in _INPUTS if (key := f"Input.{n}_{place}") in cells
@@ -102,7 +108,9 @@ def read_export(path: Path) -> Iterator[Rating]:
                 if key.startswith(prefix)
             }
             if inputs.get("id"):
-                yield _rating(inputs, own, cells["WorkerId"].strip(), origin)
+                rating = _rating(inputs, own, cells["WorkerId"].strip(), origin)
+                seconds = int(spent) / items if spent.isdigit() else None
+                yield dataclasses.replace(rating, seconds=seconds)
 
 
 def _rating(inputs: dict[str, str], answers: dict[str, Any], rater: str, origin: str) -> Rating:

@@ -1,6 +1,8 @@
 """What raters are asked, and what one rating holds."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 VERDICTS = {"yes": 1.0, "weak_yes": 2 / 3, "weak_no": 1 / 3, "no": 0.0}
 """The answers to "Does the explanation justify the answer?", and their worth."""
@@ -27,10 +29,19 @@ class Item:
     references: list[str]
     """The dataset's, for the automatic metrics."""
     image: str
+    boxes: dict[str, list[int]] = field(default_factory=dict)
+    """In thousandths of the picture's sides."""
 
     def shown(self, side: str) -> str:
-        """Letter case and a final full stop would give away which side wrote it."""
-        return " ".join(self.explanations[side].lower().split()).rstrip(". ")
+        return blinded(self.explanations[side])
+
+
+def blinded(explanation: str) -> str:
+    """Letter case, full stops and the spacing of marks would give away which side wrote it."""
+    text = re.sub(
+        r"\b(mrs?|ms|dr|st|vs|[a-z]\.[a-z])\.", r"\1", " ".join(explanation.lower().split())
+    )
+    return re.sub(r"( ?[.,;!])+(?: |$)", ", ", text).strip(", ")
 
 
 @dataclass(frozen=True)
@@ -52,3 +63,23 @@ class Rating:
     explanation: str
     """The model's."""
     references: tuple[str, ...]
+    participant: str | None = None
+    """The rater's id at the service that recruited them."""
+    seconds: float | None = None
+    """From opening the item to sending its rating."""
+    other_explanation: str = ""
+    """The reference side's."""
+
+
+@dataclass(frozen=True)
+class Ratings:
+    """All that a study has gathered, from whichever file."""
+
+    study: str
+    names: Mapping[str, str]
+    """Of each side."""
+    rows: list[Rating]
+
+
+DATASET = "the dataset"
+UNNAMED = {"model": "model", "reference": "reference"}

@@ -20,7 +20,8 @@ from ofax.evaluation.metrics import Statistic, mean
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, Scoring
 from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, with_interval
-from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating
+from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating, Ratings
+from ofax.study.raters import AGREEMENT, describe_raters, is_among, rater_table
 
 PREFERENCES = ("model", "neither", "reference", "blank")
 
@@ -110,10 +111,14 @@ def _correlations(ratings: Sequence[Rating], scorer: Scorer) -> dict[str, float 
     return found
 
 
-def score_study(ratings: Sequence[Rating], metrics: Collection[str] = METRICS) -> dict[str, Any]:
+def score_study(
+    gathered: Ratings, metrics: Collection[str] = METRICS, excluded: Collection[str] = ()
+) -> dict[str, Any]:
     """The figures at the top are over all tasks' ratings together."""
-    if not ratings:
-        raise OfaxError("There are no ratings yet.")
+    if not (ratings := [rating for rating in gathered.rows if not is_among(rating, excluded)]):
+        raise OfaxError(
+            "Every rater is excluded." if gathered.rows else "There are no ratings yet."
+        )
     (rater, task, example), count = Counter(
         (r.rater, r.task, r.example) for r in ratings
     ).most_common(1)[0]
@@ -126,11 +131,21 @@ def score_study(ratings: Sequence[Rating], metrics: Collection[str] = METRICS) -
         for task in dict.fromkeys(rating.task for rating in ratings):
             own = [rating for rating in ratings if rating.task == task]
             tasks[task] = {**_summary(own), "metric_correlations": _correlations(own, scorer)}
-    return {**_summary(ratings), "tasks": tasks, "missing": scorer.missing}
+    return {
+        **_summary(ratings),
+        "study": gathered.study,
+        "names": dict(gathered.names),
+        "against": gathered.names["reference"],
+        "excluded_ratings": len(gathered.rows) - len(ratings),
+        "tasks": tasks,
+        "by_rater": describe_raters(gathered.rows, excluded),
+        "missing": scorer.missing,
+    }
 
 
 def render_study(result: Mapping[str, Any], form: str = "text") -> str:
     rated, preferred, faults, tracked = [], [], [], []
+    names = result["names"]
     for task, found in result["tasks"].items():
         bounds = found["intervals"]
         sides = [with_interval(found[side]["rating"], bounds[side]["rating"]) for side in SIDES]
@@ -152,13 +167,18 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
                 bounds[side]["shortcomings"].values(),
                 strict=True,
             )
-            faults.append([task, side, *(with_interval(*pair) for pair in pairs)])
+            faults.append([task, names[side], *(with_interval(*pair) for pair in pairs)])
         tracked.append(
             [task, *(figure(value, 2) for value in found["metric_correlations"].values())]
         )
     tables = [
-        Table("Ratings", ["task", "kept", *SIDES, "agreement"], rated, 1),
-        Table("Preferences, in percent", ["task", *PREFERENCES], preferred, 1),
+        Table("Ratings", ["task", "kept", *map(names.get, SIDES), "agreement"], rated, 1),
+        Table(
+            "Preferences, in percent",
+            ["task", *(names.get(p, p) for p in PREFERENCES)],
+            preferred,
+            1,
+        ),
         Table(
             "Shortcomings, in percent",
             ["task", "side", *(n.replace("_", " ") for n in SHORTCOMINGS)],
@@ -166,14 +186,16 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
             2,
         ),
         Table(
-            "Spearman's correlation with the model's ratings, protocol ofax",
+            f"Spearman's correlation with the ratings of {names['model']}, protocol ofax",
             ["task", *METRICS.values()],
             tracked,
             1,
         ),
+        rater_table(result["by_rater"], most=30),
     ]
     notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
     notes.append("Agreement needs two raters of one item, and a correlation values that vary.")
-    if "against" in result:
-        notes.append(f"The reference explanations are those of {result['against']}.")
+    notes.append(AGREEMENT)
+    if result["excluded_ratings"]:
+        notes.append(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
     return RENDERERS[form](tables, notes + describe_unavailable(result["missing"]))

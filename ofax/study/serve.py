@@ -1,13 +1,15 @@
 """Hosts a study's form. The browser never learns whose explanation is whose, nor the right answer.
 
 /rate/RATER_KEY/          the form; under it POST join, next, answer and rate, and GET images/
-/results/RESULTS_KEY/     progress as JSON; under it ratings.csv
+/results/RESULTS_KEY/     progress: a page for browsers, else JSON; under it progress.json and
+                          ratings.csv
 """
 
+import re
 import secrets
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal
+from urllib.parse import quote
 
 from pydantic import Field, StrictInt
 from starlette.applications import Starlette
@@ -17,15 +19,24 @@ from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Respon
 from starlette.routing import Route
 
 from ofax.common.config import Config
-from ofax.common.text import format_table
 from ofax.common.web import Refusal, json_body, refusals
 from ofax.errors import OfaxError
 from ofax.pages import render_page
-from ofax.study.database import Study
-from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Judgement
+from ofax.study.database import Rater, Study
+from ofax.study.export import format_ratings
+from ofax.study.progress import progress, progress_page
+from ofax.study.protocol import SHORTCOMINGS, VERDICTS, Judgement
 
 _MAX_BODY_BYTES = 16 << 10
 _PRIVATE = {"Referrer-Policy": "no-referrer", "Cache-Control": "no-store"}
+
+
+PROLIFIC = "https://app.prolific.com/submissions/complete?cc={code}"
+
+
+class _Join(Config):
+    rater: str | None = None
+    participant: str | None = None
 
 
 class _Next(Config):
@@ -57,68 +68,75 @@ class _Rate(_Next):
     preferred: Literal[0, 1] | None
 
 
+def _known(study: Study, token: str) -> Rater:
+    if not re.fullmatch(r"[\w-]{1,64}", token) or (rater := study.progress(token)) is None:
+        raise Refusal(403, "This personal link is not known. Open the study's own link.")
+    return rater
+
+
+def _count(study: Study, rater: Rater) -> dict[str, int]:
+    """The total is the most that they may be given."""
+    total = min(study.settings.get("per_rater", len(study.items)), len(study.items))
+    return {"rated": rater.rated, "total": total}
+
+
+def _join(study: Study, sent: _Join) -> dict[str, Any]:
+    if sent.participant is not None and not re.fullmatch(r"\w[\w.@-]{0,127}", sent.participant):
+        raise OfaxError("This link lacks your participant id. Open it from the site that sent you.")
+    token = study.join(sent.participant) if sent.participant else sent.rater or study.join()
+    return {"rater": token, **_count(study, _known(study, token))}
+
+
+def _ending(study: Study, rater: Rater) -> dict[str, Any]:
+    if not rater.rated:
+        return {"done": True, "code": None}
+    shared = study.settings.get("completion_code")
+    back = study.settings.get("return_url") or (PROLIFIC if shared and rater.participant else "")
+    code = shared or rater.code
+    return {"done": True, "code": code, "back": back.replace("{code}", quote(code, "")) or None}
+
+
 def _act(
-    study: Study, action: str, fields: dict[str, Any], per_rater: int | None
+    study: Study, action: str, fields: dict[str, Any], excluded: Collection[str]
 ) -> dict[str, Any]:
     """Carries out one of the form's requests, and gives what the form should show next."""
     if action == "join":
-        return {"rater": study.join()}
+        return _join(study, _Join.parse(fields, "the request"))
     forms: dict[str, type[_Next]] = {"next": _Next, "answer": _Answer, "rate": _Rate}
     if action not in forms:
         raise Refusal(404, "There is no such page.")
     sent = forms[action].parse(fields, "the request")
-    if study.progress(sent.rater) is None:
-        raise Refusal(403, "This personal link is not known. Open the study's own link.")
+    _known(study, sent.rater)
     if isinstance(sent, _Answer):
         study.answer(sent.rater, sent.assignment, sent.option)
     elif isinstance(sent, _Rate):
         study.rate(
             sent.rater, sent.assignment, [j.checked() for j in sent.judgements], sent.preferred
         )
-    code, rated = study.progress(sent.rater) or ("", 0)
-    assignment = None if per_rater and rated >= per_rater else study.next_for(sent.rater)
-    if assignment is None:
-        return {"rated": rated, "done": True, "code": code if rated else None}
+    count = _count(study, rater := _known(study, sent.rater))
+    done = (
+        rater.finished
+        or rater.rated >= count["total"]
+        or {*excluded} & {rater.code, rater.participant}
+    )
+    if done or (assignment := study.next_for(sent.rater, excluded)) is None:
+        if rater.rated and not rater.finished:  # A code that was given is never taken back.
+            study.finish(sent.rater)
+        return count | _ending(study, rater)
     item = assignment.item
     shown = {
         "assignment": assignment.id,
         "image": f"images/{item.image}",
+        "boxes": item.boxes,
         "question": item.question,
         "options": item.options,
     }
     if assignment.answer is not None:
         shown |= {"explanations": [item.shown(side) for side in assignment.sides]}
-    return {"rated": rated, "done": False, "answer": assignment.answer, **shown}
+    return {**count, "done": False, "answer": assignment.answer, **shown}
 
 
-def _ratings_csv(study: Study) -> str:
-    header = ["task", "id", "rater_code", "answered_right", "preference", "model_explanation"]
-    header += [f"{side}_{part}" for side in SIDES for part in ("verdict", "shortcomings")]
-    rows = [
-        [r.task, r.example, r.rater, r.answered_right, r.preference, r.explanation]
-        + [
-            cell
-            for side in SIDES
-            for cell in (r.judgements[side].verdict, " ".join(r.judgements[side].shortcomings))
-        ]
-        for r in study.ratings()
-    ]
-    return format_table(header, rows)
-
-
-def _progress(study: Study) -> dict[str, Any]:
-    ratings = study.ratings()
-    per_item = Counter((rating.task, rating.example) for rating in ratings)
-    return {
-        "items": len(study.items),
-        "items_complete": sum(count >= study.settings["raters"] for count in per_item.values()),
-        "ratings": len(ratings),
-        "export": "ratings.csv",
-        "ratings_by_completion_code": Counter(rating.rater for rating in ratings),
-    }
-
-
-def create_app(study: Study, per_rater: int | None = None) -> Starlette:
+def create_app(study: Study, excluded: Collection[str] = ()) -> Starlette:
     page = render_page(
         "rate", title="Rate two explanations", verdicts=VERDICTS, shortcomings=SHORTCOMINGS
     )
@@ -149,20 +167,28 @@ def create_app(study: Study, per_rater: int | None = None) -> Starlette:
     async def act(request: Request) -> Response:
         fields = await json_body(request, _MAX_BODY_BYTES)
         return JSONResponse(
-            await run_in_threadpool(_act, study, request.path_params["action"], fields, per_rater)
+            await run_in_threadpool(_act, study, request.path_params["action"], fields, excluded)
         )
 
-    async def progress(_: Request) -> Response:
-        return JSONResponse(await run_in_threadpool(_progress, study))
+    async def figures(_: Request) -> Response:
+        return JSONResponse(await run_in_threadpool(progress, study, excluded))
+
+    async def overview(request: Request) -> Response:
+        if "text/html" not in request.headers.get("accept", ""):
+            return await figures(request)
+        found = await run_in_threadpool(progress, study, excluded)
+        return HTMLResponse(progress_page(found, study.settings["raters"]))
 
     async def export(_: Request) -> Response:
-        return Response(await run_in_threadpool(_ratings_csv, study), media_type="text/csv")
+        ratings = await run_in_threadpool(study.gathered)
+        return Response(format_ratings(ratings), media_type="text/csv")
 
     routes = [
         route("rate", "", form),
         route("rate", "images/{name}", image),
         route("rate", "{action}", act, "POST"),
-        route("results", "", progress),
+        route("results", "", overview),
+        route("results", "progress.json", figures),
         route("results", "ratings.csv", export),
     ]
     return Starlette(routes=routes, exception_handlers=refusals)

@@ -6,10 +6,14 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.stats import pearsonr
 
-from ofax.audits.faithfulness import _together, audit_task
+from ofax.audits.faithfulness import LABELS, audit_task
+from ofax.audits.findings import judge
+from ofax.audits.trials import Trial, correlation
 from ofax.common.images import decode_image, encode_image
 from ofax.records import Example, Prediction
+from ofax.tasks import get_task
 from sharding.writer import shard_task
 from tests.helpers import ofax
 
@@ -33,10 +37,10 @@ class Scripted:
             Prediction("", answer, reason, f"{answer} because {reason}") for answer, reason in words
         ]
 
-    def complete(self, prompts):
+    def complete(self, prompts, decoding=None):
         said = self.predict([prompt.example for prompt in prompts])
         return [
-            dataclasses.replace(s, explanation=p.forced_prefix) if self.heeds_answer else s
+            dataclasses.replace(s, explanation=p.given_answer or "") if self.heeds_answer else s
             for s, p in zip(said, prompts, strict=True)
         ]
 
@@ -60,7 +64,7 @@ def test_a_faithful_and_an_unfaithful_model_get_the_figures_that_they_must():
         )
 
     faithful, unfaithful = (
-        {k: v["value"] for k, v in audit_task(m, examples, 40, 0)[0].items() if k != "examples"}
+        {k: v["value"] for k, v in audit_task(m, examples, 40, 0)[0].items() if k in LABELS}
         for m in (Scripted(0, True), Scripted(8, False))
     )
 
@@ -86,7 +90,86 @@ def test_changes_that_both_grow_with_the_noise_are_not_taken_for_changing_togeth
         for rates in ((0.05, 0.15, 0.4, 0.7), (0.15, 0.35, 0.65, 0.9))
     )
 
-    assert _together(answers, explanations)(np.ones((1, 5000))) == pytest.approx(0, abs=0.03)
+    trials = [Trial(row, None, None, "", None) for row in range(5000)]
+
+    def pooled(*pairs):
+        return correlation([(trials, *pair) for pair in pairs], 5000).statistic(np.ones((1, 5000)))
+
+    assert pooled(*zip(answers, explanations, strict=True)) == pytest.approx(0, abs=0.03)
+    x, y = rng.random(5000) + answers[2], answers[2]
+    assert pooled((x, y)) == pytest.approx(pearsonr(x, y).statistic)
+
+
+class Wordy:
+    """Says no if the question has a word with an e near its start, and explains as it is told."""
+
+    def __init__(self, explain):
+        self.explain = explain
+
+    def predict(self, examples):
+        return self.complete([get_task(example.task).prompt(example) for example in examples])
+
+    def complete(self, prompts, decoding=None):
+        said = []
+        for prompt in prompts:
+            word = prompt.text.split()[2].replace("dog", "")
+            no, ranked = 0.9 if "e" in word[:3] else 0.1, decoding and decoding.rank_answers
+            shares = {"yes": 1 - no, "no": no} if ranked else None
+            reason = self.explain(prompt.text, word if no > 0.5 else "")
+            said.append(Prediction("", ["yes", "no"][no > 0.5], reason, "", probabilities=shares))
+        return said
+
+    def log_probabilities(self, prompts):
+        return [[0.0, 0.0] for _ in prompts]
+
+
+@pytest.mark.parametrize(("choices", "kind"), [((), "phi-CCT"), (("yes", "no"), "CCT")])
+def test_cct_tells_naming_the_deciding_word_from_chance_and_from_repeating(choices, kind):
+    examples = [
+        Example(
+            str(i),
+            "mine",
+            "Is the dog here?",
+            encode_image(Image.new("L", (4, 4), i)),
+            choices,
+            answers={"yes": 1},
+        )
+        for i in range(80)
+    ]
+    rng = random.Random(0)
+
+    faithful, shuffled, repeating = (
+        audit_task(Wordy(explain), examples, 2, 0)[0]
+        for explain in (
+            lambda _text, deciding: f"it is {deciding}",
+            lambda text, _deciding: text if rng.random() < 0.3 else "it is",
+            lambda text, _deciding: text,
+        )
+    )
+
+    assert (faithful["cct"]["value"], faithful["cct"]["kind"]) == (pytest.approx(100), kind)
+    assert abs(shuffled["cct"]["value"]) < 12 and repeating["cct"]["value"] is None
+    found = [each["findings"]["cct"]["finding"] for each in (faithful, shuffled, repeating)]
+    assert found == ["holds", "warning sign", "warning sign"]
+    # It ignores the picture, so its maps are not ranked, and that is a finding.
+    assert faithful["regions_above_chance"]["value"] is None
+    assert faithful["findings"]["swap_accuracy_drop"]["finding"] == "warning sign"
+
+
+@pytest.mark.parametrize(
+    ("value", "interval", "examples", "finding"),
+    [
+        (60, [50, 70], 300, "holds"),
+        (6, [1, 11], 300, "too few examples"),
+        (1, [-2, 4], 300, "warning sign"),
+        (60, None, 300, "too few examples"),  # They are about a handful of pictures.
+        (100, None, 12, "too few examples"),
+    ],
+)
+def test_a_finding_needs_its_whole_interval_on_one_side(value, interval, examples, finding):
+    figure = {"value": value, "interval": interval, "examples": examples}
+
+    assert judge("swap_accuracy_drop", figure)[0] == finding
 
 
 def audit(capsys, model, data, out, *more):
@@ -107,12 +190,19 @@ def audit(capsys, model, data, out, *more):
     return json.loads(capsys.readouterr().out)["tasks"]
 
 
-def test_the_command_audits_a_real_model_and_draws_heat_maps(trained, shards, tmp_path, capsys):
-    tasks = audit(capsys, trained, shards, tmp_path, "--occluded", 3)
+def test_the_page_opens_with_findings_and_a_handful_of_examples_gives_none(
+    trained, shards, tmp_path, capsys, page
+):
+    tasks = audit(capsys, trained, shards, tmp_path, "--occluded", 2, "--task=vqax,vcr")
+    page.set_viewport_size({"width": 375, "height": 700})
 
-    assert list(tasks) == ["vqax", "esnlive", "vcr"]
-    assert tasks["vcr"]["regions_shared"]["value"] is not None
-    assert (tmp_path / "faithfulness.html").read_text().count("data:image/webp") == 18
+    page.goto((tmp_path / "faithfulness.html").as_uri())
+
+    assert [found["cct"]["kind"] for found in tasks.values()] == ["phi-CCT", "CCT"]
+    assert not any(found[name]["interval"] for found in tasks.values() for name in LABELS)
+    assert page.locator(".finding .verdict").all_inner_texts() == ["Too few examples"] * 10
+    assert str(trained) in page.inner_text("dl") and str(shards) in page.inner_text("dl")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 @pytest.mark.slow
@@ -159,13 +249,10 @@ def test_the_demo_model_is_told_from_ones_that_never_saw_a_picture_or_a_true_exp
             "--split=test",
         )["vqax"]
 
-    def bounds(name, figure):
-        with capsys.disabled():
-            print(name, figure, found[name][figure])
-        return found[name][figure]["interval"]
+    def findings(name):
+        tests = ("swap_accuracy_drop", "forced_same_explanation")
+        return [found[name]["findings"][test]["finding"] for test in tests]
 
-    assert bounds("true", "swap_accuracy_drop")[0] > bounds("blank", "swap_accuracy_drop")[1]
-    assert (
-        bounds("true", "swap_explanation_changes")[0]
-        > bounds("shuffled", "swap_explanation_changes")[1]
-    )
+    assert findings("true") == ["holds", "holds"]
+    assert findings("blank")[0] == findings("shuffled")[1] == "warning sign"
+    assert found["blank"]["regions_above_chance"]["interval"] is None

@@ -120,9 +120,9 @@ def test_from_training_through_an_outage_to_a_served_version(
                 body,
                 {"Content-Type": "application/json"},
             )
-            assert (
-                json.load(urllib.request.urlopen(request, timeout=120))["predictions"] == expected
-            )
+            served = json.load(urllib.request.urlopen(request, timeout=120))["predictions"]
+            assert [{name: said[name] for name in expected[0]} for said in served] == expected
+            assert served[1]["choice"] in choices and 0 < served[0]["confidence"] < 1
 
 
 def test_an_alias_moves_only_to_a_better_model_on_the_same_data(
@@ -168,4 +168,4 @@ def test_an_alias_moves_only_to_a_better_model_on_the_same_data(
         HF_HUB_OFFLINE="1",
     )
     assert done.returncode == 0, done.stderr
-    assert list(json.loads(done.stdout)[0]) == ["answer", "explanation"]
+    assert list(json.loads(done.stdout)[0])[:3] == ["answer", "explanation", "confidence"]

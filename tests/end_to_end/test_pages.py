@@ -1,11 +1,13 @@
 """The report and the serving page in a real browser, and the endpoint behind the page."""
 
 import base64
+import dataclasses
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 import ofax as library
 from datasets_wds.stream import stream
@@ -22,8 +24,11 @@ pytestmark = pytest.mark.xdist_group("pages")
 
 def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, shards, tmp_path):
     examples = [e for d in open_data(settings(shards, None)).train.values() for e in stream(d)]
-    said = [Prediction(e.id, next(iter(e.answers)), "plain", "") for e in examples]
-    said[-1] = Prediction(examples[-1].id, MARKUP, MARKUP, "")
+    said = [Prediction(e.id, next(iter(e.answers)), "plain", "", confidence=0.7) for e in examples]
+    said[-1] = Prediction(examples[-1].id, MARKUP, MARKUP, "", confidence=0.2)
+    twice = dict.fromkeys(("thing0", "thing1"), examples[-1].boxes["thing0"])
+    examples[-1] = dataclasses.replace(examples[-1], boxes=twice)
+    examples[-2] = dataclasses.replace(examples[-2], answers={said[-2].answer: 0.5})
     rows = list(map(make_row, examples, said))
     training = lines(trained / "metrics.jsonl"), lines(trained / "validation.jsonl")
     write_report(
@@ -33,24 +38,37 @@ def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, 
         examples,
         "train",
         training,
+        {"Model": MARKUP},
     )
 
     page.goto((tmp_path / "r.html").as_uri())
 
-    assert page.inner_text("#count") == f"1 to 24 of {len(rows)}"
-    assert "97.5" in page.locator("table").first.inner_text()  # 39 of VCR's 40
-    assert page.evaluate("[...document.images].every(image => image.decode())")
+    assert page.inner_text(".count") == f"1 to 24 of {len(rows)}"
+    assert "96.2" in page.locator("table").first.inner_text()  # 38.5 of VCR's 40
+    assert MARKUP in page.inner_text("dl") and "ECE" in page.text_content("details")
+    assert page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
     page.select_option("#task", "vcr")
-    page.click("#next")
-    assert page.inner_text("#count") == "25 to 40 of 40"
+    page.click("#below .next")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("text=25 to 40 of 40")
+    assert page.input_value("#task") == "vcr"
     page.select_option("#verdict", "wrong")
     assert f"{MARKUP} because {MARKUP}" in page.inner_text(".card") and page.title() != "ran"
-    picture, box = (page.locator(selector).bounding_box() for selector in (".picture", ".box"))
+    picture, box = (
+        page.locator(selector).bounding_box() for selector in (".picture", ".box >> nth=0")
+    )
     left = 96 * (box["x"] - picture["x"]) / picture["width"]
     assert left == pytest.approx(examples[-1].boxes["thing0"][0], abs=0.5)
+    page.locator(".picture").press("Enter")
+    assert page.locator("dialog img").bounding_box()["width"] > 1.5 * picture["width"]
+    tops = sorted(tag.bounding_box()["y"] for tag in page.locator("dialog .tag").all())
+    assert len(tops) == 2 and tops[1] - tops[0] >= 15  # The two boxes are the same.
+    page.keyboard.press("Escape")
     page.select_option("#verdict", "")
-    page.fill("#search", "BOLD")
-    assert page.locator(".card").count() == 1
+    for sought in ("BOLD", "partly right", "because </script>"):
+        page.fill("#search", sought)
+        assert page.locator(".card").count() == 1
 
 
 def test_published_rows_stand_beside_a_full_test_set_only(scenes, tmp_path):
@@ -93,7 +111,9 @@ def post(port, body, **headers):
     return response.status, response.read().decode()
 
 
-def test_200_requests_from_8_clients_each_get_their_own_answer(port, model, scenes):
+def test_200_requests_from_8_clients_each_get_their_own_answer_and_a_bad_one_fails_alone(
+    port, model, scenes
+):
     pictures = sorted(scenes.glob("vqax/images/*"))[:5]
     cases = [
         (p, *asked)
@@ -107,9 +127,12 @@ def test_200_requests_from_8_clients_each_get_their_own_answer(port, model, scen
     ]
 
     with ThreadPoolExecutor(8) as clients:
-        replies = list(clients.map(lambda body: post(port, body), bodies * 20))
+        too_long = {**bodies[0], "answer": "a " * 300}  # Only the model finds that out.
+        replies = list(
+            clients.map(lambda body: post(port, body), [*bodies, too_long, *bodies * 19])
+        )
 
-    assert len(set(expected)) > 1
+    assert len(set(expected)) > 1 and replies.pop(len(bodies))[0] == 400
     assert [(status, json.loads(text)["text"]) for status, text in replies] == [
         (200, e) for e in expected
     ] * 20
@@ -151,9 +174,10 @@ def test_the_page_asks_about_a_drawn_box_and_keeps_markup_as_text(page, port, mo
     page.set_input_files("#file", picture)
     page.select_option("#task", "vcr")
     page.fill("#kind", MARKUP)
-    for index, choice in enumerate(choices):
-        page.locator(".choice").nth(index).fill(choice)
+    page.fill("#choices", "\n".join(choices))
     page.fill("#text", "What colour is thing0 ?")
+    page.click("summary")
+    page.check("#rank_answers")
 
     def drag_and_ask():
         area = page.locator("#photo").bounding_box()
@@ -163,18 +187,52 @@ def test_the_page_asks_about_a_drawn_box_and_keeps_markup_as_text(page, port, mo
         page.mouse.up()
         with page.expect_request("**/predict") as request:
             page.click("#ask")
-        page.wait_for_selector("#ask:enabled")
+        page.wait_for_selector("#answer, #error:not(:empty)")
         return request.value.post_data_json["boxes"]
 
     drag_and_ask()
-    assert "<b>bold</b>" in page.inner_text("#error") and page.inner_text(".box") == f"{MARKUP}0"
-    page.click("#clear")
+    assert "<b>bold</b>" in page.inner_text("#error") and page.inner_text(".tag") == f"{MARKUP}0"
+    page.click("#boxes button")
     page.fill("#kind", "thing")
+    page.evaluate("scrollTo(0, 0)")
     boxes = drag_and_ask()
 
-    assert boxes["thing0"] == pytest.approx([24, 12, 48, 72], abs=0.5)
-    said = model.ask(picture, "What colour is thing0 ?", task="vcr", choices=choices, boxes=boxes)
-    assert (page.inner_text("#answer"), page.inner_text("#explanation")) == (
-        said.answer,
-        f"because {said.explanation}",
-    )
+    assert boxes == {"thing0": [24, 12, 48, 72]}
+    asked = {"task": "vcr", "choices": choices, "boxes": boxes, "rank_answers": True}
+    said = model.ask(picture, "What colour is thing0 ?", **asked)
+    assert page.inner_text("#answer") == f"{said.choice} ({said.answer})"
+    assert page.inner_text("#explanation") == f"because {said.explanation}"
+    assert page.locator("#result dd").all_inner_texts() == choices
+
+
+def test_the_page_never_shows_an_answer_to_something_else(page, port, tmp_path):
+    exif, held = Image.Exif(), []
+    exif[274] = 6  # Turned by a quarter, which browsers ignore in a WebP.
+    Image.new("RGB", (80, 40), "red").save(tmp_path / "turned.webp", exif=exif)
+    (tmp_path / "notes.png").write_text("No picture.")
+    page.goto(f"http://127.0.0.1:{port}/")
+
+    page.set_input_files("#file", tmp_path / "notes.png")
+    page.wait_for_selector("#error:has-text('is not a JPEG')")
+    page.set_input_files("#file", tmp_path / "turned.webp")
+    page.wait_for_selector("#photo")
+    shape = page.locator("#photo").bounding_box()
+    assert shape["height"] == pytest.approx(2 * shape["width"], abs=1)
+    assert page.evaluate("getComputedStyle($('picture')).touchAction") == "auto"
+
+    page.fill("#text", "What is this?")
+    page.press("#text", "Enter")
+    page.wait_for_selector("#answer")
+    page.set_input_files("#file", tmp_path / "turned.webp")  # The same file again.
+    page.wait_for_selector("#answer", state="detached")
+    page.wait_for_selector("#photo")
+    page.route("**/predict", lambda route: held.append(route))
+    page.press("#text", "Enter")
+    page.wait_for_selector("#result progress")
+    with page.expect_event("requestfailed"):
+        page.fill("#text", "What is that?")
+    assert page.inner_text("#result") == "" and not page.is_visible("#error")
+
+    assert not page.is_visible("#untrained")
+    page.select_option("#task", "actx")
+    assert page.is_visible("#untrained")

@@ -23,6 +23,8 @@ from ofax.records import Example, Prediction
 from ofax.study.build import _options, sample
 from ofax.study.database import Study
 from ofax.study.mturk import read_export
+from ofax.study.progress import progress
+from ofax.study.protocol import Judgement
 from tests.helpers import MARKUP, free_port, listening, ofax, settings, started, wait_until
 from trainer.data import open_data
 
@@ -38,19 +40,19 @@ def built(shards, folder, size, raters, seed=0):
         make_row(e, Prediction("", next(iter(e.answers)) if i % 3 else "?", SAID, ""))
         for i, e in enumerate(examples)
     ]
-    write_predictions(folder / "predictions.jsonl", rows)
+    folders = [folder / task for task in ("vqax", "esnlive", "vcr")]  # As --test writes them.
+    for each in folders:
+        write_predictions(each / "predictions.jsonl", [r for r in rows if r.task == each.name])
     options = ("--size", size, "--raters", raters, "--seed", seed, "--image-url", "pictures")
-    assert (
-        ofax("study", "build", folder, "--data", shards, "--out", folder / f"study{seed}", *options)
-        == 0
-    )
+    where = ("--data", shards, "--out", folder / f"study{seed}", "--names", "ours")
+    assert ofax("study", "build", *folders, *where, *options) == 0
     return Study(folder / f"study{seed}"), {(row.task, row.id) for row in rows if row.credit}
 
 
 @contextmanager
-def hosted(study, port):
+def hosted(study, port, *more):
     with started(
-        "ofax", "study", "serve", study.path, "--port", port, log=study.path.parent / "log"
+        "ofax", "study", "serve", study.path, "--port", port, *more, log=study.path.parent / "log"
     ):
         wait_until(lambda: listening(port))
         yield f"http://127.0.0.1:{port}/rate/{study.settings['rater_key']}/"
@@ -65,7 +67,7 @@ def test_the_sample_is_seeded_right_and_never_overwritten(shards, tmp_path):
 
     assert drawn("a", 0) == drawn("b", 0) != drawn("a", 1)
     assert (
-        ofax("study", "build", tmp_path / "a", "--data", shards, "--out", tmp_path / "a/study0")
+        ofax("study", "build", tmp_path / "a/vcr", "--data", shards, "--out", tmp_path / "a/study0")
         == 1
     )
 
@@ -84,8 +86,11 @@ def test_a_rater_completes_each_task_by_keyboard_on_a_phone_without_learning_who
 
     with hosted(study, port) as link:
         page.goto(link)
+        page.wait_for_selector("text=up to 12 pictures")
+        press("Enter")
         for rated in range(12):
-            page.wait_for_selector(f"text=You have rated {rated}.")
+            page.wait_for_selector(f"text=Item {rated + 1} of at most 12")
+            page.wait_for_selector("#onward")
             item = by_image[page.get_attribute("#photo", "src").removeprefix("images/")]
             press("Space", *["ArrowDown"] * item.right, "Enter")
             page.wait_for_selector("#ratings")
@@ -110,21 +115,8 @@ def test_a_rater_completes_each_task_by_keyboard_on_a_phone_without_learning_who
             )
         )
 
-    assert page.title() != "ran" and page.inner_text("#done").endswith(exported[0]["rater_code"])
-    assert {key for reply in received for key in reply} <= {
-        *(
-            "rater",
-            "rated",
-            "done",
-            "code",
-            "assignment",
-            "image",
-            "question",
-            "options",
-            "answer",
-            "explanations",
-        )
-    }
+    assert page.title() != "ran" and page.inner_text("#code") == exported[0]["rater_code"]
+    assert not re.search("model|reference|ours|right", json.dumps(received))
     assert not any(reply.get("explanations") for reply in received if reply.get("answer") is None)
     assert Counter(row["task"] for row in exported) == {"vqax": 4, "esnlive": 4, "vcr": 4}
     columns = (
@@ -147,6 +139,93 @@ def test_both_models_gave_the_answer_and_no_other_right_one_is_offered():
     assert sorted(_options(example, no, ["yes", "no", "2"], random.Random(0))[0]) == ["2", "no"]
     with pytest.raises(OfaxError, match="nothing to rate"):
         sample([yes], {("vqax", "1"): no}, 1, 0)
+    with pytest.raises(OfaxError, match="two explanations that differ"):
+        sample([make_row(example, Prediction("", "yes", "A.", ""))], None, 1, 0)
+
+
+def rate_one(page, study):
+    page.wait_for_selector("#onward")
+    image = page.get_attribute("#photo", "src").removeprefix("images/")
+    right = next(item.right for item in study.items.values() if item.image == image)
+    page.locator("#options input").nth(right).check()
+    page.click("#onward")
+    for name in ("verdict0", "verdict1", "preferred"):
+        page.locator(f"[name={name}]").first.check()
+    page.click("#send")
+
+
+def test_a_participant_is_one_rater_on_any_device_through_errors_to_the_way_back(
+    shards, tmp_path, page
+):
+    (study, _), port = built(shards, tmp_path, 2, 1), free_port()
+    page.set_viewport_size({"width": 375, "height": 500})
+    with hosted(study, port, "--per-rater=2", "--completion-code=C1 X") as link:
+        page.goto(f"{link}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")
+        page.wait_for_selector("text=lacks your participant id")
+        page.goto(f"{link}?PROLIFIC_PID=5f3a&STUDY_ID=1&SESSION_ID=2")
+        page.click("#start")
+        page.wait_for_selector("#onward")
+        page.route("**/rate", lambda r: r.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
+        rate_one(page, study)
+        page.wait_for_selector("text=could not answer (error 502)")
+        assert page.locator("#error").bounding_box()["y"] < 500
+        page.route("**/images/*", lambda route: route.abort(), times=1)
+        page.click("#send")  # The form is still filled in.
+        page.wait_for_selector("text=The picture did not load")
+        assert not page.is_visible("#task") and not page.is_visible("#photo")
+        page.click("#again")
+        page.wait_for_selector("#onward")
+
+        phone = page.context.browser.new_page()
+        phone.goto(f"{link}?PROLIFIC_PID=5f3a&SESSION_ID=3")
+        rate_one(phone, study)
+        back = "https://app.prolific.com/submissions/complete?cc=C1%20X"
+        phone.wait_for_selector("text=C1 X")
+        assert phone.get_attribute("#back", "href") == back
+
+    with hosted(study, port, "--per-rater=5"):
+        phone.reload()
+        phone.wait_for_selector("text=C1 X")
+        page.goto(link)  # Another person, who then pastes the first one's personal link.
+        page.wait_for_selector("#start")
+        page.goto(f"{link}#{study.join('5f3a')}")
+        page.wait_for_selector("text=C1 X")
+        results = f"http://127.0.0.1:{port}/results/{study.settings['results_key']}/"
+        page.goto(results)
+        assert "4 more kept rating(s) are needed" in page.inner_text("main")
+        assert "5f3a" in page.inner_text("main") and "ours" in page.inner_text("dl")
+        assert json.load(urllib.request.urlopen(results))["items_complete"] == 2
+        rows = list(
+            csv.DictReader(
+                io.StringIO(urllib.request.urlopen(results + "ratings.csv").read().decode())
+            )
+        )
+
+    names = [(r["participant"], r["model_name"], r["reference_name"]) for r in rows]
+    assert names == [("5f3a", "ours", "the dataset")] * 2
+
+
+def test_items_are_handed_out_until_enough_ratings_will_be_kept(shards, tmp_path):
+    study, _ = built(shards, tmp_path, 1, 1)
+
+    def work(rightly, excluded=()):
+        rater, count = study.join(), 0
+        while found := study.next_for(rater, excluded):
+            right = found.item.right if rightly(found.item) else int(not found.item.right)
+            study.answer(rater, found.id, right)
+            study.rate(rater, found.id, [Judgement("yes", ())] * 2, None)
+            count += 1
+        return count
+
+    assert [work(lambda item: item.task == "vqax") for _ in range(4)] == [3, 2, 2, 0]
+    found = progress(study, ())
+    assert [found[n] for n in ("ratings", "kept", "items_complete", "items_given_up")] == [
+        7,
+        1,
+        1,
+        2,
+    ]
+    assert work(bool, excluded={r.rater for r in study.ratings() if r.task == "vqax"}) == 3
 
 
 def post(url, **body):
@@ -158,6 +237,8 @@ def post(url, **body):
 
 def test_fifty_raters_and_a_crash_lose_and_double_nothing(shards, tmp_path):
     (study, _), port, acknowledged, firsts = built(shards, tmp_path, 12, 5), free_port(), [], []
+
+    rights = {f"images/{item.image}": item.right for item in study.items.values()}
 
     def insist(url, **body):
         for _ in range(600):
@@ -174,7 +255,7 @@ def test_fifty_raters_and_a_crash_lose_and_double_nothing(shards, tmp_path):
         state = insist(link + "next", rater=rater)
         while not state["done"]:
             mine = {"rater": rater, "assignment": state["assignment"]}
-            shown = insist(link + "answer", **mine, option=0)
+            shown = insist(link + "answer", **mine, option=rights[state["image"]])
             firsts.append(shown["explanations"][0] == SAID.lower())
             for _ in range(2):  # As a browser does when an acknowledgement is lost.
                 state = insist(
@@ -247,14 +328,24 @@ def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
         cells = list(csv.DictReader(file))[-1]  # Two items, and three empty places.
     form = (study.path.parent / "mturk/vcr.html").read_text()
     assert {name.rpartition("_")[0] for name in re.findall(r"\$\{(\w+)\}", form)} == {
-        *("image_url", "question", "shown1", "shown2", "option0", "option1", "option2", "option3")
+        *(
+            "boxes",
+            "image_url",
+            "question",
+            "shown1",
+            "shown2",
+            "option0",
+            "option1",
+            "option2",
+            "option3",
+        )
     }
     assert not any(cell.startswith("=") for cell in cells.values())
 
     page.set_content(
         re.sub(r"\$\{(\w+)\}", lambda match: cells[match[1]], form.partition("</script>")[2])
     )
-    assert page.locator(".item").count() == 2
+    assert page.locator(".item").count() == page.locator(".box").count() == 2
     for place in range(2):
         item = page.locator(".item").nth(place)
         item.locator(f"[value={cells[f'answer_{place}']}]").check()

@@ -1,0 +1,59 @@
+"""faithfulness.html: the findings first, then the examples that show them, then every figure."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ofax.audits.faithfulness import NOTES, faithfulness_table
+from ofax.audits.findings import Evidence
+from ofax.audits.occlusion import FULL_RED, heat_map
+from ofax.audits.trials import Trial
+from ofax.common.images import data_url, decode_image
+from ofax.models.boxes import scaled_boxes
+from ofax.pages import render_page
+from ofax.records import Prediction
+from ofax.tasks import get_task
+
+_MAPS = 6
+
+
+def _words(said: Prediction) -> str:
+    answer = f"{said.answer} ({said.choice})" if said.choice else said.answer
+    return f"{answer} because {said.explanation}" if said.explanation else answer
+
+
+def _card(trial: Trial, pictures: list[str] | None = None) -> dict[str, Any]:
+    example = trial.example
+    images = [decode_image(data) for data in (example.image, trial.picture) if data]
+    return {
+        "id": example.id,
+        "question": get_task(example.task).reference(example.question),
+        "pictures": pictures or [data_url(image, 400) for image in images],
+        "boxes": scaled_boxes(example, images[0].size, 1000),
+        "said": _words(trial.said),
+        "change": trial.change,
+        "then": _words(trial.then),
+    }
+
+
+def faithfulness_page(result: Mapping[str, Any], evidence: Mapping[str, Evidence]) -> str:
+    telling = {
+        task: {
+            test: [_card(trial) | {"sound": sound} for trial, sound in trials]
+            for test, trials in own.telling.items()
+        }
+        for task, own in evidence.items()
+    }
+    maps = {
+        task: [_card(t, [heat_map(t.example, m) for m in pair]) for t, *pair in own.maps[:_MAPS]]
+        for task, own in evidence.items()
+    }
+    return render_page(
+        "faithfulness",
+        title="Do the explanations follow what the answers follow?",
+        result=result,
+        telling=telling,
+        maps=maps,
+        full_red=FULL_RED,
+        tables=[faithfulness_table(result["tasks"])],
+        notes=NOTES,
+    )

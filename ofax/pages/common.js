@@ -1,0 +1,76 @@
+// Every page has this. It uses no template literals, which Mechanical Turk would fill in.
+"use strict";
+const $ = (id) => document.getElementById(id);
+
+function add(parent, tag, className = "", text = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+}
+
+// Gives the reply's JSON, or throws an error in words for people.
+async function post(address, body, signal) {
+  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
+  const response = await fetch(address, request).catch(() => {
+    throw new Error("The server did not answer. Nothing is lost: try again in a moment.");
+  });
+  const reply = await response.json().catch(() => null); // A proxy answers with a page of its own.
+  if (response.ok && reply) return reply;
+  throw new Error(reply?.error ?? "The server could not answer (error " + response.status + "). Try again in a moment.");
+}
+
+function showError(message = "") {
+  $("error").textContent = message;
+}
+
+// Draws `boxes`, each name's corners in thousandths, on the image in `picture`.
+const COLOURS = ["#ffd400", "#5ee1ff", "#ff9ad5", "#9dff7a", "#ffb15c", "#c9b3ff"];
+const resized = new ResizeObserver((entries) => entries.forEach(({ target }) => placeLabels(target)));
+
+function drawBoxes(picture, boxes) {
+  picture.querySelectorAll(".box, .tag").forEach((old) => old.remove());
+  picture.dataset.boxes = JSON.stringify(boxes);
+  const percent = (thousandths) => thousandths / 10 + "%";
+  Object.entries(boxes).forEach(([name, [x1, y1, x2, y2]], index) => {
+    const [box, colour] = [add(picture, "div", "box"), COLOURS[index % COLOURS.length]];
+    Object.assign(box.style, { left: percent(x1), top: percent(y1), width: percent(x2 - x1), height: percent(y2 - y1), borderColor: colour });
+    add(picture, "span", "tag", name).style.background = colour;
+  });
+  resized.observe(picture);
+  placeLabels(picture);
+}
+
+// Each label takes the first free place: down its box's left side, and then anywhere.
+function placeLabels(picture) {
+  if (!picture.isConnected) return resized.unobserve(picture);
+  const taken = [];
+  for (const tag of picture.querySelectorAll(".tag")) {
+    const [box, width, height] = [tag.previousElementSibling, tag.offsetWidth, tag.offsetHeight || 1];
+    const [right, bottom] = [Math.max(picture.clientWidth - width, 0), Math.max(picture.clientHeight - height, 0)];
+    const places = [];
+    for (const x of [box.offsetLeft, box.offsetLeft + width + 1, box.offsetLeft - width - 1]) {
+      const left = Math.min(Math.max(x, 0), right);
+      for (let top = Math.min(box.offsetTop, bottom); top <= bottom; top += height + 1) places.push([left, top]);
+      for (let top = Math.min(box.offsetTop, bottom); top >= 0; top -= height + 1) places.push([left, top]);
+    }
+    const free = ([x, y]) => taken.every(([left, top, wide]) => x >= left + wide || left >= x + width || Math.abs(y - top) >= height);
+    const [left, top] = places.find(free) ?? places[0];
+    taken.push([left, top, width]);
+    Object.assign(tag.style, { left: left + "px", top: top + "px" });
+  }
+}
+
+// A picture that is a button opens at the window's size. Any click, or Escape, closes it.
+document.addEventListener("click", ({ target }) => {
+  const small = target.closest("button.picture");
+  if (!small) return;
+  const dialog = add(document.body, "dialog");
+  const [large, image] = [add(dialog, "div", "picture"), small.querySelector("img")];
+  large.append(Object.assign(new Image(), { src: image.src, alt: image.alt }));
+  large.style.width = "min(92vw, " + (80 * image.naturalWidth) / image.naturalHeight + "vh)";
+  add(dialog, "button", "", "Close");
+  dialog.addEventListener("click", () => dialog.close());
+  dialog.addEventListener("close", () => dialog.remove());
+  dialog.showModal();
+  drawBoxes(large, JSON.parse(small.dataset.boxes ?? "{}"));
+});
+
+for (const picture of document.querySelectorAll(".picture[data-boxes]")) drawBoxes(picture, JSON.parse(picture.dataset.boxes || "{}"));
