@@ -4,7 +4,7 @@ INSTALL ?= $(BIN)/pip install
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test test-slow test-gpu lint bench
+.PHONY: install demo test test-slow test-gpu lint bench docs
 
 install: .venv/installed
 
@@ -34,3 +34,6 @@ test-gpu: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+docs: install
+	$(BIN)/python -m ofax.cli.reference > docs/commands.md

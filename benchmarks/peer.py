@@ -1,7 +1,7 @@
 """The OFA makers' own model, from ModelScope, set up to run on our weights and rows.
 
-OFAX_PEER names a folder that holds `modelscope`. Without it, that is installed under .venv for the
-benchmark alone. Only its OFA folder is imported.
+OFAX_PEER names a folder that holds `modelscope` and `trl`. Without it, they are installed under
+.venv for the benchmark alone. Of ModelScope, only the OFA folder is imported.
 """
 
 import importlib
@@ -20,20 +20,19 @@ from ofax.models.ofa.config import BOS, EOS, PAD
 from ofax.models.ofa.convert import HUB_NAMES
 from ofax.models.ofa.model import Ofa
 
-PACKAGE = "modelscope==1.40.2"
-_FOLDER = Path(os.environ.get("OFAX_PEER") or Path(sys.prefix, "ofax-peer"))
+FOLDER = Path(os.environ.get("OFAX_PEER") or Path(sys.prefix, "ofax-peer"))
 
 
-def install() -> None:
-    if not (_FOLDER / "modelscope").exists():
-        command = ["-m", "pip", "install", "-q", "--no-deps", "--target", str(_FOLDER), PACKAGE]
+def install(package: str) -> None:
+    if not (FOLDER / package.partition("=")[0]).exists():
+        command = ["-m", "pip", "install", "-q", "--no-deps", "--target", str(FOLDER), package]
         subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
 
 
 def _import() -> Any:
     """It wants nothing from fairseq but a LayerNorm, which is torch's."""
     modules = {name: types.ModuleType(name) for name in ("peer_ofa", "fairseq", "fairseq.modules")}
-    modules["peer_ofa"].__path__ = [str(_FOLDER / "modelscope/models/multi_modal/ofa")]
+    modules["peer_ofa"].__path__ = [str(FOLDER / "modelscope/models/multi_modal/ofa")]
     vars(modules["fairseq.modules"])["LayerNorm"] = torch.nn.LayerNorm
     sys.modules.update(modules)
     module = importlib.import_module("peer_ofa.modeling_ofa")

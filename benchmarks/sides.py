@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,7 +21,8 @@ from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
 from ofax.models.ofa.config import EOS
-from ofax.models.ofa.model import Ofa
+from ofax.models.options import Decoding
+from ofax.predict import Predictor
 from ofax.records import Prompt
 from ofax.tasks import get_task
 from trainer.config import TrainConfig
@@ -37,16 +39,21 @@ class Side:
         self.config, self.device, self.data = config, local_device(), open_data(config)
         self.stack = ExitStack()
         model = load_model(config)
-        assert isinstance(model, Ofa)
         self.model: Any = model
         self.processor = model.processor
         task = get_task("esnlive")
-        self.test_rows = map(task.prompt, stream(self.data.held_out("test")["esnlive"]))
+        tests = self.data.held_out("test")
+        self.test_rows = map(task.prompt, stream(tests["esnlive"]) if "esnlive" in tests else ())
 
     def prompts(self, step: int) -> list[Prompt]:
         draws = self.data.sampler.step(step + 1, self.config.batch_size)
         pairs = [(get_task(task), self.data.train[task][index]) for task, index, _ in draws]
         return [task.prompt(example, task.target(example)) for task, example in pairs]
+
+    def spare(self) -> list[Prompt]:
+        """Two rows that training never sees, so that checking on them fills no cache."""
+        task, rows = get_task("vqax"), stream(self.data.held_out("val")["vqax"])
+        return [task.prompt(row, task.target(row)) for row in itertools.islice(rows, 2)]
 
     def timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
         began = time.perf_counter()
@@ -78,7 +85,13 @@ class Ours(Side):
 
     def train(self, _step: int) -> tuple[float, dict[str, float]]:
         waited, step = self.timed(lambda: next(self.steps))
-        seconds = waited + self.timed(lambda: self.engine.step(step.batches, self.config.lr))[0]
+        engine = self.engine
+
+        def work() -> None:
+            batches = engine.objective.prepare(step, engine.ranks, engine.whole_model)
+            engine.step(batches, self.config.lr)
+
+        seconds = waited + self.timed(work)[0]
         flops = sum(self.engine.model.flops(batch) or 0 for batch in step.batches)
         peak = measure_peak(self.config.precision, self.device)
         notes = {"data wait": waited / seconds, "share of the peak": flops / seconds / peak}
@@ -96,6 +109,17 @@ class Ours(Side):
             return said
 
         return self.timed(work)
+
+    def rank(self, turn: int) -> list[float]:
+        """Seconds for a VCR row: greedily, and with its four choices ranked."""
+        rows = itertools.islice(stream(self.data.held_out("test")["vcr"]), 8 * turn, 8 * turn + 8)
+        examples, self.model.max_new_tokens = list(rows), TOKENS
+        tune_allocator(self.device, return_freed=False)
+        model, how = self.model.to(self.device), (self.config.precision, self.device)
+        predictors = [Predictor(model, *how, Decoding(rank_answers=on)) for on in (False, True)]
+        if turn == 0:
+            predictors[1].predict(examples)  # The first pass also pays for its memory.
+        return [self.timed(partial(each.predict, examples))[0] / 8 for each in predictors]
 
     def loader_rate(self) -> float:
         """Examples per second from one core."""

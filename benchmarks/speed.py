@@ -1,14 +1,14 @@
-"""Times ofax beside the OFA makers' own model. A ratio above 1 means that ofax does better.
+"""Times ofax beside the OFA makers' own model, beside TRL, and beside itself.
 
-Both get the same weights, rows, token ids, precision, frozen BatchNorm, threads and huge pages,
-and take turns. They must first agree on a loss and on a generated text.
+The ratio is the peer's figure over ours, so above 1 ofax does better. Both sides get the same
+weights, rows, precision and threads, take turns, and must first agree on a loss.
 """
 
 import argparse
-import multiprocessing
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -16,15 +16,16 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ofax.common.console import configure, log, print_json, run_command, table
+from ofax.common.console import configure, print_json, run_command, table
 
 configure()  # Before torch is imported, as in the product.
 
 import torch
 
-from benchmarks import peer
+from benchmarks import peer, serving, trl_peer
 from benchmarks.rows import add_source, shard_source
-from benchmarks.sides import GENERATED_ROWS, Ours, Peer, Side, work_on_request
+from benchmarks.sides import GENERATED_ROWS, TOKENS, Ours, Peer, Side
+from benchmarks.turns import Call, line, started
 from ofax.common.hardware import has_native_bf16, local_device
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
@@ -32,39 +33,8 @@ from ofax.models.options import ModelOptions
 from ofax.models.store import save_model
 from trainer.config import TrainConfig, resolve
 
-CASES = ("train-tiny", "train-base", "train-large", "generate", "defaults")
-Call = Callable[..., Any]
-
-
-@contextmanager
-def started(kind: type[Side], config: TrainConfig) -> Iterator[Call]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=work_on_request, args=(kind, config, theirs))
-    process.start()
-    theirs.close()
-
-    def call(*request: Any) -> Any:
-        ours.send(request)
-        return ours.recv()
-
-    try:
-        yield call
-    finally:
-        if process.is_alive():
-            ours.send(None)
-        process.join()
-
-
-def line(case: str, unit: str, ours: list[float], other: list[float]) -> dict[str, Any]:
-    """Each turn's two figures are for the same rows, so the ratio is the median of the turns'."""
-    ratios = [theirs / mine for mine, theirs in zip(ours, other, strict=True)]
-    log.info(
-        f"{case}: "
-        + ", ".join(f"{a:.2f} against {b:.2f}" for a, b in zip(ours, other, strict=True))
-    )
-    medians = {"ours": median(ours), "peer": median(other), "ratio": median(ratios)}
-    return {"case": case, "unit": unit, **medians, "spread": [min(ratios), max(ratios)]}
+CASES: tuple[str, ...] = ("train-tiny", "train-base", "train-large", "generate", "defaults")
+CASES += ("trl", "rank", "reward", "serve")
 
 
 class Bench:
@@ -169,6 +139,32 @@ class Bench:
             yield line(f"{name} (against ofax)", "s per step", seconds, before)
             before = seconds
 
+    def trl(self) -> Iterator[dict[str, Any]]:
+        return trl_peer.compare(self.scratch, self.precision)
+
+    def rank(self) -> Iterator[dict[str, Any]]:
+        """Here and for rewards the "peer" is the dearer job, so the ratio is what that costs."""
+        with started(Ours, self.config("base", boxes="tokens")) as side:
+            turns = [side("rank", turn) for turn in range(self.repeats)]
+        yield line("ranking (over greedy)", "s per row", *map(list, zip(*turns, strict=True)))
+
+    def reward(self) -> Iterator[dict[str, Any]]:
+        """Its reward differs for all outputs, so that none is spared the backward pass."""
+        small = {"batch_size": 4, "boxes": "tokens", "max_new_tokens": TOKENS}
+        rewarded = {"reward": lambda _, said: zlib.crc32(said.text.encode()) / 2**32, "samples": 8}
+        with ExitStack() as stack:
+            configs = self.config("base", **small), self.config("base", **small, **rewarded)
+            sides = [stack.enter_context(started(Ours, config)) for config in configs]
+            for side in sides:
+                side("start_training")
+            turns = [[side("train", step)[0] for side in sides] for step in range(1 + self.repeats)]
+        yield line(
+            "rewards (over likelihood)", "s per step", *map(list, zip(*turns[1:], strict=True))
+        )
+
+    def serve(self) -> Iterator[dict[str, Any]]:
+        return serving.compare(self.repeats)
+
     def alone(self, kind: type[Side], size: str, changes: dict[str, Any]) -> list[Any]:
         """Each step's seconds and notes. Empty if memory runs out."""
         with started(kind, self.config(size, **changes)) as side:
@@ -198,7 +194,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     arguments, on_gpu = parser.parse_args(), local_device().type == "cuda"
     cases = arguments.cases or [case for case in CASES if on_gpu or case != "train-large"]
-    peer.install()
+    peer.install("trl==1.20.0")
+    peer.install("modelscope==1.40.2")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shard_source(arguments, scratch)

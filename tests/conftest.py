@@ -1,17 +1,18 @@
 """Shared fixtures. Everything is real and tiny: drawn scenes, nano, true processes and servers."""
 
+import gc
 import os
 import shutil
 from pathlib import Path
 
 import hypothesis
 import pytest
+from filelock import FileLock
 
 from ofax.common.console import configure
 from ofax.readers.scenes import draw_dataset
 from ofax.tasks import COMBINED
 from sharding.writer import shard_task
-from tests.helpers import SHARED
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None
@@ -34,34 +35,58 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """Real data, which may not be redistributed and so lies beside the checkout, if anywhere."""
-    if not (SHARED / "data/evil-mini").is_dir():
-        pytest.skip("the real sample data is not beside this checkout")
-    return SHARED
+def sample():
+    """Real rows, outputs and ratings, which may not be redistributed. See CONTRIBUTING.md."""
+    if not os.environ.get("OFAX_SAMPLE"):
+        pytest.skip("OFAX_SAMPLE does not name the folder of the real sample")
+    return Path(os.environ["OFAX_SAMPLE"])
+
+
+@pytest.fixture(autouse=True)
+def _keep_collections_short():
+    """Each run collects garbage, and would search the libraries' lasting objects every time."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
-def scenes(tmp_path_factory) -> Path:
-    folder = tmp_path_factory.mktemp("scenes") / "source"
-    draw_dataset(folder, scenes={"train": 20, "val": 3, "test": 3})
-    return folder
+def once(tmp_path_factory):
+    """Gives a folder that `make` has filled. Of several workers, the first to ask makes it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def made(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                (root / name).mkdir()
+                make(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return made
 
 
 @pytest.fixture(scope="session")
-def shards(scenes) -> Path:
-    for task in COMBINED:
-        shard_task(task, scenes / task, scenes.parent / "shards", shard_bytes=20_000)
-    return scenes.parent / "shards"
+def scenes(once) -> Path:
+    sizes = {"train": 20, "val": 3, "test": 3}
+    return once("scenes", lambda folder: draw_dataset(folder / "source", scenes=sizes)) / "source"
 
 
 @pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory) -> Path:
+def shards(once, scenes) -> Path:
+    def make(folder):
+        for task in COMBINED:
+            shard_task(task, scenes / task, folder, shard_bytes=20_000)
+
+    return once("shards", make)
+
+
+@pytest.fixture(scope="session")
+def _empty_store(once) -> Path:
     from ofax.tracking.store import connect
 
-    path = tmp_path_factory.mktemp("store") / "mlflow.db"
-    connect(f"sqlite:///{path}")
-    return path
+    return once("store", lambda folder: connect(f"sqlite:///{folder}/mlflow.db")) / "mlflow.db"
 
 
 @pytest.fixture
@@ -73,16 +98,17 @@ def runs(tmp_path, _empty_store) -> Path:
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, shards, _empty_store) -> Path:
+def trained(once, shards, _empty_store) -> Path:
     """A finished run, which has learnt to say an answer and a reason, if not the right ones."""
     from tests.helpers import settings
     from trainer.loop import fit
 
-    folder = tmp_path_factory.mktemp("trained")
-    shutil.copy(_empty_store, folder)
-    long_enough = {"max_steps": 120, "lr": 4e-3, "warmup_steps": 10, "eval_every": 120}
-    fit(settings(shards, folder / "run", **long_enough, micro_batch_size=8, log_every=10))
-    return folder / "run"
+    def make(folder):
+        shutil.copy(_empty_store, folder)
+        long_enough = {"max_steps": 120, "lr": 4e-3, "warmup_steps": 10, "eval_every": 120}
+        fit(settings(shards, folder / "run", **long_enough, micro_batch_size=8, log_every=10))
+
+    return once("trained", make) / "run"
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ import psutil
 from trainer.config import resolve
 
 ROOT = Path(__file__).parent.parent
-SHARED = ROOT.parent / "shared"
 SAMPLES = ROOT / "tests/samples"
 REFERENCE = ROOT / "tests/reference"
 BIN = Path(sys.executable).parent

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+from ofax.study.database import Study
 from tests.helpers import ROOT, losses, ofax, run
 
 
@@ -34,6 +35,16 @@ def test_predictions_and_a_study_of_version_1_score(stored, capsys):
     assert [found[side]["rating"] for side in ("model", "reference")] == pytest.approx(
         [100, 200 / 3]
     )
+
+
+def test_a_study_of_version_1_goes_on_and_one_of_version_2_scores(stored, capsys):
+    study = Study(stored / "study.sqlite")
+    assert study.next_for(study.join("new")) and study.progress(study.join("new")).rated == 0
+    assert len(study.ratings()) == 1
+
+    assert ofax("study", "score", ROOT / "tests/stored/2/study.sqlite", "--json", "--metrics") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["names"]["model"], found["by_rater"][0]["participant"]) == ("nano", "scripted")
 
 
 @pytest.mark.parametrize("code", ["the installed", pytest.param("its own", marks=pytest.mark.slow)])

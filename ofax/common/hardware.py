@@ -123,6 +123,7 @@ def fast_linear(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(a, b, bias)
 
 
+@functools.cache
 def measure_peak(precision: str, device: torch.device) -> float:
     """The FLOP/s that this device reaches on large matrix products."""
     side = 8192 if device.type == "cuda" else 1536

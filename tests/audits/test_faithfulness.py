@@ -134,7 +134,7 @@ def test_cct_tells_naming_the_deciding_word_from_chance_and_from_repeating(choic
             choices,
             answers={"yes": 1},
         )
-        for i in range(80)
+        for i in range(200)
     ]
     rng = random.Random(0)
 

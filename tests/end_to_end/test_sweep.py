@@ -239,3 +239,16 @@ def test_every_seed_of_every_setting_runs_to_its_end(shards, runs, search):
     summary = summary_of(runs / "s")
     assert [trial["status"] for trial in summary["trials"]] == ["completed"] * 4
     assert [setting["seeds"] for setting in summary["settings"]] == [[0, 1], [0, 1]]
+
+
+@pytest.mark.slow
+def test_asha_stops_a_trial_that_lags(shards, runs):
+    search = ("--lr", "3e-3", "1e-7", "1e-8", "1e-9", "--batch-size", 8, "--metric", "loss")
+
+    done = run(*offline(), "ofax", "sweep", *flags(shards, runs / "s", **SMALL), *search)
+
+    assert done.returncode == 0, done.stderr
+    summary = summary_of(runs / "s")
+    stopped = [trial for trial in summary["trials"] if trial["status"] == "stopped"]
+    assert stopped and summary["best"]["lr"] == 3e-3
+    assert all(len(losses(runs / "s" / trial["run"])) < SMALL["max_steps"] for trial in stopped)

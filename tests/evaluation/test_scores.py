@@ -30,9 +30,9 @@ def row(number, explanation, *references, answer="a", **fields):
 
 @needs_java
 @pytest.mark.parametrize(("protocol", "key"), [("ofax", "ptb"), ("evil", "untokenised")])
-def test_real_outputs_score_as_the_reference_libraries_do(shared, protocol, key):
-    expected = json.loads((shared / "data/expected/scores.json").read_text())
-    rows = [r for name in expected["files"] for r in read_predictions(shared / "data/study" / name)]
+def test_real_outputs_score_as_the_reference_libraries_do(sample, protocol, key):
+    expected = json.loads((sample / "data/expected/scores.json").read_text())
+    rows = [r for name in expected["files"] for r in read_predictions(sample / "data/study" / name)]
     wanted = [
         *expected["files"]["vcr_predictions.jsonl"][key],
         *["bertscore"] * (protocol == "ofax"),

@@ -56,8 +56,8 @@ def as_raw_files(row, folder):
         )
 
 
-def test_token_ids_equal_the_authors_under_their_conventions(shared, tokenizer, tmp_path):
-    rows = json.loads((shared / "reference/prompts.json").read_text())["rows"]
+def test_token_ids_equal_the_authors_under_their_conventions(sample, tokenizer, tmp_path):
+    rows = json.loads((sample / "reference/prompts.json").read_text())["rows"]
     assert len(rows) == 47
     for row in rows:
         folder = tmp_path / f"{row['task']}{row['id']}"
@@ -77,9 +77,9 @@ def test_token_ids_equal_the_authors_under_their_conventions(shared, tokenizer, 
             ]
 
 
-def test_every_real_vcr_row_is_rendered_as_the_authors_did(shared):
-    expected = json.loads((shared / "data/expected/vcr_rendered.json").read_text())
-    source, task, rendered = shared / "data/evil-mini/vcr", get_task("vcr"), {}
+def test_every_real_vcr_row_is_rendered_as_the_authors_did(sample):
+    expected = json.loads((sample / "data/expected/vcr_rendered.json").read_text())
+    source, task, rendered = sample / "data/evil-mini/vcr", get_task("vcr"), {}
 
     for row in read_task("vcr", [source], Assets([source])):
         example = row.example

@@ -140,8 +140,8 @@ def test_shards_of_a_later_format_ask_for_an_upgrade(shards, tmp_path):
         read_manifest(Storage(tmp_path), "vqax")
 
 
-def test_the_real_sample_is_whole_and_barely_larger_than_its_images(shared, tmp_path, capsys):
-    source = shared / "data/evil-mini"
+def test_the_real_sample_is_whole_and_barely_larger_than_its_images(sample, tmp_path, capsys):
+    source = sample / "data/evil-mini"
     assert ofax("shard", "--task", "combined", "--source", source, "--out", tmp_path) == 0
     capsys.readouterr()
 

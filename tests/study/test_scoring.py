@@ -38,12 +38,12 @@ PAPER = {
 
 
 @pytest.mark.parametrize("task", PAPER)
-def test_the_papers_own_ratings_give_its_tables(shared, capsys, task):
+def test_the_papers_own_ratings_give_its_tables(sample, capsys, task):
     kept, model, reference, preferences, *shortcomings = PAPER[task]
 
     assert (
         ofax(
-            "study", "score", shared / f"data/study/{task}_mturk_results.csv", "--json", "--metrics"
+            "study", "score", sample / f"data/study/{task}_mturk_results.csv", "--json", "--metrics"
         )
         == 0
     )

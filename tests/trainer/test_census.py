@@ -12,9 +12,9 @@ from tests.models.goldens import arrays, golden_batch, greedy, seeded_model
 
 
 @pytest.mark.slow
-def test_large_meets_its_counts_and_the_plan(shared):
+def test_large_meets_its_counts_and_the_plan(sample):
     done = run(
-        "python", ROOT / "benchmarks/census.py", "--source", shared / "data/evil-mini", "--json"
+        "python", ROOT / "benchmarks/census.py", "--source", sample / "data/evil-mini", "--json"
     )
 
     found = json.loads(done.stdout)

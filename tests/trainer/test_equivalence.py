@@ -73,7 +73,7 @@ def test_one_rank(shards, runs, plain, stage, micro):
     assert_same(runs / "a", plain)
 
 
-def test_two_ranks(shards, runs, plain):
+def test_two_ranks(shards, runs, plain, trained):
     partition_all = runs / "ds.json"
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
     partition_all.write_text(json.dumps({"zero_optimization": zero}))
@@ -86,16 +86,30 @@ def test_two_ranks(shards, runs, plain):
             "deepspeed_config": partition_all,
             "activation_checkpointing": True,
             "eval_every": 6,
+            "max_new_tokens": 4,
         },
     }
 
     configs = [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
+    rewards = {"model": str(trained), "reward": ["accuracy", "cider=0.5"], "samples": 3}
+    rewarded = settings(shards, runs / "rewarded", **rewards, max_new_tokens=10, max_steps=2)
+    configs += [
+        rewarded.replace(out=runs / f"rewarded-{s}", zero_stage=s, micro_batch_size=2)
+        for s in (2, 3)
+    ]
     fit_on_two_ranks(runs, configs, ("deepspeed", "--num_gpus", 2, "--master_port", free_port()))
 
     for name in variants:
         assert_same(runs / name, plain)
         received = json.loads((runs / name / "ds_config.json").read_text())
         assert received["zero_optimization"]["stage"] == int(name[0])
+    fit(rewarded)
+    for config in configs[-2:]:
+        for ours, alone in zip(
+            *(lines(c.out / "metrics.jsonl") for c in (config, rewarded)), strict=True
+        ):
+            assert ours["rewards"] == pytest.approx(alone["rewards"]) and ours["flat_groups"] < 1
+            assert ours["grad_norm"] == pytest.approx(alone["grad_norm"], rel=2e-3)
     # Under ZeRO-3, with one chunk for two ranks, validation still sees each example once.
     (validation,) = lines(runs / "3/validation.jsonl")
     assert validation["tasks"]["vqax"]["examples"] == validation["tasks"]["vcr"]["examples"] == 6
@@ -123,10 +137,24 @@ def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
         assert_same(config.out, plain)
 
 
-@pytest.mark.parametrize("stage", [0, 2])
-def test_fp16_trains_as_fp32_does(shards, runs, plain, stage):
-    fit(settings(shards, runs / "a", **RUN, precision="fp16", zero_stage=stage, stop_after=3))
+@pytest.mark.parametrize(("precision", "stage"), [("fp16", 0), ("fp16", 2), ("bf16", 1)])
+def test_half_precision_trains_as_fp32_does(shards, runs, plain, precision, stage):
+    fit(settings(shards, runs / "a", **RUN, precision=precision, zero_stage=stage, stop_after=3))
 
     rows = lines(runs / "a/metrics.jsonl")
-    assert losses(runs / "a") == pytest.approx(plain[0][:3], abs=0.02)
+    assert plain[0][:3] != losses(runs / "a") == pytest.approx(plain[0][:3], abs=0.02)
     assert [row["grad_norm"] for row in rows] == pytest.approx(plain[1][:3], rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_gpu_trains_resumes_and_validates_as_the_plain_loop_on_a_cpu(shards, runs, plain, stage):
+    how = {"precision": "auto", "zero_stage": stage, "eval_every": 6, "workers": 2}
+    config = settings(shards, runs / "a", **RUN, **how)
+
+    fit(config.replace(stop_after=3))
+    fit(config)
+
+    assert json.loads((runs / "a/run.json").read_text())["hardware"]["device"] == "cuda"
+    assert losses(runs / "a") == pytest.approx(plain[0], abs=0.05)
+    assert lines(runs / "a/validation.jsonl")[0]["loss"] < plain[0][0]

@@ -4,7 +4,7 @@ import shlex
 import pytest
 import torch
 
-from tests.helpers import flags, ofax
+from tests.helpers import flags, ofax, run
 from trainer.choices import fit_to_memory
 from trainer.config import resolve
 from trainer.engine import Engine
@@ -98,3 +98,15 @@ def test_running_out_of_memory_ends_with_advice(shards, runs, monkeypatch, capsy
         and "--micro-batch-size" in message
         and "ofax plan" in message
     )
+
+
+@pytest.mark.slow
+def test_the_plan_is_near_a_measured_peak(shards, runs, capsys):
+    how = {"model": "tiny", "from_scratch": True, "resolution": 384, "max_steps": 2}
+    given = flags(shards, runs / "a", **how, batch_size=4, micro_batch_size=4)
+    planned = plan(capsys, *given, "--ranks=1", "--memory-gb=20", "--device=cpu")
+
+    run("ofax", "train", *given, CUDA_VISIBLE_DEVICES="").check_returncode()
+
+    (peak,) = json.loads((runs / "a/run.json").read_text())["peak_memory_gb"]
+    assert planned["stages"]["0"]["memory_gb"] == pytest.approx(peak, rel=0.2) and peak > 2

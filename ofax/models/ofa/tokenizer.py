@@ -2,6 +2,7 @@
 tokens; neither is known to the tokenizer, so no text can ever spell one.
 """
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def load_tokenizer(folder: Path, vocabulary: int, remedy: str = "") -> Any:
     raise OfaxError(f"The tokenizer in {folder} {problem}. {remedy}")
 
 
+@functools.cache
 def new_tokenizer(vocabulary: int) -> Any:
     """BART's tokenizer, or for a small vocabulary its bytes and as many of its first merges as fit.
 

@@ -41,9 +41,7 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
             raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
     connector = options.train_vision if options.train_connector is None else options.train_connector
     if options.lora:
-        _import_bitsandbytes()
-        import peft
-
+        peft = import_peft()
         alpha, targets = options.lora_alpha, _targets(network, options, bool(connector))
         config = peft.LoraConfig(
             r=options.lora, lora_alpha=alpha or 2 * options.lora, target_modules=targets
@@ -59,10 +57,13 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
         module.requires_grad_(bool(options.train_embeddings))
 
 
-def _import_bitsandbytes() -> None:
-    """PEFT imports it. On some processors it would then fetch and run a kernel from the hub."""
+def import_peft() -> Any:
+    """It imports bitsandbytes, which on some CPUs would fetch and run a kernel from the hub."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     import_without("bitsandbytes", "kernels")
+    import peft
+
+    return peft
 
 
 def _targets(network: Any, options: ModelOptions, connector: bool) -> list[str]:
