@@ -157,6 +157,6 @@ def _report_bad(
         f"{len(problems):,} images cannot be used, so no shards were written. {path} lists every "
         "row."
         f"{abridge(sorted(first_rows.values()), 20)}\nThey were sought in "
-        f"{', '.join(map(str, assets.roots))}. "
+        f"{', '.join(str(root.absolute()) for root in assets.roots)}. "
         "Restore them, name their folder or zip with --images, or go on without with --skip-bad."
     )

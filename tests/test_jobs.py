@@ -63,7 +63,9 @@ def test_a_new_task_and_a_new_objective_are_each_a_class_and_a_line(scenes, runs
     monkeypatch.setitem(OBJECTIVES, "doubled", Doubled)
     pictures = sorted(scenes.glob("vqax/images/*"))[:8]
     rows = [{"image": str(path), "question": "Why?", "answer": "so"} for path in pictures]
-    data = library.shard(task="riddle", source=datasets.Dataset.from_list(rows), out=runs / "data")
+    data = library.shard(
+        task="riddle", source=datasets.Dataset.from_list(rows), images=scenes, out=runs / "data"
+    )
 
     for objective in OBJECTIVES.keys() - {"reward"}:
         fit(

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, help="The --out of `ofax shard`, or its address.")
     add("--task", required=True, help="One task, several as in vqax,mine, or combined.")
-    add("--split", required=True, choices=SPLITS)
-    add("--out", required=True, type=Path, metavar="DIR")
+    add("--split", required=True, choices=SPLITS, help="Which rows.")
+    add("--out", required=True, type=Path, metavar="DIR", help="The folder for the results.")
     add("--limit", type=count, metavar="N", help="Only each task's first N rows, for a quick look.")
     add("--ranks", type=count, help="Processes, one per GPU. Default: 1.")
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")

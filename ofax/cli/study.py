@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Files, evaluations' folders, or a tested run.",
     )
     add("--data", required=True, help="The shards that were evaluated.")
-    add("--out", required=True, type=Path, metavar="STUDY")
+    add("--out", required=True, type=Path, metavar="STUDY", help="A new folder.")
     add(
         "--against",
         type=Path,

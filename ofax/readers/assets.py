@@ -115,7 +115,10 @@ class Assets:
         if not copies:
             alike = (other for other, _ in self._names.with_stem(wanted.stem))
             near = next((other for other in alike if not other.endswith(".json")), wanted.name)
-            raise OfaxError(f"{name} is missing." + f" Is it {near}?" * (near != wanted.name))
+            absent = (
+                "is not in the folders that were searched" if wanted.is_absolute() else "is missing"
+            )
+            raise OfaxError(f"{name} {absent}." + f" Is it {near}?" * (near != wanted.name))
         if len(copies) > 1:
             raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
         return next(iter(copies))
