@@ -171,7 +171,6 @@ def audit_task(
     result["cct"] |= {
         "kind": "CCT" if any(trial.said.probabilities for trial in inserted) else "phi-CCT",
         "mentioned": 100 * float(np.mean(mentioned)),
-        "impact": 100 * float(np.mean(impacts)),
     }
     by_impact = sorted(
         zip(inserted, mentioned, strict=True), key=lambda p: -counterfactual.impact(p[0])
@@ -179,7 +178,9 @@ def audit_task(
     findings, telling = find(
         result,
         {
-            "swap_accuracy_drop": [(t, t.changed("answer")) for t in trials["swap"]],
+            "swap_accuracy_drop": [
+                (t, _credit(t.example, t.then) < _credit(t.example, t.said)) for t in trials["swap"]
+            ],
             "swap_same_explanation": [(t, t.changed("explanation")) for t in moved],
             "forced_same_explanation": [(t, t.changed("explanation")) for t in forced],
             "noise_together": [

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 from ofax.evaluation.metrics import Array, Statistic
 from ofax.records import Example, Prediction
 
+_MOVED = 0.1
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -54,11 +56,15 @@ def average(trials: Sequence[Trial], values: ArrayLike, size: int) -> Figure:
 def correlation(
     groups: Sequence[tuple[Sequence[Trial], ArrayLike, ArrayLike]], size: int
 ) -> Figure:
-    """Pearson's, within each group of trials, pooled. It is undefined if a side never varies."""
-    parts = []
+    """Pearson's, within each group of trials, pooled. It is undefined if a side never varies.
+
+    The first side says how far an answer moved. Only examples in which one did bear on the result.
+    """
+    parts, rows = [], set[int]()
     for trials, first, second in groups:
         x, y = np.asarray(first, float), np.asarray(second, float)
         parts.append(_per_example(trials, [x, y, x * x, y * y, x * y], size))
+        rows |= {trial.row for trial, moved in zip(trials, x, strict=True) if moved > _MOVED}
 
     def pooled(sums: Array) -> Array:
         count, *totals = sums.reshape(len(sums), -1, 6).transpose(2, 0, 1)
@@ -66,5 +72,4 @@ def correlation(
         spreads = np.stack([(xx - x * x).sum(1), (yy - y * y).sum(1)])
         return (xy - x * y).sum(1) / np.sqrt(np.where(spreads > 1e-9, spreads, np.nan).prod(0))
 
-    rows = {trial.row for trials, *_ in groups for trial in trials}
     return Figure(Statistic(np.hstack(parts), pooled), len(rows))

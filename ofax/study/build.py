@@ -51,7 +51,10 @@ def sample(
             log.warning(f"{task} has only {len(pool)} rows {_USABLE}.")
         chosen += random.Random(f"{seed}/{task}").sample(pool, min(size, len(pool)))
     if not chosen:
-        raise OfaxError(f"There is no row {_USABLE}, so there is nothing to rate.")
+        raise OfaxError(
+            f"There is no row {_USABLE}, so there is nothing to rate. A model that repeats the "
+            "references word for word, as the demo's does, needs another to stand --against."
+        )
     return chosen
 
 

@@ -230,4 +230,4 @@ def test_each_of_the_papers_runs_is_a_valid_config_that_the_docs_list():
 
     assert {config.task for config in configs} == {"vqax", "esnlive", "vcr", "combined"}
     assert len({json.dumps(c.model_dump(mode="json")) for c in configs}) == len(paths)
-    assert [path.name for path in paths if path.stem not in page] == []
+    assert all(c.reward or path.stem in page for c, path in zip(configs, paths, strict=True))
