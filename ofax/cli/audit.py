@@ -128,7 +128,6 @@ def _faithfulness(arguments: argparse.Namespace) -> None:
         print(RENDERERS["text"]([faithfulness_table(result["tasks"])], NOTES))
         for task, figures in result["tasks"].items():
             for found in figures["findings"].values():
-                print(
-                    f"{task}: {found['question']} {found['finding'].capitalize()}.\n  {found['basis']}"
-                )
+                print(f"{task}: {found['question']} {found['finding'].capitalize()}.")
+                print(f"  {found['basis']}")
         print(f"\nThe examples that show it are in {arguments.out / 'faithfulness.html'}")

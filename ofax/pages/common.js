@@ -65,7 +65,7 @@ document.addEventListener("click", ({ target }) => {
   const dialog = add(document.body, "dialog");
   const [large, image] = [add(dialog, "div", "picture"), small.querySelector("img")];
   large.append(Object.assign(new Image(), { src: image.src, alt: image.alt }));
-  large.style.width = "min(92vw, " + (80 * image.naturalWidth) / image.naturalHeight + "vh)";
+  large.style.width = "min(max(92vw, 760px), " + (80 * image.naturalWidth) / image.naturalHeight + "vh)"; // A phone scrolls.
   add(dialog, "button", "", "Close");
   dialog.addEventListener("click", () => dialog.close());
   dialog.addEventListener("close", () => dialog.remove());

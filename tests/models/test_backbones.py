@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from ofax.common.hardware import autocast, has_native_bf16
 from ofax.models.base import Batch
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
@@ -104,6 +105,25 @@ def test_generated_tokens_have_the_probabilities_of_a_plain_pass(model, prompts,
         expected = found[range(len(output.ids)), output.ids].tolist()
         assert output.log_probs[: len(expected)] == pytest.approx(expected, abs=1e-3)
         assert how or found.argmax(1).tolist() == output.ids
+
+
+@pytest.mark.parametrize("model", FAMILIES, indirect=True)
+def test_bf16_is_as_near_to_fp32_by_the_cpus_routes_as_by_the_plain_one(
+    model, prompts, monkeypatch
+):
+    if not has_native_bf16(torch.device("cpu")):
+        pytest.skip("those routes are for processors with bf16")
+    exact = outputs(model, prompts, 4)[0]
+    model.hold_for_inference("bf16")
+
+    def error():
+        with autocast("bf16", torch.device("cpu")):
+            return (outputs(model, prompts, 4)[0] - exact).abs().mean().item()
+
+    ours = error()
+    monkeypatch.setattr("ofax.models.vlm.cpu._applies", lambda _: False)
+
+    assert error() != ours < 1.5 * error() < 0.1
 
 
 def placeholders(model, ids):

@@ -10,13 +10,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ofax.common.hardware import DTYPES
+from ofax.common.hardware import DTYPES, local_device
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Adapter, Backbone, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
 from ofax.models.options import ModelOptions
 from ofax.models.vlm import weights
 from ofax.models.vlm.activations import Sizes
+from ofax.models.vlm.cpu import use_plain_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
 from ofax.models.vlm.processor import (
     ChatProcessor,
@@ -134,11 +135,17 @@ class PretrainedVlm(Backbone):
     ) -> None:
         frozen = torch.float32 if options.frozen_fp32 else DTYPES[precision]
         weights.hold_for_training(self.network, frozen)
+        self._choose_attention(precision)
         if options.quantize:
             weights.quantize(self.network, DTYPES[precision], device)
 
     def hold_for_inference(self, precision: str) -> None:
         weights.hold_for_inference(self.network, DTYPES[precision])
+        self._choose_attention(precision)
+
+    def _choose_attention(self, precision: str) -> None:
+        if precision == "bf16" and local_device().type == "cpu":
+            use_plain_attention(self.network)
 
     def run_every_module(self) -> None:
         self._pictures, self.processor.remembers = None, 0

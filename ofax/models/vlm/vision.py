@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ofax.models.base import Batch
 from ofax.models.features import FeatureCache, Features
+from ofax.models.vlm.cpu import fused_activations
 from ofax.models.vlm.processor import ChatProcessor, Extras, join_pictures
+from ofax.models.vlm.weights import tower_of
 
 CAPACITY = 2 << 30
 """Of the host's memory: about 29,000 pictures for SmolVLM-256M in bf16."""
@@ -65,7 +67,8 @@ class RememberedPictures:
     def _encode(self, network: Any, pixels: dict[str, Tensor], counts: list[int]) -> list[Features]:
         encode = network.base_model.get_image_features
         taken = {k: v for k, v in pixels.items() if k in inspect.signature(encode).parameters}
-        result = encode(**taken, return_dict=True)
+        with fused_activations(tower_of(network), next(iter(taken.values())).device):
+            result = encode(**taken, return_dict=True)
         self._result, self._stacked = type(result), isinstance(result.pooler_output, Tensor)
         layers = [result.pooler_output, *(getattr(result, "deepstack_features", None) or ())]
         pieces, pictures = map(torch.stack, zip(*layers, strict=True)), []
