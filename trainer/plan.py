@@ -21,7 +21,7 @@ from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.run_folder import RunFolder
 
 GIB = 2**30
-STAGES = (0, 1, 2, 3)
+STAGES: tuple[int, ...] = (0, 1, 2, 3)
 HEADROOM = 0.9
 """A plan fits if it needs at most this share of the memory."""
 

@@ -68,7 +68,7 @@ def open_text(path: Path, *, sample: bool = False) -> Iterator[TextIO]:
         )
     found = chardet.detect(part, include_encodings=_ENCODINGS, max_bytes=MAX_LINE)
     encoding = found["encoding"] or "utf-8"
-    if encoding == "Windows-1252" and not sample:
+    if encoding == "Windows-1252" and not (sample or part.isascii()):
         _warn_of_guess(path)
     try:
         with path.open(encoding=encoding, errors="replace" if sample else "strict") as file:

@@ -1,6 +1,7 @@
 """ratings.csv: every rating of a study, one to a row. `ofax study score` reads it back."""
 
 import json
+import re
 from pathlib import Path
 
 from ofax.common.text import format_table, from_cell, parse_json, read_table
@@ -68,14 +69,12 @@ def _rating(cells: dict[str, str], origin: str) -> Rating:
         for side in SIDES
     }
     references = parse_json(cells["references"] or "[]", f"{origin}, references")
-    try:
-        seconds = float(cells["seconds"].replace(",", ".")) if cells["seconds"] else None
-    except ValueError:
-        raise OfaxError(f"{origin}: seconds is no number. Download the file again.") from None
+    if not re.fullmatch(r"(\d+([.,]\d*)?)?", spent := cells["seconds"]):
+        raise OfaxError(f"{origin}: seconds is {spent!r:.40}. Make it a number, or empty.")
     if not isinstance(references, list) or not all(isinstance(text, str) for text in references):
         raise OfaxError(f"{origin}: references is no list of texts. Download the file again.")
     return Rating(
-        cells["task"],
+        cells["task"].lower(),
         cells["id"],
         cells["rater_code"],
         _TRUTH[word("answered_right", cells["answered_right"], (*_TRUTH,))],
@@ -84,6 +83,6 @@ def _rating(cells: dict[str, str], origin: str) -> Rating:
         cells["model_explanation"],
         tuple(references),
         cells["participant"] or None,
-        seconds,
+        float(spent.replace(",", ".")) if spent else None,
         cells["reference_explanation"],
     )

@@ -11,6 +11,7 @@ import pytest
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
 from ofax.common.images import decode_image
+from ofax.common.text import read_table
 from ofax.errors import OfaxError
 from sharding.storage import Storage
 from sharding.writer import shard_task
@@ -190,3 +191,9 @@ def test_the_official_a_okvqa_folder_is_read_despite_its_vocabularies(tmp_path):
     manifest = shard_task("aokvqa", source, tmp_path / "out", images=[SAMPLES / "images"]).manifest
 
     assert list(manifest.splits) == ["train"]
+
+
+def test_a_nul_in_plain_text_is_no_other_encoding(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,x\0y\n")
+
+    assert list(read_table(tmp_path / "t.csv", {"b": ("b",)})) == [(2, {"b": "x\0y"})]
