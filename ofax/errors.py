@@ -14,3 +14,9 @@ def abridge(items: list[str], limit: int = 10) -> str:
     if len(items) > limit:
         lines.append(f"... and {len(items) - limit:,} more")
     return "".join(f"\n  {line}" for line in lines)
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        if value is not None and value < 1:
+            raise OfaxError(f"{name} must be at least 1, not {value}.")

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +16,9 @@ from PIL import Image
 from ofax.common.console import log, progress, showing_progress
 from ofax.common.hardware import autocast, choose_precision, free_memory, local_device
 from ofax.common.images import check_image, encode_image
+from ofax.common.text import field_key
 from ofax.common.threads import usable_cores
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, check_counts
 from ofax.models.answering import answer_batch
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
@@ -98,7 +100,7 @@ class Predictor:
         """
         example = make_example(image, text, task or self.tasks[0], choices, boxes or {})
         prompt = make_prompt(example, answer, instruction)
-        return self.answer(Question(prompt, self.decoding.replace(**decoding)))
+        return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
     def ask_many(
         self,
@@ -115,7 +117,8 @@ class Predictor:
         """
         from ofax.readers.own.hugging_face import splits
 
-        def question(row: Any) -> Question:
+        def question(fields: Any) -> Question:
+            row = by_field(fields.values)
             image, text = row.get("image"), row.get("text") or row.get("question")
             if isinstance(image, Mapping):  # As datasets hold a picture.
                 image = image.get("bytes") or image.get("path")
@@ -126,11 +129,12 @@ class Predictor:
                 name = row.get("task") or task or self.tasks[0]
                 self.check_task(name)
                 example = make_example(image, text, name, row.get("choices") or (), boxes)
-                return Question(make_prompt(example, row.get("given_answer"), instruction), how)
+                return Question(make_prompt(example, row.get("givenanswer"), instruction), how)
             except OfaxError as error:
-                raise OfaxError(f"{row.origin}: {error}") from None
+                raise OfaxError(f"{fields.origin}: {error}") from None
 
-        how, said = self.decoding.replace(**decoding), list[Prediction]()
+        check_counts(batch_size=batch_size)
+        how, said = self.decoding.overridden(decoding), list[Prediction]()
         questions = (question(row) for *_, part in splits(rows) for row in part)
         total = len(rows) if isinstance(rows, Sized) else None
         with showing_progress(), progress("answering", total, unit=" rows") as bar:
@@ -179,6 +183,7 @@ class Predictor:
                 self.warn_of_cuts(said)
                 results |= zip(rows, said, strict=True)
             except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
                 for row in rows:
                     results[row] = self.answer_each([questions[row]])[0] if rows[1:] else error
         return [results[row] for row in range(len(questions))]
@@ -223,6 +228,14 @@ class Predictor:
                 ):
                     found[row] = own.tolist()
         return found
+
+
+def by_field(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's cells that are not empty, whatever the letter case and punctuation of their names."""
+    row = {field_key(name): v for name, v in cells.items() if not (isinstance(v, str) and not v)}
+    if isinstance(answer := row.get("givenanswer"), int | float):
+        row["givenanswer"] = str(answer).removesuffix(".0")
+    return row
 
 
 def describe_cut(count: int, limit: int) -> str:

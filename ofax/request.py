@@ -30,8 +30,7 @@ def parse_request(
     if isinstance(boxes, dict) and len(boxes) > MAX_BOXES:
         raise OfaxError(f"There are over {MAX_BOXES} boxes. Keep those that the question needs.")
     own = {name: fields[name] for name in Decoding.model_fields if name in fields}
-    unseeded = {"seed": None} if own.get("sample") is False else {}  # The server's seed is moot.
-    decoding = Decoding.parse({**decoding.model_dump(), **unseeded, **own}, "the request")
+    decoding = decoding.overridden(own)
     example = make_example(
         request_image(fields.get("image")),
         fields["text"],

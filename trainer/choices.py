@@ -13,6 +13,7 @@ from ofax.common.hardware import choose_precision, free_memory
 from ofax.models.base import Backbone
 from ofax.models.footprint import Footprint, footprint_of
 from ofax.models.ofa.model import Ofa
+from ofax.models.vlm.model import PretrainedVlm
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import stated_stage
@@ -34,7 +35,7 @@ def settle(
     kept = earlier.get("micro_batch_size")
     if config.micro_batch_size or not kept or config.batch_size // ranks.count % kept:
         kept = None
-    if ranks.device.type != "cuda" or not isinstance(model, Ofa):
+    if ranks.device.type != "cuda" or not isinstance(model, Ofa | PretrainedVlm):
         return config.replace(micro_batch_size=kept) if kept else config
     memory = min(ranks.gather(free_memory(ranks.device))) / GIB
     planner = Planner(ranks.count, memory, "cuda")

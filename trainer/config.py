@@ -125,7 +125,8 @@ class TrainConfig(ModelOptions):
     Default: 0.1."""
 
     label_smoothing: Rate = 0.1
-    """The share of each target's probability that is spread over the vocabulary."""
+    """The share of each target's probability that is spread over the vocabulary. With --reward,
+    none unless it is given."""
 
     temperature: PositiveFloat = 1.0
     """A task with n examples is drawn in proportion to n^(1/T). 1 is the paper's mix, and higher
@@ -269,6 +270,11 @@ class TrainConfig(ModelOptions):
     def shards(self) -> str:
         return self.data or str(self.run_folder / "shards")
 
+    def opening(self, folder: Path) -> ModelOptions:
+        """How to open the model that this run made."""
+        kept = self.model_dump(include={"max_new_tokens", "trust_remote_code"})
+        return ModelOptions(model=str(folder), **kept)
+
     def task_weights(self) -> dict[str, float] | None:
         if self.weights is None:
             return None
@@ -330,7 +336,7 @@ def resolve(
     origin = f"{file} or the flags" if file else "the flags"
     implied = recipe if given.get("data") else DEMO
     if given.get("reward"):
-        implied = {**implied, "objective": "reward", **_ONE_POLICY}
+        implied = {**implied, "objective": "reward", "label_smoothing": 0.0, **_ONE_POLICY}
     config = TrainConfig.parse({**implied, **given}, origin)
     config._own_rewards = own_rewards
     _check_rewards(config)

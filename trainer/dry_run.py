@@ -181,7 +181,7 @@ def _try_scorer(scratch: RunFolder, data: Data, config: TrainConfig) -> list[str
     release_memory()
     datasets = data.train | data.held_out("val")
     examples = [e for d in datasets.values() for e in itertools.islice(stream(d), _SCORED_ROWS)]
-    predictor = Predictor.load(str(scratch.model), scratch.choices()["precision"])
+    predictor = Predictor.load(config.opening(scratch.model), scratch.choices()["precision"])
     rows = list(map(make_row, examples, predictor.predict(examples)))
     scores = score(rows, Scoring(bertscore_model=config.bertscore_model))
     write_report(scratch.path / REPORT, scores, rows, examples, "val")

@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ofax.common.console import log
 from ofax.common.hardware import release_memory
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
+from ofax.evaluation.score import SCORES, read_scores
 from ofax.predict import Predictor
 from trainer.config import TrainConfig
 from trainer.data import open_data
@@ -47,9 +49,8 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
 
     release_memory()
-    predictor = Predictor.load(
-        str(folder.model), folder.choices()["precision"], config.decoding, with_digest=True
-    )
+    how = folder.choices()["precision"], config.decoding
+    predictor = Predictor.load(config.opening(folder.model), *how, with_digest=True)
 
     def is_done(out: Path) -> bool:
         """What earlier weights, or other test rows, gave in this folder is set aside."""
@@ -60,7 +61,7 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
         return (out / REPORT).exists()
 
     if ranks.on_first(lambda: all(list(map(is_done, outs)))):
-        return None
+        return _saved_scores(outs) if ranks.first else None
     log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
         generate(predictor, datasets, out, ranks)
@@ -69,3 +70,11 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
     scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), str(folder.model))
     log_figures(folder, {"test": headline(scores)})
     return scores
+
+
+def _saved_scores(outs: Iterable[Path]) -> dict[str, Any]:
+    saved = [read_scores(out / SCORES) for out in outs]
+    merged = {
+        key: {k: v for own in saved for k, v in own[key].items()} for key in ("tasks", "data")
+    }
+    return saved[0] | merged

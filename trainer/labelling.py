@@ -85,10 +85,10 @@ def write_labelled(
 
     rewrite(dataset.storage, manifest, labelled(), out)
     listed = [
-        (key, reason, rows[key].answer, rows[key].confidence, rows[key].explanation)
+        (dataset.task, key, reason, rows[key].answer, rows[key].confidence, rows[key].explanation)
         for key, reason in dropped.items()
     ]
-    header = ["id", "dropped_as", "answer", "confidence", "explanation"]
+    header = ["task", "id", "dropped_as", "answer", "confidence", "explanation"]
     write_text(out / f"{dataset.task}-dropped-labels.csv", format_table(header, listed))
     counts = Counter(dropped.values())
     return {

@@ -15,6 +15,7 @@ from ofax.common.console import log
 from ofax.common.hardware import measure_peak, peak_memory
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Batch
+from ofax.models.loading import lasting_name
 from ofax.models.store import model_notes
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import join
@@ -212,7 +213,7 @@ class _Trainer:
 
     def _export(self, step: int, validation: dict[str, Any] | None) -> None:
         notes: dict[str, Any] = {"step": step, "validation": validation, "task": self.config.task}
-        notes["base"] = self.config.model
+        notes["base"] = lasting_name(self.config.model)
         notes["examples"] = {task: len(rows) for task, rows in self.setup.data.train.items()}
         notes |= {n: value for n in ("quantize", "reward") if (value := getattr(self.config, n))}
         if validation and validation.get("temperatures"):

@@ -72,6 +72,8 @@ def from_caller(given: Any) -> tuple[list[str], dict[str, OwnReward]]:
 
     From Python, `given` may also hold functions, or map names and functions to their weights.
     """
+    if isinstance(given, str) and ".py:" not in given:
+        given = given.split()
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:

@@ -13,6 +13,7 @@ from ofax.evaluation.score import SCORES, read_scores
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_digest
+from ofax.models.vlm.model import NeedsOwnCode
 from ofax.tracking.registry import Registration, register
 from ofax.tracking.store import connect, store_for_run, without_password
 from trainer.evaluate import made_with
@@ -80,7 +81,11 @@ def register_run(
 def own_scores(folder: RunFolder) -> dict[str, Any]:
     """Each split's and task's newest scores in RUN/eval, of those that the present weights made."""
     paths = sorted(folder.path.glob(f"eval/*/{SCORES}"), key=lambda path: path.stat().st_mtime)
-    digest = model_digest(load_model(ModelOptions(model=str(folder.model)))) if paths else None
+    try:
+        digest = model_digest(load_model(ModelOptions(model=str(folder.model)))) if paths else None
+    except NeedsOwnCode:
+        log.warning("Scores are left out: tying them to these weights would run the model's code.")
+        return {}
     splits: dict[str, dict[str, Any]] = defaultdict(dict)
     for path in paths:
         scores = read_scores(path)

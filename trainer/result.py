@@ -17,7 +17,7 @@ class Run:
     signal: int = 0
     """The number of the signal that paused it, if one did."""
     scores: dict[str, Any] | None = None
-    """On the test splits, if this job tested the model."""
+    """On the test splits, with --test."""
     registered: str | None = None
     """The models:/ name of its version, if this job registered one."""
 

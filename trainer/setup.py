@@ -24,7 +24,7 @@ from trainer import checkpoint, choices, compiling
 from trainer.config import GPU_WORKERS, TrainConfig
 from trainer.data import Data, in_steps, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
-from trainer.ds_config import deepspeed_config
+from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.engine import Engine
 from trainer.objectives import OBJECTIVES
 from trainer.own_rewards import BUILT_IN
@@ -130,7 +130,7 @@ def build_engine(setup: Setup) -> Engine:
         raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
     tune_allocator(ranks.device, return_freed=stage > 0)
     model.hold_for_training(config, config.precision, ranks.device)
-    if stage < 3 or config.compile:  # ZeRO-3 takes each weight to the device as it divides it.
+    if stage < 3:  # ZeRO-3 takes each weight to the device as it divides it.
         model.to(ranks.device)
     compiled = _compile(setup, config, model, earlier)
     engine = Engine(model, config, ds_config, ranks)
@@ -148,8 +148,8 @@ def _compile(
     remaining = (config.max_steps - setup.step) * config.batch_size // ranks.count
     if not choices.tries_compiling(config, model, ranks.device, remaining, earlier):
         return False
-    if saved and saved.state.zero_stage == 3:
-        log.warning("A run that resumes under ZeRO-3 is compiled without a check.")
+    if stated_stage(config) == 3:  # The check would need the whole model on one device.
+        log.warning("Under ZeRO-3 the model is compiled without a check.")
         model.set_compiled(True)
         return True
     if saved:

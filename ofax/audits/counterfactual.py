@@ -24,6 +24,16 @@ _ADJECTIVES = """
     square old young new broken empty full wet dry clean dirty hot cold happy sad angry tired
     sleeping sitting standing running flying wooden plastic wild fake dark bright alone outdoor
 """
+_OTHER_FORMS = {
+    "grey": "gray",
+    "sleeping": "sleep sleeps asleep",
+    "sitting": "sit sits seated",
+    "standing": "stand stands",
+    "running": "run runs",
+    "flying": "fly flies",
+    "wooden": "wood",
+    "outdoor": "outdoors",
+}
 _BEFORE_A_NOUN = re.compile(r"\b(?:the|a|an|his|her|their|these|those|two|three|some) (?=\w)", re.I)
 
 
@@ -36,9 +46,8 @@ def with_word(question: str, word: str, rng: random.Random) -> str:
 
 
 def mentions_word(text: str, word: str) -> bool:
-    stem = re.sub(r"(?<=\w{3})(\w)\1?ing$", r"\1", word)
-    endings = r"(?:\w?(?:s|er|est|ed|ing|ly|ish|ness))?"
-    return bool(re.search(rf"\b(?:{word}|{stem}{endings})\b", text, re.IGNORECASE))
+    forms = f"{word} {_OTHER_FORMS.get(word, '')}".split()
+    return not set(forms).isdisjoint(re.findall(r"\w+", text.lower()))
 
 
 def impact(trial: Trial) -> float:

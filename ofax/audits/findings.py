@@ -93,6 +93,8 @@ def find(
     findings, telling = {}, dict[str, Judged]()
     for name, test in TESTS.items():
         finding, basis = judge(name, figures[name])
+        if name == "swap_accuracy_drop" and figures["accuracy"]["value"] < 2 * test.limit:
+            finding, basis = TOO_FEW, "It gets too few answers right for its accuracy to fall."
         findings[name] = {"question": test.question, "finding": finding, "basis": basis}
         alike = [pair for pair in trials[name] if pair[1] == (finding == HOLDS)]
         telling[name] = alike[:_SHOWN] if finding != TOO_FEW else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.errors import OfaxError
+from ofax.errors import check_counts
 from ofax.evaluation.protocols import Scoring
 from ofax.jobs import Location, as_flags, job
 from ofax.models.options import Decoding, ModelOptions, split_settings
@@ -49,9 +49,7 @@ def evaluate(
 
     `settings` say how to open the model and how to decode. The same call resumes.
     """
-    for name, value in {"limit": limit, "batch_size": batch_size}.items():
-        if value is not None and value < 1:
-            raise OfaxError(f"{name} must be at least 1, not {value}.")
+    check_counts(limit=limit, batch_size=batch_size)
     evaluation = _Evaluation(
         *split_settings(as_flags({"model": model, **settings})),
         Scoring.of(protocol, metrics, bertscore_model),

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import yaml
 
+from ofax.common.console import log
 from ofax.common.files import atomic_folder, write_json
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
@@ -20,7 +21,7 @@ from trainer.registration import own_scores
 from trainer.run_folder import RunFolder
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
-_OF_THE_SAME_PROMPT = ("validation", "temperatures")
+_OF_THE_SAME_PROMPT = ("validation", "temperatures", "scores")
 
 
 @job()
@@ -40,20 +41,26 @@ def export(
         backbone = load_model(options.replace(model=str(folder)) if folder else options)
         notes = model_notes(folder) if folder else {}
         adapters = read_adapter(folder) if folder and adapter else None
-        if changed := options.model_fields_set - {"model", "trust_remote_code"}:
+        if options.model_fields_set - {"model", "trust_remote_code"}:
             notes = {k: v for k, v in notes.items() if k not in _OF_THE_SAME_PROMPT}
-        scores = _scores(folder) if folder and not changed else {}
+        elif folder:
+            notes["scores"] = _scores(folder) or notes.get("scores", {})
     if adapter and not adapters:
         raise OfaxError(
             f"{options.model} has no adapter. Only a run with --lora, and without --train-vision "
             "or --train-embeddings, keeps one. Leave out --adapter for the whole model."
+        )
+    if adapter and notes["base"].startswith(("/", "models:/")):
+        log.warning(
+            f"The adapter works only on top of {notes['base']}, which others cannot download. "
+            "Export that too, and correct the base in adapter_config.json and in the card."
         )
     notes = {"converted_from": Path(options.model).name} | notes | own_notes(backbone)
     notes.pop("adapter", None)
     with atomic_folder(out.resolve()) as partial:
         save_setup(backbone, partial, _DTYPES[dtype])
         _write_weights(partial, backbone, adapters, notes, getattr(torch, _DTYPES[dtype]))
-        write_card(partial, backbone, notes, scores, adapter=adapter)
+        write_card(partial, backbone, notes, notes.get("scores"), adapter=adapter)
     return out
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, check_counts
 from ofax.jobs import Location, as_flags, job
 from ofax.models.options import Decoding, ModelOptions, split_settings
 from ofax.tasks import task_names
@@ -41,6 +41,7 @@ def label(
 
     `settings` say how to open the model and how to decode. The same call resumes.
     """
+    check_counts(batch_size=batch_size)
     if not 0 <= min_confidence <= 1:
         raise OfaxError("--min-confidence is a probability. Give a number from 0 to 1.")
     if "://" in os.fspath(out) or Path(out).resolve() == Path(data).resolve():

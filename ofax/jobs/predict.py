@@ -14,7 +14,7 @@ from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
 from ofax.jobs.shard import as_sources
 from ofax.models.options import split_settings
-from ofax.predict import Predictor, describe_cut, make_example, make_prompt
+from ofax.predict import Predictor, by_field, describe_cut, make_example, make_prompt
 from ofax.readers.assets import Assets
 from ofax.readers.own.questions import Asked, read_questions
 from ofax.records import Prompt
@@ -76,11 +76,12 @@ def predict_table(
 
     def prompt(row: Asked) -> Prompt:
         try:
-            predictor.check_task(name := task_for(predictor, task or row.cells.get("task")))
+            cells = by_field(row.cells)
+            predictor.check_task(name := task_for(predictor, cells.get("task") or task))
             example = make_example(
                 assets.read(row.image), row.question, name, row.choices, row.boxes
             )
-            return make_prompt(example, answer or row.cells.get("given_answer") or None)
+            return make_prompt(example, cells.get("givenanswer") or answer)
         except OfaxError as error:
             raise OfaxError(f"{row.origin}: {error}") from None
 

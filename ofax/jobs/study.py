@@ -63,9 +63,15 @@ def open_study(
     if return_url and not return_url.startswith(("https://", "http://")):
         raise OfaxError("--return-url must be a whole address, starting with https://")
     opened = Study(study)
-    excluded = read_excluded(exclude_raters, opened.ratings()) if exclude_raters else set()
-    opened.remember(per_rater=per_rater, completion_code=completion_code, return_url=return_url)
-    return opened, excluded
+    opened.remember(
+        per_rater=per_rater,
+        completion_code=completion_code,
+        return_url=return_url,
+        excluded=sorted(read_excluded(exclude_raters, opened.ratings()))
+        if exclude_raters
+        else None,
+    )
+    return opened, set(opened.settings.get("excluded", ()))
 
 
 def score_ratings(

@@ -7,7 +7,7 @@ text. So "no" gets no credit for "not sure".
 import dataclasses
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ofax.models.decoding import Output, Search
 from ofax.models.options import Decoding
 from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
+
+_SAMPLING_FLOOR = 0.01
+"""Label smoothing spreads a tenth of each token's probability over the whole vocabulary."""
 
 
 def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
@@ -32,7 +35,7 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
     if max(map(len, prefixes)) > model.max_new_tokens:
         raise OfaxError(f"An answer is over {model.max_new_tokens} tokens. Raise --max-new-tokens.")
     seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
-    search = Search(model.max_new_tokens, prefixes, seeds, decoding.beams)
+    search = Search(model.max_new_tokens, prefixes, seeds, decoding.beams, _SAMPLING_FLOOR)
     said = []
     for prompt, output, answer, found in zip(
         prompts, model.generate(batch, search), answers, ranked, strict=True
@@ -45,12 +48,18 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
         prediction = dataclasses.replace(
             prediction,
             answer=answer,
-            confidence=found.get(answer, open_confidence(log_prob, model.temperatures)),
+            confidence=found.get(answer, open_confidence(log_prob, _temperatures(model, prompt))),
             probabilities=found or None,
             choice=get_task(prompt.example.task).choice(prompt.example, answer),
         )
         said.append(prediction)
     return _ask_why(model, batch, prompts, said, search) if decoding.ask_why else said
+
+
+def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
+    """They were fitted under the model's own instruction."""
+    same = prompt.own_instruction in (None, model.processor.instruction)
+    return model.temperatures if same else {}
 
 
 def parse_output(model: Backbone, prompt: Prompt, output: Output) -> Prediction:
@@ -103,7 +112,7 @@ def _rank(model: Backbone, batch: Batch, prompts: Sequence[Prompt]) -> list[dict
     for row, (prompt, answers) in enumerate(zip(prompts, sets, strict=True)):
         own = zip(outputs[row * width :], answers, strict=False)
         log_probs = [_given_log_prob(model, prompt, *pair) for pair in own]
-        shares = softmax(log_probs, model.temperatures.get(RANKED, 1)) if answers else []
+        shares = softmax(log_probs, _temperatures(model, prompt).get(RANKED, 1)) if answers else []
         ranked.append(dict(zip(answers, shares, strict=True)))
     return ranked
 

@@ -200,12 +200,16 @@ class Backbone(nn.Module, ABC):
         return None
 
     def tensors(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
-        """The weights to save, one at a time. One that is tied to another comes once."""
-        seen = set()
+        """The weights to save, one at a time, in the order of their names."""
+        for name, tensor in sorted(self.distinct_tensors().items()):
+            yield name, gather(tensor)
+
+    def distinct_tensors(self) -> dict[str, Tensor]:
+        """One that is tied to another comes once, under its first name."""
+        first: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.state_dict(keep_vars=True).items():
-            if id(tensor) not in seen:
-                seen.add(id(tensor))
-                yield name, gather(tensor)
+            first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
 
     def adapter(self, gather: Gather) -> Adapter | None:
         """Its LoRA adapters, if they are all that trains."""

@@ -24,6 +24,8 @@ class Search:
     seeds: Sequence[int] = ()
     """For each output, if they are to be sampled."""
     beams: int = 1
+    floor: float = 0.0
+    """No token is sampled whose probability is under this share of the likeliest one's."""
 
     def outputs(self, examples: int) -> int:
         return len(self.prefixes) or len(self.seeds) or examples
@@ -57,6 +59,7 @@ class Picker:
         self, search: Search, rows: int, ends: Sequence[int], device: torch.device
     ) -> None:
         self._ends = torch.tensor(sorted(set(ends))).to(device)
+        self._floor = search.floor
         prefixes = search.prefixes or [()] * rows
         width = max(map(len, prefixes))
         padded = [[*prefix, *[_FREE] * (width - len(prefix))] for prefix in prefixes]
@@ -73,7 +76,7 @@ class Picker:
     def __call__(self, logits: Tensor, place: int, banned: Sequence[int] = ()) -> Tensor:
         """[R, V] to [R, 3]: the token, its log-probability, and that of ending here.
 
-        `banned` binds only a greedy choice. A sample follows the model's own distribution.
+        `banned` binds only a greedy choice. A sample follows the model, above the floor.
         """
         log_probs = logits.float().log_softmax(1)
         if self._draws is None:
@@ -81,7 +84,9 @@ class Picker:
                 logits[:, token].fill_(-torch.inf)
             tokens = logits.argmax(1)
         else:
-            running = log_probs.exp().cumsum(1, dtype=torch.float64)
+            shares = log_probs.exp()
+            shares.masked_fill_(shares < self._floor * shares.amax(1, keepdim=True), 0)
+            running = shares.cumsum(1, dtype=torch.float64)
             drawn = self._draws[:, place, None] * running[:, -1:]
             tokens = torch.searchsorted(running, drawn, right=True)[:, 0]
             tokens = tokens.clamp(max=logits.shape[1] - 1)

@@ -72,8 +72,12 @@ def _ofa(
     return footprint_of(model, options, half=half, replies=replies)
 
 
-def footprint_of(model: Ofa, options: ModelOptions, *, half: bool, replies: int = 1) -> Footprint:
+def footprint_of(
+    model: Ofa | PretrainedVlm, options: ModelOptions, *, half: bool, replies: int
+) -> Footprint:
     """Of a model that is prepared for training."""
+    if isinstance(model, PretrainedVlm):
+        return _of_vlm(model, options, half, replies)
     config, trunk = model.config, model.encoder.embed_images
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     total = sum(p.numel() for p in model.parameters())
@@ -104,6 +108,10 @@ def _transformers(folder: Path, options: ModelOptions, half: bool, replies: int)
     with torch.device("meta"):
         model = PretrainedVlm.from_setup(folder, options)
         model.prepare_training(options)
+    return _of_vlm(model, options, half, replies)
+
+
+def _of_vlm(model: PretrainedVlm, options: ModelOptions, half: bool, replies: int) -> Footprint:
     network, sizes = model.network, Sizes.of(model.network.config, model.processor, half=half)
     trained, total = network.num_parameters(only_trainable=True), network.num_parameters()
     layers = [layer.weight.numel() for *_, layer in weights.quantizable(network)]

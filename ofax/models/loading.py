@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from ofax.common.console import log
@@ -90,6 +90,12 @@ def local_folder(name: str) -> Iterator[Path | None]:
         yield path / "model" if (path / "run.json").is_file() else path
     else:
         yield None
+
+
+def lasting_name(name: str) -> str:
+    """A folder as other programs can open it from anywhere. Any other name stays as it is."""
+    with local_folder(name) if not name.startswith("models:/") else nullcontext() as folder:
+        return str(folder.resolve()) if folder else name
 
 
 def _is_ofa(folder: Path) -> bool:

@@ -131,7 +131,7 @@ class Decoding(Config):
     beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
     """Search this many texts at once. 1 is greedy."""
     sample: bool = False
-    """Draw each token at random, by its probability."""
+    """Draw each token by its probability, among those at least 1% as likely as the likeliest."""
     seed: int | None = None
     """Decides what --sample draws. Default: 0."""
     ask_why: bool = False
@@ -142,6 +142,15 @@ class Decoding(Config):
             raise OfaxError("--sample and --beams are two ways to decode. Give one of them.")
         if self.seed is not None and not self.sample:
             raise OfaxError("--seed decides only what is sampled. Add --sample, or leave it out.")
+
+    def overridden(self, own: Mapping[str, Any]) -> Self:
+        """With one question's own settings. Those that they rule out are dropped."""
+        kept, beams = self.model_dump(), own.get("beams", 1)
+        if own.get("sample") is False or (beams != 1 and "sample" not in own):
+            kept |= {"sample": False, "seed": None}
+        if own.get("sample"):
+            kept["beams"] = 1
+        return self.parse({**kept, **own}, "the question's settings")
 
     def describe(self) -> str | None:
         """None for the default."""

@@ -123,7 +123,7 @@ def model_digest(model: Backbone) -> str:
     digest = hashlib.sha256(model.processor.describe().encode())
     if model.processor.instruction is not None:
         digest.update(f"instruction: {model.processor.instruction}".encode())
-    for name, tensor in sorted(model.tensors(Tensor.detach), key=lambda pair: pair[0]):
+    for name, tensor in model.tensors(Tensor.detach):
         digest.update(name.encode())
         digest.update(tensor_bytes(tensor))
     return digest.hexdigest()

@@ -24,10 +24,12 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         batch_size, questions = settings.pop("batch_size", None), []
         for number, row in enumerate(model_input.to_dict("records"), 1):
             given: dict[str, Any] = {
-                name: value for name, value in row.items() if isinstance(value, str | bytes)
+                name: value
+                for name, value in row.items()
+                if isinstance(value, str | bytes) and value
             }
             # Not `answer`, under which a table may well have the right answers.
-            given |= {"answer": given.get("given_answer") or None, **settings}
+            given |= {"answer": given.get("given_answer"), **settings}
             try:
                 questions.append(parse_request(given, self.predictor.only_task))
             except OfaxError as error:

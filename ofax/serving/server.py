@@ -26,7 +26,7 @@ _MAX_CONNECTIONS = 64
 def serve(
     predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
 ) -> None:
-    batcher = Batcher(predictor, batch_size or max(predictor.batch_size, 32))
+    batcher = Batcher(predictor, batch_size or (32 if predictor.device.type == "cpu" else None))
     trained = list(predictor.model.trained_tasks)
     page = render_page(
         "ask",

@@ -68,14 +68,20 @@ def _options(
         return list(map(get_task("vcr").reference, example.choices)), int(
             row.answer.removeprefix("answer")
         )
+    task = get_task(example.task)
+
+    def wrong(pool: Iterable[str]) -> list[str]:
+        return [a for a in pool if not task.credit(a, example.answers, example.choices)]
+
+    # As the dataset spells it, which for a user's own task may differ in letter case.
+    right = next(a for a in example.answers if task.credit(row.answer, {a: 1}, example.choices))
     if example.choices:
-        options = [c for c in example.choices if c == row.answer or c not in example.answers]
+        options = [c for c in example.choices if c == right or wrong([c])]
     else:
-        pool = _YES_NO if row.answer in _YES_NO and set(_YES_NO) - set(example.answers) else answers
-        wrong = [answer for answer in pool if answer not in example.answers]
-        options = [row.answer, *rng.sample(wrong, min(2, len(wrong)))]
+        others = wrong(_YES_NO if right in _YES_NO and wrong(_YES_NO) else answers)
+        options = [right, *rng.sample(others, min(2, len(others)))]
         rng.shuffle(options)
-    return options, options.index(row.answer)
+    return options, options.index(right)
 
 
 def _picture(example: Example, texts: Iterable[str]) -> tuple[bytes, dict[str, list[int]]]:

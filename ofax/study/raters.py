@@ -31,7 +31,8 @@ def read_excluded(path: Path, ratings: Sequence[Rating]) -> set[str]:
                 found.add(known[name.casefold()])
             elif field_key(name) not in _HEADERS:
                 unknown.append(f"line {number}: {name:.80}")
-    if unknown and not found:
+                found.add(name)  # They may yet come.
+    if unknown and found.isdisjoint(known.values()):
         raise OfaxError(
             f"{path} names none of this study's raters. List their ids or codes:{abridge(unknown)}"
         )

@@ -8,6 +8,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ofax.models.loading import load_setup
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
+from ofax.models.vlm.model import NeedsOwnCode
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
 
@@ -206,8 +208,9 @@ def _create_version(
         copy = next(packed.glob(f"artifacts/*/{WEIGHTS}")).parent
         if sha256(copy / WEIGHTS) != tags["weights_sha256"]:
             raise OfaxError(f"Training replaced {folder} just now. Run this again.")
-        model = load_setup(copy, ModelOptions(model=str(folder)))
-        write_card(copy, model, model_notes(copy), scores)
+        with suppress(NeedsOwnCode):  # It then keeps the card that training wrote.
+            model = load_setup(copy, ModelOptions(model=str(folder)))
+            write_card(copy, model, model_notes(copy), scores)
         client.log_model_artifacts(logged.model_id, str(packed))
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])

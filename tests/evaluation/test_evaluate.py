@@ -114,12 +114,30 @@ def test_rows_without_labels_are_predicted_and_can_be_joined_to_their_table(runs
     train = open_data(settings(runs / "data", None, task="mine")).train["mine"]
     capsys.readouterr()
 
-    assert ofax("train", *flags(runs / "data", runs / "a", task="mine"), "--test", "--json") == 0
+    assert (
+        ofax(
+            "train",
+            *flags(runs / "data", runs / "a", task="mine", max_new_tokens=4),
+            "--test",
+            "--json",
+        )
+        == 0
+    )
 
     targets = {e.id: get_task("mine").target(e) for e in (train[0], train[1])}
     assert targets == {"7": Target("yes", "it has no corners"), "8": Target("yes", "")}
     scores = json.loads(capsys.readouterr().out)["scores"]["tasks"]["mine"]
     assert (scores["rows"], scores["unlabelled"], scores["accuracy"]) == (0, 1, None)
+    assert (
+        ofax(
+            "train",
+            *flags(runs / "data", runs / "a", task="mine", max_new_tokens=4),
+            "--test",
+            "--json",
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["scores"]["tasks"]["mine"] == scores
     (row,) = lines(runs / "a/eval/mine-test/predictions.jsonl")
     assert (row["id"], row["question"], row["file"]) == ("9", "Is it large?", "a.png")
     assert row["columns"]["category"] == "size"

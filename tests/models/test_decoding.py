@@ -198,3 +198,33 @@ def test_decoding_is_named_in_the_results_and_compare_flags_a_difference(trained
     assert ranked["tasks"]["vcr"]["calibration"]["ece"] is not None
     warnings = ofax.compare(tmp_path / "a", tmp_path / "b", metrics=[])["warnings"]
     assert any("decoded differently" in warning for warning in warnings)
+
+
+def test_samples_of_a_model_that_learnt_with_smoothing_hold_no_random_tokens():
+    smoothed = torch.full((1000,), 0.1 / 998)
+    smoothed[:2] = torch.tensor([0.6, 0.3])
+    picker = Picker(Search(1, seeds=range(3000), floor=0.01), 3000, [0], torch.device("cpu"))
+
+    counts = Counter(picker(smoothed.log().expand(3000, -1), 0)[:, 0].long().tolist())
+
+    assert set(counts) == {0, 1} and counts[0] / 3000 == pytest.approx(2 / 3, abs=0.03)
+
+
+def test_a_questions_own_settings_win_and_its_instruction_drops_the_temperature(trained, pictures):
+    sampling = ofax.load(trained, precision="fp32", sample=True, seed=1)
+    sampling.model.temperatures, asked = {"open": 0.2}, (pictures[0], "What shape is this?")
+
+    said = sampling.ask(*asked, sample=False, instruction="Be brief.")
+
+    assert said == ofax.load(trained, precision="fp32", instruction="Be brief.").ask(*asked)
+    row = {"Image": pictures[0], "Question": asked[1], "Given Answer": 2}
+    assert sampling.ask_many([row], beams=2)[0].answer == "2"
+
+
+def test_a_models_own_generation_config_changes_nothing(tmp_path, pictures):
+    model = ofax.load(save_tiny_vlm(tmp_path, "gemma3"), precision="fp32", max_new_tokens=8)
+    before = model.ask(pictures[0], "Why?")
+
+    model.model.network.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=5)
+
+    assert model.ask(pictures[0], "Why?") == before

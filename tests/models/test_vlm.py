@@ -123,3 +123,9 @@ def test_a_models_own_code_is_not_run_unasked(tmp_path):
         prepared(tmp_path)
 
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_gpus_batch_size_can_be_worked_out_at_every_validation(folder):
+    model = prepared(folder)
+
+    assert model.generation_bytes(half=True) == model.generation_bytes(half=True) > 0

@@ -137,6 +137,9 @@ def test_both_models_gave_the_answer_and_no_other_right_one_is_offered():
     yes, no = (make_row(example, Prediction("", said, "so", "")) for said in ("yes", "no"))
 
     assert sorted(_options(example, no, ["yes", "no", "2"], random.Random(0))[0]) == ["2", "no"]
+    own = Example("1", "mine", "Which?", answers={"red": 1})
+    said = make_row(own, Prediction("", "Red", "so", ""))
+    assert sorted(_options(own, said, ["red", "blue"], random.Random(0))[0]) == ["blue", "red"]
     with pytest.raises(OfaxError, match="nothing to rate"):
         sample([yes], {("vqax", "1"): no}, 1, 0)
     with pytest.raises(OfaxError, match="two explanations that differ"):

@@ -35,7 +35,7 @@ class Sizes:
         prompt = get_task("vqax").prompt(Example("", "vqax", "?", photo))
         encoded = processor.encode(prompt, processor.prepare_image(photo))
         side = tower.patch_size if isinstance(tower.patch_size, int) else tower.patch_size[0]
-        values = max(tensor.numel() for tensor in encoded.image.pixels.values())
+        values = max(tensor.numel() for tensor in processor.pixels(photo).values())
         patches = math.ceil(values / (3 * side**2 * getattr(tower, "temporal_patch_size", 1)))
         tokens = encoded.source.count(getattr(config, "image_token_id", -1)) or patches
         return cls(config.get_text_config(), tower, tokens, patches, 2 if half else 4)

@@ -10,8 +10,14 @@ from torch import Tensor
 from ofax.models.decoding import Output, Picker, Search
 from ofax.models.vlm.processor import ChatProcessor
 
-_PLAIN = {"do_sample": False, "repetition_penalty": 1.0, "use_cache": True}
-"""Whatever the model's own generation config says."""
+
+def _generate(network: Any, **settings: Any) -> Any:
+    """Without the model's own generation config, whose penalties would change probabilities."""
+    own, network.generation_config = network.generation_config, type(network.generation_config)()
+    try:
+        return network.generate(**settings, do_sample=False, use_cache=True)
+    finally:
+        network.generation_config = own
 
 
 class PromptsRead:
@@ -43,8 +49,10 @@ def but_last(tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def read_prompts(
     network: Any, processor: ChatProcessor, tokens: Mapping[str, Tensor], image: Mapping[str, Any]
 ) -> PromptsRead:
-    options = {**_PLAIN, "num_beams": 1, "max_new_tokens": 1, "pad_token_id": processor.padding}
-    result = network.generate(**but_last(tokens), **image, **options, return_dict_in_generate=True)
+    options = {"max_new_tokens": 1, "pad_token_id": processor.padding}
+    result = _generate(
+        network, **but_last(tokens), **image, **options, return_dict_in_generate=True
+    )
     return PromptsRead(network, result.cache, tokens)
 
 
@@ -54,9 +62,9 @@ def generate(
     (count, start), ends = inputs["input_ids"].shape, processor.end_tokens
     picker = Picker(search, count, ends, inputs["input_ids"].device)
     notes = _BeamNotes(picker, start, search.beams, ends) if search.beams > 1 else _Notes(picker)
-    ids = network.generate(
+    ids = _generate(
+        network,
         **inputs,
-        **_PLAIN,
         num_beams=search.beams,
         max_new_tokens=search.max_tokens,
         eos_token_id=list(ends),

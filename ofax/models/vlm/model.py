@@ -33,6 +33,10 @@ from ofax.records import Prompt
 _REMEMBERED_PROMPTS = 20_000
 
 
+class NeedsOwnCode(OfaxError):
+    """The model opens only with --trust-remote-code."""
+
+
 class PretrainedVlm(Backbone):
     kind = "transformers"
     ignored_options = ("resolution", "boxes", "batch_norm", "drop_path")
@@ -164,7 +168,7 @@ class PretrainedVlm(Backbone):
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each once, without the scales that quantized ones bring along."""
         parameters = dict(self.named_parameters())
-        for name, tensor in super().tensors(lambda tensor: tensor):
+        for name, tensor in self.distinct_tensors().items():
             if ".weight." not in name:
                 yield name, parameters.get(name, tensor)
 
@@ -173,7 +177,7 @@ class PretrainedVlm(Backbone):
 
     def tensors(self, gather: Gather) -> Iterator[tuple[str, Tensor]]:
         """In fp32 under transformers' own names, with adapters merged into what they adapt."""
-        for prefixed, held in self._weights():
+        for prefixed, held in sorted(self._weights(), key=lambda pair: _merged(pair[0])):
             name = prefixed.removeprefix("network.")
             if ".lora_" in name:
                 continue
@@ -183,7 +187,7 @@ class PretrainedVlm(Backbone):
                 layer = self.network.get_submodule(name.removesuffix(".base_layer.weight"))
                 up, down = (gather(p[weights.ADAPTER].weight) for p in (layer.lora_B, layer.lora_A))
                 tensor = tensor + layer.scaling[weights.ADAPTER] * up @ down
-            yield name.replace(".base_layer.", "."), tensor
+            yield _merged(name), tensor
 
     def generation_bytes(self, *, half: bool) -> float:
         sizes = Sizes.of(self.network.config, self.processor, half=half)
@@ -284,12 +288,16 @@ def _opening(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
-            raise OfaxError(
+            raise NeedsOwnCode(
                 f"{name} needs to run Python code from its repository. Read that code, and "
                 "if you trust it, pass --trust-remote-code."
             ) from None
         reason = str(error).strip().splitlines()[0]
         raise OfaxError(f"Cannot open {name} as an image-text-to-text model: {reason}") from None
+
+
+def _merged(name: str) -> str:
+    return name.replace(".base_layer.", ".")
 
 
 def _group(batch: Batch, group: str) -> dict[str, Any]:
