@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ofax.common.console import table
+from ofax.models.ofa.config import SIZES
 
 _SHORT_RUN = (
-    "--task combined --ranks 2 --from-scratch --resolution 224 --precision fp32 --batch-size 4 "
+    "--task combined --ranks 2 --precision fp32 --batch-size 4 "
     "--micro-batch-size 1 --max-steps 3 --warmup-steps 3 --eval-every 0"
 )
 
@@ -33,7 +34,8 @@ def measure(stage: str, flags: list[str], out: Path) -> Iterator[list[str]]:
     for phase, pause in (("train", ["--stop-after=2"]), ("resume", [])):
         ofax("train", *flags, *pause)
         peaks = json.loads((out / "run.json").read_text())["peak_memory_gb"]
-        yield [stage, phase, *(f"{v:.2f}" for v in (*peaks, estimate, estimate / max(peaks)))]
+        each = ", ".join(f"{peak:.2f}" for peak in peaks)
+        yield [stage, phase, each, f"{estimate:.2f}", f"{estimate / max(peaks):.2f}"]
     shutil.rmtree(out)
 
 
@@ -47,9 +49,10 @@ def main() -> None:
         if not arguments.data:
             ofax("demo", "--data-only", f"--out={scratch}/demo")
         data, out = arguments.data or f"{scratch}/demo/shards", Path(scratch, "run")
-        flags = [f"--data={data}", f"--model={arguments.model}", *extra]
+        random_start = ["--from-scratch", "--resolution=224"] * (arguments.model in SIZES)
+        flags = [f"--data={data}", f"--model={arguments.model}", *random_start, *extra]
         rows = [row for stage in arguments.stages for row in measure(stage, flags, out)]
-    print(table(["stage", "phase", "rank 0 GiB", "rank 1 GiB", "plan GiB", "plan / peak"], rows, 2))
+    print(table(["stage", "phase", "ranks' GiB", "plan GiB", "plan / peak"], rows, 2))
 
 
 if __name__ == "__main__":

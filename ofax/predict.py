@@ -19,7 +19,7 @@ from ofax.common.images import check_image, encode_image
 from ofax.common.text import field_key
 from ofax.common.threads import usable_cores
 from ofax.errors import OfaxError, check_counts
-from ofax.models.answering import answer_batch
+from ofax.models.answering import answer_batch, ranked_in_rotation
 from ofax.models.base import Backbone, Batch
 from ofax.models.loading import load_model
 from ofax.models.options import GREEDY, Decoding, ModelOptions
@@ -96,7 +96,7 @@ class Predictor:
         """Answers one question, or explains the given `answer`.
 
         `boxes` gives, in pixels, each object that the texts name. `decoding` is any of
-        `rank_answers`, `beams`, `sample`, `seed` and `ask_why`.
+        `rank_answers`, `rotate_choices`, `beams`, `sample`, `seed` and `ask_why`.
         """
         example = make_example(image, text, task or self.tasks[0], choices, boxes or {})
         prompt = make_prompt(example, answer, instruction)
@@ -205,6 +205,8 @@ class Predictor:
         choices = max((len(p.example.choices) for p in prompts), default=0) * decoding.rank_answers
         size = batch_size or max(self.batch_size * 4 // max(4, choices, decoding.beams), 1)
         with self._turn, model.inference(), autocast(self.precision, self.device):
+            if decoding.rotate_choices:
+                prompts = [ranked_in_rotation(model, prompt, self.device) for prompt in prompts]
             for batch in model.processor.batches(prompts, size, min(usable_cores(), 8)):
                 batch = batch.to(self.device)
                 if observe:

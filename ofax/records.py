@@ -71,6 +71,8 @@ class Prompt:
     target: Target | None = None
     given_answer: str | None = None
     """An answer for the model to explain, in place of its own."""
+    probabilities: Mapping[str, float] | None = None
+    """Of its possible answers, if they have been ranked beforehand."""
     own_instruction: str | None = None
     """The user's, which wins over the model's and the task's."""
     verbatim: bool = False

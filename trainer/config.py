@@ -184,6 +184,8 @@ class TrainConfig(ModelOptions):
 
     rank_answers: bool = False
     """In validation and --test: where the possible answers are known, score each."""
+    rotate_choices: bool = False
+    """In validation and --test: average ranked answers over each rotation of the choices."""
     beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
     """In validation and --test: search this many texts at once."""
     ask_why: bool = False
@@ -260,7 +262,7 @@ class TrainConfig(ModelOptions):
 
     @property
     def decoding(self) -> Decoding:
-        return Decoding(rank_answers=self.rank_answers, beams=self.beams, ask_why=self.ask_why)
+        return Decoding(**self.model_dump(include=Decoding.model_fields.keys() - {"seed"}))
 
     @property
     def run_folder(self) -> Path:
@@ -340,6 +342,7 @@ def resolve(
     config = TrainConfig.parse({**implied, **given}, origin)
     config._own_rewards = own_rewards
     _check_rewards(config)
+    config.decoding.describe()  # Refuses settings that contradict each other.
     config._implied = frozenset([*implied, "warmup_steps", "eval_every"]) - set(given)
     if config.all_explanations and not config.explanations:
         raise OfaxError("--all-explanations and --no-explanations contradict each other. Drop one.")

@@ -69,7 +69,7 @@ class Planner:
             passing, stepping = live + activations, 3 * bucket
         if self.device == "cpu":
             seen = config.max_steps * config.batch_size / self.ranks
-            resident += min(seen * model.remembered_bytes, CAPACITY)
+            resident += min(seen * model.remembered_bytes, CAPACITY) + model.staged_bytes
         generating = 0.0
         if config.eval_every or config.reward:  # For that, ZeRO-3 gathers the whole model.
             resident += _BERTSCORE_BYTES

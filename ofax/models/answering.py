@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
@@ -19,6 +20,7 @@ from ofax.models.options import Decoding
 from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
 
+_MOST_ROTATED = 16
 _SAMPLING_FLOOR = 0.01
 """Label smoothing spreads a tenth of each token's probability over the whole vocabulary."""
 
@@ -26,7 +28,9 @@ _SAMPLING_FLOOR = 0.01
 def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
     """In the order of the batch's prompts. Call it under `model.inference()`."""
     prompts = batch.prompts
-    ranked = _rank(model, batch, prompts) if decoding.rank_answers else [{} for _ in prompts]
+    ranked = [prompt.probabilities or {} for prompt in prompts]
+    if decoding.rank_answers and not all(ranked):
+        ranked = [known or new for known, new in zip(ranked, _rank(model, batch), strict=True)]
     answers = [
         prompt.given_answer or max(found, key=found.__getitem__, default=None)
         for prompt, found in zip(prompts, ranked, strict=True)
@@ -97,8 +101,33 @@ def _given_log_prob(model: Backbone, prompt: Prompt, output: Output, answer: str
     return math.fsum(output.log_probs[:length]) + ending
 
 
-def _rank(model: Backbone, batch: Batch, prompts: Sequence[Prompt]) -> list[dict[str, float]]:
+def ranked_in_rotation(model: Backbone, prompt: Prompt, device: torch.device) -> Prompt:
+    """With each choice's mean probability over the places in which it can stand."""
+    example, task = prompt.example, get_task(prompt.example.task)
+    if not (count := len(example.choices)):
+        return prompt
+    if count > _MOST_ROTATED:
+        raise OfaxError(f"--rotate-choices takes up to {_MOST_ROTATED} choices. Leave it out.")
+    orders = [[(place + turn) % count for place in range(count)] for turn in range(count)]
+    rotated = [
+        dataclasses.replace(
+            task.prompt(task.reordered(example, order)), own_instruction=prompt.own_instruction
+        )
+        for order in orders
+    ]
+    answers = task.candidates(example)
+    means = dict.fromkeys(answers, 0.0)
+    for batch in model.processor.batches(rotated, 4):
+        for row, found in zip(batch.rows, _rank(model, batch.to(device)), strict=True):
+            meant = dict(zip(task.candidates(rotated[row].example), orders[row], strict=True))
+            for answer, probability in found.items():
+                means[answers[meant[answer]]] += probability / count
+    return dataclasses.replace(prompt, probabilities=means)
+
+
+def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     """Each possible answer's probability. Empty for an open question."""
+    prompts = batch.prompts
     sets = [list(dict.fromkeys(get_task(p.example.task).candidates(p.example))) for p in prompts]
     if not (width := max(map(len, sets))):
         return [{} for _ in prompts]

@@ -38,6 +38,8 @@ class Footprint:
     """For each example of a batch."""
     remembered_bytes: float = 0
     """Of the host's memory, for each picture that training has seen."""
+    staged_bytes: float = 0
+    """Of the host's memory, for weights before they are quantized."""
     validation_cache_bytes: float = 0
     checked: bool = False
     """Whether the estimate is good enough to fill a GPU by."""
@@ -129,5 +131,6 @@ def _of_vlm(model: PretrainedVlm, options: ModelOptions, half: bool, replies: in
             recompute=recompute, tower_trains=tower_trains, replies=replies
         ),
         generation_bytes=sizes.generation_bytes(options.max_new_tokens or model.max_new_tokens),
+        staged_bytes=small * sizes.value,
         remembered_bytes=sizes.feature_bytes() * bool(model.processor.remembers),
     )

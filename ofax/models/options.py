@@ -128,6 +128,9 @@ class Decoding(Config):
 
     rank_answers: bool = False
     """Where the possible answers are known, score each, and explain the likeliest."""
+    rotate_choices: bool = False
+    """With --rank-answers: average over each rotation of the choices, so that no place is favoured.
+    It takes one more pass for each choice."""
     beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
     """Search this many texts at once. 1 is greedy."""
     sample: bool = False
@@ -140,6 +143,8 @@ class Decoding(Config):
     def model_post_init(self, _context: Any) -> None:
         if self.sample and self.beams > 1:
             raise OfaxError("--sample and --beams are two ways to decode. Give one of them.")
+        if self.rotate_choices and not self.rank_answers:
+            raise OfaxError("--rotate-choices averages ranked answers. Add --rank-answers.")
         if self.seed is not None and not self.sample:
             raise OfaxError("--seed decides only what is sampled. Add --sample, or leave it out.")
 
@@ -148,6 +153,8 @@ class Decoding(Config):
         kept, beams = self.model_dump(), own.get("beams", 1)
         if own.get("sample") is False or (beams != 1 and "sample" not in own):
             kept |= {"sample": False, "seed": None}
+        if own.get("rank_answers") is False:
+            kept["rotate_choices"] = False
         if own.get("sample"):
             kept["beams"] = 1
         return self.parse({**kept, **own}, "the question's settings")
@@ -156,6 +163,7 @@ class Decoding(Config):
         """None for the default."""
         parts = {
             "ranked answers": self.rank_answers,
+            "rotated choices": self.rotate_choices,
             f"{self.beams} beams": self.beams > 1,
             f"sampling (seed {self.seed or 0})": self.sample,
             "reasons asked for": self.ask_why,

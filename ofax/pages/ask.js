@@ -18,6 +18,7 @@ function showForm() {
   $("offered").textContent = task === "vcr" ? "Four choices, one on each line" : "Choices, if any, one on each line";
   $("offering").hidden = plain;
   $("pointing").hidden = plain || !picture;
+  $("rotating").hidden = plain || !$("rank_answers").checked;
   $("seeding").hidden = !$("sample").checked;
   $("searching").hidden = $("sample").checked;
   const shown = $("pointing").hidden ? [] : [...boxes];
@@ -115,6 +116,7 @@ function request() {
   const body = { task: $("task").value, text: $("text").value, image: picture.image, sample };
   Object.assign(body, { answer: $("given").value.trim() || null, instruction: $("instruction").value.trim() || null });
   Object.assign(body, { rank_answers: $("rank_answers").checked, ask_why: $("ask_why").checked });
+  body.rotate_choices = !$("rotating").hidden && $("rotate_choices").checked;
   Object.assign(body, sample ? { seed: Number($("seed").value), beams: 1 } : { beams: Number($("beams").value) || 1 });
   if ($("offering").hidden) return body;
   const choices = $("choices").value.split("\n").map((line) => line.trim()).filter(Boolean);

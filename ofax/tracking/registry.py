@@ -165,7 +165,10 @@ def _interface(folder: Path) -> dict[str, Any]:
             for name in ("answer", "explanation", "confidence", "probabilities", "choice")
         ]
     )
-    switches = [ParamSpec(name, "boolean", False) for name in ("rank_answers", "sample", "ask_why")]
+    switches = [
+        ParamSpec(name, "boolean", False)
+        for name in ("rank_answers", "rotate_choices", "sample", "ask_why")
+    ]
     numbers = [ParamSpec(name, "long", 0) for name in ("beams", "seed", "batch_size")]  # 0: unset.
     picture = io.BytesIO()
     Image.new("RGB", (32, 32), "red").save(picture, "PNG")

@@ -228,3 +228,22 @@ def test_a_models_own_generation_config_changes_nothing(tmp_path, pictures):
     model.model.network.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=5)
 
     assert model.ask(pictures[0], "Why?") == before
+
+
+@pytest.mark.parametrize("task", ["vcr", "aokvqa"])
+def test_rotated_choices_get_their_mean_probability_over_the_places(model, pictures, task):
+    choices = ["red", "green", "blue", "yellow"]
+
+    def shares(order, **more):
+        said = model.ask(
+            pictures[0], "What colour ?", task=task, choices=order, rank_answers=True, **more
+        )
+        assert (
+            said.confidence == said.probabilities[said.answer] == max(said.probabilities.values())
+        )
+        return dict(zip(order, said.probabilities.values(), strict=True))
+
+    each = [shares(choices[turn:] + choices[:turn]) for turn in range(4)]
+
+    means = {choice: np.mean([own[choice] for own in each]) for choice in choices}
+    assert shares(choices, rotate_choices=True) == pytest.approx(means, abs=1e-4)
