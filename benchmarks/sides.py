@@ -3,6 +3,8 @@ memory is its own, and does one piece of work whenever it is asked.
 """
 
 import itertools
+import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -190,6 +192,7 @@ class Peer(Side):
 
 
 def work_on_request(kind: type[Side], config: TrainConfig, pipe: Connection) -> None:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A peer must not print into --json.
     configure()
     side = kind(config)
     with side.stack:
