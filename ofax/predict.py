@@ -119,7 +119,8 @@ class Predictor:
 
         def question(fields: Any) -> Question:
             row = by_field(fields.values)
-            image, text = row.get("image"), row.get("text") or row.get("question")
+            image: Any = row.get("image")
+            text = row.get("text") or row.get("question", "")
             if isinstance(image, Mapping):  # As datasets hold a picture.
                 image = image.get("bytes") or image.get("path")
             boxes = row.get("boxes") or {}

@@ -56,13 +56,16 @@ async def json_body(request: Request, limit: int) -> dict[str, Any]:
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except (OSError, OverflowError) as error:
         raise OfaxError(
             f"Cannot listen on {host}:{port} ({error}). Choose another --port."
         ) from None
+    # Connections inherit this. Without it, each body waits 40 ms for its headers' acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def only_by_local_names(app: ASGIApp, listener: socket.socket) -> ASGIApp:

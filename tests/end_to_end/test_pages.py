@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import http.client
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 
 import ofax as library
 from datasets_wds.stream import stream
+from ofax.common.web import listen
 from ofax.evaluation.predictions import make_row
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import write_report
@@ -136,6 +138,15 @@ def test_200_requests_from_8_clients_each_get_their_own_answer_and_a_bad_one_fai
     assert [(status, json.loads(text)["text"]) for status, text in replies] == [
         (200, e) for e in expected
     ] * 20
+
+
+def test_a_reply_is_not_held_back_until_its_headers_are_acknowledged():
+    with (
+        listen("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_bad_request_gets_a_clear_4xx(port, scenes):
