@@ -41,11 +41,20 @@ def _first_beyond_ascii(path: Path, *, whole: bool) -> bytes:
         return next((line for line in lines if not line.isascii()), b"")
 
 
+def _line_beyond_ascii(path: Path, encoding: str, errors: str) -> tuple[int, str]:
+    with path.open(encoding=encoding, errors=errors) as text:
+        return next(((n, line) for n, line in enumerate(text, 1) if not line.isascii()), (0, ""))
+
+
 @functools.cache
 def _warn_of_guess(path: Path) -> None:
     """Nothing in the bytes tells one Windows code page from another, but their owner can."""
-    with path.open(encoding="cp1252", errors="replace") as text:
-        number, line = next((n, line) for n, line in enumerate(text, 1) if not line.isascii())
+    number, line = _line_beyond_ascii(path, "cp1252", "replace")
+    if other := _line_beyond_ascii(path, "utf-8", "ignore")[0]:
+        raise OfaxError(
+            f"{path}, line {number}: these bytes are not UTF-8 text, as line {other} is. "
+            "Correct the line and save the file as UTF-8."
+        )
     at = next(place for place, character in enumerate(line) if not character.isascii())
     log.warning(
         f"{path} is not UTF-8, and is read as Windows-1252. If {line[max(at - 15, 0) : at + 15]!r} "

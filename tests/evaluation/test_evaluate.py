@@ -92,7 +92,10 @@ def test_an_evaluation_goes_on_over_shards_of_another_size(
 
     assert ofax(*command(trained, tmp_path / "shards", out)) == 0
 
-    assert lines(out / "predictions.jsonl") == lines(alone / "predictions.jsonl")
+    assert lines(out / "predictions.jsonl") == [  # Other batches round otherwise.
+        {**row, "confidence": pytest.approx(row["confidence"], rel=1e-4)}
+        for row in lines(alone / "predictions.jsonl")
+    ]
 
 
 @pytest.mark.parametrize("name", ["scores.json", "evaluation.json"])

@@ -61,7 +61,7 @@ def test_a_row_cannot_name_a_file_outside_the_image_folders(tmp_path):
     (tmp_path / "secret.jpg").write_bytes(b"x")
 
     for name in ("../secret.jpg", str(tmp_path / "secret.jpg")):
-        with pytest.raises(OfaxError, match="missing"):
+        with pytest.raises(OfaxError, match=r"is missing|is not in the folders"):
             Assets([tmp_path / "images"]).read(name)
 
 

@@ -179,3 +179,12 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, piece
 
     with open_text(path) as file:
         assert file.read() == text
+
+
+@pytest.mark.parametrize("order", [("cp1252", "utf-8"), ("utf-8", "cp1252")])
+def test_lines_in_two_encodings_are_refused_and_not_garbled(tmp_path, order):
+    (tmp_path / "t").write_bytes(b"".join("a café\n".encode(name) for name in order))
+
+    refusal = f"line {order.index('cp1252') + 1}: these bytes are not"
+    with pytest.raises(OfaxError, match=refusal), open_text(tmp_path / "t") as file:
+        file.read()
