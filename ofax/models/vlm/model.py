@@ -127,7 +127,7 @@ class PretrainedVlm(Backbone):
         self._tower_frozen = not options.train_vision
         weights.choose_trained(self.network, options)
         if options.activation_checkpointing:
-            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+            self.network.activation_checkpointing_enable({"use_reentrant": False})
             self.network.disable_input_require_grads()  # Only the reentrant kind needs them.
         image_trains = any(p.requires_grad for p in weights.image_parameters(self.network))
         if takes_features(self.network) and not image_trains:
@@ -261,7 +261,7 @@ class PretrainedVlm(Backbone):
     def _can_share_prompts(self) -> bool:
         """No gradient passes through the cache of a layer that is recomputed, or is recurrent."""
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
-        return not (self.network.is_gradient_checkpointing or "linear_attention" in kinds)
+        return not (self.network.is_activation_checkpointing or "linear_attention" in kinds)
 
     def _positioned(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """With the positions that generating gives to rows that are padded on the left."""
