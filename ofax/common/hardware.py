@@ -143,7 +143,7 @@ def measure_peak(precision: str, device: torch.device) -> float:
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    """Weights are always fp32; `precision` is that of matrix products and convolutions."""
+    """Matrix products and convolutions then run in `precision`, whatever type the weights have."""
     if precision == "fp32":
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, DTYPES[precision])
