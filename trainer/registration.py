@@ -97,6 +97,6 @@ def own_scores(folder: RunFolder) -> dict[str, Any]:
             continue
         for task, figures in headline(scores).items():
             about = {"protocol": scores["protocol"], "data": scores["data"][task]}
-            about["decoding"] = scores.get("decoding")
+            about |= {"decoding": scores.get("decoding"), "rows": scores["tasks"][task]["rows"]}
             splits[scores["split"]][task] = figures | about
     return dict(flatten(splits))

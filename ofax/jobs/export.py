@@ -15,7 +15,14 @@ from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.loading import load_model, local_folder
 from ofax.models.options import ModelOptions
-from ofax.models.store import CONFIG, model_notes, own_notes, read_adapter, save_setup
+from ofax.models.store import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    model_notes,
+    own_notes,
+    read_adapter,
+    save_setup,
+)
 from ofax.models.tensors import WEIGHTS, write_tensors
 from trainer.registration import own_scores
 from trainer.run_folder import RunFolder
@@ -86,5 +93,5 @@ def _write_weights(
         return
     (folder / CONFIG).unlink()  # Or transformers would seek a whole model here.
     config = {**adapter.config, "base_model_name_or_path": notes["base"]}
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / ADAPTER_CONFIG, config)
     write_tensors(folder / "adapter_model.safetensors", cast, len(adapter.tensors), notes)

@@ -17,8 +17,10 @@ from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
 
 CARD = "README.md"
-_SCORED = {"accuracy": "accuracy", "filtered/meteor": "METEOR", "filtered/cider": "CIDEr"}
+_ANSWERS = {"accuracy": "accuracy", "lenient_accuracy": "lenient"}
+_SCORED = {**_ANSWERS, "filtered/meteor": "METEOR", "filtered/cider": "CIDEr"}
 _SCORED["filtered/bertscore"] = "BERTScore"
+_VALIDATED = {**_ANSWERS, "bertscore": "BERTScore"}
 _CHOICES = ("FIRST", "SECOND", "THIRD", "FOURTH")
 
 
@@ -73,6 +75,7 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
             *place.split("/"),
             scores[f"{place}/protocol"],
             scores.get(f"{place}/decoding", "greedy"),
+            str(scores.get(f"{place}/rows", "-")),
             *(
                 figure(float(v) if (v := scores.get(f"{place}/{n}")) is not None else v)
                 for n in _SCORED
@@ -81,16 +84,20 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         for place in scored
     ]
     if rows:
-        yield "Explanations are scored where the answer was right. A dash did not run."
-        yield _block(table(["split", "task", "protocol", "decoding", *_SCORED.values()], rows, 4))
+        yield (
+            "Lenient accuracy forgives case, punctuation and articles. Explanations are scored "
+            "where the answer was right. A dash did not run, or had no such rows."
+        )
+        header = ["split", "task", "protocol", "decoding", "rows", *_SCORED.values()]
+        yield _block(table(header, rows, 4))
     if validation := notes.get("validation"):
         rows = [
-            [task, f"{found['examples']:,}", figure(found["accuracy"]), figure(found["bertscore"])]
+            [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in _VALIDATED)]
             for task, found in validation["tasks"].items()
         ]
         yield "Training kept these weights for their validation, in which every row is scored:"
         heading = f"protocol ofax, chosen by {validation['criterion']}"
-        yield _block(f"{heading}\n{table(['task', 'rows', 'accuracy', 'BERTScore'], rows)}")
+        yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
 
 
 def _example(task: str, question: str, *, choices: bool = False) -> Prompt:

@@ -18,7 +18,7 @@ from ofax.models.card import write_card
 from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
 
 FORMAT_VERSION = 1
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
 
 
@@ -91,6 +91,11 @@ def read_adapter(folder: Path) -> Adapter | None:
 
 def backbone_of(folder: Path) -> str | None:
     """Which backbone wrote a folder, or None if ofax did not write it."""
+    if not (folder / CONFIG).is_file() and (folder / ADAPTER_CONFIG).is_file():
+        raise OfaxError(
+            f"{folder} is a PEFT adapter, and ofax opens whole models. Give the run that it came "
+            "from, or an export without --adapter, or merge it into its base with peft."
+        )
     if not (folder / CONFIG).is_file():
         raise OfaxError(
             f"{folder} is not a model folder: it has no {CONFIG}. A run's model is in RUN/model."

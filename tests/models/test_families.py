@@ -153,6 +153,8 @@ def test_qlora_in_bf16_resumes_exactly_and_keeps_one_copy_of_the_frozen_weights(
     adapter = ofax.export(runs / "a", out=runs / "adapter", adapter=True, dtype="bf16")
     described = json.loads((adapter / "adapter_config.json").read_text())
     assert (described["lora_alpha"], len(described["target_modules"])) == (4, 4)
+    with pytest.raises(OfaxError, match="is a PEFT adapter"):
+        ofax.load(adapter)
     half = ofax.export(runs / "a", out=runs / "half", dtype="bf16")
     opened = transformers.AutoModelForImageTextToText.from_pretrained(half)
     assert {parameter.dtype for parameter in opened.parameters()} == {torch.bfloat16}
@@ -168,9 +170,8 @@ def test_an_ofa_export_in_bf16_answers_and_its_card_has_the_runs_scores(
     half = ofax.export(run, out=runs / "half", dtype="bf16")
 
     card = (half / "README.md").read_text()
-    assert re.search(
-        rf"test +vqax +paper +greedy +{scores['tasks']['vqax']['accuracy']:.1f} ", card
-    )
+    strict, lenient = (scores["tasks"]["vqax"]["accuracies"][n] for n in ("soft", "lenient"))
+    assert re.search(rf"test +vqax +paper +greedy +6 +{strict:.1f} +{lenient:.1f} ", card)
     assert 'does the image describe " question "?' in card and "vqax, 40 rows" in card
     (said,) = run_card(half, picture, monkeypatch, capsys)
     assert " because " in said
