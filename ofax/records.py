@@ -100,7 +100,8 @@ class Prediction:
 
     def as_json(self) -> dict[str, Any]:
         names = ("answer", "explanation", "text", "confidence", "probabilities", "choice")
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        found = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return found | ({"cut": True} if self.cut else {})
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

@@ -13,6 +13,8 @@ from ofax.predict import Question, make_example, make_prompt
 MAX_CHARACTERS = 10_000
 """For all of a request's texts together."""
 MAX_BOXES = MAX_RANKED = 100
+FIELDS = {"task", "text", "image", "choices", "boxes", "answer", "given_answer", "instruction"}
+FIELDS |= Decoding.model_fields.keys()
 
 
 def parse_request(
@@ -24,7 +26,8 @@ def parse_request(
         if not isinstance(fields.get(name), str):
             raise OfaxError(f"The request needs a {name}, as a text.")
     choices, boxes = (_structure(fields, name) for name in ("choices", "boxes"))
-    texts = (fields["text"], choices, fields.get("answer"), fields.get("instruction"))
+    answer = fields.get("given_answer", fields.get("answer"))
+    texts = (fields["text"], choices, answer, fields.get("instruction"))
     if sum(len(str(text or "")) for text in texts) > MAX_CHARACTERS:
         raise OfaxError(f"The text and choices exceed {MAX_CHARACTERS:,} characters. Shorten them.")
     if isinstance(boxes, dict) and len(boxes) > MAX_BOXES:
@@ -40,7 +43,7 @@ def parse_request(
     )
     if decoding.rank_answers and len(example.choices) > MAX_RANKED:
         raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
-    return Question(make_prompt(example, fields.get("answer"), fields.get("instruction")), decoding)
+    return Question(make_prompt(example, answer, fields.get("instruction")), decoding)
 
 
 def _structure(fields: Mapping[str, Any], name: str) -> Any:

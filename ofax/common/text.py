@@ -108,7 +108,8 @@ def parse_json(text: str, origin: object, line: int | None = None) -> Any:
         problem = f"line {line or 1}: its brackets nest many hundreds deep"
     except ValueError as error:
         problem = f"line {line}: {error}" if line else str(error)
-    raise OfaxError(f"{origin}, {problem}. Correct the JSON there, or fetch the file again.")
+    again = ", or fetch the file again" * isinstance(origin, Path)
+    raise OfaxError(f"{origin}, {problem}. Correct the JSON there{again}.")
 
 
 def read_json(path: Path) -> Any:

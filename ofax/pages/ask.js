@@ -123,12 +123,13 @@ function request() {
   return { ...body, choices, boxes: Object.fromEntries(boxes) };
 }
 
-function say({ answer, choice, explanation, confidence, probabilities }, choices) {
+function say({ answer, choice, explanation, confidence, probabilities, cut }, choices) {
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   $("result").replaceChildren();
   add($("result"), "p", "", choice ? `${choice} (${answer})` : answer || "(no answer)").id = "answer";
   add($("result"), "p", "", explanation ? `because ${explanation}` : "It gave no reason.").id = "explanation";
   add($("result"), "p", "note", `The model finds this answer ${percent(confidence)} likely.`).id = "confidence";
+  if (cut) add($("result"), "p", "note", "The reply was cut off at the server's limit on its length.");
   const list = add($("result"), "dl");
   Object.entries(probabilities ?? {}).forEach(([name, share]) => {
     add(list, "dt", "", percent(share));

@@ -29,7 +29,7 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
                 if isinstance(value, str | bytes) and value
             }
             # Not `answer`, under which a table may well have the right answers.
-            given |= {"answer": given.get("given_answer"), **settings}
+            given |= {"answer": None, **settings}
             try:
                 questions.append(parse_request(given, self.predictor.only_task))
             except OfaxError as error:

@@ -15,7 +15,7 @@ from ofax.common.web import json_body, only_by_local_names, refusals, run_server
 from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
-from ofax.request import MAX_BOXES, MAX_CHARACTERS, parse_request, request_image
+from ofax.request import FIELDS, MAX_BOXES, MAX_CHARACTERS, parse_request, request_image
 from ofax.serving.batching import Batcher
 
 MAX_BODY_BYTES = 32 << 20
@@ -49,7 +49,8 @@ def serve(
         defaults = predictor.only_task, predictor.decoding
         question = await run_in_threadpool(parse_request, fields, *defaults)
         said = await asyncio.wrap_future(batcher.submit(question))
-        return JSONResponse(said.as_json())
+        ignored = sorted(fields.keys() - FIELDS)
+        return JSONResponse(said.as_json() | ({"ignored": ignored} if ignored else {}))
 
     async def picture(request: Request) -> Response:
         fields = await json_body(request, MAX_BODY_BYTES)

@@ -175,6 +175,10 @@ def test_a_bad_request_gets_a_clear_4xx(port, scenes):
         got, text = post(port, body, **headers)
         assert got == status and message in text, text
 
+    said = json.loads(post(port, {**good, "given_answer": "green", "temperature": 2})[1])
+    assert (said["answer"], said["ignored"]) == ("green", ["temperature"])
+    assert "ignored" not in json.loads(post(port, good)[1])
+
 
 def test_the_page_asks_about_a_drawn_box_and_keeps_markup_as_text(page, port, model, scenes):
     picture, choices = (
