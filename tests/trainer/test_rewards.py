@@ -166,3 +166,16 @@ def test_a_transformers_model_takes_the_same_step_in_any_micro_batches(shards, r
 def test_a_mistake_is_told_before_training(shards, runs, changes, message):
     with pytest.raises(OfaxError, match=message):
         fit(settings(shards, runs / "a", **changes))
+
+
+def test_a_reward_that_teaches_nothing_is_told_and_one_that_raises_is_located(
+    trained, shards, runs, capsys
+):
+    code = "import itertools\ncalls = itertools.count(-24)\ndef own(*_):\n    return "
+    (runs / "r.py").write_text(f"{code}0 / next(calls)")
+    how = flags(shards, runs / "a", **from_trained(trained, samples=3))
+
+    assert ofax("train", *how, "--reward", f"{runs}/r.py:own") == 1
+
+    message = capsys.readouterr().err
+    assert "taught nothing in step 1" in message and "r.py, line 4" in message

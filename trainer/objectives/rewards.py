@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -125,7 +126,8 @@ def _own(name: str, function: Function) -> Reward:
         try:
             value = function(example, prediction)
         except Exception as error:
-            problem = f"raised {error!r}"
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            problem = f"raised {error!r} ({place.filename}, line {place.lineno})"
         else:
             try:
                 if math.isfinite(value):

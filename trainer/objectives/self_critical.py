@@ -21,6 +21,7 @@ from torch import Tensor
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.loader import Step
+from ofax.common.console import log
 from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
 from ofax.models.answering import parse_output
@@ -50,6 +51,7 @@ class SelfCritical(Objective):
         self._rewards: dict[str, Reward] = {}
         self._tallies: Tallies = {}
         self._shown: list[dict[str, Any]] = []
+        self._has_taught = False
 
     def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
         self._rewards = open_rewards(self.settings, train, ranks)
@@ -64,6 +66,13 @@ class SelfCritical(Objective):
             problem = str(error)
         if problem := next(filter(None, ranks.gather(problem)), None):
             raise StepRefused(problem)
+        if not self._has_taught:
+            self._has_taught = not all(ranks.gather(all(self._tallies["flat_groups",])))
+            if not self._has_taught:
+                log.warning(
+                    f"The rewards taught nothing in step {step.number}: each prompt's replies "
+                    "all earned the same. Check the reward, or raise --samples."
+                )
         return list(map(self.weighted, step.batches, drawn, rewards))
 
     def _draw(self, model: Backbone, batch: Batch, step: int, ranks: Ranks) -> list[Output]:
