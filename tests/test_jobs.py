@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import datasets
 import pandas as pd
@@ -104,6 +105,7 @@ def test_a_table_is_answered_with_its_columns_kept_and_resumes(
         patch.setattr(predict, "_ROWS_PER_SAVE", 2)
         patch.setattr(Predictor, "complete", interrupted)
         assert [ofax(*command, "--batch-size=2", "--precision=fp32") for _ in range(2)] == [130, 0]
+    assert ofax(*command, "--beams=2") == 1  # The answers stay.
 
     with (tmp_path / "out.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -147,6 +149,12 @@ def test_systems_are_tabled_as_mean_and_spread_in_every_format(tmp_path, capsys)
     }.items():
         assert cell in (text := shown(f"--format={form}")) and "paper" in text
 
+    write_predictions(tmp_path / "0.jsonl", [replace(row, answer="b") for row in rows])
+    assert ofax("table", f"a={tmp_path}/0.jsonl", "--protocol=paper", "--metrics=rouge_l") == 0
+    assert "see --view unfiltered" in capsys.readouterr().out
+    write_predictions(tmp_path / "7.jsonl", [replace(row, decoding="3 beams") for row in rows])
+    assert ofax(*command) == 1 and "decoded in different ways" in capsys.readouterr().err
+
 
 def test_bare_explanations_are_scored_and_get_no_accuracy():
     rows = [{"explanation": "it is cracked", "references": ["it is badly cracked"]}]
@@ -168,4 +176,10 @@ def test_two_ranks_from_python_take_a_reward_that_no_module_holds(trained, shard
         for n in (1, 2)
     )
 
-    assert two.finished and losses(two.folder) == pytest.approx(losses(one.folder), rel=1e-3)
+    assert two.finished
+    for name in ("reward", "loss", "grad_norm"):  # In later steps, rounding can change a sample.
+        assert two.history[0][name] == pytest.approx(one.history[0][name], rel=1e-3)
+
+
+def test_a_run_that_was_not_tested_says_how_to_test_it(trained, capsys):
+    assert ofax("table", f"mine={trained}") == 1 and "with --test" in capsys.readouterr().err

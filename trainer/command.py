@@ -64,7 +64,8 @@ def _describe(result: Run) -> str:
     if not result.finished:
         return ""
     lines = [f"Finished at step {result.step:,}. The model is in {result.model}"]
-    lines += [render_scores(result.scores)] if result.scores else []
+    if result.scores:
+        lines += [f"Each task's report is in {result.folder}/eval", render_scores(result.scores)]
     lines += [f"Registered as {result.registered}."] if result.registered else []
     return "\n".join(lines) + "\n"
 

@@ -73,7 +73,7 @@ class Forecast:
             ["speed", f"{self.examples_per_second:,.1f} examples a second"],
             ["peak memory", f"{self.peak_memory_gb:.1f} GiB on a rank, with the longest rows"],
             ["disk", f"{self.disk_gb:.1f} GiB, of {self.free_disk_gb:,.0f} that are free"],
-            ["time", f"{self.hours:,.1f} hours, of which {self.validation_hours:,.1f} validate"],
+            ["time", f"{_time(self.hours)}, of which {_time(self.validation_hours)} validate"],
         ]
         return "\n".join([table(["The real run:", ""], rows, labels=2), *self.warnings])
 
@@ -83,6 +83,10 @@ class Forecast:
                 "The run would fill its disk. Make room, choose another --out, or lower "
                 "--keep-checkpoints."
             )
+
+
+def _time(hours: float) -> str:
+    return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
 
 
 @dataclass(frozen=True)

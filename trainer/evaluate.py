@@ -59,7 +59,7 @@ def generate(
 
         lacking = ranks.on_first(claim)
         if done := sum(int((~mask).sum()) for mask in lacking.values()):
-            log.info(f"{out} has {done:,} of {sum(map(len, datasets.values())):,} predictions.")
+            log.info(f"{done:,} of {sum(map(len, datasets.values())):,} rows are done, in {out}.")
         todo = [
             (task, chunk)
             for task, dataset in datasets.items()

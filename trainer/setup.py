@@ -101,6 +101,8 @@ def _check_held_out(config: TrainConfig, data: Data) -> None:
     validates = config.eval_every and len(lacking("val")) < len(data.manifests)
     if config.patience and not validates:
         raise OfaxError("--patience needs validation: a val split, and --eval-every above 0.")
+    if not (validates or config.test) and (how := config.decoding.describe()):
+        log.warning(f"Decoding with {how} does nothing: this run neither validates nor tests.")
     if config.eval_every and lacking("val"):
         outcome = "which is not validated" if validates else "so the last weights are kept"
         log.warning(f"There is no val split of {', '.join(lacking('val'))}, {outcome}.")

@@ -60,6 +60,8 @@ def configure() -> None:
         "TOKENIZERS_PARALLELISM": "false",
     }.items():
         os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():  # They would redraw themselves all over a log file.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The libraries hold millions of lasting objects. Searching them for garbage, again and again
     # while they load and once more at exit, would take seconds.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)

@@ -90,6 +90,11 @@ def prediction_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     tested = sorted(path.glob(f"eval/*-test/{PREDICTIONS}"))
+    if not tested and (path / "run.json").is_file():
+        raise OfaxError(
+            f"The run {path} has not been tested. Run its command again with --test, or give the "
+            "folder that `ofax evaluate` wrote."
+        )
     return tested or [path / PREDICTIONS]
 
 

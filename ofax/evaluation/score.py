@@ -97,7 +97,9 @@ def score(
                 "explained": int(measured.explained.sum()),
                 "kept": int(measured.kept.sum()),
                 "images": len(set(groups)),
-                "references_per_row": fmean(len(row.references) for row in own),
+                "references_per_row": fmean(
+                    [len(r.references) for r in own if r.references] or [0]
+                ),
                 "majority_ties": sum(len(majority_candidates(row)) > 1 for row in own),
                 **arrange(drawn[-1], protocol, estimate),
                 "intervals": arrange(drawn[-1], protocol, interval),

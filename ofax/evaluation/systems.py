@@ -10,10 +10,11 @@ import numpy as np
 
 from ofax.common.console import log
 from ofax.common.text import format_table
+from ofax.errors import OfaxError
 from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.bootstrap import estimate
 from ofax.evaluation.measure import Scorer
-from ofax.evaluation.predictions import Row, decoding_of
+from ofax.evaluation.predictions import decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import arrange, by_task, without
@@ -27,7 +28,7 @@ def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring
     with closing(Scorer(scoring)) as scorer:
         for name, runs in systems.items():
             scored: dict[str, list[dict[str, Any]]] = defaultdict(list)
-            every_row: dict[str, list[Row]] = defaultdict(list)
+            decodings: dict[str, set[str]] = defaultdict(set)
             for run in runs:
                 for task, rows in by_task(run.rows).items():
                     values = scorer.measure(rows).values(np.ones((1, len(rows))))
@@ -35,10 +36,15 @@ def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring
                         arrange(without(values, run.withheld), scorer.protocol, estimate)
                     )
                     row_sets[task].add(frozenset(row.id for row in rows))
-                    every_row[task] += rows
+                    decodings[task].add(decoding_of(rows) or "")
+            for task in (task for task, kinds in decodings.items() if len(kinds) > 1):
+                raise OfaxError(
+                    f"The runs of {name} were decoded in different ways on {task}, so they are not "
+                    "repeats of one system. Give each way a name of its own."
+                )
             summary[name] = {
                 task: _over_runs(found)
-                | {"protocol": scoring.protocol, "decoding": decoding_of(every_row[task])}
+                | {"protocol": scoring.protocol, "decoding": decodings[task].pop() or None}
                 for task, found in scored.items()
             }
     for tasks in summary.values():
@@ -84,6 +90,8 @@ def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
     first, rows = next(iter(systems.values())), []
     caption = f"{task}, protocol {first['protocol']}, {view} explanations"
     caption += "" if first["same_rows"] else ". The runs do not all hold the same rows"
+    if not ran and any(f["runs"] for s in systems.values() for f in s["unfiltered"].values()):
+        caption += ". No explanation passed the filter: see --view unfiltered"
     for name, found in systems.items():
         runs = max(figure["runs"] for *_, figure in _figures(found))
         figures = [found["accuracy"], *(found[view][metric] for metric in ran)]

@@ -46,7 +46,7 @@ def describe_missing(scores: Mapping[str, Any]) -> list[str]:
     notes = describe_unavailable(scores["missing"])
     notes += [f"No {part} figures. {reason}" for part, reason in scores["withheld"].items()]
     return notes + [
-        f"{task} has no filtered scores: the filter kept none of its rows."
+        f"{task} has no filtered scores: the filter kept none of its rows that have references."
         for task, result in scores["tasks"].items()
         if result.get("kept") == 0 and result["rows"] and "filtered" not in scores["withheld"]
     ]

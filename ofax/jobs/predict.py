@@ -66,12 +66,15 @@ def predict_table(
         raise OfaxError(f"There is no {source}. Give --input a table of image and question.")
     if out.resolve() == source.resolve():
         raise OfaxError(f"{out} is the input. Choose another --out.")
+    saved = out.with_name(f".{out.name}.progress")
+    if out.exists() and not saved.exists():
+        raise OfaxError(f"{out} exists. Choose another --out, or delete it.")
     options, decoding = split_settings(as_flags({"model": model, **settings}))
     assets = Assets(as_sources(images) or [source if source.is_dir() else source.parent])
     rows = list(read_questions([source], assets, column or {}))
     for row in rows:
         if taken := set(row.cells) & set(_COLUMNS.values()):
-            raise OfaxError(f"{row.origin}: predictions would overwrite {taken.pop()}. Rename it.")
+            raise OfaxError(f"{source} has a column {taken.pop()}, as predictions do. Rename it.")
     predictor = Predictor.load(options, precision, decoding, with_digest=True)
 
     def prompt(row: Asked) -> Prompt:
@@ -88,7 +91,6 @@ def predict_table(
     keys = [
         _key(predictor, prompt(row)) for row in progress("checking", iterable=rows, leave=False)
     ]
-    saved = out.with_name(f".{out.name}.progress")
     with exclusive(lock := saved.with_suffix(".lock"), f"Another job is writing {out}."):
         said = _read_progress(saved)
         todo = list(

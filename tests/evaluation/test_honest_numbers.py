@@ -121,3 +121,10 @@ def test_a_metric_that_the_rows_are_too_few_or_short_for_has_no_number():
         one["cider"] is None and "needs rows whose references differ" in scores["missing"]["cider"]
     )
     assert (brief["bleu2"], brief["bleu3"]) == (pytest.approx(100), None)
+
+
+def test_rows_without_references_do_not_lower_the_references_per_row():
+    references = [("x", "y"), ("x", "z"), ()]
+    rows = [Row(str(i), "vcr", "a", "x", {"a": 1.0}, own) for i, own in enumerate(references)]
+
+    assert score(rows, ANSWERS)["tasks"]["vcr"]["references_per_row"] == 2

@@ -14,6 +14,7 @@ from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings
 from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.config import resolve
 from trainer.ds_config import deepspeed_config
+from trainer.loop import fit
 from trainer.optim import learning_rate
 
 
@@ -140,3 +141,9 @@ def test_a_setting_that_a_backbone_ignores_is_warned_of_only_if_it_was_given(tmp
     assert warnings(vlm) == warnings("nano", drop_path=0.2) == []
     assert warnings(vlm, drop_path=0.2) == ["--drop-path"]
     assert warnings("nano", image_tiles=2) == ["--image-tiles"]
+
+
+def test_a_way_of_decoding_that_is_never_used_is_told(shards, runs, capsys):
+    fit(settings(shards, runs / "a", beams=2, stop_after=1))
+
+    assert "beams does nothing" in capsys.readouterr().err
