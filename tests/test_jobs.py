@@ -153,7 +153,8 @@ def test_systems_are_tabled_as_mean_and_spread_in_every_format(tmp_path, capsys)
     assert ofax("table", f"a={tmp_path}/0.jsonl", "--protocol=paper", "--metrics=rouge_l") == 0
     assert "see --view unfiltered" in capsys.readouterr().out
     write_predictions(tmp_path / "7.jsonl", [replace(row, decoding="3 beams") for row in rows])
-    assert ofax(*command) == 1 and "decoded in different ways" in capsys.readouterr().err
+    assert ofax(*command, "--metrics=rouge_l") == 1
+    assert "decoded in different ways" in capsys.readouterr().err
 
 
 def test_bare_explanations_are_scored_and_get_no_accuracy():

@@ -205,6 +205,7 @@ def test_it_can_overfit_one_batch(model, prompts):
         assert prediction.explanation == prompt.target.explanation
 
 
+@pytest.mark.slow
 def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
     folders, shards, runs
 ):

@@ -58,7 +58,10 @@ def test_each_size_has_the_published_parameters(size, count):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("size", "recompute"), [("tiny", False), ("tiny", True), ("base", False)])
+@pytest.mark.parametrize(
+    ("size", "recompute"),
+    [("tiny", False), ("tiny", True), pytest.param("base", False, marks=pytest.mark.slow)],
+)
 def test_logits_loss_and_gradients_match(size, recompute, device):
     golden, model = arrays(size), seeded_model(size).to(device)
     batch = golden_batch(golden).to(device)
@@ -72,7 +75,7 @@ def test_logits_loss_and_gradients_match(size, recompute, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("size", ["tiny", "base"])
+@pytest.mark.parametrize("size", ["tiny", pytest.param("base", marks=pytest.mark.slow)])
 def test_greedy_ids_match_from_one_start_token_and_from_two(size, device):
     golden, model = arrays(size), seeded_model(size).to(device)
     batch = golden_batch(golden).to(device)

@@ -91,6 +91,7 @@ def test_two_ranks(shards, runs, plain, trained):
     }
 
     configs = [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
+    fit(configs[1].replace(stop_after=2))  # This one begins on a single rank.
     rewards = {"model": str(trained), "reward": ["accuracy", "cider=0.5"], "samples": 3}
     rewarded = settings(shards, runs / "rewarded", **rewards, max_new_tokens=10, max_steps=2)
     configs += [
@@ -116,6 +117,7 @@ def test_two_ranks(shards, runs, plain, trained):
     assert run("python", "-c", opens, runs / "3/model", HF_HUB_OFFLINE="1").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
     several_groups = runs / "ds.json"  # As a large model has them.
     several_groups.write_text(
