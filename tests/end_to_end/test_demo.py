@@ -14,6 +14,7 @@ from tests.helpers import ofax, settings
 from trainer.data import open_data
 
 
+@pytest.mark.slow
 def test_the_demo_goes_all_the_way(scenes, runs, capsys):
     import shutil
 

@@ -72,6 +72,7 @@ def store(shards, tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_training_survives_the_stores_restart(store, shards, runs, monkeypatch):
     options = {"max_steps": 14, "eval_every": 14, "task": "vqax", "explanations": False}
     fit(settings(shards, runs / "local", **options))
