@@ -4,13 +4,13 @@ INSTALL ?= $(BIN)/pip install
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test test-slow test-gpu lint bench docs
+.PHONY: install demo test test-long test-slow test-gpu lint bench docs pins
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) -e '.[dev]'
+	$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
 
 demo: install
@@ -25,6 +25,9 @@ lint: install
 test: lint
 	$(PYTEST) $(ARGS)
 
+test-long: install
+	$(PYTEST) -m long $(ARGS)
+
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
 
@@ -37,3 +40,8 @@ bench: install
 
 docs: install
 	$(BIN)/python -m ofax.cli.reference > docs/commands.md
+
+# Records what is installed. Run it in an environment that has passed .ci/run.
+pins:
+	echo "# Versions that pass the tests together. 'make pins' writes this file." > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude uv | grep == >> constraints.txt

@@ -26,6 +26,7 @@ from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
 from ofax.common.console import configure, print_json, run_command, table
 from ofax.common.hardware import autocast
+from ofax.errors import OfaxError
 from ofax.models.base import Batch
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import SIZES
@@ -34,14 +35,14 @@ from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.ofa.tokenizer import new_tokenizer
 from ofax.records import SPLITS
 from ofax.tasks import get_task
-from trainer.choices import fit_to_memory
 from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
 from trainer.flags import Parser, add_training_flags, training_config
-from trainer.plan import FIXED_BYTES, GIB, Planner
+from trainer.hardware.plan import CONTEXT_BYTES, Planner
+from trainer.hardware.zero import GIB
 
 CPU = torch.device("cpu")
 
@@ -106,7 +107,7 @@ def count_step(config: TrainConfig, count: int) -> StepCount:
         seen.counts["_to_copy.default"] / passes,
         seen.waits + calls.waits,
         seen.reduced_bytes / (4 * engine.trained_parameters),
-        (seen.peak_bytes + FIXED_BYTES["cuda"]) / GIB,
+        (seen.peak_bytes + CONTEXT_BYTES) / GIB,
     )
 
 
@@ -182,11 +183,13 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def census(config: TrainConfig, memory_gb: float) -> dict[str, Any]:
-    planner = Planner(1, memory_gb, "cuda")
-    default = fit_to_memory(config, planner, planner.footprint(config), None)
+    planner = Planner(1, memory_gb, on_gpu=True)
+    default = planner.quickest(config)
+    if default is None:
+        raise OfaxError(f"This run does not fit {memory_gb:g} GiB. Raise --memory-gb.")
     small = config.replace(micro_batch_size=4)
     alone, spread = apart(count_step, default, 1), apart(count_step, small, 8)
-    planned = planner.needs(default.replace(eval_every=0), planner.footprint(default))
+    planned = planner.needs(default.replace(eval_every=0))
     return {
         "micro_batch_size": default.micro_batch_size,
         "operations_per_micro_batch": round(alone.operations),

@@ -15,6 +15,7 @@ import psutil
 from PIL import Image
 
 from datasets_wds.loader import StepLoader
+from datasets_wds.workers import prepared_steps
 from ofax.common.console import table
 from ofax.models.loading import load_model
 from trainer.config import resolve
@@ -72,9 +73,8 @@ def first_batch(shards: Path, step: int) -> tuple[float, float]:
     data = open_data(config)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    with StepLoader(data.train, data.sampler, processor, range(step, step + 1), 128, 4).start(
-        1
-    ) as steps:
+    loader = StepLoader(data.train, data.sampler, processor, range(step, step + 1), 128, 4)
+    with prepared_steps(loader, workers=1) as steps:
         next(steps)
         return time.perf_counter() - began, held / len(data.train["esnlive"])
 

@@ -126,7 +126,7 @@ class Ours(Side):
     def loader_rate(self) -> float:
         """Examples per second from one core."""
         loader = StepLoader(self.data.train, self.data.sampler, self.processor, range(1, 17), 16, 4)
-        return 256 / self.timed(lambda: sum(1 for _ in loader))[0]
+        return 256 / self.timed(lambda: sum(1 for _ in loader.load()))[0]
 
 
 class Peer(Side):

@@ -2,12 +2,17 @@
 
 TRL runs without gradient checkpointing. It loads fp32 weights unless it is told otherwise, so in
 bf16 it is timed twice: as it comes, and with bf16 weights.
+
+ofax starts with an empty cache. A second run, in another process, shares that cache's folder. Then
+`ofax evaluate` takes each run's model over the same unseen pictures, and is timed as a whole.
 """
 
 import itertools
 import queue
+import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,6 +45,10 @@ class OursOnChats(Ours):
         batch = next(model.processor.batches(self.spare(), 2)).to(self.device)
         with model.inference(), autocast(precision, self.device):
             return summed_loss(model(batch), batch.targets, 0).item() / len(batch.targets)
+
+    def export(self) -> Path:
+        self.engine.export(self.config.run_folder / "model", {})
+        return self.config.run_folder / "model"
 
 
 class Trl(Side):
@@ -129,22 +138,43 @@ def compare(scratch: Path, precision: str) -> Iterator[dict[str, Any]]:
     config = resolve({**settings, "eval_every": 0, "label_smoothing": 0, "workers": 0})
     rest = itertools.islice(stream(open_data(config).train["vqax"]), STEPS * BATCH, None)
     write_exclusions(scratch / "rest.csv", (("vqax", example.id) for example in rest))
-    config = config.replace(exclude=scratch / "rest.csv", out=scratch / "lora")
-    peers = {"TRL": config.replace(frozen_fp32=True)}
-    peers |= {"TRL with bf16 weights": config} if precision == "bf16" else {}
+    config = config.replace(exclude=scratch / "rest.csv", cache_dir=scratch / "cache")
+    peers = {"TRL": config.replace(out=scratch / "trl", frozen_fp32=True)}
+    if precision == "bf16":
+        peers["TRL with bf16 weights"] = config.replace(out=scratch / "trl")
+    ours = {
+        "ofax": config.replace(out=scratch / "first"),
+        "again": config.replace(out=scratch / "second", lr=2 * config.lr),
+    }
     with ExitStack() as stack:
         sides = {name: stack.enter_context(started(Trl, each)) for name, each in peers.items()}
-        sides["ofax"] = stack.enter_context(started(OursOnChats, config))
+        sides |= {name: stack.enter_context(started(OursOnChats, c)) for name, c in ours.items()}
         for side in sides.values():
             side("start_training")
         losses = {name: side("first_loss") for name, side in sides.items()}
         if max(losses.values()) - min(losses.values()) > (0.05 if precision == "bf16" else 1e-3):
             raise OfaxError(f"The sides disagree on a loss: {losses}.")
         turns = [{n: side("train", s)[0] for n, side in sides.items()} for s in range(2 * STEPS)]
-        for name in peers:
-            for case, some in {"first epoch": turns[:STEPS], "later epochs": turns[STEPS:]}.items():
-                seconds = ([turn[side] for turn in some] for side in ("ofax", name))
-                yield line(f"{case} ({name})", "s per step", *seconds)
-            yield line(
-                f"memory ({name})", "GiB", *([sides[side]("memory")] for side in ("ofax", name))
-            )
+        peaks = {name: [side("memory")] for name, side in sides.items()}
+        models = [sides[name]("export") for name in ours]
+    first = {name: [turn[name] for turn in turns[:STEPS]] for name in sides}
+    later = {name: [turn[name] for turn in turns[STEPS:]] for name in sides}
+    for name in peers:
+        yield line(f"first epoch ({name})", "s per step", first["ofax"], first[name])
+        yield line(f"later epochs ({name})", "s per step", later["ofax"], later[name])
+        yield line(
+            f"a second run's first epoch ({name})", "s per step", first["again"], first[name]
+        )
+        yield line(f"memory ({name})", "GiB", peaks["ofax"], peaks[name])
+    yield line("a second run's first epoch (ofax)", "s per step", first["again"], first["ofax"])
+    cold, warm = (_evaluation_seconds(model, config) for model in models)
+    yield line("evaluating a second adapter (ofax)", "s", [warm], [cold])
+
+
+def _evaluation_seconds(model: Path, config: TrainConfig) -> float:
+    command = [str(Path(sys.executable).with_name("ofax")), "evaluate", f"--model={model}"]
+    command += [f"--data={config.data}", "--task=vqax", "--split=test", f"--out={model}-test"]
+    command += [f"--cache-dir={config.cache_dir}", f"--precision={config.precision}"]
+    began = time.perf_counter()
+    subprocess.run([*command, "--max-new-tokens=32", "--metrics"], check=True, capture_output=True)
+    return time.perf_counter() - began

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datasets_wds.cache import RecordCache
+from ofax.common.cache import DiskCache
 from ofax.errors import OfaxError
 from ofax.records import Example
 from sharding.manifest import RECORD, Manifest, StoredFile
@@ -22,7 +22,7 @@ from sharding.verify import REMEDY
 
 class ShardDataset:
     def __init__(
-        self, storage: Storage, manifest: Manifest, split: str, cache: RecordCache | None = None
+        self, storage: Storage, manifest: Manifest, split: str, cache: DiskCache | None = None
     ) -> None:
         if split not in manifest.splits:
             raise OfaxError(
@@ -99,8 +99,8 @@ class ShardDataset:
     def _fetch(self, record: int) -> list[Example]:
         shard, offset, size, _, _ = self.records[record].item()
         key = f"{self.split.shards[shard].sha256}-{offset}"
-        if self._cache and self._intact(record, members := untar(self._cache.get(key))):
-            return decode_examples(self.task, members)
+        if self._cache and (cached := self._cache.get(key)):
+            return self.unpack(record, untar(cached))
         fragment = self.read(self.shard_name(record), offset, size)
         examples = self.unpack(record, untar(fragment))
         if self._cache:

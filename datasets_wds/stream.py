@@ -9,10 +9,12 @@ import itertools
 import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import IO
 
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from datasets_wds.dataset import ShardDataset
+from ofax.common.images import image_size
 from ofax.common.threads import ordered_map
 from ofax.records import Example
 from sharding.record import decode_examples
@@ -52,12 +54,32 @@ def read_chunks(dataset: ShardDataset, wanted: Iterable[range]) -> Iterator[list
 
 def without_images(dataset: ShardDataset) -> Iterator[Example]:
     """Every example in order, but quickly: the images are skipped, and nothing is checked."""
+    for name, file in _members(dataset):
+        if name.endswith(".json"):
+            yield from decode_examples(dataset.task, {"json": file.read(), "image": b""})
+
+
+def with_image_sizes(dataset: ShardDataset) -> Iterator[tuple[Example, tuple[int, int]]]:
+    """The same, with each image's width and height, for which only its header is read."""
+    examples: list[Example] = []
+    size = None
+    for name, file in _members(dataset):  # A record's two members come in either order.
+        if name.endswith(".json"):
+            examples = decode_examples(dataset.task, {"json": file.read(), "image": b""})
+        else:
+            size = image_size(file)
+        if examples and size:
+            yield from ((example, size) for example in examples)
+            examples, size = [], None
+
+
+def _members(dataset: ShardDataset) -> Iterator[tuple[str, IO[bytes]]]:
     for shard in dataset.split.shards:
         system, path = dataset.storage.locate(f"{dataset.task}/{shard.name}")
         with system.open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
-                if member.name.endswith(".json") and (text := archive.extractfile(member)):
-                    yield from decode_examples(dataset.task, {"json": text.read(), "image": b""})
+                if content := archive.extractfile(member):
+                    yield member.name, content
 
 
 def stream(dataset: ShardDataset) -> Iterator[Example]:

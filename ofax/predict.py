@@ -1,34 +1,33 @@
 """Examples in, answers and explanations out."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from PIL import Image
 
 from ofax.common.console import log, progress, showing_progress
-from ofax.common.hardware import autocast, choose_precision, free_memory, local_device
+from ofax.common.hardware import autocast, choose_precision, local_device
 from ofax.common.images import check_image, encode_image
 from ofax.common.text import field_key
-from ofax.common.threads import usable_cores
 from ofax.errors import OfaxError, check_counts
 from ofax.models.answering import answer_batch, ranked_in_rotation
 from ofax.models.base import Backbone, Batch
-from ofax.models.loading import load_model
-from ofax.models.options import GREEDY, Decoding, ModelOptions
+from ofax.models.batching import Batching
+from ofax.models.loading import load_model, open_cache
+from ofax.models.options import GREEDY, Asking, Decoding, ModelOptions
 from ofax.models.store import model_digest
 from ofax.readers.rows import is_text
 from ofax.records import Example, Prediction, Prompt, checked_box
 from ofax.tasks import TASKS, get_task
 
-BATCH_SIZE, MAX_BATCH_SIZE = 16, 256
+T = TypeVar("T")
 
 
 Picture = str | os.PathLike[str] | bytes | Image.Image
@@ -52,34 +51,26 @@ class Predictor:
         self.precision, self.decoding = precision, decoding
         self.digest: str | None = None
         """Tells this model from any other, if that was asked for when it was loaded."""
+        self._batching = Batching(model, device)
         self._turn = threading.Lock()
 
     @classmethod
-    def load(
-        cls,
-        model: str | ModelOptions,
-        precision: str = "auto",
-        decoding: Decoding = GREEDY,
-        *,
-        with_digest: bool = False,
-    ) -> Self:
-        options = ModelOptions(model=model) if isinstance(model, str) else model
+    def load(cls, model: str | Asking, *, with_digest: bool = False) -> Self:
+        asking = Asking(ModelOptions(model=model)) if isinstance(model, str) else model
         device = local_device()
-        precision, backbone = choose_precision(precision, device), load_model(options)
+        precision = choose_precision(asking.precision, device)
+        backbone = load_model(asking.options)
         digest = model_digest(backbone) if with_digest else None
         backbone.hold_for_inference(precision)
-        predictor = cls(backbone.to(device).eval(), precision, device, decoding)
+        predictor = cls(backbone.to(device).eval(), precision, device, asking.decoding)
         predictor.digest = digest
+        open_cache(backbone, asking.caching, precision, device)
         return predictor
 
-    @functools.cached_property
+    @property
     def batch_size(self) -> int:
-        """On a GPU, the largest power of two that fits, where the model can tell."""
-        half = self.precision != "fp32"
-        if self.device.type != "cuda" or not (needed := self.model.generation_bytes(half=half)):
-            return BATCH_SIZE
-        fitting = max(int(0.8 * free_memory(self.device) / needed), 1)
-        return min(1 << (fitting.bit_length() - 1), MAX_BATCH_SIZE)
+        """The most rows that are tried together, unless the caller says."""
+        return self._batching.default_size
 
     def ask(
         self,
@@ -198,39 +189,41 @@ class Predictor:
         self,
         prompts: Sequence[Prompt],
         batch_size: int | None = None,
-        observe: Callable[[Batch], None] | None = None,
         decoding: Decoding | None = None,
     ) -> list[Prediction]:
-        """`observe` sees each batch on the device, so that it can share the encoder's work."""
-        model, decoding, said = self.model, decoding or self.decoding, dict[int, Prediction]()
-        choices = max((len(p.example.choices) for p in prompts), default=0) * decoding.rank_answers
-        size = batch_size or max(self.batch_size * 4 // max(4, choices, decoding.beams), 1)
-        with self._turn, model.inference(), autocast(self.precision, self.device):
+        decoding = decoding or self.decoding
+        return self.in_batches(
+            lambda batch: answer_batch(self.model, batch, decoding), prompts, batch_size, decoding
+        )
+
+    def in_batches(
+        self,
+        work: Callable[[Batch], Sequence[T]],
+        prompts: Sequence[Prompt],
+        batch_size: int | None = None,
+        decoding: Decoding = GREEDY,
+    ) -> list[T]:
+        """`work`'s result for each prompt. It gets batches on the device, under inference."""
+        outputs_per_row = decoding.beams
+        if decoding.rank_answers:
+            outputs_per_row = max([outputs_per_row, *(len(p.example.choices) for p in prompts)])
+        size = batch_size or max(self.batch_size * 4 // max(4, outputs_per_row), 1)
+        with self._turn, self.model.inference(), autocast(self.precision, self.device):
             if decoding.rotate_choices:
-                prompts = [ranked_in_rotation(model, prompt, self.device) for prompt in prompts]
-            for batch in model.processor.batches(prompts, size, min(usable_cores(), 8)):
-                batch = batch.to(self.device)
-                if observe:
-                    observe(batch)
-                said |= zip(batch.rows, answer_batch(model, batch, decoding), strict=True)
-        return [said[row] for row in range(len(prompts))]
+                prompts = [ranked_in_rotation(self.model, p, self._batching) for p in prompts]
+            return self._batching.map(work, prompts, size)
 
     def log_probabilities(
-        self, prompts: Sequence[Prompt], batch_size: int = BATCH_SIZE
+        self, prompts: Sequence[Prompt], batch_size: int | None = None
     ) -> list[list[float]]:
         """Of each token of each prompt's target."""
-        found: list[list[float]] = [[] for _ in prompts]
-        with self._turn, self.model.inference(), autocast(self.precision, self.device):
-            for batch in self.model.processor.batches(prompts, batch_size):
-                batch = batch.to(self.device)
-                losses = torch.nn.functional.cross_entropy(
-                    self.model(batch).float(), batch.targets, reduction="none"
-                )
-                for row, own in zip(
-                    batch.rows, losses.neg().split(list(batch.lengths)), strict=True
-                ):
-                    found[row] = own.tolist()
-        return found
+
+        def of_batch(batch: Batch) -> list[list[float]]:
+            logits = self.model(batch).float()
+            losses = torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+            return [own.tolist() for own in losses.neg().split(list(batch.lengths))]
+
+        return self.in_batches(of_batch, prompts, batch_size)
 
 
 def by_field(cells: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,10 +26,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
+        if "sample" in item.fixturenames and "slow" not in item.keywords:
+            item.add_marker(pytest.mark.long)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
@@ -109,6 +112,14 @@ def trained(once, shards, _empty_store) -> Path:
         fit(settings(shards, folder / "run", **long_enough, micro_batch_size=8, log_every=10))
 
     return once("trained", make) / "run"
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(once) -> Path:
+    """A Qwen2.5-VL of random weights, whose pictures cost tokens by their size."""
+    from tests.models.tiny_vlm import save_tiny_vlm
+
+    return once("tiny-qwen", lambda folder: save_tiny_vlm(folder, "qwen2.5"))
 
 
 @pytest.fixture

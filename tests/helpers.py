@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from trainer.config import resolve
 
@@ -33,6 +34,8 @@ QUICK = {
     "log_every": 1,
     "workers": 0,
 }
+LORA = {"task": "vqax", "resolution": None, "lora": 4, "lr": 2e-2, "max_new_tokens": 6}
+"""For a tiny transformers model."""
 EXACT = {"dropout": 0.0, "drop_path": 0.0, "batch_norm": "frozen"}
 """With these, the way a step is divided cannot change its result."""
 
@@ -137,9 +140,19 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def fit_on_two_ranks(folder, configs, launcher=("python",)):
+def fit_on_two_ranks(folder, configs, launcher=("python",), **variables):
     """Runs each config in turn in one real launch, which takes seconds to start."""
     plan = Path(folder) / f"plan-{time.monotonic_ns()}.json"
     plan.write_text(json.dumps([config.model_dump(mode="json") for config in configs]))
-    done = run(*launcher, ROOT / "tests/fit_each.py", plan)
+    done = run(*launcher, ROOT / "tests/fit_each.py", plan, **variables)
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def with_small_disk(folder, size, *command, **variables):
+    """Runs a command for which `folder` is an empty file system of that size."""
+    if run("unshare", "--map-root-user", "--mount", "true").returncode:
+        pytest.skip("this user may not make a mount namespace")
+    mount = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    return run(
+        "unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder, *command, **variables
+    )

@@ -53,7 +53,7 @@ def train(config: TrainConfig) -> Run:
 
 
 def _rehearse(config: TrainConfig) -> Any:
-    from trainer.dry_run import dry_run
+    from trainer.hardware.dry_run import dry_run
 
     return dry_run(config)
 

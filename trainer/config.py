@@ -18,7 +18,7 @@ from pydantic import (
 
 from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
-from ofax.models.options import MAX_BEAMS, Decoding, ModelOptions, Rate
+from ofax.models.options import MAX_BEAMS, Asking, Caching, Decoding, ModelOptions, Rate
 from ofax.tasks import task_names
 from ofax.tracking.store import check_registry_names
 from trainer.own_rewards import BUILT_IN, Function, OwnReward, from_caller, short_name, split_weight
@@ -74,7 +74,7 @@ MAY_CHANGE = {
 """Settings that say where and how a run is computed, not what: a resume may differ in them."""
 
 
-class TrainConfig(ModelOptions):
+class TrainConfig(Caching, ModelOptions):
     task: str
     """vqax, esnlive, vcr, combined for those three, or any sharded tasks, as in vqax,mine."""
 
@@ -98,7 +98,7 @@ class TrainConfig(ModelOptions):
     """Examples per step over all ranks. For one task: 16, but 64 for vcr, 128 for esnlive."""
 
     micro_batch_size: PositiveInt | None = None
-    """Examples per forward pass on one rank. Default: for OFA on a GPU, the largest that fits;
+    """Examples per forward pass on one rank. Default: on a GPU, the largest that fits;
     otherwise 4, or 16 for nano. It must divide a rank's share of a step."""
 
     lr: PositiveFloat = 5e-5
@@ -169,12 +169,6 @@ class TrainConfig(ModelOptions):
 
     workers: NonNegativeInt | None = None
     """Processes per rank that prepare batches. Default: 4 with a GPU, 1 without."""
-
-    cache_dir: Path | None = None
-    """Where records from object storage are kept. Default: ~/.cache/ofax/records."""
-
-    cache_gb: NonNegativeFloat = 20
-    """That cache's size, for all the ranks of a machine together."""
 
     eval_every: NonNegativeInt = 1000
     """Validate at every so many steps and at the last. 0 never does, and keeps the last weights."""
@@ -252,11 +246,6 @@ class TrainConfig(ModelOptions):
         return self.samples or 8, 0.1 if self.likelihood_weight is None else self.likelihood_weight
 
     @property
-    def replies(self) -> int:
-        """How many each prompt is trained on: the taught one, and any samples."""
-        return 1 + self.sampling()[0] * bool(self.reward)
-
-    @property
     def tasks(self) -> tuple[str, ...]:
         return task_names(self.task)
 
@@ -272,10 +261,13 @@ class TrainConfig(ModelOptions):
     def shards(self) -> str:
         return self.data or str(self.run_folder / "shards")
 
-    def opening(self, folder: Path) -> ModelOptions:
-        """How to open the model that this run made."""
+    def asking(self, folder: Path, precision: str) -> Asking:
+        """How to ask the model that this run made."""
         kept = self.model_dump(include={"max_new_tokens", "trust_remote_code"})
-        return ModelOptions(model=str(folder), **kept)
+        caching = Caching()
+        if self.cache_dir:
+            caching = Caching(cache_dir=self.cache_dir, cache_gb=self.cache_gb)
+        return Asking(ModelOptions(model=str(folder), **kept), self.decoding, caching, precision)
 
     def task_weights(self) -> dict[str, float] | None:
         if self.weights is None:

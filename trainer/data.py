@@ -3,12 +3,13 @@
 import dataclasses
 import hashlib
 import math
+import os
 from pathlib import Path
 
-from datasets_wds.cache import RecordCache, default_folder
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import TemperatureSampler
 from ofax.audits.exclusions import read_exclusions
+from ofax.common.cache import DiskCache
 from ofax.common.console import log, table
 from ofax.errors import OfaxError
 from ofax.readers.scenes import draw_dataset
@@ -35,6 +36,8 @@ class Data:
     manifests: dict[str, Manifest]
     train: dict[str, ShardDataset]
     sampler: TemperatureSampler
+    cache: DiskCache | None
+    """Of records from object storage."""
 
     def held_out(self, split: str) -> dict[str, ShardDataset]:
         """That split of each task that has it."""
@@ -69,7 +72,9 @@ def open_data(config: TrainConfig) -> Data:
     manifests = read_manifests(storage, config.tasks)
     cache = None
     if storage.remote and config.cache_gb:
-        cache = RecordCache(config.cache_dir or default_folder(), int(config.cache_gb * 2**30))
+        user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = config.cache_dir or user_caches / "ofax" / "records"
+        cache = DiskCache(folder, config.cache_gb, "record", storage.root)
     train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
     for task, ids in read_exclusions(config.exclude).items() if config.exclude else ():
         if task in train:
@@ -86,7 +91,7 @@ def open_data(config: TrainConfig) -> Data:
                 f"mix keeps each task to {cap:g}. Shorten it, or raise --max-epochs-per-task."
             )
         sampler = sampler.capped(cap, budget)
-    return Data(storage, manifests, train, sampler)
+    return Data(storage, manifests, train, sampler, cache)
 
 
 def _steps(config: TrainConfig, examples: int) -> int:

@@ -16,11 +16,13 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from ofax.common.hardware import is_gpu, without_cudnn_attention
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
+from trainer.hardware.zero import count_of
 from trainer.meter import Tallies
 from trainer.objectives import OBJECTIVES
 from trainer.optim import LossScale, new_optimizer
@@ -29,15 +31,16 @@ from trainer.run_folder import finite
 Tensors = Iterator[tuple[str, Tensor]]
 
 
-def _import_deepspeed() -> Any:
-    if not torch.cuda.is_available():
+def _import_deepspeed(device: torch.device) -> Any:
+    if not is_gpu(device):
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with redirect_stdout(sys.stderr):  # Its logger keeps the stream that it finds at import.
         import deepspeed
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls.
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # Left on, this inference-only operator is compiled at first use, which needs a C++ toolchain.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # ofax uses none of its compiled operators. Left unset, this would probe for nvcc, print a
+    # warning for each operator, and then compile one that needs a C++ toolchain.
+    deepspeed.ops.__compatible_ops__ = {}
     return deepspeed
 
 
@@ -65,7 +68,7 @@ class Engine:
         self, model: Backbone, config: TrainConfig, ds_config: dict[str, Any], ranks: Ranks
     ) -> None:
         self.model, self.ranks = model, ranks
-        self.parameters = sum(map(_size, model.parameters()))
+        self.parameters = sum(map(count_of, model.parameters()))
         self.trained_parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.stage: int = ds_config["zero_optimization"]["stage"]
         self.precision: str = config.precision
@@ -75,10 +78,10 @@ class Engine:
         self._clips = self.stage < 3 and "offload_optimizer" not in ds_config["zero_optimization"]
         self._norm = torch.zeros((), device=ranks.device)
         self.loss_scale = LossScale() if self.precision == "fp16" else None
-        self._library = deepspeed = _import_deepspeed()
+        self._library = deepspeed = _import_deepspeed(ranks.device)
         self._twin = None
         if self.stage == 3:
-            model.run_every_module()
+            model.keep_tower_whole(ranks.device)
             self._twin = _without_weights(model).to(ranks.device)
             self._twin.hold_for_inference(self.precision)
         self.objective = OBJECTIVES[config.objective](model, config)
@@ -132,7 +135,7 @@ class Engine:
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         parts = []
-        with self._own_clipping() if self._clips else nullcontext():
+        with without_cudnn_attention(), self._own_clipping() if self._clips else nullcontext():
             for batch in batches:
                 losses = engine(batch.to(device))
                 engine.backward(losses.sum() * weight, scale_wrt_gas=False)
@@ -233,11 +236,6 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
-
-
-def _size(parameter: Tensor) -> int:
-    state = getattr(parameter, "quant_state", None)  # A quantized one is packed.
-    return state.shape.numel() if state else parameter.numel()
 
 
 def _without_weights(model: Backbone) -> Backbone:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log
-from ofax.common.hardware import release_memory
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
 from ofax.evaluation.score import SCORES, read_scores
@@ -16,8 +15,8 @@ from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.distributed.ranks import Ranks, join
 from trainer.evaluate import differences, generate, score_folders, settings_of
+from trainer.hardware.plan import advice_on_memory_errors
 from trainer.loop import fit
-from trainer.plan import advice_on_memory_errors
 from trainer.registration import headline, log_figures, register_run
 from trainer.result import Run
 from trainer.run_folder import RunFolder
@@ -48,9 +47,8 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
 
-    release_memory()
-    how = folder.choices()["precision"], config.decoding
-    predictor = Predictor.load(config.opening(folder.model), *how, with_digest=True)
+    asking = config.asking(folder.model, folder.choices()["precision"])
+    predictor = Predictor.load(asking, with_digest=True)
 
     def is_done(out: Path) -> bool:
         """What earlier weights, or other test rows, gave in this folder is set aside."""

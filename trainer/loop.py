@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from datasets_wds.loader import Step
+from ofax.common.cache import delete_cache
 from ofax.common.console import log
-from ofax.common.hardware import measure_peak, peak_memory
+from ofax.common.hardware import is_gpu, measure_peak, peak_memory, release_memory
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Batch
 from ofax.models.loading import lasting_name
@@ -48,7 +49,11 @@ def fit(
 ) -> Result:
     """Trains from where the run's folder says, to its end or a pause. `tags` go to MLflow."""
     with open_run(config, join()) as setup:
-        return fit_opened(setup, listener, tags or {})
+        result = fit_opened(setup, listener, tags or {})
+        if result.finished and setup.ranks.first and not setup.folder.in_sweep:
+            delete_cache(setup.folder.cache)
+    release_memory()  # A notebook goes on, and may need the device for the finished model.
+    return result
 
 
 def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str]) -> Result:
@@ -57,7 +62,7 @@ def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str])
         with track(setup, tags):  # MLflow may have missed something.
             return Result(setup.step, setup.finished)
     with ExitStack() as stack:
-        gpus = [setup.ranks.device] if setup.ranks.device.type == "cuda" else []
+        gpus = [setup.ranks.device] if is_gpu(setup.ranks.device) else []
         stack.enter_context(torch.random.fork_rng(gpus))  # A Python caller keeps its own seed.
         engine = stack.enter_context(closing(build_engine(setup)))
         saver = Saver(engine, setup.folder.checkpoints, config.keep_checkpoints, setup.resume_from)
@@ -218,13 +223,20 @@ class _Trainer:
         notes |= {n: value for n in ("quantize", "reward") if (value := getattr(self.config, n))}
         if validation and validation.get("temperatures"):
             notes["temperatures"] = validation["temperatures"]
+        self._keep_disk_margin()
         self.engine.export(self.folder.model, {**notes, **self.setup.data.fingerprints()})
 
     def _save(self, step: int, *, in_background: bool) -> None:
         self.ranks.on_first(self.folder.sync_logs)
         if step != self.saved:
+            self._keep_disk_margin()
             self.saver.save(step, in_background=in_background)
             self.saved = step
+
+    def _keep_disk_margin(self) -> None:
+        """For the small files that libraries write. Our own large ones make room as they go."""
+        for cache in self.setup.caches:
+            cache.keep_margin()
 
 
 class Diverged(OfaxError):

@@ -15,9 +15,11 @@ from typing import Any
 from ofax.common.files import read_versioned, sync, write_json, write_json_lines
 from ofax.common.text import parse_json, read_json_object
 from ofax.errors import OfaxError, abridge
+from ofax.tracking.store import SWEEP_FILE
 from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 
 FORMAT_VERSION = 1
+CACHE = "tower-cache"
 STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
 _BEFORE_THEY_EXISTED = {"val_rows": 0, "train_connector": True, "frozen_fp32": True}
@@ -29,6 +31,15 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.model, self.checkpoints = path, path / "model", path / "checkpoints"
+
+    @property
+    def in_sweep(self) -> bool:
+        return (self.path.resolve().parent / SWEEP_FILE).exists()
+
+    @property
+    def cache(self) -> Path:
+        """Of a frozen tower's outputs, without --cache-dir. A sweep's trials share the sweep's."""
+        return (self.path.resolve().parent if self.in_sweep else self.path) / CACHE
 
     def evaluation(self, task: str, split: str) -> Path:
         return self.path / "eval" / f"{task}-{split}"

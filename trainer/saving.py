@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ofax.common.files import partial_folder, publish_folder, sync, write_json
+from ofax.common.files import open_for_writing, partial_folder, publish_folder, sync, write_json
 from ofax.errors import OfaxError
 from ofax.models.store import save_setup
 from ofax.models.tensors import write_tensors
@@ -106,6 +106,8 @@ class Saver:
     def _write_model(self, partial: Path) -> None:
         """What DeepSpeed leaves out. With it, a resume needs nothing of the start model."""
         engine, untrained = self._engine, self._engine.model.untrained()
+        if self._ranks.first:
+            save_setup(engine.model, partial / checkpoint.SETUP)
         if not self._ranks.on_first(lambda: self._link_frozen(partial)):
             engine.write_on_first(
                 lambda tensors: write_tensors(
@@ -113,8 +115,6 @@ class Saver:
                 ),
                 ((name, engine.gather(whole(tensor))) for name, tensor in untrained.items()),
             )
-        if self._ranks.first:
-            save_setup(engine.model, partial / checkpoint.SETUP)
 
     def _link_frozen(self, partial: Path) -> bool:
         """Where most of a model is frozen, checkpoints share one copy of that, by hard links."""
@@ -137,7 +137,8 @@ class Saver:
         ranks, names = self._ranks, list(files)
         with self._naming_failures(state.step):
             for name in names:
-                torch.save(files.pop(name), partial / name)
+                with open_for_writing(partial / name) as file:
+                    torch.save(files.pop(name), file)
                 sync(partial / name)  # Only the machine that wrote a file can flush it.
             if ranks.first:
                 setup = (

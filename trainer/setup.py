@@ -10,22 +10,28 @@ import torch
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.loader import Step, StepLoader
+from datasets_wds.workers import prepared_steps
 from ofax.audits.exclusions import read_exclusions
+from ofax.common.cache import DiskCache
 from ofax.common.console import log, owns_process
-from ofax.common.files import exclusive, write_json
-from ofax.common.hardware import release_memory, tune_allocator
+from ofax.common.files import exclusive, making_room, write_json
+from ofax.common.hardware import is_gpu, release_memory, tune_allocator
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone
 from ofax.models.loading import load_model, load_setup
 from ofax.models.ofa.model import Ofa
+from ofax.models.options import Caching
 from ofax.records import SPLITS
 from sharding.verify import verify
-from trainer import checkpoint, choices, compiling
+from trainer import checkpoint
 from trainer.config import GPU_WORKERS, TrainConfig
 from trainer.data import Data, in_steps, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.engine import Engine
+from trainer.hardware import choices, compiling
+from trainer.hardware.largest import Largest, find_candidates, rank_candidates
+from trainer.hardware.trial import Trial
 from trainer.objectives import OBJECTIVES
 from trainer.own_rewards import BUILT_IN
 from trainer.run_folder import RunFolder
@@ -45,6 +51,10 @@ class Setup:
     resume_from: checkpoint.Checkpoint | None
     step: int
     finished: bool
+    caches: list[DiskCache]
+    """They give way to the run's own files."""
+    largest_steps: int = 0
+    """In a dry run, how many of the first steps take the largest rows in place of their own."""
 
 
 @contextmanager
@@ -85,7 +95,11 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
         resume_from = None if info["finished"] else checkpoint.find(folder.checkpoints, ranks)
         step = resume_from.state.step if resume_from else info.get("step", 0)
         validation = data.held_out("val") if config.eval_every else {}
-        yield Setup(config, ranks, folder, data, validation, resume_from, step, info["finished"])
+        caches = [data.cache] if data.cache else []
+        stack.enter_context(making_room(lambda path: any(c.make_room(path) for c in caches)))
+        yield Setup(
+            config, ranks, folder, data, validation, resume_from, step, info["finished"], caches
+        )
 
 
 def identity(config: TrainConfig, data: Data, ranks: Ranks) -> dict[str, Any]:
@@ -121,17 +135,23 @@ def build_engine(setup: Setup) -> Engine:
     model = _open_model(setup)
     model.temperatures = {}  # They belong to the weights that they were fitted to.
     model.prepare_training(setup.config)
-    config = choices.settle(setup.config, model, ranks, earlier)
+    config = choices.settle(setup.config, ranks, earlier)
+    if config.quantize and stated_stage(config) == 3:
+        raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
+    if saved:
+        checkpoint.restore_untrained(model, saved)
+    tune_allocator(ranks.device, return_freed=choices.possible_stages(config, ranks.count)[0] > 0)
+    model.hold_for_training(config, config.precision, ranks.device)
+    if is_gpu(ranks.device):
+        config = choices.fit_to_device(
+            config, Trial(model, largest_rows(setup, model), ranks), ranks
+        )
+        release_memory()
     ds_config = deepspeed_config(config, ranks.count)
     stage = ds_config["zero_optimization"]["stage"]
-    if saved:
-        if checkpoint.needs_conversion(saved, ranks.count, stage):
-            ds_config["checkpoint"] = {"load_universal": True}
-        checkpoint.restore_untrained(model, saved)
-    if config.quantize and stage == 3:
-        raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
-    tune_allocator(ranks.device, return_freed=stage > 0)
-    model.hold_for_training(config, config.precision, ranks.device)
+    if saved and checkpoint.needs_conversion(saved, ranks.count, stage):
+        ds_config["checkpoint"] = {"load_universal": True}
+    _open_cache(setup, config, model)
     if stage < 3:  # ZeRO-3 takes each weight to the device as it divides it.
         model.to(ranks.device)
     compiled = _compile(setup, config, model, earlier)
@@ -141,6 +161,25 @@ def build_engine(setup: Setup) -> Engine:
     engine.objective.start(setup.data.train, ranks)
     ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
+
+
+def largest_rows(setup: Setup, model: Backbone) -> Largest:
+    """Every rank calls it."""
+    candidates = setup.ranks.on_first(lambda: find_candidates(setup.data.train))
+    rows = sum(map(len, setup.data.train.values()))
+    if candidates.rows_seen < rows:
+        log.info(f"The largest rows were sought among {candidates.rows_seen:,} of {rows:,}.")
+    return rank_candidates(candidates, _loader(setup, model, 1).prompt, model.processor)
+
+
+def _open_cache(setup: Setup, config: TrainConfig, model: Backbone) -> None:
+    if not config.cache_gb:
+        return
+    caching = Caching(cache_dir=config.cache_dir or setup.folder.cache, cache_gb=config.cache_gb)
+    if cache := model.cache_features(caching, config.precision, setup.ranks.device):
+        setup.caches.append(cache)
+    elif config.cache_dir and not setup.caches:
+        log.warning("--cache-dir does nothing here: it is for a transformers model's frozen tower.")
 
 
 def _compile(
@@ -238,12 +277,15 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
 
 def start_loader(setup: Setup, engine: Engine) -> AbstractContextManager[Iterator[Step]]:
     loader, workers = _loader(setup, engine.model, engine.micro_batch_size), setup.config.workers
-    on_gpu = setup.ranks.device.type == "cuda"
+    if setup.largest_steps:
+        largest = largest_rows(setup, engine.model).step(loader.batch_size, loader.ranks)
+        loader.planted = dict.fromkeys(range(1, setup.largest_steps + 1), largest)
+    on_gpu = is_gpu(setup.ranks.device)
     workers = (GPU_WORKERS if on_gpu else 1) if workers is None else workers
     fork = on_gpu or engine.parameters < _FORK_BELOW
     if not (fork or owns_process() or setup.config.workers):
         workers = 0  # A spawned worker would run the caller's script again.
-    return loader.start(workers, pin_memory=on_gpu, fork=fork)
+    return prepared_steps(loader, workers, pin_memory=on_gpu, fork=fork)
 
 
 @contextmanager

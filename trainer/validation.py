@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import shuffled
 from ofax.common.console import figure, log, progress, table
@@ -18,14 +16,17 @@ from ofax.evaluation.answers import ACCURACIES, describe_gap
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
 from ofax.evaluation.unavailable import Unavailable
+from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
+from ofax.models.batching import GPU_BATCH_SIZE
 from ofax.models.calibration import FEWEST_ROWS, OPEN, RANKED, fit_temperature
-from ofax.predict import MAX_BATCH_SIZE, Predictor
+from ofax.predict import Predictor
+from ofax.records import Prediction
 from ofax.tasks import TASKS, get_task
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
-from trainer.objectives.likelihood import summed_loss
+from trainer.objectives.likelihood import token_losses
 from trainer.run_folder import finite
 
 _READERS = 8
@@ -74,26 +75,32 @@ class Validator:
     ) -> tuple[list[Row], float, int]:
         dataset, task, config = self.datasets[name], get_task(name), self.config
         rows: list[Row] = []
-        loss, tokens = torch.zeros((), dtype=torch.float64, device=predictor.device), 0
+        loss, tokens = 0.0, 0
 
-        def add_loss(batch: Batch) -> None:
-            nonlocal tokens
-            loss.add_(summed_loss(predictor.model(batch), batch.targets, config.label_smoothing))
-            tokens += len(batch.targets)
+        def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[float]]]:
+            """In one pass, so that the two share the encoder's work."""
+            losses = token_losses(predictor.model(batch), batch.targets, config.label_smoothing)
+            said = answer_batch(predictor.model, batch, config.decoding)
+            each = [own.tolist() for own in losses.cpu().split(list(batch.lengths))]
+            return list(zip(said, each, strict=True))
 
         places, ranks = self._places[name], self.ranks
         share = -(-len(places) // ranks.count)
         mine = places[ranks.rank * share :][:share]
-        fetched = ordered_map(dataset.__getitem__, mine, _READERS, ahead=MAX_BATCH_SIZE)
-        while examples := list(itertools.islice(fetched, MAX_BATCH_SIZE)):
+        fetched = ordered_map(dataset.__getitem__, mine, _READERS, ahead=GPU_BATCH_SIZE)
+        while examples := list(itertools.islice(fetched, GPU_BATCH_SIZE)):
             if stopping():
                 break
             prompts = [
                 task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
             ]
-            rows += map(make_row, examples, predictor.complete(prompts, observe=add_loss))
+            results = predictor.in_batches(answers_and_losses, prompts, decoding=config.decoding)
+            for example, (prediction, losses) in zip(examples, results, strict=True):
+                rows.append(make_row(example, prediction))
+                loss += math.fsum(losses)
+                tokens += len(losses)
             bar.update(len(examples))
-        return rows, float(loss), tokens
+        return rows, loss, tokens
 
     def _explanation_score(self, task: str, rows: list[Row]) -> float | None:
         rows = [row for row in rows if row.scored_references]

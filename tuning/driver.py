@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ofax.common.cache import delete_cache
 from ofax.common.console import log
 from ofax.common.files import exclusive
 from ofax.errors import OfaxError
@@ -16,6 +17,7 @@ from trainer.config import GPU_WORKERS
 from trainer.data import make_demo_data, open_data
 from trainer.ds_config import deepspeed_config
 from trainer.registration import register_run
+from trainer.run_folder import CACHE
 from trainer.tracking import Tracker, find_or_create_run
 from tuning import folder, summary
 from tuning.cluster import place, ray_session
@@ -47,6 +49,7 @@ def sweep(space: Space, config: SweepConfig) -> None:
         client, parent = _parent_run(uri, identity, out.name)
         tags = {"mlflow.parentRunId": parent}
         _search(space, config, uri, tags)
+        delete_cache(out / CACHE)
         for trial in folder.trials(out):
             _complete_in_mlflow(trial, tags)
         result = summary.summarise(out, space, config.metric, parent)

@@ -109,8 +109,8 @@ def _fit(config: TrainConfig, job: Job, listener: Listener) -> Failure | None:
     configure()
 
     from trainer.distributed.ranks import join
+    from trainer.hardware.plan import OutOfMemory, advice_on_memory_errors
     from trainer.loop import Diverged, fit
-    from trainer.plan import OutOfMemory, advice_on_memory_errors
 
     try:
         with advice_on_memory_errors(config, join()):

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from ofax.evaluation.protocols import METRICS, PROTOCOLS
-from ofax.models.options import HOW_TO_OPEN, Decoding, ModelOptions
+from ofax.models.options import HOW_TO_OPEN, Caching, Decoding, ModelOptions
 from ofax.records import SPLITS
 from trainer.config import TrainConfig
 from trainer.flags import add_settings
@@ -91,6 +91,10 @@ def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]
 
 def add_decoding(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, Decoding)
+
+
+def add_caching(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, Caching)
 
 
 def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:

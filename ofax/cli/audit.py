@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ofax.cli.arguments import add_json, add_model, count, keywords
+from ofax.cli.arguments import add_caching, add_json, add_model, count, keywords
 from ofax.common.console import figure, print_json, table
 from ofax.jobs.audit import audit_bias, audit_data, audit_faithfulness, flagged
 from ofax.records import SPLITS
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "faithfulness", help="whether explanations follow what answers follow"
     )
     add_model(faithful)
+    add_caching(faithful)
     add = faithful.add_argument
     add("--out", required=True, type=Path, metavar="DIR", help="For faithfulness.html and .json.")
     add("--split", choices=SPLITS, default="val", help="Default: val.")

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from ofax.cli.arguments import (
+    add_caching,
     add_decoding,
     add_json,
     add_model,
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_decoding(parser)
+    add_caching(parser)
     add_scoring(parser)
     add_json(parser)
 

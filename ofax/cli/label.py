@@ -5,7 +5,7 @@ new shards with the explanations that pass. The same command resumes after an in
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_decoding, add_json, add_model, count, keywords
+from ofax.cli.arguments import add_caching, add_decoding, add_json, add_model, count, keywords
 from ofax.common.console import log, print_json
 from ofax.jobs.label import label
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_decoding(parser)
+    add_caching(parser)
     add_json(parser)
 
 

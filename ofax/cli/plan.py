@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from ofax.common.hardware import choose_precision, local_device
-    from trainer.plan import HEADROOM, LAST_RESORTS, Planner, as_flags
+    from trainer.hardware.plan import HEADROOM, LAST_RESORTS, Planner, as_flags
 
     if not 0 < arguments.memory_gb < float("inf"):
         raise OfaxError("--memory-gb must be above 0.")
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags = {k: v for k, v in {"task": "combined", "data": "SHARDS"}.items() if not in_file.get(k)}
     flags |= given_settings(arguments, TrainConfig)
     config, device = resolve(flags, arguments.config), arguments.device or local_device().type
-    planner, assumed = Planner(arguments.ranks, arguments.memory_gb, device), False
+    planner, assumed = Planner(arguments.ranks, arguments.memory_gb, device == "cuda"), False
     if config.precision == "auto":
         assumed = device == "cuda" and not torch.cuda.is_available()
         flags["precision"] = "bf16" if assumed else choose_precision("auto", torch.device(device))
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         one_machine, several = "ofax train --ranks", "deepspeed --hostfile HOSTS trainer/main.py"
         start = f"{one_machine} {arguments.ranks}" if arguments.ranks <= 8 else several
         command = f"{start} {as_flags(settings)}"
-    model, limit = planner.footprint(config), HEADROOM * arguments.memory_gb
+    model, limit = planner.footprint(config).weights, HEADROOM * arguments.memory_gb
     if arguments.json:
         print_json(
             {

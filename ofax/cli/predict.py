@@ -3,7 +3,15 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, add_decoding, add_json, add_model, count, keywords
+from ofax.cli.arguments import (
+    add_caching,
+    add_columns,
+    add_decoding,
+    add_json,
+    add_model,
+    count,
+    keywords,
+)
 from ofax.common.console import log, print_json, table
 from ofax.errors import OfaxError
 
@@ -31,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, help="Rows per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_decoding(parser)
+    add_caching(parser)
     add_json(parser)
 
 

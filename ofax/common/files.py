@@ -1,17 +1,49 @@
 """Writing files so that a crash leaves the old version or the new one, never a part."""
 
+import errno
 import hashlib
+import io
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
+
+_room_makers: list[Callable[[Path], bool]] = []
+
+
+@contextmanager
+def making_room(make_room: Callable[[Path], bool]) -> Iterator[None]:
+    """While the block lasts, a write that finds its disk full calls `make_room` with its path.
+    If that has freed some space, the write goes on.
+    """
+    _room_makers.append(make_room)
+    try:
+        yield
+    finally:
+        _room_makers.remove(make_room)
+
+
+class _PatientFile(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        while True:
+            try:
+                return super().write(data)
+            except OSError as error:
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                if not (full and any(make(Path(self.name)) for make in _room_makers)):
+                    raise
+
+
+def open_for_writing(path: Path) -> BinaryIO:
+    """A new file, for which a cache gives up its space: see `making_room`."""
+    return io.BufferedWriter(_PatientFile(path, "w"))
 
 
 @contextmanager
@@ -20,7 +52,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
+        with open_for_writing(partial) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

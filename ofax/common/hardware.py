@@ -1,4 +1,8 @@
-"""Which device to compute on, in what precision, and what it can do."""
+"""Which device to compute on, in what precision, and what it can do.
+
+Every other module asks `is_gpu`, and none names CUDA. So tests/as_on_gpu can send a CPU down each
+of a GPU's code paths.
+"""
 
 import ctypes
 import functools
@@ -6,9 +10,11 @@ import gc
 import os
 import platform
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -18,6 +24,12 @@ from ofax.errors import OfaxError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GPU_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU, whatever torch can do with it."""
+GPU_TYPES = {"cuda"}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type in GPU_TYPES
 
 
 def local_device() -> torch.device:
@@ -26,6 +38,12 @@ def local_device() -> torch.device:
     if hidden or not (torch.cuda.is_available() or any(GPU_FILES.glob("nvidia[0-9]*"))):
         return torch.device("cpu")
     return _working_gpu(int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def select_device(device: torch.device) -> None:
+    """NCCL works on the thread's current GPU."""
+    if is_gpu(device):
+        torch.cuda.set_device(device)
 
 
 @functools.cache
@@ -49,7 +67,7 @@ def _working_gpu(index: int) -> torch.device:
 
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 does not count: it is many times slower than fp32."""
-    if device.type == "cuda":
+    if is_gpu(device):
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
@@ -62,7 +80,7 @@ def choose_precision(precision: str, device: torch.device) -> str:
     if precision not in DTYPES:
         raise OfaxError(f"There is no precision {precision!r}. Use auto, fp32, bf16 or fp16.")
     if precision == "bf16" and not has_native_bf16(device):
-        other = "fp16" if device.type == "cuda" else "fp32"
+        other = "fp16" if is_gpu(device) else "fp32"
         log.warning(f"This hardware only emulates bf16, slowly. --precision {other} is quicker.")
     return precision
 
@@ -73,7 +91,7 @@ def tune_allocator(device: torch.device, *, return_freed: bool) -> None:
     Keeping them spares each step its page faults. But ZeRO frees whole copies of a model, and glibc
     would keep the heap in which they lay, so `return_freed` gives each large block back.
     """
-    if owns_process() and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if owns_process() and not is_gpu(device) and platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
         mallopt(mmap_threshold, 1 << 20)
         mallopt(mmap_max, 1 << 16 if return_freed else 0)
@@ -92,9 +110,20 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if is_gpu(device) else psutil.virtual_memory().total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS, cuDNN, NCCL and the CPU's allocator each report it as a plain RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on `device`."""
-    if device.type == "cuda":
+    if is_gpu(device):
         return torch.cuda.max_memory_reserved(device)
     # Not getrusage, which a process inherits from the one that started it.
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
@@ -125,21 +154,32 @@ def fast_linear(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @functools.cache
 def measure_peak(precision: str, device: torch.device) -> float:
-    """The FLOP/s that this device reaches on large matrix products."""
-    side = 8192 if device.type == "cuda" else 1536
-    if (
-        device.type == "cpu"
-        and precision != "fp32"
-        and not (precision == "bf16" and has_native_bf16(device))
-    ):
-        side = 256  # Emulated, and so very slow.
-    matrix = torch.rand(side, side, generator=torch.Generator()).to(device, DTYPES[precision])
-    best = 0.0
-    for route in (fast_linear, torch.nn.functional.linear) * 4:
-        began = time.perf_counter()
-        route(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
-        best = max(best, 2 * side**3 / (time.perf_counter() - began))
-    return best
+    """The FLOP/s that this device reaches on matrix products that are large for it."""
+    for side in (256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.rand(side, side, generator=torch.Generator()).to(device, DTYPES[precision])
+        seconds = []
+        for multiply in (fast_linear, torch.nn.functional.linear) * 4:
+            began = time.perf_counter()
+            multiply(matrix, matrix)[0, 0].item()  # Reading a value waits for a GPU to finish.
+            seconds.append(time.perf_counter() - began)
+        if min(seconds) > 0.008:
+            break
+    return 2 * side**3 / min(seconds)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100, torch prefers cuDNN's attention. That builds a new plan for every length, and
+    its backward pass can give NaN for padded batches (pytorch/pytorch#196678).
+
+    In training this must surround the backward pass too, which recomputes checkpointed layers.
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:

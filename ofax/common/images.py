@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -26,10 +27,11 @@ _EXTENSIONS = {
 
 
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+def _opened(data: bytes | IO[bytes], name: str) -> Iterator[Image.Image]:
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=list(_EXTENSIONS))
+            image = Image.open(file, formats=list(_EXTENSIONS))
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         yield image
@@ -47,6 +49,12 @@ def check_image(data: bytes, name: str) -> str:
         image.draft(None, (64, 64))  # A JPEG is still read to its end, at an eighth of the size.
         image.load()
         return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
+
+
+def image_size(data: bytes | IO[bytes], name: str = "The image") -> tuple[int, int]:
+    """The width and height as they are stored, from the header alone."""
+    with _opened(data, name) as image:
+        return image.size
 
 
 def _with_orientation_only(image: Image.Image) -> Image.Image:

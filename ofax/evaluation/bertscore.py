@@ -19,6 +19,7 @@ MODEL = "distilbert/distilbert-base-uncased"
 LAYER = 5
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 FOLDER_VARIABLE = "OFAX_BERTSCORE_MODEL"
+_BATCH_SIZE = 64
 _ROWS_AT_ONCE = 2000
 """The library holds every sentence's vectors until it is done."""
 _UNREAD_IN_ALL, _UNREAD_IN_ONE = 0.05, 0.5
@@ -102,10 +103,6 @@ class BertScore:
         self, candidates: Sequence[str], references: Sequence[Sequence[str]]
     ) -> list[float]:
         """Each row's F1 against its best reference. An empty text scores 0."""
-        from bert_score.utils import bert_cos_score_idf
-
-        markers = (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id)
-        weights = defaultdict(lambda: 1.0, dict.fromkeys(markers, 0.0))
         pairs = [
             (row, candidate, reference)
             for row, candidate in enumerate(candidates)
@@ -115,12 +112,32 @@ class BertScore:
         best: dict[int, float] = {}
         for start in range(0, len(pairs), _ROWS_AT_ONCE):
             rows, said, truths = map(list, zip(*pairs[start : start + _ROWS_AT_ONCE], strict=True))
-            scores = bert_cos_score_idf(
-                self._model, truths, said, self._tokenizer, weights, device=self._device
-            )
-            for row, f1 in zip(rows, scores[:, 2].nan_to_num(0.0).tolist(), strict=True):
+            for row, f1 in zip(rows, self._f1(said, truths), strict=True):
                 best[row] = max(f1, best.get(row, f1))
         return [best.get(row, 0.0) for row in range(len(candidates))]
+
+    def _f1(self, said: list[str], truths: list[str]) -> list[float]:
+        """Of each pair. Beside a model in training, a GPU may have room only for small batches."""
+        from bert_score.utils import bert_cos_score_idf
+
+        from ofax.common.hardware import is_out_of_memory, without_cudnn_attention
+
+        markers = (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id)
+        weights = defaultdict(lambda: 1.0, dict.fromkeys(markers, 0.0))
+        size = _BATCH_SIZE
+        while True:
+            try:
+                with without_cudnn_attention():
+                    scores = bert_cos_score_idf(
+                        *(self._model, truths, said, self._tokenizer, weights),
+                        batch_size=size,
+                        device=self._device,
+                    )
+                return scores[:, 2].nan_to_num(0.0).tolist()
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                size //= 2
 
 
 def _marks(text: str) -> int:

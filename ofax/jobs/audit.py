@@ -11,7 +11,7 @@ from ofax.common.files import write_json, write_text
 from ofax.errors import OfaxError
 from ofax.jobs import as_flags
 from ofax.jobs.splits import Selection
-from ofax.models.options import split_settings
+from ofax.models.options import Asking
 
 
 def _write_ids(path: Path | None, rows: list[tuple[str, str]]) -> None:
@@ -72,7 +72,6 @@ def audit_faithfulness(
     examples: int,
     occluded: int,
     seed: int,
-    precision: str,
     task: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -82,15 +81,17 @@ def audit_faithfulness(
     from trainer.evaluate import describe_source
 
     datasets = {name: each for (name, _), each in Selection(data, task, split).open().items()}
-    (options, _), seed, tasks, evidence = split_settings(as_flags(settings)), abs(seed), {}, {}
-    predictor = Predictor.load(options, precision, with_digest=True)
+    asking = Asking.parse(as_flags(settings))
+    predictor = Predictor.load(asking, with_digest=True)
+    seed = abs(seed)
+    tasks, evidence = {}, {}
     for name, dataset in datasets.items():
         drawn = random.Random(seed).sample(range(len(dataset)), min(examples, len(dataset)))
         sample = [dataset[index] for index in drawn]
         tasks[name], evidence[name] = audit_task(predictor, sample, occluded, seed)
     result = {
         "format_version": 1,
-        "about": describe_source(options.model, predictor.digest, datasets),
+        "about": describe_source(asking.options.model, predictor.digest, datasets),
         "split": split,
         "seed": seed,
         "data": {name: dataset.split.fingerprint for name, dataset in datasets.items()},

@@ -9,22 +9,20 @@ from typing import Any
 from ofax.errors import check_counts
 from ofax.evaluation.protocols import Scoring
 from ofax.jobs import Location, as_flags, job
-from ofax.models.options import Decoding, ModelOptions, split_settings
+from ofax.models.options import Asking
 from ofax.tasks import task_names
 from trainer.distributed.launch import launch
 
 
 @dataclass(frozen=True)
 class _Evaluation:
-    options: ModelOptions
-    decoding: Decoding
+    asking: Asking
     scoring: Scoring
     data: str
     tasks: tuple[str, ...]
     split: str
     out: Path
     limit: int | None
-    precision: str
     batch_size: int | None
 
 
@@ -51,14 +49,13 @@ def evaluate(
     """
     check_counts(limit=limit, batch_size=batch_size)
     evaluation = _Evaluation(
-        *split_settings(as_flags({"model": model, **settings})),
+        Asking.parse(as_flags({"model": model, "precision": precision, **settings})),
         Scoring.of(protocol, metrics, bertscore_model),
         os.fspath(data),
         task_names(task),
         split,
         Path(out),
         limit,
-        precision,
         batch_size,
     )
     return launch(ranks, _on_each_rank, evaluation)
@@ -78,9 +75,9 @@ def _on_each_rank(asked: _Evaluation) -> dict[str, Any]:
         datasets[task] = ShardDataset(storage, read_manifest(storage, task), asked.split)
         if asked.limit:
             datasets[task].keep_first(asked.limit)
-    predictor = Predictor.load(asked.options, asked.precision, asked.decoding, with_digest=True)
+    predictor = Predictor.load(asked.asking, with_digest=True)
     tune_allocator(ranks.device, return_freed=False)
     generate(predictor, datasets, asked.out, ranks, asked.batch_size)
     if not ranks.first:
         return {}
-    return score_folders({asked.out: datasets}, asked.scoring, asked.options.model)
+    return score_folders({asked.out: datasets}, asked.scoring, asked.asking.options.model)

@@ -7,20 +7,18 @@ from typing import Any
 
 from ofax.errors import OfaxError, check_counts
 from ofax.jobs import Location, as_flags, job
-from ofax.models.options import Decoding, ModelOptions, split_settings
+from ofax.models.options import Asking
 from ofax.tasks import task_names
 from trainer.distributed.launch import launch
 
 
 @dataclass(frozen=True)
 class _Labelling:
-    options: ModelOptions
-    decoding: Decoding
+    asking: Asking
     data: str
     tasks: tuple[str, ...]
     out: Path
     min_confidence: float
-    precision: str
     batch_size: int | None
 
 
@@ -46,9 +44,9 @@ def label(
         raise OfaxError("--min-confidence is a probability. Give a number from 0 to 1.")
     if "://" in os.fspath(out) or Path(out).resolve() == Path(data).resolve():
         raise OfaxError("Labelling writes new shards. Give --out another, local folder.")
-    opening, decoding = split_settings(as_flags({"model": model, **settings}))
-    where = os.fspath(data), task_names(task), Path(out)
-    asked = _Labelling(opening, decoding, *where, min_confidence, precision, batch_size)
+    asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
+    tasks = task_names(task)
+    asked = _Labelling(asking, os.fspath(data), tasks, Path(out), min_confidence, batch_size)
     return launch(ranks, _on_each_rank, asked)
 
 
@@ -75,10 +73,10 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
             raise OfaxError(f"Every training row in {asked.data} has an explanation already.")
 
     ranks.on_first(check)
-    model = Labeller.load(asked.options, asked.precision, asked.decoding, with_digest=True)
+    model = Labeller.load(asked.asking, with_digest=True)
     for task, dataset in datasets.items():
         generate(model, {task: dataset}, asked.out / f".labels-{task}", ranks, asked.batch_size)
-    labeller, tasks = f"{asked.options.model} (sha256 {model.digest!s:.16})", {}
+    labeller, tasks = f"{asked.asking.options.model} (sha256 {model.digest!s:.16})", {}
     if not ranks.first:
         return {}
     for task, dataset in datasets.items():

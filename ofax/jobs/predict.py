@@ -13,7 +13,7 @@ from ofax.common.text import format_table
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
 from ofax.jobs.shard import as_sources
-from ofax.models.options import split_settings
+from ofax.models.options import Asking
 from ofax.predict import Predictor, by_field, describe_cut, make_example, make_prompt
 from ofax.readers.assets import Assets
 from ofax.readers.own.questions import Asked, read_questions
@@ -34,8 +34,9 @@ def load(model: Location, *, precision: str = "auto", **settings: Any) -> Predic
 
     `settings` are the flags that say how to open it, and how to decode unless a question says.
     """
-    options, decoding = split_settings(as_flags({"model": model, **settings}))
-    return Predictor.load(options, precision, decoding)
+    return Predictor.load(
+        Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
+    )
 
 
 def task_for(predictor: Predictor, stated: str | None) -> str:
@@ -69,13 +70,13 @@ def predict_table(
     saved = out.with_name(f".{out.name}.progress")
     if out.exists() and not saved.exists():
         raise OfaxError(f"{out} exists. Choose another --out, or delete it.")
-    options, decoding = split_settings(as_flags({"model": model, **settings}))
+    asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     assets = Assets(as_sources(images) or [source if source.is_dir() else source.parent])
     rows = list(read_questions([source], assets, column or {}))
     for row in rows:
         if taken := set(row.cells) & set(_COLUMNS.values()):
             raise OfaxError(f"{source} has a column {taken.pop()}, as predictions do. Rename it.")
-    predictor = Predictor.load(options, precision, decoding, with_digest=True)
+    predictor = Predictor.load(asking, with_digest=True)
 
     def prompt(row: Asked) -> Prompt:
         try:
@@ -103,7 +104,7 @@ def predict_table(
             for some in (dict(todo[start : start + step]) for start in range(0, len(todo), step)):
                 new = predictor.complete(list(map(prompt, some.values())), batch_size)
                 for key, prediction in zip(some, new, strict=True):
-                    said[key] = {"key": key, "cut": prediction.cut, **prediction.as_json()}
+                    said[key] = {"key": key, **prediction.as_json()}
                     file.write(json.dumps(said[key]) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
@@ -111,7 +112,7 @@ def predict_table(
         _write(out, rows, [said[key] for key in keys])
         saved.unlink()
         lock.unlink()
-    if cut := sum(said[key]["cut"] for key in keys):
+    if cut := sum(said[key].get("cut", False) for key in keys):
         log.warning(describe_cut(cut, predictor.model.max_new_tokens))
     return len(rows)
 

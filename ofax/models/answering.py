@@ -10,10 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
+from ofax.models.batching import Batching
 from ofax.models.calibration import RANKED, open_confidence, softmax
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Decoding
@@ -101,7 +101,7 @@ def _given_log_prob(model: Backbone, prompt: Prompt, output: Output, answer: str
     return math.fsum(output.log_probs[:length]) + ending
 
 
-def ranked_in_rotation(model: Backbone, prompt: Prompt, device: torch.device) -> Prompt:
+def ranked_in_rotation(model: Backbone, prompt: Prompt, batching: Batching) -> Prompt:
     """With each choice's mean probability over the places in which it can stand."""
     example, task = prompt.example, get_task(prompt.example.task)
     if not (count := len(example.choices)):
@@ -117,11 +117,11 @@ def ranked_in_rotation(model: Backbone, prompt: Prompt, device: torch.device) ->
     ]
     answers = task.candidates(example)
     means = dict.fromkeys(answers, 0.0)
-    for batch in model.processor.batches(rotated, 4):
-        for row, found in zip(batch.rows, _rank(model, batch.to(device)), strict=True):
-            meant = dict(zip(task.candidates(rotated[row].example), orders[row], strict=True))
-            for answer, probability in found.items():
-                means[answers[meant[answer]]] += probability / count
+    rankings = batching.map(lambda batch: _rank(model, batch), rotated, 4)
+    for turned, order, ranking in zip(rotated, orders, rankings, strict=True):
+        meant = dict(zip(task.candidates(turned.example), order, strict=True))
+        for answer, probability in ranking.items():
+            means[answers[meant[answer]]] += probability / count
     return dataclasses.replace(prompt, probabilities=means)
 
 

@@ -11,27 +11,63 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from ofax.common.cache import DiskCache
+from ofax.common.hardware import without_cudnn_attention
 from ofax.common.threads import ordered_map
 from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
-from ofax.models.options import ModelOptions
+from ofax.models.options import Caching, ModelOptions
 from ofax.records import Prompt
 
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
 
 
+PIXEL_BYTES = 256 << 20
+"""The pixels that are prepared ahead for one set of prompts. A single frame can take 50 MB."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image file, and what a backbone's processor has made of it."""
+
+    data: bytes
+    key: bytes
+    """The SHA-256 of `data`."""
+    size: tuple[int, int]
+    pixels: Mapping[str, Tensor] | None = None
+    """None if they were left out to save memory. `Processor.pixels_of` makes them again."""
+    layout: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    """How the processor cut it up."""
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.pixels or {}).values())
+
+
 @dataclass(frozen=True)
 class Encoded:
-    """One prompt as token ids, and its image in whatever form the backbone wants."""
+    """One prompt as token ids, with its picture."""
 
     source: list[int]
     target: list[int]
-    image: Any
+    picture: Picture
+    per_token: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
+    """Any other input that has a value for each token of `source`."""
+
+    def without_pixels(self) -> Self:
+        return dataclasses.replace(self, picture=dataclasses.replace(self.picture, pixels=None))
+
+
+class Row(NamedTuple):
+    place: int
+    """Among the prompts that were encoded together."""
+    prompt: Prompt
+    encoded: Encoded
 
 
 @dataclass(frozen=True)
@@ -77,10 +113,14 @@ class Processor(ABC):
         """The settings by which it differs from another processor of its class."""
 
     @abstractmethod
-    def prepare_image(self, data: bytes) -> Any: ...
+    def prepare_image(self, data: bytes) -> Any:
+        """What `encode` needs of a picture. Threads may call this side by side."""
 
     @abstractmethod
     def encode(self, prompt: Prompt, image: Any) -> Encoded: ...
+
+    @abstractmethod
+    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]: ...
 
     @abstractmethod
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
@@ -96,26 +136,43 @@ class Processor(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def batches(self, prompts: Iterable[Prompt], size: int, threads: int = 1) -> Iterator[Batch]:
-        """Batches of prompts of similar length. An image that several share is decoded once."""
-        prompts = list(prompts)
-        files = list(dict.fromkeys(prompt.example.image for prompt in prompts))
-        decoded = ordered_map(self.prepare_image, files, threads, ahead=2 * threads)
-        images = dict(zip(files, decoded, strict=True))
-        encoded = [self.encode(prompt, images[prompt.example.image]) for prompt in prompts]
+    def pixels_of(self, picture: Picture) -> Mapping[str, Tensor]:
+        return picture.pixels or self.make_pixels(picture.data)
+
+    def encode_all(self, prompts: Iterable[Prompt], threads: int = 1) -> list[Row]:
+        """The shortest prompt comes first. An image that several share is decoded once."""
+        sharing: dict[bytes, list[tuple[int, Prompt]]] = {}
+        for place, prompt in enumerate(prompts):
+            sharing.setdefault(prompt.example.image, []).append((place, prompt))
+        images = ordered_map(self.prepare_image, sharing, threads, ahead=threads)
+        rows = []
+        pixel_bytes = 0
+        for image, group in zip(images, sharing.values(), strict=True):
+            for place, prompt in group:
+                encoded = self.encode(prompt, image)
+                pixel_bytes += encoded.picture.pixel_bytes
+                if pixel_bytes > PIXEL_BYTES:
+                    encoded = encoded.without_pixels()
+                rows.append(Row(place, prompt, encoded))
         # Targets play no part in the order, so scoring and plain prediction form the same batches.
-        order = sorted(range(len(encoded)), key=lambda row: len(encoded[row].source))
-        for start in range(0, len(order), size):
-            rows = tuple(order[start : start + size])
-            targets = [token for row in rows for token in encoded[row].target]
-            inputs = self.collate([encoded[row] for row in rows])
-            yield Batch(
-                inputs,
-                torch.tensor(targets, dtype=torch.long),
-                rows,
-                tuple(len(encoded[row].target) for row in rows),
-                tuple(prompts[row] for row in rows),
-            )
+        return sorted(rows, key=lambda row: (len(row.encoded.source), row.place))
+
+    def batch(self, rows: Sequence[Row]) -> Batch:
+        examples = [row.encoded for row in rows]
+        targets = [token for example in examples for token in example.target]
+        return Batch(
+            inputs=self.collate(examples),
+            targets=torch.tensor(targets, dtype=torch.long),
+            rows=tuple(row.place for row in rows),
+            lengths=tuple(len(example.target) for example in examples),
+            prompts=tuple(row.prompt for row in rows),
+        )
+
+    def batches(self, prompts: Iterable[Prompt], size: int, threads: int = 1) -> Iterator[Batch]:
+        """Batches of prompts of similar length."""
+        rows = self.encode_all(prompts, threads)
+        for start in range(0, len(rows), size):
+            yield self.batch(rows[start : start + size])
 
 
 class Backbone(nn.Module, ABC):
@@ -175,6 +232,9 @@ class Backbone(nn.Module, ABC):
     def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
         """Has training go through torch.compile, or not."""
 
+    def forget_batch(self) -> None:
+        """Frees what `inference` keeps on the device for reuse, after memory has run out."""
+
     def hold_for_training(
         self, options: ModelOptions, precision: str, device: torch.device
     ) -> None:
@@ -183,17 +243,28 @@ class Backbone(nn.Module, ABC):
     def hold_for_inference(self, precision: str) -> None:
         """Lowers for good those weights that autocast would lower in every pass."""
 
-    def run_every_module(self) -> None:
-        """Under ZeRO-3 a module's call is a collective, so no rank may skip one in training."""
+    def cache_features(
+        self, caching: Caching, precision: str, device: torch.device
+    ) -> DiskCache | None:
+        """From now on, keeps its frozen tower's outputs on disk. None if it has no such tower.
+
+        The weights must have their final values and types.
+        """
+        return None
+
+    def tower_parameters(self) -> list[nn.Parameter]:
+        """Those of a frozen tower, which a pass skips for pictures that it has seen."""
+        return []
+
+    def keep_tower_whole(self, device: torch.device) -> None:
+        """Call before ZeRO-3 divides the weights. A module's call is then a collective, which no
+        rank may skip. So a frozen tower runs as a copy that DeepSpeed does not know of.
+        """
 
     def untrained(self) -> dict[str, Tensor]:
         """The frozen weights and the buffers."""
         tensors = {id(t): (name, t) for name, t in self.state_dict(keep_vars=True).items()}
         return {name: tensor for name, tensor in tensors.values() if not tensor.requires_grad}
-
-    def generation_bytes(self, *, half: bool) -> float | None:
-        """The memory that each example of a batch needs without gradients, if that is known."""
-        return None
 
     def flops(self, batch: Batch) -> int | None:
         """The arithmetic that training on `batch` needs, if the backbone can count it."""
@@ -225,7 +296,7 @@ class Backbone(nn.Module, ABC):
         was_training = self.training
         try:
             self.eval()
-            with torch.no_grad():
+            with torch.no_grad(), without_cudnn_attention():
                 yield
         finally:
             self.train(was_training)

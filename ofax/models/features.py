@@ -1,11 +1,14 @@
-"""Remembers what an image encoder made of the images that it saw last."""
+"""Remembers, in memory, what an image encoder made of the images that it saw last."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-Features = tuple[Tensor, ...]
+Features = Any
+"""A tensor, or lists and dictionaries of them."""
 
 
 class FeatureCache:
@@ -13,7 +16,8 @@ class FeatureCache:
 
     def __init__(self, capacity: int, device: str | None = None) -> None:
         """Features are kept on `device`, or else where they were made."""
-        self._free_bytes, self._device = capacity, device
+        self._free_bytes = capacity
+        self._device = device
         self._entries: OrderedDict[Hashable, Features] = OrderedDict()
 
     def lookup(
@@ -23,14 +27,20 @@ class FeatureCache:
         unknown = {key: row for row, key in enumerate(keys) if key not in self._entries}
         if unknown:
             for key, features in zip(unknown, compute(list(unknown.values())), strict=True):
-                self._entries[key] = tuple(
-                    t.to(self._device or t.device, copy=True) for t in features
-                )
-                self._free_bytes -= sum(tensor.nbytes for tensor in self._entries[key])
+                self._entries[key] = tree_map_only(Tensor, self._copy, features)
+                self._free_bytes -= _bytes(features)
         found = [self._entries[key] for key in keys]
         for key in keys:
             self._entries.move_to_end(key)
         while self._free_bytes < 0:
             _, oldest = self._entries.popitem(last=False)
-            self._free_bytes += sum(tensor.nbytes for tensor in oldest)
+            self._free_bytes += _bytes(oldest)
         return found
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """A view would keep its whole batch alive."""
+        return tensor.to(self._device or tensor.device, copy=True)
+
+
+def _bytes(features: Features) -> int:
+    return sum(tensor.nbytes for tensor in tree_leaves(features))

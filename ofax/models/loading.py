@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import torch
+
 from ofax.common.console import log
 from ofax.common.hub import pretrained_folder
 from ofax.common.text import read_json_object
@@ -15,7 +17,7 @@ from ofax.models.download import PUBLISHED, download, published_checkpoint
 from ofax.models.ofa.config import SIZES
 from ofax.models.ofa.convert import import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
-from ofax.models.options import ModelOptions
+from ofax.models.options import Caching, ModelOptions
 from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
 from ofax.models.vlm.model import PretrainedVlm
 from ofax.tasks import task_names
@@ -34,6 +36,17 @@ def load_setup(folder: Path, options: ModelOptions) -> Backbone:
     """The model that a folder describes, with weights that the caller must then fill."""
     model = _with_marks(_backbone(folder).from_setup(folder, options), folder)
     return _with_options(model, options)
+
+
+def open_cache(model: Backbone, caching: Caching, precision: str, device: torch.device) -> None:
+    """Has a model that is only asked keep its tower's outputs, if the user named a folder."""
+    if not caching.cache_gb:
+        return
+    if caching.cache_dir is None:
+        if "cache_gb" in caching.model_fields_set:
+            log.warning("--cache-gb does nothing here without --cache-dir.")
+    elif model.cache_features(caching, precision, device) is None:
+        log.warning("--cache-dir does nothing for this model, whose tower cannot be run apart.")
 
 
 def _with_options(model: Backbone, options: ModelOptions) -> Backbone:

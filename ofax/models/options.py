@@ -1,9 +1,11 @@
 """The settings that say which model to open, and which parts of it train."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ofax.common.config import Config
 from ofax.errors import OfaxError
@@ -120,6 +122,18 @@ HOW_TO_OPEN = (
 )
 """Those of `ModelOptions` that matter outside training too."""
 
+
+class Caching(Config):
+    cache_dir: Path | None = None
+    """Where a frozen tower's outputs are kept for later jobs, and in training also records from
+    object storage. Without it, only a run or a sweep keeps those outputs, until it finishes."""
+
+    cache_gb: NonNegativeFloat = 20
+    """The most that the cache may hold, for all ranks and trials together. 0 turns it off."""
+
+
+NO_CACHE = Caching()
+
 MAX_BEAMS = 16
 
 
@@ -174,8 +188,24 @@ class Decoding(Config):
 GREEDY = Decoding()
 
 
-def split_settings(values: Mapping[str, Any]) -> tuple[ModelOptions, Decoding]:
-    """A command's flags, or a call's keywords, for a model that is only to be asked."""
-    opening = {k: v for k, v in values.items() if k in ("model", *HOW_TO_OPEN)}
-    decoding = Decoding.parse({k: v for k, v in values.items() if k not in opening}, "the flags")
-    return ModelOptions.parse(opening, "the flags"), decoding
+@dataclass(frozen=True)
+class Asking:
+    """The settings of a model that is only to be asked."""
+
+    options: ModelOptions
+    decoding: Decoding = GREEDY
+    caching: Caching = NO_CACHE
+    precision: str = "auto"
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Of a command's flags, or a call's keywords."""
+        rest = dict(values)
+
+        def take(names: Iterable[str]) -> dict[str, Any]:
+            return {name: rest.pop(name) for name in names if name in rest}
+
+        precision = rest.pop("precision", "auto")
+        options = ModelOptions.parse(take(["model", *HOW_TO_OPEN]), "the flags")
+        caching = Caching.parse(take(Caching.model_fields), "the flags")
+        return cls(options, Decoding.parse(rest, "the flags"), caching, precision)

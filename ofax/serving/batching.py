@@ -7,12 +7,14 @@ from concurrent.futures import Future
 from ofax.predict import Predictor, Question
 from ofax.records import Prediction
 
+_Request = tuple[Question, Future[Prediction]]
+
 
 class Batcher:
-    def __init__(self, predictor: Predictor, size: int | None) -> None:
-        """Without a size, batches are as large as fit."""
-        self._predictor, self._size = predictor, size
-        self._waiting: queue.SimpleQueue[tuple[Question, Future[Prediction]]] = queue.SimpleQueue()
+    def __init__(self, predictor: Predictor, size: int) -> None:
+        self._predictor = predictor
+        self._size = size
+        self._waiting: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
     def submit(self, question: Question) -> Future[Prediction]:
@@ -23,15 +25,19 @@ class Batcher:
     def _work(self) -> None:
         while True:
             taken = [self._waiting.get()]
-            while (
-                len(taken) < (self._size or self._predictor.batch_size)
-                and not self._waiting.empty()
-            ):
+            while len(taken) < self._size and not self._waiting.empty():
                 taken.append(self._waiting.get())
-            taken = [pair for pair in taken if pair[1].set_running_or_notify_cancel()]
-            results = self._predictor.answer_each([question for question, _ in taken], self._size)
-            for (_, future), result in zip(taken, results, strict=True):
-                if isinstance(result, Exception):
-                    future.set_exception(result)
-                else:
-                    future.set_result(result)
+            self._answer([pair for pair in taken if pair[1].set_running_or_notify_cancel()])
+
+    def _answer(self, requests: list[_Request]) -> None:
+        questions = [question for question, _ in requests]
+        results: list[Prediction | Exception]
+        try:
+            results = self._predictor.answer_each(questions, self._size)
+        except Exception as error:  # If this thread ended, every later request would hang.
+            results = [error] * len(requests)
+        for (_, future), result in zip(requests, results, strict=True):
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image
 from ofax.common.web import json_body, only_by_local_names, refusals, run_server
 from ofax.models.options import MAX_BEAMS
@@ -26,7 +27,9 @@ _MAX_CONNECTIONS = 64
 def serve(
     predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
 ) -> None:
-    batcher = Batcher(predictor, batch_size or (32 if predictor.device.type == "cpu" else None))
+    batcher = Batcher(
+        predictor, batch_size or (predictor.batch_size if is_gpu(predictor.device) else 32)
+    )
     trained = list(predictor.model.trained_tasks)
     page = render_page(
         "ask",

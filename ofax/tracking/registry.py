@@ -33,6 +33,7 @@ _NEEDED = (
     "numpy",
     "pandas",
     "pillow",
+    "psutil",
     "pydantic",
     "safetensors",
     "timm",

@@ -16,13 +16,12 @@ from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.tasks import get_task
-from tests.helpers import lines, losses, settings
+from tests.helpers import LORA, lines, losses, settings
 from tests.models.tiny_vlm import FAMILIES, MAKERS, save_tiny_vlm
 from trainer.data import open_data
 from trainer.loop import fit
 
-LORA = {"task": "vqax", "resolution": None, "lora": 4, "lr": 2e-2, "max_new_tokens": 6}
-LORA |= {"batch_size": 4, "max_steps": 3, "warmup_steps": 1, "label_smoothing": 0}
+LORA = LORA | {"batch_size": 4, "max_steps": 3, "warmup_steps": 1, "label_smoothing": 0}
 
 
 def plain_loss(folder, examples):
@@ -178,29 +177,3 @@ def test_an_ofa_export_in_bf16_answers_and_its_card_has_the_runs_scores(
     assert (half / "model.safetensors").stat().st_size < 0.55 * 4 * 1_790_440
     with pytest.raises(OfaxError, match="has no adapter"):
         ofax.export(run, out=runs / "adapter", adapter=True)
-
-
-@pytest.mark.parametrize(("flags", "limit"), [({}, 24), ({"quantize": "4bit"}, 12)])
-def test_lora_on_seven_billion_parameters_fits_a_small_gpu(tmp_path, flags, limit):
-    from trainer.plan import Planner
-
-    config, processor = MAKERS["qwen2.5"]()
-    shapes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
-    shapes |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152_064}
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    transformers.Qwen2_5_VLConfig(
-        text_config={**shapes, "rope_parameters": rope},
-        vision_config={"hidden_size": 1280},
-        image_token_id=config.image_token_id,
-    ).save_pretrained(tmp_path)
-    processor.image_processor = transformers.Qwen2VLImageProcessor()
-    processor.tokenizer.add_tokens([f"spare{number}" for number in range(137_000)])
-    processor.save_pretrained(tmp_path)
-    lean = {"lora": 16, "max_pixels": 266 * 28**2, "activation_checkpointing": True, **flags}
-    run = settings("shards", None, model=str(tmp_path), resolution=None, eval_every=100, **lean)
-    run, planner = run.replace(precision="bf16", micro_batch_size=1), Planner(1, limit, "cuda")
-
-    model = planner.footprint(run)
-
-    assert model.frozen == 8_292_166_656 and planner.fits(run, model)
-    assert planner.needs(run, model) > (7.2 if flags else 15.4) + 1  # The weights, and CUDA.

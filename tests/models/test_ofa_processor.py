@@ -142,7 +142,7 @@ def test_pixels_are_a_bicubic_square(tokenizer):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 70, 3), dtype=np.uint8))
     processor = OfaProcessor(SIZES["base"].replace(resolution=32), tokenizer)
 
-    pixels = processor.prepare_image(png(image)).values
+    pixels = processor.prepare_image(png(image)).pixels["pixels"]
 
     assert np.array_equal(pixels, np.asarray(image.resize((32, 32), Image.Resampling.BICUBIC)))
 

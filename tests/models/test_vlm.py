@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
-from ofax.models.options import ModelOptions
+from ofax.models.options import Caching, ModelOptions
 from ofax.models.store import save_model
 from ofax.records import Target
 from ofax.tasks import get_task
@@ -68,9 +68,10 @@ def test_control_tokens_in_a_question_stay_text(folder, shards):
     assert [int((ids == token).sum()) for token in special] == [4, 1]
 
 
-@pytest.mark.parametrize(("train_vision", "rows_seen"), [(None, [2, 1]), (True, [3, 2])])
-def test_a_frozen_tower_sees_each_image_once(folder, shards, train_vision, rows_seen):
+@pytest.mark.parametrize(("train_vision", "rows_seen"), [(None, [1, 1, 1]), (True, [3, 2])])
+def test_a_frozen_tower_sees_each_image_once(folder, shards, tmp_path, train_vision, rows_seen):
     model, seen = prepared(folder, train_vision=train_vision), []
+    model.cache_features(Caching(cache_dir=tmp_path / "cache"), "fp32", torch.device("cpu"))
     model.tower.post_layernorm.register_forward_hook(
         lambda _m, _i, output: seen.append(len(output))
     )
@@ -123,9 +124,3 @@ def test_a_models_own_code_is_not_run_unasked(tmp_path):
         prepared(tmp_path)
 
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_gpus_batch_size_can_be_worked_out_at_every_validation(folder):
-    model = prepared(folder)
-
-    assert model.generation_bytes(half=True) == model.generation_bytes(half=True) > 0

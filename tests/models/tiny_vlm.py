@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers as tf
 
-FAMILIES = ("smolvlm", "qwen2.5", "qwen3", "qwen3.5", "gemma3", "internvl", "onevision")
+FAMILIES = ("smolvlm", "qwen2.5", "qwen3", "qwen3.5", "gemma3", "gemma4", "internvl", "onevision")
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 _SMALL["num_attention_heads"] = 2
@@ -148,6 +148,36 @@ def _gemma3():
     return config, tf.Gemma3Processor(images, tokenizer, chat, image_seq_length=4)
 
 
+def _gemma4():
+    """Its layers differ in head size."""
+    tokenizer = _tokenizer(
+        "<eos>",
+        "<|turn>",
+        "<turn|>",
+        boi_token="<|image>",
+        eoi_token="<image|>",
+        image_token="<|image|>",
+        audio_token="<|audio|>",
+        boa_token="<|audio>",
+        eoa_token="<audio|>",
+        video_token="<|video|>",
+    )
+    turns = r"'<|turn>user\n'", "'<|image|>'", r"'<turn|>\n'"
+    chat = _template("bos_token", *turns, r"'<|turn>model\n'")
+    layers = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    layers |= {"vocab_size_per_layer_input": len(tokenizer), "hidden_size_per_layer_input": 8}
+    tower = {**_SMALL, "num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}
+    names = ("boi", "eoi", "image", "audio", "video")
+    config = tf.Gemma4Config(
+        text_config=_text(tokenizer, head_dim=16, global_head_dim=32, **layers),
+        vision_config={**tower, "pooling_kernel_size": 2, "position_embedding_size": 80},
+        **{f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in names},
+    )
+    images = tf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    sounds, videos = tf.Gemma4AudioFeatureExtractor(), tf.Gemma4VideoProcessor()
+    return config, tf.Gemma4Processor(sounds, images, tokenizer, videos, chat, 70)
+
+
 def _internvl():
     tokenizer = _tokenizer(
         "<|im_end|>",
@@ -194,6 +224,7 @@ MAKERS = {
     "smolvlm": _smolvlm,
     **{f"qwen{version}": functools.partial(_qwen, version) for version in ("2.5", "3", "3.5")},
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "internvl": _internvl,
     "onevision": _onevision,
 }

@@ -1,6 +1,6 @@
 """Compiling is used only if it gives the plain route's loss and gradients, and sooner.
 
-Most of these only capture the graphs, which takes seconds. One slow test takes the real compiler.
+Most of these only capture the graphs, which takes seconds. The last ones take the real compiler.
 """
 
 import functools
@@ -9,18 +9,23 @@ import time
 
 import pytest
 import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import SIZES
+from ofax.models.ofa.layers import EncoderLayer
 from ofax.models.ofa.model import Ofa
 from ofax.tasks import get_task
-from tests.helpers import EXACT, losses, settings
-from trainer import compiling
-from trainer.choices import tries_compiling
+from tests.as_on_gpu import as_on_gpu
+from tests.helpers import EXACT, flags, losses, ofax, settings
 from trainer.data import open_data
 from trainer.distributed.ranks import join
+from trainer.hardware import compiling
+from trainer.hardware.choices import tries_compiling
+from trainer.hardware.counting import gpu_kernels
 from trainer.loop import fit
 
 pytestmark = pytest.mark.xdist_group("compiling")
@@ -100,6 +105,47 @@ def test_long_runs_on_a_gpu_try_it(device, examples, earlier, flags, tries):
     config, model = settings("shards", None, **flags), Ofa.outline(SIZES["nano"])
 
     assert tries_compiling(config, model, torch.device(device), examples, earlier) is tries
+
+
+def test_inductor_keeps_every_random_operation_of_a_layer_as_it_is():
+    """A rewritten one advances CUDA's generator otherwise, and all later dropout would differ."""
+    layer = EncoderLayer(16, 2)
+    layer.set_rates(dropout=0.1, drop_path=0.1)
+    inputs = torch.ones(2, 8, 16), torch.zeros(2, 8, 8), torch.ones(2, 8, dtype=torch.bool)
+
+    def random_operations(decompositions):
+        graph = make_fx(layer.compute, decomposition_table=decompositions)(*inputs).graph
+        operations = [node.target for node in graph.nodes if hasattr(node.target, "tags")]
+        return [each for each in operations if torch.Tag.nondeterministic_seeded in each.tags]
+
+    with gpu_kernels(), torch._inductor.config.patch(fallback_random=True):
+        plain, rewritten = random_operations({}), random_operations(select_decomp_table())
+
+    assert len(plain) >= 4 and rewritten == plain
+
+
+@pytest.mark.long
+def test_a_long_run_on_a_gpu_compiles_with_dropout_and_trains_as_the_plain_route(
+    shards, runs, monkeypatch, capsys
+):
+    monkeypatch.setattr("trainer.hardware.choices.LONG_RUN", 32)
+    monkeypatch.setattr(compiling, "WORTHWHILE", 0)  # A CPU's speed says nothing of a GPU's.
+    how = {
+        "dropout": 0.1,
+        "drop_path": 0.3,
+        "batch_norm": "frozen",
+        "eval_every": 4,
+        "max_new_tokens": 4,
+    }
+    torch.compiler.reset()
+
+    with as_on_gpu():
+        assert ofax("train", *flags(shards, runs / "compiled", **how)) == 0
+        assert ofax("train", *flags(shards, runs / "plain", **how, compile=False)) == 0
+
+    assert "Training uses the compiled model" in capsys.readouterr().err
+    assert losses(runs / "compiled") == pytest.approx(losses(runs / "plain"), abs=1e-3)
+    assert (runs / "compiled/model/model.safetensors").exists()
 
 
 @pytest.mark.slow

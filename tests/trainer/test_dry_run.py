@@ -4,10 +4,7 @@ import pytest
 
 from ofax.common.files import sha256
 from ofax.tracking.store import connect
-from sharding.writer import shard_task
 from tests.helpers import flags, free_port, ofax, settings
-from trainer.data import open_data
-from trainer.longest import find_longest
 from trainer.loop import fit
 
 
@@ -48,19 +45,3 @@ def test_a_dry_run_fails_if_mlflow_does_not_answer(shards, runs, capsys, monkeyp
     assert ofax("train", *flags(shards, runs / "a", task="vqax"), "--dry-run") == 1
 
     assert "correct MLFLOW_TRACKING_URI" in capsys.readouterr().err
-
-
-def test_the_longest_rows_are_found_among_those_that_train(scenes, tmp_path):
-    picture = next((scenes / "vqax/images").iterdir())
-    lengths = {"a": (1, 1), "b": (50, 50), "c": (9, 2), "d": (2, 9)}
-    rows = [f"{i},train,{picture.name},{'q ' * q},yes,{'e ' * e}" for i, (q, e) in lengths.items()]
-    (tmp_path / "t.csv").write_text(
-        "\n".join(["id,split,image,question,answer,explanation", *rows])
-    )
-    shard_task("mine", tmp_path / "t.csv", tmp_path / "shards", images=[picture.parent])
-    train = open_data(settings(tmp_path / "shards", None, task="mine")).train
-    train["mine"].leave_out({"b"})
-
-    step = find_longest(train).step(6, ranks=2)
-
-    assert "".join(train["mine"][draw.example].id for draw in step) == "ccdddd"

@@ -16,6 +16,7 @@ from ofax.tracking.registry import _tags, _why_not_better
 from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings
+from trainer.engine import Engine
 from trainer.loop import fit
 from trainer.optim import LossScale
 from trainer.validation import Validator, sample
@@ -248,3 +249,18 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_cpu_run(shards, runs, mo
     assert re.search(r"cannot use it: .*(NVIDIA driver|with CUDA)", capsys.readouterr().err)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert hardware.local_device().type == "cpu"
+
+
+def test_deepspeed_probes_for_no_compiler_and_no_library_prints_into_the_json(
+    shards, runs, monkeypatch, capsys
+):
+    import deepspeed
+
+    step = Engine.step
+    monkeypatch.delitem(vars(deepspeed.ops), "__compatible_ops__", raising=False)
+    monkeypatch.setattr(deepspeed.ops, "_probe_compatible_ops", pytest.fail)
+    monkeypatch.setattr(Engine, "step", lambda *arguments: print("[WARNING]") or step(*arguments))
+
+    assert ofax("train", *flags(shards, runs / "a", max_steps=1), "--json") == 0
+
+    assert json.loads(capsys.readouterr().out)["finished"]

@@ -5,11 +5,8 @@ import pytest
 import torch
 
 from tests.helpers import flags, ofax, run
-from trainer.choices import fit_to_memory
-from trainer.config import resolve
 from trainer.engine import Engine
 from trainer.flags import Parser, add_training_flags, training_config
-from trainer.plan import Planner
 from tuning.cluster import place
 
 
@@ -18,6 +15,7 @@ def plan(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_each_stage_divides_what_it_should(capsys):
     def at(ranks):
         return plan(
@@ -39,6 +37,7 @@ def test_each_stage_divides_what_it_should(capsys):
     assert [gib / quarter for gib in saved] == pytest.approx([0, 3, 5, 5.1], abs=0.05)
 
 
+@pytest.mark.long
 def test_the_printed_command_parses_and_fits(capsys):
     found = plan(
         capsys, "--model", "huge-caption", "--ranks", 4, "--memory-gb", 16, "--task", "vcr"
@@ -54,6 +53,7 @@ def test_the_printed_command_parses_and_fits(capsys):
     assert plan(capsys, "--model", "huge", "--ranks", 1, "--memory-gb", 2)["command"] is None
 
 
+@pytest.mark.long
 def test_the_default_micro_batch_is_the_largest_that_fits_and_the_command_states_its_precision(
     capsys,
 ):
@@ -68,14 +68,6 @@ def test_the_default_micro_batch_is_the_largest_that_fits_and_the_command_states
     assert plan(capsys, *where, "--precision=fp32")["micro_batch_size"] < found["micro_batch_size"]
     on_eight = plan(capsys, "--model=large", "--ranks=8", "--memory-gb=80")
     assert (on_eight["micro_batch_size"], on_eight["zero_stage"]) == (16, 1)
-
-
-@pytest.mark.parametrize(("memory", "kept", "size"), [(80, None, 64), (80, 8, 8), (24, 32, 8)])
-def test_a_run_on_a_gpu_keeps_its_micro_batch_if_that_still_fits(memory, kept, size):
-    config = resolve({"task": "combined", "data": "shards", "precision": "bf16"})
-    planner = Planner(1, memory, "cuda")
-
-    assert fit_to_memory(config, planner, planner.footprint(config), kept).micro_batch_size == size
 
 
 def test_a_gpu_rank_of_a_sweep_reserves_cores_for_its_loader():

@@ -66,14 +66,14 @@ def test_a_resumed_run_is_the_same_run(paused, undisturbed, runs):
 
 def test_a_signal_cuts_validation_short_and_the_resume_makes_it_up(shards, runs, monkeypatch):
     config = settings(shards, runs / "a", max_steps=4, eval_every=2, explanations=False)
-    complete, calls = Predictor.complete, []
+    complete, calls = Predictor.in_batches, []
 
     def signalled(*arguments, **options):
         calls.append(signal.raise_signal(signal.SIGTERM))
         return complete(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "complete", signalled)
+        patch.setattr(Predictor, "in_batches", signalled)
         result = fit(config)
 
     assert (result.step, result.signal, len(calls)) == (2, signal.SIGTERM, 1)
@@ -194,10 +194,10 @@ def test_training_goes_on_while_a_checkpoint_of_its_own_step_is_written(
 ):
     config, save = settings(shards, runs / "a", **LONG, keep_checkpoints=3), torch.save
 
-    def slowly(state, path):  # The disk takes until the step after the next is in the log.
-        if "step-2" in str(path):
+    def slowly(state, file):  # The disk takes until the step after the next is in the log.
+        if "step-2" in str(file.name):
             wait_until(lambda: len(lines(config.out / "metrics.jsonl")) == 4, seconds=60)
-        save(state, path)
+        save(state, file)
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", slowly)

@@ -6,14 +6,17 @@ import shutil
 import signal
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from ofax.errors import OfaxError
 from tests.helpers import EXACT, ROOT, flags, free_port, losses, run, settings, wait_until
-from trainer.distributed.slurm import first_host, launcher_variables
+from trainer.distributed.slurm import first_host, launcher_variables, refuse_isolated_gpus
 from trainer.loop import fit
 
 TASK = {
@@ -53,6 +56,26 @@ def test_a_task_learns_its_place_in_the_job():
 )
 def test_other_processes_under_slurm_are_left_alone(environment):
     assert launcher_variables(environment) == {}
+
+
+@pytest.mark.parametrize(
+    ("visible", "refused"),
+    [(["0", "0"], True), (["0", "1"], False), (["0,1", "0,1"], False), (["", ""], False)],
+    ids=["--gpus-per-task under cgroups", "without cgroups", "--gpus-per-node", "CPUs"],
+)
+def test_tasks_that_cannot_reach_each_others_gpus_are_all_refused(visible, refused):
+    store = torch.distributed.HashStore()
+
+    def is_refused(rank):
+        own = {"RANK": str(rank), "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": visible[rank]}
+        try:
+            refuse_isolated_gpus({**TASK, **own}, store)
+        except OfaxError as error:
+            return "--gpus-per-node" in str(error)
+        return False
+
+    with ThreadPoolExecutor(2) as ranks:
+        assert list(ranks.map(is_refused, range(2))) == [refused] * 2
 
 
 @pytest.fixture(scope="module")

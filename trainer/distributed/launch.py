@@ -10,12 +10,13 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
 
-from ofax.common.console import configure, quieten_other_ranks
+from ofax.common.console import configure, owns_process, quieten_other_ranks
 from ofax.errors import OfaxError
 from trainer.distributed import STORE_VARIABLE
 from trainer.distributed.signals import handling_stop_signals
@@ -37,8 +38,9 @@ def run_rank(body: Callable[..., T], *arguments: Any) -> T:
 
     from trainer.distributed import ranks
 
-    try:
-        result = body(*arguments)
+    try:  # A command's standard output is for its result, whatever a library prints.
+        with redirect_stdout(sys.stderr) if owns_process() else nullcontext():
+            result = body(*arguments)
     except (ranks.FailedElsewhere, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _LOST_PEER.search(str(error)):
             raise

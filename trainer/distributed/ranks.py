@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from ofax.common.hardware import local_device
+from ofax.common.hardware import local_device, select_device
 from ofax.errors import OfaxError
 from trainer.distributed import STORE_VARIABLE
+from trainer.distributed.slurm import refuse_isolated_gpus
 
 T = TypeVar("T")
 
@@ -79,8 +80,7 @@ def join() -> Ranks:
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     device = local_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    select_device(device)
     if not distributed.is_initialized():
         _start_group(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device)
     return Ranks(distributed.get_rank(), distributed.get_world_size(), device)
@@ -103,11 +103,13 @@ def _start_group(rank: int, count: int, device: torch.device) -> None:
     if here == count and "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = distributed.get_default_backend_for_device(device)
     store = _store(rank, count, timeout)
     distributed.init_process_group(
         backend, store=store, rank=rank, world_size=count, timeout=timeout
     )
+    world: Any = distributed.group.WORLD
+    refuse_isolated_gpus(os.environ, world.get_group_store())
 
 
 def _store(rank: int, count: int, timeout: timedelta) -> distributed.Store | None:

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
+
+from ofax.errors import OfaxError
 
 
 def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -29,6 +32,28 @@ def launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
         "LOCAL_RANK": "0" if sees_one_gpu else environment["SLURM_LOCALID"],
         "LOCAL_WORLD_SIZE": str(per_node[int(environment["SLURM_NODEID"])]),
     }
+
+
+def refuse_isolated_gpus(environment: Mapping[str, str], store: Any) -> None:
+    """With --gpus-per-task under cgroups, each task of a node knows its own GPU as number 0, and
+    cannot open its neighbours'. NCCL then fails with "invalid device ordinal" (NVIDIA/nccl#1066).
+
+    Every rank calls it. They compare through the job's store, as a collective would be NCCL's.
+    """
+    visible = environment.get("CUDA_VISIBLE_DEVICES", "")
+    sees_one_gpu = re.fullmatch(r"\d+", visible)
+    if "SLURM_NODEID" not in environment or "NCCL_P2P_DISABLE" in environment:
+        return
+    place = f"{environment['SLURM_NODEID']}/{visible}" if sees_one_gpu else ""
+    store.set(f"gpu/{environment['RANK']}", place)
+    everyone = [store.get(f"gpu/{rank}") for rank in range(int(environment["WORLD_SIZE"]))]
+    places = [each for each in everyone if each]
+    if len(set(places)) < len(places):
+        raise OfaxError(
+            "Several tasks of one node each see a single GPU under the same number, so NCCL "
+            "cannot connect them. Ask Slurm for --gpus-per-node in place of --gpus-per-task, or "
+            "add --gpu-bind=none."
+        )
 
 
 def first_host(hosts: str) -> str:

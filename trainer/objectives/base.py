@@ -43,6 +43,10 @@ class Objective(nn.Module, ABC):
         """The batches that `forward` gets in this step."""
         return step.batches
 
+    def largest(self, batch: Batch) -> Batch:
+        """The batch that needs the most memory, of all that `prepare` could make of this one."""
+        return batch
+
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """[N]: a loss for each of `batch.targets`."""

@@ -75,6 +75,12 @@ class SelfCritical(Objective):
                 )
         return list(map(self.weighted, step.batches, drawn, rewards))
 
+    def largest(self, batch: Batch) -> Batch:
+        """Every sample runs to the limit on its length, and earns another reward."""
+        endless = Output(ids=batch.targets[:1].tolist() * self.model.max_new_tokens)
+        rewards = np.tile(np.eye(self.samples)[0], (len(batch.rows), 1))
+        return self.weighted(batch, [endless] * rewards.size, rewards)
+
     def _draw(self, model: Backbone, batch: Batch, step: int, ranks: Ranks) -> list[Output]:
         """An output's seed follows from its place in the step, whichever rank has that."""
         places = (row * ranks.count + ranks.rank for row in batch.rows)

@@ -13,7 +13,6 @@ torch's CPU fallback, which serves only short sequences.
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ofax.models.ofa.cpu.kernels import on_plain_cpu
 from ofax.models.ofa.cpu.tiled_attention import TiledAttention
@@ -22,8 +21,6 @@ TILED_FROM = 50_000
 """The Q·K from which a CPU is quicker taking a few heads at a time."""
 
 _FAR = -60_000.0  # Still finite in fp16.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Without cuDNN's, which builds a new plan for every length that it has not seen."""
 
 
 def attend(
@@ -42,8 +39,7 @@ def attend(
         extra = functional.pad((~attention_mask * _FAR)[:, None, :, None].to(k.dtype), (0, 7))
         k = torch.cat([k, extra.expand(-1, k.shape[1], -1, -1)], dim=3)
         q = functional.pad(q, (0, 8), value=1.0)
-    with sdpa_kernel(_BACKENDS):
-        return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def aligned(length: int, like: Tensor) -> int:

@@ -134,8 +134,9 @@ class Layer(Block):
         branch = dropout(branch, self.dropout)
         if on_plain_cpu(x):  # This order of random draws is the one that stored runs rely on.
             kept = functional.dropout(branch.new_ones(len(x), 1, 1), self.drop_path)
-        else:
-            kept = torch.bernoulli(self.survival.expand(x.shape[0], 1, 1)) / self.survival
+        else:  # Not `bernoulli`, which Inductor rewrites as this, with other random numbers.
+            draws = torch.rand(x.shape[0], 1, 1, device=x.device)
+            kept = (draws < self.survival) / self.survival
         return torch.addcmul(x, branch, kept)
 
     def feed_forward(self, x: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Output, Search
 from ofax.models.features import FeatureCache
-from ofax.models.ofa.activations import generation_bytes
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.cpu.kernels import linear
@@ -151,9 +150,6 @@ class Ofa(Backbone):
         for block in self._all(Block):
             block.set_compiled(on, backend)
 
-    def generation_bytes(self, *, half: bool) -> float:
-        return generation_bytes(self.config, half=half)
-
     def flops(self, batch: Batch) -> int:
         trains = {
             "trunk_trains": self.encoder.embed_images.conv1.weight.requires_grad,
@@ -177,17 +173,28 @@ class Ofa(Backbone):
             self._patches = self._last_encoded = None
 
     def _encode(self, batch: Batch) -> Memory:
-        pixels, source = batch.inputs["pixels"], batch.inputs["source"]
+        source = batch.inputs["source"]
         if self._patches is None:
-            return self.encoder(self.encoder.patches(_normalise(pixels)), source)
+            return self.encoder(self.encoder.patches(_normalise(self._pixels(batch))), source)
         if self._last_encoded is None or self._last_encoded[0] is not batch:
-            found = self._patches.lookup(
-                batch.inputs["image_keys"],
-                lambda rows: [(p,) for p in self.encoder.patches(_normalise(pixels[rows]))],
-            )
-            patches = torch.stack([features[0] for features in found])
-            self._last_encoded = (batch, self.encoder(patches, source))
+            self._last_encoded = None  # Its memory is free for this batch.
+
+            def patches_of(rows: list[int]) -> list[Tensor]:
+                return list(self.encoder.patches(_normalise(self._pixels(batch)[rows])))
+
+            patches = self._patches.lookup(batch.inputs["image_keys"], patches_of)
+            self._last_encoded = (batch, self.encoder(torch.stack(patches), source))
         return self._last_encoded[1]
+
+    def _pixels(self, batch: Batch) -> Tensor:
+        if "pixels" in batch.inputs:
+            return batch.inputs["pixels"]
+        return self.processor.stack_pixels(batch.inputs["pictures"]).to(batch.targets.device)
+
+    def forget_batch(self) -> None:
+        self._last_encoded = None
+        if self._patches is not None:
+            self._patches = FeatureCache(_PATCH_CACHE_BYTES)
 
     def forward(self, batch: Batch) -> Tensor:
         return self._logits(batch, batch.inputs["decoder_input"], batch.inputs["target_places"])

@@ -9,30 +9,22 @@ import hashlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from ofax.common.console import log
 from ofax.common.images import decode_image
-from ofax.models.base import Encoded, Processor, pad, target_places
+from ofax.common.threads import ordered_map, usable_cores
+from ofax.models.base import Encoded, Picture, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, mentions
 
 Bins = Mapping[str, list[int]]
-
-
-@dataclass(frozen=True)
-class Pixels:
-    values: NDArray[np.uint8]  # [R, R, 3]; a quarter of the bytes of floats, until the device.
-    original_size: tuple[int, int]
-    key: bytes
 
 
 def spell_boxes(text: str, bins: Bins) -> str:
@@ -65,10 +57,20 @@ class OfaProcessor(Processor):
         unsaid = {"tidies_own_tasks"} if self.conventions.tidies_own_tasks else None
         return f"{self.resolution} {self.conventions.model_dump_json(exclude=unsaid)}"
 
-    def prepare_image(self, data: bytes) -> Pixels:
+    def prepare_image(self, data: bytes) -> Picture:
         image = decode_image(data)
         square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
-        return Pixels(np.asarray(square), image.size, hashlib.sha256(data).digest())
+        # [R, R, 3]. They stay bytes, a quarter of the size of floats, until they reach the device.
+        pixels = {"pixels": torch.from_numpy(np.array(square))}
+        return Picture(data, hashlib.sha256(data).digest(), image.size, pixels)
+
+    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]:
+        return self.prepare_image(data).pixels or {}
+
+    def stack_pixels(self, pictures: Sequence[Picture]) -> Tensor:
+        """[B, 3, R, R]"""
+        each = ordered_map(self.pixels_of, pictures, usable_cores(), ahead=len(pictures))
+        return torch.stack([tensors["pixels"] for tensors in each]).permute(0, 3, 1, 2)
 
     def _words(self, text: str) -> list[str]:
         """The form in which OFA met questions during pre-training."""
@@ -111,9 +113,9 @@ class OfaProcessor(Processor):
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
         return self.decode(self.source(prompt, image_size))
 
-    def encode(self, prompt: Prompt, image: Pixels) -> Encoded:
-        as_text, as_tokens = self._boxes(prompt, image.original_size)
-        source = _fit(self.source(prompt, image.original_size), MAX_POSITIONS - 2, prompt)
+    def encode(self, prompt: Prompt, image: Picture) -> Encoded:
+        as_text, as_tokens = self._boxes(prompt, image.size)
+        source = _fit(self.source(prompt, image.size), MAX_POSITIONS - 2, prompt)
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
         if prompt.target is None:
@@ -128,10 +130,11 @@ class OfaProcessor(Processor):
 
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
         decoder_input, places = decoder_inputs([example.target for example in examples])
-        pixels = np.stack([example.image.values for example in examples])
+        pictures = [example.picture for example in examples]
+        prepared = all(picture.pixels for picture in pictures)
         return {
-            "pixels": torch.from_numpy(pixels).permute(0, 3, 1, 2),
-            "image_keys": [example.image.key for example in examples],
+            **({"pixels": self.stack_pixels(pictures)} if prepared else {"pictures": pictures}),
+            "image_keys": [picture.key for picture in pictures],
             "source": pad([example.source for example in examples], PAD),
             "decoder_input": decoder_input,
             "target_places": places,

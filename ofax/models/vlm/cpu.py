@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ofax.common.hardware import autocast_dtype, has_native_bf16, has_onednn
+from ofax.common.hardware import autocast_dtype, has_native_bf16, has_onednn, is_gpu
 
 _ATTENTION = "ofax_cpu"
 _LONGEST = 2048
@@ -16,7 +16,7 @@ _LONGEST = 2048
 
 
 def _applies(device: torch.device) -> bool:
-    in_bf16 = device.type == "cpu" and autocast_dtype(device) == torch.bfloat16
+    in_bf16 = not is_gpu(device) and autocast_dtype(device) == torch.bfloat16
     return in_bf16 and has_native_bf16(device) and has_onednn()
 
 

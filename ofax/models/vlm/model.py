@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ofax.common.hardware import DTYPES, local_device
+from ofax.common.cache import DiskCache
+from ofax.common.hardware import DTYPES, is_gpu, local_device
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Adapter, Backbone, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
-from ofax.models.options import ModelOptions
+from ofax.models.options import Caching, ModelOptions
 from ofax.models.vlm import weights
-from ofax.models.vlm.activations import Sizes
 from ofax.models.vlm.cpu import use_plain_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
 from ofax.models.vlm.processor import (
@@ -27,10 +27,8 @@ from ofax.models.vlm.processor import (
     limit_tiles,
 )
 from ofax.models.vlm.usage import plain_usage
-from ofax.models.vlm.vision import RememberedPictures, pixel_inputs, takes_features
+from ofax.models.vlm.vision import FrozenTower, pixel_inputs, takes_features
 from ofax.records import Prompt
-
-_REMEMBERED_PROMPTS = 20_000
 
 
 class NeedsOwnCode(OfaxError):
@@ -48,9 +46,12 @@ class PretrainedVlm(Backbone):
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
         self.processor = ChatProcessor(processor, [end for end in ends if end is not None])
-        self._pictures: RememberedPictures | None = None
+        self._frozen_tower = (
+            FrozenTower(network, self.processor) if takes_features(network) else None
+        )
+        """None while the tower or the connector trains."""
         self._last_read: tuple[Batch, PromptsRead] | None = None
-        self._tower_frozen = False
+        self._tower_trains = True
 
     @property
     def tower(self) -> Any:
@@ -124,14 +125,13 @@ class PretrainedVlm(Backbone):
                 for name in ("dropout", "attention_dropout"):
                     if isinstance(getattr(module, name, None), float):
                         setattr(module, name, options.dropout)
-        self._tower_frozen = not options.train_vision
+        self._tower_trains = bool(options.train_vision)
         weights.choose_trained(self.network, options)
         if options.activation_checkpointing:
             self.network.activation_checkpointing_enable({"use_reentrant": False})
             self.network.disable_input_require_grads()  # Only the reentrant kind needs them.
-        image_trains = any(p.requires_grad for p in weights.image_parameters(self.network))
-        if takes_features(self.network) and not image_trains:
-            self._pictures, self.processor.remembers = RememberedPictures(), _REMEMBERED_PROMPTS
+        if any(weight.requires_grad for weight in weights.image_parameters(self.network)):
+            self._frozen_tower = None
         self.train()
 
     def hold_for_training(
@@ -148,11 +148,25 @@ class PretrainedVlm(Backbone):
         self._choose_attention(precision)
 
     def _choose_attention(self, precision: str) -> None:
-        if precision == "bf16" and local_device().type == "cpu":
+        if precision == "bf16" and not is_gpu(local_device()):
             use_plain_attention(self.network)
 
-    def run_every_module(self) -> None:
-        self._pictures, self.processor.remembers = None, 0
+    def cache_features(
+        self, caching: Caching, precision: str, device: torch.device
+    ) -> DiskCache | None:
+        if self._frozen_tower is None or caching.cache_dir is None:
+            return None
+        identity = self._frozen_tower.identity(precision, device)
+        cache = DiskCache(caching.cache_dir, caching.cache_gb, "features", identity)
+        self._frozen_tower.keep_in(cache)
+        return cache
+
+    def tower_parameters(self) -> list[nn.Parameter]:
+        return weights.image_parameters(self.network) if self._frozen_tower else []
+
+    def keep_tower_whole(self, device: torch.device) -> None:
+        if self._frozen_tower:
+            self._frozen_tower.separate(device)
 
     def set_compiled(self, on: bool, backend: Any = "inductor") -> None:
         for layer in self.network.get_decoder().layers:
@@ -162,7 +176,11 @@ class PretrainedVlm(Backbone):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.tower.train(mode and not self._tower_frozen)
+        self.tower.train(mode and self._tower_trains)
+        if self._frozen_tower:  # The connector's dropout would otherwise be cached.
+            for part in self.network.base_model.children():
+                if self.network.get_decoder() not in part.modules():
+                    part.eval()
         return self
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -189,10 +207,6 @@ class PretrainedVlm(Backbone):
                 tensor = tensor + layer.scaling[weights.ADAPTER] * up @ down
             yield _merged(name), tensor
 
-    def generation_bytes(self, *, half: bool) -> float:
-        sizes = Sizes.of(self.network.config, self.processor, half=half)
-        return sizes.generation_bytes(self.max_new_tokens)
-
     def adapter(self, gather: Gather) -> Adapter | None:
         return weights.adapter_of(self.network, gather)
 
@@ -202,25 +216,32 @@ class PretrainedVlm(Backbone):
     @contextmanager
     def inference(self) -> Iterator[None]:
         """Here a picture is encoded once, however many questions it has."""
-        lasting = self._pictures
-        if takes_features(self.network):
-            self._pictures = lasting or RememberedPictures()
+        lasting = self._frozen_tower
+        if lasting is None and takes_features(self.network):
+            self._frozen_tower = FrozenTower(self.network, self.processor)
         compiled = any(
             module._compiled_call_impl for module in self.network.get_decoder().modules()
         )
         try:  # Decoding's shapes never repeat, so compiling them would not pay.
             with (
                 super().inference(),
+                self._frozen_tower.remembering() if self._frozen_tower else nullcontext(),
                 torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
             ):
                 yield
         finally:
-            self._pictures, self._last_read = lasting, None
+            self._frozen_tower = lasting
+            self.train(self.training)
+            self.forget_batch()
+
+    def forget_batch(self) -> None:
+        self._last_read = None
 
     def _image(self, batch: Batch) -> dict[str, Any]:
-        if self._pictures is None:
-            return pixel_inputs(self.processor, batch.inputs["pictures"], batch.targets.device)
-        return _group(batch, "image") | self._pictures.inputs(self.network, self.processor, batch)
+        pictures, device = batch.inputs["pictures"], batch.targets.device
+        if self._frozen_tower is None:
+            return pixel_inputs(self.processor, pictures, device)
+        return _group(batch, "image") | self._frozen_tower.inputs(pictures, device)
 
     def forward(self, batch: Batch) -> Tensor:
         inputs = _group(batch, "answered") | self._image(batch)
@@ -307,9 +328,7 @@ def _group(batch: Batch, group: str) -> dict[str, Any]:
 
 def _with_pictures(batch: Batch, rows: list[int]) -> Batch:
     """Only the pictures of a batch, in the order of `rows`."""
-    inputs: dict[str, Any] = {
-        n: [batch.inputs[n][r] for r in rows] for n in ("pictures", "prompt_ids")
-    }
+    inputs: dict[str, Any] = {"pictures": [batch.inputs["pictures"][row] for row in rows]}
     layout = join_pictures([picture.layout for picture in inputs["pictures"]])
     inputs |= {f"image.{name}": tensor.to(batch.targets.device) for name, tensor in layout.items()}
     return dataclasses.replace(batch, inputs=inputs)

@@ -16,36 +16,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ofax.common.cache import DiskCache
 from ofax.common.images import decode_image
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Processor, pad, target_places
+from ofax.models.base import Encoded, Picture, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.vlm.template import Template
 from ofax.records import Prompt, mentions
 
 _WORD_JOINER = "\u2060"
+_REMEMBERED_TOKENS = 4_000_000
 
 
 @dataclass(frozen=True)
-class Picture:
-    data: bytes
-    key: bytes
-    size: tuple[int, int]
+class Opened:
+    picture: Picture
     image: Image.Image | None
-    """None if the processor has seen it, and so may never need to decode it again."""
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What the model's processor gave besides token ids."""
-
-    per_token: dict[str, list[int]]
-    layout: dict[str, Tensor]
-    """How the picture was cut up."""
-    pixels: dict[str, Tensor] | None
-    """None if the model is expected to remember what it made of them."""
-    key: bytes
-    data: bytes
+    """None if the tower's output for it is cached, so that it may never need decoding."""
 
 
 def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
@@ -92,8 +79,9 @@ class ChatProcessor(Processor):
         turn_end = self.tokenizer.encode(self.template.tail, add_special_tokens=False)[:1]
         special = self.tokenizer.get_added_vocab().values()
         self.end_tokens = [*end_tokens, *(token for token in turn_end if token in special)]
-        self.remembers = 0
-        """How many prompts to keep, for a model that remembers their pictures."""
+        self.features: DiskCache | None = None
+        """The tower's outputs. A picture that is among them needs no pixels."""
+        self._remembered_tokens = 0
         self._sizes: dict[bytes, tuple[int, int]] = {}
         self._prompts: dict[tuple[bytes, str], Encoded] = {}
         padding = self.tokenizer.pad_token_id
@@ -104,12 +92,15 @@ class ChatProcessor(Processor):
     def describe(self) -> str:
         return self.processor.image_processor.to_json_string()
 
-    def prepare_image(self, data: bytes) -> Picture:
+    def _is_cached(self, key: bytes) -> bool:
+        return self.features is not None and self.features.has(key)
+
+    def prepare_image(self, data: bytes) -> Opened:
         key = hashlib.sha256(data).digest()
-        if key in self._sizes:
-            return Picture(data, key, self._sizes[key], None)
+        if key in self._sizes and self._is_cached(key):
+            return Opened(Picture(data, key, self._sizes[key]), None)
         image = decode_image(data)
-        return Picture(data, key, image.size, image)
+        return Opened(Picture(data, key, image.size), image)
 
     def _plain(self, text: str) -> str:
         """Keeps a text that spells `<image>` or the like from being read as that token."""
@@ -130,28 +121,37 @@ class ChatProcessor(Processor):
         instruction = self._plain(next(text for text in stated if text is not None))
         return f"{asked}\n{instruction}" if instruction else asked
 
-    def encode(self, prompt: Prompt, picture: Picture) -> Encoded:
-        question = self.question(prompt, picture.size)
-        if known := self._prompts.get((picture.key, question)):
-            extras = dataclasses.replace(known.image, data=picture.data)
-            encoded = Encoded(known.source, [], extras)
-        else:
-            encoded = self._process(question, picture)
-            if len(self._prompts) < self.remembers:
-                light = dataclasses.replace(encoded.image, pixels=None, data=b"")
-                self._prompts[picture.key, question] = Encoded(encoded.source, [], light)
-                self._sizes[picture.key] = picture.size
+    def encode(self, prompt: Prompt, opened: Opened) -> Encoded:
+        encoded = self._encode_question(self.question(prompt, opened.picture.size), opened)
         if prompt.target is None:
             return encoded
         reply = self._plain(prompt.target.answer + prompt.target.reason)
         target = self.up_to_end(self._ids(self.template.lead + reply + self.template.tail))
         return dataclasses.replace(encoded, target=target)
 
-    def _process(self, question: str, picture: Picture) -> Encoded:
-        chat, image = self.template.open_turn(question), picture.image or decode_image(picture.data)
+    def _encode_question(self, question: str, opened: Opened) -> Encoded:
+        """A prompt's tokens depend on how its picture is cut up. Remembering them spares later
+        epochs the processing of pictures whose features are cached.
+        """
+        key, data = opened.picture.key, opened.picture.data
+        known = self._prompts.get((key, question))
+        if known and opened.image is None:
+            return dataclasses.replace(known, picture=dataclasses.replace(known.picture, data=data))
+        encoded = self._process(question, opened)
+        if self.features and not known and self._remembered_tokens < _REMEMBERED_TOKENS:
+            bare = dataclasses.replace(encoded.picture, data=b"", pixels=None)
+            self._prompts[key, question] = dataclasses.replace(encoded, picture=bare)
+            self._sizes[key] = bare.size
+            self._remembered_tokens += len(encoded.source)
+        if self._is_cached(key):
+            return encoded.without_pixels()
+        return encoded
+
+    def _process(self, question: str, opened: Opened) -> Encoded:
+        chat = self.template.open_turn(question)
         outputs = self.processor(
             text=[chat],
-            images=[[image]],
+            images=[[opened.image or decode_image(opened.picture.data)]],
             add_special_tokens=not self.has_start(chat),
             return_tensors="pt",
         )
@@ -159,13 +159,14 @@ class ChatProcessor(Processor):
         outputs.pop("attention_mask", None)
         per_token = {n: outputs.pop(n)[0].tolist() for n in list(outputs) if "token_type" in n}
         pixels = {name: outputs.pop(name) for name in list(outputs) if "pixel" in name}
-        return Encoded(ids, [], Extras(per_token, dict(outputs), pixels, picture.key, picture.data))
+        picture = dataclasses.replace(opened.picture, pixels=pixels, layout=dict(outputs))
+        return Encoded(ids, [], picture, per_token)
 
     def has_start(self, chat: str) -> bool:
         return bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
 
-    def pixels(self, data: bytes) -> dict[str, Tensor]:
-        return self._process("", self.prepare_image(data)).image.pixels
+    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]:
+        return self._process("", self.prepare_image(data)).picture.pixels or {}
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -187,8 +188,8 @@ class ChatProcessor(Processor):
                 [1] * (len(example.source) + len(reply)) for example, reply in pairs
             ],
         }
-        for name in examples[0].image.per_token:
-            rows[name] = [e.image.per_token[name] + [0] * len(reply) for e, reply in pairs]
+        for name in examples[0].per_token:
+            rows[name] = [e.per_token[name] + [0] * len(reply) for e, reply in pairs]
         return {
             name: pad(values, self.padding if name == "input_ids" else 0, left=not answered)
             for name, values in rows.items()
@@ -197,15 +198,14 @@ class ChatProcessor(Processor):
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
         answered = self._token_inputs(examples, answered=True)
         lengths, starts = ([len(e.target) for e in examples], [len(e.source) - 1 for e in examples])
-        extras: list[Extras] = [example.image for example in examples]
+        pictures = [example.picture for example in examples]
         inputs: dict[str, Any] = {
             "target_places": target_places(lengths, answered["input_ids"].shape[1], starts),
-            "pictures": [dataclasses.replace(each, per_token={}) for each in extras],
-            "prompt_ids": [example.source for example in examples],
+            "pictures": pictures,
         }
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
         inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
-        layout = join_pictures([each.layout for each in extras])
+        layout = join_pictures([picture.layout for picture in pictures])
         return inputs | {f"image.{name}": value for name, value in layout.items()}
 
     def decode(self, ids: Sequence[int]) -> str:

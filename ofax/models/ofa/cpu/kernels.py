@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ofax.common.hardware import fast_linear, has_avx512, has_onednn
+from ofax.common.hardware import fast_linear, has_avx512, has_onednn, is_gpu
 
 _stock = False
 
@@ -27,7 +27,7 @@ def stock_kernels() -> Iterator[None]:
 
 
 def on_plain_cpu(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and x.device.type == "cpu" and not _stock
+    return not torch.compiler.is_compiling() and not is_gpu(x.device) and not _stock
 
 
 def in_cpu_fp32(x: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """A rehearsal of a job, in a folder of its own: all that could fail on day two, in minutes.
 
-It is the real loop on the real settings. Step 1 takes the longest rows, and is saved. After a
+It is the real loop on the real settings. Step 1 takes the largest rows, and is saved. After a
 resume, so that the optimizer's state is there too, step 2 takes them again. The steps after that
 are the run's own, and are timed. Then come a validation, an export, the scorer and MLflow.
 """
@@ -14,12 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
-from datasets_wds.sampler import Draw, TemperatureSampler
 from datasets_wds.stream import stream
 from ofax.common.console import log, table
-from ofax.common.hardware import release_memory
+from ofax.common.hardware import is_gpu, release_memory
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import make_row
 from ofax.evaluation.protocols import Scoring
@@ -33,16 +32,14 @@ from trainer.checkpoint import FROZEN
 from trainer.config import TrainConfig
 from trainer.data import Data, in_steps, open_data
 from trainer.distributed.ranks import Ranks, join
-from trainer.longest import Longest, find_longest
+from trainer.hardware.plan import advice_on_memory_errors
+from trainer.hardware.zero import GIB
 from trainer.loop import fit_opened
-from trainer.plan import GIB, advice_on_memory_errors
 from trainer.registration import mlflow_run
 from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
 from trainer.setup import identity, open_run
 from trainer.validation import sample
 
-_STEPS = {"cuda": 12, "cpu": 3}
-_VAL_ROWS_PER_RANK = {"cuda": 256, "cpu": 8}
 _SCORED_ROWS = 4
 
 
@@ -71,7 +68,7 @@ class Forecast:
         rows = [
             ["micro-batch", f"{self.micro_batch_size} on each of {self.ranks} rank(s); {how}"],
             ["speed", f"{self.examples_per_second:,.1f} examples a second"],
-            ["peak memory", f"{self.peak_memory_gb:.1f} GiB on a rank, with the longest rows"],
+            ["peak memory", f"{self.peak_memory_gb:.1f} GiB on a rank, with the largest rows"],
             ["disk", f"{self.disk_gb:.1f} GiB, of {self.free_disk_gb:,.0f} that are free"],
             ["time", f"{_time(self.hours)}, of which {_time(self.validation_hours)} validate"],
         ]
@@ -89,29 +86,13 @@ def _time(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
 
 
-@dataclass(frozen=True)
-class _LongestFirst:
-    """Stands in for the sampler."""
-
-    sampler: TemperatureSampler
-    longest: Longest
-    ranks: int
-
-    def step(self, number: int, size: int) -> list[Draw]:
-        return (
-            self.longest.step(size, self.ranks) if number <= 2 else self.sampler.step(number, size)
-        )
-
-    def share(self, task: str) -> float:
-        return self.sampler.share(task)
-
-
 def dry_run(config: TrainConfig) -> Forecast | None:
     """Every rank calls it. The first gets the forecast."""
     ranks, real = join(), RunFolder(config.run_folder)
     config = ranks.on_first(lambda: _as_it_would_run(config, real, ranks))
-    last = min(_STEPS[ranks.device.type], config.max_steps)
-    short = _VAL_ROWS_PER_RANK[ranks.device.type] * ranks.count
+    on_gpu = is_gpu(ranks.device)
+    last = min(12 if on_gpu else 3, config.max_steps)
+    short = (256 if on_gpu else 8) * ranks.count
     with _scratch_beside(real.path, ranks) as scratch:
         rehearsal = config.replace(
             out=scratch.path,
@@ -122,16 +103,13 @@ def dry_run(config: TrainConfig) -> Forecast | None:
             log_every=1,
             profile=False,
         )
-        longest, peaks = None, []
+        peaks = []
         for pause in (1, last):
             paused = rehearsal.replace(stop_after=pause)
             with advice_on_memory_errors(paused, ranks), open_run(paused, ranks) as setup:
-                longest = longest or ranks.on_first(lambda: find_longest(setup.data.train))
-                sampler = _LongestFirst(setup.data.sampler, longest, ranks.count)
-                data = dataclasses.replace(setup.data, sampler=cast(TemperatureSampler, sampler))
-                result = fit_opened(
-                    dataclasses.replace(setup, data=data), None, {"dry_run": "true"}
-                )
+                data = setup.data
+                largest_first = dataclasses.replace(setup, largest_steps=2)
+                result = fit_opened(largest_first, None, {"dry_run": "true"})
             if result.signal:
                 raise KeyboardInterrupt
             peaks += ranks.on_first(lambda: scratch.info()["peak_memory_gb"])
@@ -139,8 +117,6 @@ def dry_run(config: TrainConfig) -> Forecast | None:
         def conclude() -> Forecast:
             warnings = _try_scorer(scratch, data, config)
             _try_mlflow(scratch, config)
-            if longest and longest.rows_seen < (rows := sum(map(len, data.train.values()))):
-                warnings.append(f"The longest rows are those of {longest.rows_seen:,} of {rows:,}.")
             return _forecast(config, real, scratch, data, max(peaks), warnings)
 
         forecast = ranks.on_first(conclude)
@@ -185,7 +161,7 @@ def _try_scorer(scratch: RunFolder, data: Data, config: TrainConfig) -> list[str
     release_memory()
     datasets = data.train | data.held_out("val")
     examples = [e for d in datasets.values() for e in itertools.islice(stream(d), _SCORED_ROWS)]
-    predictor = Predictor.load(config.opening(scratch.model), scratch.choices()["precision"])
+    predictor = Predictor.load(config.asking(scratch.model, scratch.choices()["precision"]))
     rows = list(map(make_row, examples, predictor.predict(examples)))
     scores = score(rows, Scoring(bertscore_model=config.bertscore_model))
     write_report(scratch.path / REPORT, scores, rows, examples, "val")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ofax.common.console import log
+from ofax.common.hardware import is_out_of_memory, without_cudnn_attention
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
@@ -52,6 +53,10 @@ def adopt(model: Backbone, batch: Batch, config: TrainConfig, ranks: Ranks) -> b
             problem = f"it is only {found.speed_up:.2f} times as fast"
     except torch._dynamo.exc.TorchDynamoException as error:
         problem = f"it failed ({str(error).strip().splitlines()[0][:200]})"
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        problem = "checking it ran out of memory"
     if problem := next(filter(None, ranks.gather(problem)), None):
         if config.compile:
             raise OfaxError(f"The compiled model cannot be used: {problem}. Pass --no-compile.")
@@ -70,7 +75,10 @@ def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     objective = Likelihood(model, config)  # Every objective runs the same layers.
     buffers = [buffer.clone() for buffer in model.buffers()]
     try:
-        with stock_kernels():  # A CPU's own dropout would draw other numbers.
+        with (
+            stock_kernels(),
+            without_cudnn_attention(),
+        ):  # A CPU's own dropout would draw other numbers.
             model.set_compiled(True)  # A backbone that cannot be compiled says so at once.
             their_loss, theirs, their_seconds = _measure(objective, batch)
             model.set_compiled(False)
@@ -96,7 +104,7 @@ def _measure(objective: Objective, batch: Batch) -> tuple[float, dict[str, Tenso
         value = loss.item()  # A GPU does its work in order, so this waits for all of it.
         times.append(time.perf_counter() - began)
     named = objective.model.named_parameters()
-    return value, {name: p.grad for name, p in named if p.grad is not None}, min(times[1:])
+    return value, {name: p.grad.cpu() for name, p in named if p.grad is not None}, min(times[1:])
 
 
 def _errors_by_part(expected: dict[str, Tensor], found: dict[str, Tensor]) -> dict[str, float]:

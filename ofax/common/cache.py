@@ -1,0 +1,191 @@
+"""Bytes that can be made again, kept in one folder for any number of processes.
+
+    FOLDER/GROUP-KEY.KIND    a CRC-32, and then the entry
+    FOLDER/bytes-used        the sum of their sizes, or more
+
+Training and evaluation make whole passes over their data. A cache that dropped its oldest entry
+for each new one would then drop every entry before its next use. So a full cache keeps what it
+has, and a pass hits in proportion to what fits. It drops only entries that look abandoned.
+"""
+
+import hashlib
+import os
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from filelock import FileLock
+
+from ofax.common.console import log
+
+Kind = Literal["record", "features"]
+
+_SUFFIXES = (".record", ".features", ".unfinished")
+_LEDGER, _LOCK = "bytes-used", "lock"
+_LOCK_SECONDS = 60
+_ABANDONED_SECONDS = 7 * 24 * 3600
+_MARGIN_BYTES = 1 << 30
+"""What stays free on the disk for logs and other small files, or a twentieth of a small disk."""
+
+
+class _Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+
+def _short(name: str | bytes, length: int) -> str:
+    return hashlib.sha256(name if isinstance(name, bytes) else name.encode()).hexdigest()[:length]
+
+
+class DiskCache:
+    """No failure here is the caller's: what cannot be read is a miss, and what cannot be written
+    is not kept.
+    """
+
+    def __init__(self, folder: Path, gigabytes: float, kind: Kind, group: str) -> None:
+        """`group` names all that the entries depend on, apart from their keys."""
+        self.folder = folder
+        self._capacity = int(gigabytes * 2**30)
+        self._prefix = f"{_short(group, 16)}-"
+        self._suffix = f".{kind}"
+        self._opened = time.time()
+        self._storing = True
+        self._emptied = False
+
+    def _path(self, key: str | bytes) -> Path:
+        return self.folder / f"{self._prefix}{_short(key, 32)}{self._suffix}"
+
+    def has(self, key: str | bytes) -> bool:
+        return os.access(self._path(key), os.R_OK)
+
+    def get(self, key: str | bytes) -> bytes | None:
+        self.keep_margin()
+        path = self._path(key)
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            return None
+        checksum, data = stored[:4], stored[4:]
+        intact = bool(data) and checksum == zlib.crc32(data).to_bytes(4)
+        with suppress(OSError):  # The folder may be another user's.
+            if intact:
+                os.utime(path)
+            else:
+                path.unlink()
+        return data if intact else None
+
+    def put(self, key: str | bytes, data: bytes) -> None:
+        stored = zlib.crc32(data).to_bytes(4) + data
+        if not self._storing or len(stored) > self._capacity:
+            return
+        unfinished = self.folder / f"{uuid.uuid4().hex}.unfinished"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if self._spare_bytes() < len(stored):
+                self._stop_storing("has filled its disk")
+            elif self._reserve(unfinished, len(stored)):
+                with unfinished.open("r+b") as file:
+                    file.write(stored)
+                unfinished.replace(self._path(key))
+        except OSError as error:
+            self._stop_storing(f"cannot be written ({error.strerror or error})")
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def make_room(self, path: Path) -> bool:
+        """Gives up half of the entries for a file that has filled their disk. Says if it did."""
+        with suppress(OSError):
+            if path.stat().st_dev == self.folder.stat().st_dev and (entries := self._entries()):
+                self._stop_storing("gives way to other files, as its disk is full")
+                _remove(entries, sum(entry.size for entry in entries) // 2 + 1)
+                return True
+        return False
+
+    def keep_margin(self) -> None:
+        """Gives up entries if other files have eaten into the disk's margin."""
+        with suppress(OSError):
+            spare = self._spare_bytes()
+            if spare < 0 and not self._emptied:
+                self._emptied = not _remove(self._entries(), -spare)
+
+    def _spare_bytes(self) -> int:
+        disk = shutil.disk_usage(self.folder)
+        return disk.free - min(_MARGIN_BYTES, disk.total // 20)
+
+    def _reserve(self, path: Path, size: int) -> bool:
+        """Counts an entry before it is written, so that a crash can only overcount."""
+        ledger = self.folder / _LEDGER
+        with FileLock(self.folder / _LOCK, timeout=_LOCK_SECONDS):
+            noted = ledger.read_bytes() if ledger.exists() else b""
+            used = int(noted) if noted.isdigit() else self._capacity
+            if used + size > self._capacity:
+                used = self._tidy(size)
+            fits = used + size <= self._capacity
+            ledger.write_text(str(used + size if fits else used))
+            if fits:  # At its full size, so that another process's count includes it.
+                with path.open("wb") as file:
+                    file.truncate(size)
+        if not fits:
+            self._stop_storing("is full, at --cache-gb")
+        return fits
+
+    def _tidy(self, coming: int) -> int:
+        """Drops abandoned entries, and any that exceed the capacity. Returns the bytes left."""
+        entries = self._entries()
+        used = sum(entry.size for entry in entries)
+        if used + coming > self._capacity:
+            spare = max(coming, self._capacity // 10)  # So that the next entries need no search.
+            used -= _remove(entries, used + spare - self._capacity, self._is_abandoned)
+        if used > self._capacity:
+            used -= _remove(self._entries(), used - self._capacity)
+        return used
+
+    def _is_abandoned(self, entry: _Entry) -> bool:
+        """Another group's that no job has used since this one began, or any that is a week old."""
+        rival = entry.path.suffix == self._suffix and not entry.path.name.startswith(self._prefix)
+        return entry.last_used < self._opened - (0 if rival else _ABANDONED_SECONDS)
+
+    def _entries(self) -> list[_Entry]:
+        """The one that was used longest ago comes first."""
+        entries = []
+        for path in _files(self.folder):
+            with suppress(FileNotFoundError):  # Another process has just removed it.
+                status = path.stat()
+                entries.append(_Entry(status.st_mtime, status.st_size, path))
+        return sorted(entries)
+
+    def _stop_storing(self, reason: str) -> None:
+        if self._storing:
+            log.warning(f"The cache {self.folder} {reason}. That costs only speed.")
+        self._storing = False
+
+
+def _files(folder: Path) -> list[Path]:
+    """The folder may hold a user's files too."""
+    return [path for path in folder.glob("[0-9a-f]" * 16 + "*") if path.suffix in _SUFFIXES]
+
+
+def _remove(
+    entries: list[_Entry], wanted: int, allowed: Callable[[_Entry], bool] = lambda _: True
+) -> int:
+    """Removes entries in their order until `wanted` bytes are gone. Returns the bytes removed."""
+    removed = 0
+    for entry in filter(allowed, entries):
+        if removed >= wanted:
+            break
+        entry.path.unlink(missing_ok=True)
+        removed += entry.size
+    return removed
+
+
+def delete_cache(folder: Path) -> None:
+    with suppress(OSError):
+        for path in (*_files(folder), folder / _LEDGER, folder / _LOCK):
+            path.unlink(missing_ok=True)
+        folder.rmdir()

@@ -1,0 +1,56 @@
+"""Runs a training pass while other tensors stand in for a model's weights.
+
+The trial on a device and the plan's count both do so. Gradients are dropped as they arrive:
+`trainer.hardware.zero` accounts for those, since each ZeRO stage keeps them in its own way.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ofax.common.hardware import without_cudnn_attention
+from ofax.models.base import Backbone, Batch
+from trainer.config import TrainConfig
+from trainer.objectives import OBJECTIVES
+
+
+@contextmanager
+def standing_in(
+    model: nn.Module, for_weight: Callable[[Tensor], Tensor], for_buffer: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    """Afterwards the model has its own weights and buffers again, untouched."""
+    originals: list[tuple[dict[str, Any], str, Tensor]] = []
+    stand_ins: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+    try:
+        for module in model.modules():
+            kinds: list[Any] = [(module._parameters, for_weight), (module._buffers, for_buffer)]
+            for slots, make in kinds:
+                for name, tensor in slots.items():
+                    if tensor is None:
+                        continue
+                    if tensor not in stand_ins:
+                        stand_ins[tensor] = _like(tensor, make(tensor))
+                    originals.append((slots, name, tensor))
+                    slots[name] = stand_ins[tensor]
+        yield
+    finally:
+        for slots, name, tensor in originals:
+            slots[name] = tensor
+
+
+def _like(original: Tensor, value: Tensor) -> Tensor:
+    if value is original or not isinstance(original, nn.Parameter):
+        return value
+    weight = nn.Parameter(value, original.requires_grad)
+    if weight.requires_grad:
+        weight.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
+    return weight
+
+
+def training_pass(model: Backbone, config: TrainConfig, batch: Batch, device: Any) -> None:
+    """Forward and backward, at the most that the run's objective could make of this batch."""
+    objective = OBJECTIVES[config.objective](model, config)
+    with without_cudnn_attention():
+        objective(objective.largest(batch).to(device)).sum().backward()
