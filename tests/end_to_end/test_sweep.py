@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from ofax.common.cache import DiskCache
 from ofax.errors import OfaxError
 from ofax.tracking.store import connect
 from tests.helpers import (
@@ -133,9 +134,11 @@ def test_a_sweep_picks_the_good_rate_even_after_its_drivers_death(shards, runs, 
             wait_until(
                 lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 120
             )
+    DiskCache(out / "tower-cache", 1, "features", "a tower").put("a picture", b"its features")
     done = run(*command)
 
     assert done.returncode == 0, done.stderr
+    assert not (out / "tower-cache").exists()
     summary = summary_of(out)
     statuses = {trial["lr"]: trial["status"] for trial in summary["trials"]}
     assert (summary["best"]["lr"], statuses[3e-3], statuses[1e4], len(statuses)) == (

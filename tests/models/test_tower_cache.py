@@ -16,6 +16,8 @@ from ofax.models.vlm.vision import FrozenTower
 from tests import helpers
 from tests.helpers import LORA, fit_on_two_ranks, flags, lines, losses, settings, with_small_disk
 from trainer.loop import fit
+from tuning.folder import Trial, open_sweep
+from tuning.space import Space
 
 PICTURES = 20
 """In the training split, each with two questions. The val split has 3."""
@@ -81,6 +83,18 @@ def test_a_runs_own_cache_serves_its_resume_and_goes_when_it_finishes(
     fit(config)
 
     assert len(encoded) == PICTURES and not (runs / "a/tower-cache").exists()
+
+
+def test_a_sweeps_trials_share_its_cache(shards, tiny_qwen, runs, encoded):
+    (runs / "sweep").mkdir()
+    open_sweep(runs / "sweep", {})
+    base = settings(shards, None, model=str(tiny_qwen), **LORA, max_steps=5)
+    space = Space(base, {"lr": [1e-3, 1e-2], "batch_size": [8]})
+
+    for point in space.grid(None):
+        fit(space.config(point, Trial.at(runs / "sweep", point).path))
+
+    assert len(encoded) == len(entries(runs / "sweep/tower-cache")) == PICTURES
 
 
 @pytest.mark.long

@@ -2,18 +2,21 @@
 
 import dataclasses
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import Caching, ModelOptions
 from ofax.models.store import save_model
 from ofax.records import Target
 from ofax.tasks import get_task
+from tests.as_on_gpu import as_on_gpu
 from tests.helpers import settings
 from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.data import open_data
@@ -124,3 +127,27 @@ def test_a_models_own_code_is_not_run_unasked(tmp_path):
         prepared(tmp_path)
 
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3"])  # SiLU, and GELU.
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_recomputed_gates_save_memory_and_change_no_gradient(
+    family, precision, shards, tmp_path, monkeypatch
+):
+    model = prepared(save_tiny_vlm(tmp_path, family), lora=2)
+    batch = batch_of(model, shards, 0, 1, 2)
+
+    def memory_and_gradients():
+        with as_on_gpu(mib=1000) as memory, autocast(precision, torch.device("cpu")):
+            total = model(batch).square().sum()
+            kept = memory.used
+        return kept, torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
+
+    kept, gradients = memory_and_gradients()
+    monkeypatch.setattr("ofax.models.vlm.model.recomputing_gates", nullcontext)
+    plainly_kept, plain_gradients = memory_and_gradients()
+
+    torch.testing.assert_close(gradients, plain_gradients, rtol=0, atol=0)
+    positions, width = batch.inputs["answered.input_ids"].numel(), 64
+    two_tensors_in_two_layers = 4 * positions * width * (4 if precision == "fp32" else 2)
+    assert plainly_kept - kept == two_tensors_in_two_layers

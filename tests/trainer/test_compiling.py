@@ -20,7 +20,7 @@ from ofax.models.ofa.layers import EncoderLayer
 from ofax.models.ofa.model import Ofa
 from ofax.tasks import get_task
 from tests.as_on_gpu import as_on_gpu
-from tests.helpers import EXACT, flags, losses, ofax, settings
+from tests.helpers import EXACT, LORA, flags, losses, ofax, settings
 from trainer.data import open_data
 from trainer.distributed.ranks import join
 from trainer.hardware import compiling
@@ -161,3 +161,12 @@ def test_the_real_compiler_passes_and_trains_and_resumes_as_the_plain_route(
 
     assert json.loads((runs / "compiled/run.json").read_text())["hardware"]["compiled"]
     assert losses(compiled.out) == pytest.approx(losses(plain.out), abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_real_compiler_trains_a_transformers_model(shards, tiny_qwen, runs):
+    plain = settings(shards, runs / "plain", model=str(tiny_qwen), **LORA)
+    for config in (plain, plain.replace(out=runs / "compiled", compile=True)):
+        fit(config)
+
+    assert losses(runs / "compiled") == pytest.approx(losses(runs / "plain"), abs=1e-3)

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from ofax.models.loading import load_model
+from ofax.models.vlm.recompute import recomputing_gates
 from ofax.models.vlm.weights import import_peft
 from tests.helpers import LORA, ofax, settings
 from tests.models.tiny_vlm import FAMILIES, MAKERS, save_tiny_vlm
@@ -120,7 +121,7 @@ def plain_peak(config, rows, tokens, checkpointing):
                 torch.zeros_like(p) for p in optimizer.param_groups[0]["params"] for _ in range(3)
             ]
             ids = torch.zeros(rows, tokens, dtype=torch.long)
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16), recomputing_gates():
                 states = language.train()(
                     ids, attention_mask=torch.ones_like(ids), use_cache=False
                 )[0]

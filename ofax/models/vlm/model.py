@@ -26,6 +26,7 @@ from ofax.models.vlm.processor import (
     limit_pixels,
     limit_tiles,
 )
+from ofax.models.vlm.recompute import recomputing_gates
 from ofax.models.vlm.usage import plain_usage
 from ofax.models.vlm.vision import FrozenTower, pixel_inputs, takes_features
 from ofax.records import Prompt
@@ -251,7 +252,8 @@ class PretrainedVlm(Backbone):
         def targets_only(_head: nn.Module, states: tuple[Tensor]) -> Tensor:
             return states[0].flatten(0, 1)[places][None]
 
-        with self.network.get_output_embeddings().register_forward_pre_hook(targets_only):
+        head = self.network.get_output_embeddings()
+        with head.register_forward_pre_hook(targets_only), recomputing_gates():
             return self.network(**inputs).logits[0]
 
     def reply_logits(self, batch: Batch, replies: Sequence[Sequence[int]]) -> Tensor:
