@@ -1,11 +1,10 @@
 """Examples in, answers and explanations out."""
 
 import dataclasses
-import itertools
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,18 +13,23 @@ from PIL import Image
 
 from ofax.common.console import log, progress, showing_progress
 from ofax.common.hardware import autocast, choose_precision, local_device
-from ofax.common.images import check_image, encode_image
-from ofax.common.text import field_key
 from ofax.errors import OfaxError, check_counts
-from ofax.models.answering import answer_batch, ranked_in_rotation
+from ofax.models.answering import answer_batch, check_answerable, ranked_in_rotation
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.loading import load_model, open_cache
 from ofax.models.options import GREEDY, Asking, Decoding, ModelOptions
 from ofax.models.store import model_digest
-from ofax.readers.rows import is_text
-from ofax.records import Example, Prediction, Prompt, checked_box
-from ofax.tasks import TASKS, get_task
+from ofax.readers.assets import Assets
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_ASK, Renames
+from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.row import TableRow
+from ofax.readers.questions import Defaults, TableQuestion, naming, prompt_of, read_questions
+from ofax.readers.rows import Fields
+from ofax.readers.tables import as_sources
+from ofax.records import Example, Prediction, Prompt
+from ofax.tasks import NAME, TASKS, get_task
 
 T = TypeVar("T")
 
@@ -89,8 +93,15 @@ class Predictor:
         `boxes` gives, in pixels, each object that the texts name. `decoding` is any of
         `rank_answers`, `rotate_choices`, `beams`, `sample`, `seed` and `ask_why`.
         """
-        example = make_example(image, text, task or self.tasks[0], choices, boxes or {})
-        prompt = make_prompt(example, answer, instruction)
+        if answer is not None and not str(answer).strip():
+            raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
+        cells = {"image": image, "question": text, "choices": choices, "boxes": boxes}
+        row = RowReader(TO_ASK).row(Fields(cells | {"given_answer": answer}, "The question"))
+        picture = picture_in(row)
+        if picture.data is None and not os.path.isfile(picture.name):  # noqa: PTH113
+            raise OfaxError(f"There is no image {picture.name:.300}. Check the path.")
+        data = Path(picture.name).read_bytes() if picture.data is None else picture.data
+        prompt = prompt_of(row, task or self.tasks[0], data, Defaults(instruction=instruction))
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
     def ask_many(
@@ -98,43 +109,67 @@ class Predictor:
         rows: Iterable[Any],
         *,
         task: str | None = None,
+        images: Any = None,
+        column: Renames | None = None,
         instruction: str | None = None,
         batch_size: int | None = None,
         **decoding: Any,
     ) -> list[Prediction]:
         """Answers dictionaries, or the rows of a DataFrame or a dataset, in batches and in order.
 
-        A row has `image` and `text`, and may have `task`, `choices`, `boxes` and `given_answer`.
+        Rows, `images` and `column` are as for `ofax.shard`. A row may also have its own `task`,
+        `given_answer` and `instruction`. Every row is checked before the first is answered.
         """
-        from ofax.readers.own.hugging_face import splits
-
-        def question(fields: Any) -> Question:
-            row = by_field(fields.values)
-            image: Any = row.get("image")
-            text = row.get("text") or row.get("question", "")
-            if isinstance(image, Mapping):  # As datasets hold a picture.
-                image = image.get("bytes") or image.get("path")
-            boxes = row.get("boxes") or {}
-            if isinstance(boxes, Mapping):  # Arrow gives every row every name.
-                boxes = {name: box for name, box in boxes.items() if box is not None}
-            try:
-                name = row.get("task") or task or self.tasks[0]
-                self.check_task(name)
-                example = make_example(image, text, name, row.get("choices") or (), boxes)
-                return Question(make_prompt(example, row.get("givenanswer"), instruction), how)
-            except OfaxError as error:
-                raise OfaxError(f"{fields.origin}: {error}") from None
-
         check_counts(batch_size=batch_size)
-        how, said = self.decoding.overridden(decoding), list[Prediction]()
-        questions = (question(row) for *_, part in splits(rows) for row in part)
-        total = len(rows) if isinstance(rows, Sized) else None
-        with showing_progress(), progress("answering", total, unit=" rows") as bar:
-            while some := list(itertools.islice(questions, 4 * (batch_size or self.batch_size))):
-                said += self.complete([q.prompt for q in some], batch_size, decoding=how)
-                bar.update(len(some))
+        how = self.decoding.overridden(decoding)
+        defaults = Defaults(instruction=instruction)
+        assets = Assets(as_sources(images) or [Path()])
+        reader = RowReader(TO_ASK, column, strict=False)
+        said: list[Prediction] = []
+        with showing_progress():
+            questions = list(read_questions(as_sources(rows), assets, reader))
+
+            def prompt(question: TableQuestion) -> Prompt:
+                name = self.task_of(question.row, task, self.tasks[0])
+                return self.checked_prompt(question, name, defaults, how)
+
+            for question in questions:
+                prompt(question)
+            step = 4 * (batch_size or self.batch_size)
+            with progress("answering", len(questions), unit=" rows") as bar:
+                for start in range(0, len(questions), step):
+                    prompts = list(map(prompt, questions[start : start + step]))
+                    said += self.complete(prompts, batch_size, decoding=how)
+                    bar.update(len(prompts))
             self.warn_of_cuts(said)
         return said
+
+    def task_of(self, row: TableRow, stated: str | None, default: str | None) -> str:
+        """The row's own task wins where it is one of the model's. Tables have other columns of
+        that name, so any other gives way to a stated task, or to the model's only one.
+        """
+        own = row.one("task").lower()
+        if own in self.tasks or (NAME.fullmatch(own) and not self.model.trained_tasks):
+            return own
+        task = stated or self.only_task or own or default
+        if not task:
+            raise OfaxError(f"Say what is asked, with --task: one of {', '.join(self.tasks)}.")
+        if own and own != task:
+            row.note(
+                "another kind of task",
+                f"{row.origin}: {own!r} is none of this model's tasks. It is asked as {task}.",
+            )
+        return task
+
+    def checked_prompt(
+        self, question: TableQuestion, task: str, defaults: Defaults, decoding: Decoding
+    ) -> Prompt:
+        with naming(question.row):
+            self.check_task(task)
+        prompt = prompt_of(question.row, task, question.image(), defaults)
+        with naming(question.row):
+            check_answerable(self.model, prompt, decoding)
+        return prompt
 
     @property
     def tasks(self) -> list[str]:
@@ -204,6 +239,13 @@ class Predictor:
         decoding: Decoding = GREEDY,
     ) -> list[T]:
         """`work`'s result for each prompt. It gets batches on the device, under inference."""
+        for prompt in prompts:
+            try:
+                check_answerable(self.model, prompt, decoding)
+            except OfaxError as error:
+                example = prompt.example
+                place = f"The {example.task} row {example.id}: " if example.id else ""
+                raise OfaxError(f"{place}{error}") from None
         outputs_per_row = decoding.beams
         if decoding.rank_answers:
             outputs_per_row = max([outputs_per_row, *(len(p.example.choices) for p in prompts)])
@@ -226,67 +268,5 @@ class Predictor:
         return self.in_batches(of_batch, prompts, batch_size)
 
 
-def by_field(cells: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's cells that are not empty, whatever the letter case and punctuation of their names."""
-    row = {field_key(name): v for name, v in cells.items() if not (isinstance(v, str) and not v)}
-    if isinstance(answer := row.get("givenanswer"), int | float):
-        row["givenanswer"] = str(answer).removesuffix(".0")
-    return row
-
-
 def describe_cut(count: int, limit: int) -> str:
     return f"{count:,} output(s) were cut off at {limit:,} tokens. Raise --max-new-tokens."
-
-
-def make_example(
-    image: Picture,
-    text: str,
-    task: str,
-    choices: Sequence[str],
-    boxes: Mapping[str, Sequence[float]],
-) -> Example:
-    """An example from what a person typed or sent, with every part checked."""
-    if not isinstance(text, str) or not text.strip():
-        raise OfaxError("The text is empty. Give a question, or for esnlive a hypothesis.")
-    if not isinstance(choices, list | tuple) or not all(isinstance(c, str) for c in choices):
-        raise OfaxError("The choices must be a list of texts.")
-    if not isinstance(boxes, Mapping):
-        raise OfaxError('The boxes must be named, like {"person0": [x1, y1, x2, y2]}.')
-    all_text = " ".join([text, *choices])
-    if all_text != all_text.encode(errors="replace").decode():
-        raise OfaxError("The text holds bytes that are not characters. Send it as UTF-8.")
-    checked = {name: checked_box(name, box, all_text) for name, box in boxes.items()}
-    example = Example("", task, text.strip(), choices=tuple(choices), boxes=checked)
-    get_task(task).check(example)
-    return dataclasses.replace(example, image=_image_bytes(image))
-
-
-def make_prompt(example: Example, answer: object = None, instruction: object = None) -> Prompt:
-    """`answer` is one for the model to explain, and `instruction` replaces the model's own."""
-    task, given = get_task(example.task), {}
-    for name, text in {"answer": answer, "instruction": instruction}.items():
-        if text is not None and not (isinstance(text, str) and is_text(text)):
-            raise OfaxError(f"The {name} must be a text.")
-        given[name] = text
-    if given["answer"] is not None and not given["answer"].strip():
-        raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
-    return dataclasses.replace(
-        task.prompt(example),
-        given_answer=given["answer"] and task.given(example, given["answer"]),
-        own_instruction=given["instruction"],
-    )
-
-
-def _image_bytes(image: Picture) -> bytes:
-    if isinstance(image, Image.Image):
-        return encode_image(image)
-    if isinstance(image, bytes):
-        check_image(image, "The image")
-        return image
-    if not isinstance(image, str | os.PathLike):
-        raise OfaxError("The image must be a path, a file's bytes or a Pillow image.")
-    if not Path(image).is_file():
-        raise OfaxError(f"There is no image {image}. Check the path.")
-    data = Path(image).read_bytes()
-    check_image(data, os.fspath(image))
-    return data

@@ -40,6 +40,8 @@ class Example:
     """The picture's name in the user's data. Like `columns`, it is no part of a fingerprint."""
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The cells of a user's row that ofax has no use for."""
+    typed: bool = field(default=False, compare=False)
+    """Its texts are a person's, and not spelt as its task's dataset spells them."""
 
 
 @dataclass(frozen=True)

@@ -1,66 +1,67 @@
-"""A question as it comes over the wire, to `ofax serve` or to MLflow."""
+"""A question as it comes over the wire, to `ofax serve` or to MLflow.
 
-import base64
-import binascii
+It is read as any row is, but never names a file: a request must not make the server read anything.
+Registered models call `parse_request`, so its signature stays as it is.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
-from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 from ofax.models.options import GREEDY, Decoding
-from ofax.predict import Question, make_example, make_prompt
+from ofax.predict import Question
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_ASK
+from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.row import TableRow
+from ofax.readers.questions import Defaults, prompt_of
+from ofax.readers.rows import Fields
 
 MAX_CHARACTERS = 10_000
 """For all of a request's texts together."""
 MAX_BOXES = MAX_RANKED = 100
-FIELDS = {"task", "text", "image", "choices", "boxes", "answer", "given_answer", "instruction"}
-FIELDS |= Decoding.model_fields.keys()
+
+
+def _row(fields: Mapping[str, Any]) -> TableRow:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return RowReader(TO_ASK, strict=False).row(Fields(given, "The request"))
 
 
 def parse_request(
     fields: Mapping[str, Any], task: str | None = None, decoding: Decoding = GREEDY
 ) -> Question:
     """`task` and `decoding` serve where the request does not give its own."""
-    fields = {"task": task, **{name: value for name, value in fields.items() if value is not None}}
-    for name in ("task", "text"):
-        if not isinstance(fields.get(name), str):
-            raise OfaxError(f"The request needs a {name}, as a text.")
-    choices, boxes = (_structure(fields, name) for name in ("choices", "boxes"))
-    answer = fields.get("given_answer", fields.get("answer"))
-    texts = (fields["text"], choices, answer, fields.get("instruction"))
+    row = _row(fields)
+    task = row.one("task").lower() or task
+    if not task:
+        raise OfaxError("The request needs a task, as a text.")
+    if "question" not in row.headers:
+        raise OfaxError("The request needs a text: the question.")
+    texts = map(row.get, ("question", "choices", "given_answer", "answer", "instruction"))
     if sum(len(str(text or "")) for text in texts) > MAX_CHARACTERS:
         raise OfaxError(f"The text and choices exceed {MAX_CHARACTERS:,} characters. Shorten them.")
-    if isinstance(boxes, dict) and len(boxes) > MAX_BOXES:
+    boxes = row.get("boxes")
+    if len(boxes if isinstance(boxes, dict) else row.boxes()) > MAX_BOXES:
         raise OfaxError(f"There are over {MAX_BOXES} boxes. Keep those that the question needs.")
-    own = {name: fields[name] for name in Decoding.model_fields if name in fields}
+    own = {name: row.raw.get(name) for name in Decoding.model_fields if name in row.raw.values}
     decoding = decoding.overridden(own)
-    example = make_example(
-        request_image(fields.get("image")),
-        fields["text"],
-        fields["task"],
-        choices or (),
-        boxes or {},
-    )
-    if decoding.rank_answers and len(example.choices) > MAX_RANKED:
+    if decoding.rank_answers and len(row.choices()) > MAX_RANKED:
         raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
-    return Question(make_prompt(example, answer, fields.get("instruction")), decoding)
+    # Only here does `answer` mean one to explain. And only JSON can ask for an empty instruction.
+    defaults = Defaults(
+        given_answer=row.one("answer") if "answer" in row.raw.values else None,
+        instruction="" if fields.get("instruction") == "" else None,
+    )
+    return Question(prompt_of(row, task, request_image(fields), defaults), decoding)
 
 
-def _structure(fields: Mapping[str, Any], name: str) -> Any:
-    """A table's cell holds a list or an object as JSON text."""
-    value = fields.get(name)
-    return parse_json(value, name) if isinstance(value, str) and value.strip() else value
+def ignored_fields(fields: Mapping[str, Any]) -> list[str]:
+    unused = _row(fields).other_cells(TO_ASK).keys()
+    return sorted(unused - Decoding.model_fields.keys() - {"answer"})
 
 
-def request_image(value: Any) -> bytes:
-    """Never a path or a URL: a request must not make the server read anything."""
-    if not isinstance(value, str | bytes) or not value:
+def request_image(fields: Mapping[str, Any]) -> bytes:
+    data = picture_in(_row(fields), inline_only=True).data
+    if not data:
         raise OfaxError("The request needs an image: the file's bytes in base64.")
-    data = value.encode(errors="replace") if isinstance(value, str) else value
-    encoded = data.partition(b",")[2] if data.startswith(b"data:") else data
-    try:
-        return base64.b64decode(b"".join(encoded.split()), altchars=b"-_", validate=True)
-    except binascii.Error:
-        if isinstance(value, bytes):  # MLflow's server has decoded it already.
-            return value
-        raise OfaxError("The image is not base64. Send the file's bytes in base64.") from None
+    return data

@@ -1,12 +1,15 @@
 """Holds a task's rows on disk while they are checked and grouped, so memory stays flat."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ofax.errors import OfaxError
 from ofax.readers.assets import INLINE
@@ -18,7 +21,7 @@ PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 CREATE TABLE rows (
     key TEXT PRIMARY KEY, id TEXT, split TEXT, image TEXT, body TEXT, origin TEXT,
-    alias TEXT, extras TEXT
+    alias TEXT, extras TEXT, asked BLOB, answered BLOB
 );
 CREATE TABLE images (name TEXT PRIMARY KEY, sha256 TEXT, extension TEXT, bytes INTEGER);
 """
@@ -30,6 +33,14 @@ SELECT sha256, name, extension, bytes, coalesce(alias, id), body, extras FROM (
     SELECT *, min(id) OVER (PARTITION BY sha256) AS first_id
     FROM rows JOIN images ON rows.image = images.name WHERE split = ?
 ) ORDER BY first_id, id
+"""
+_CONFLICTS = """
+SELECT count(*), sha256, asked FROM rows JOIN images ON image = name WHERE answered NOT NULL
+GROUP BY sha256, asked HAVING count(DISTINCT answered) > 1 ORDER BY min(rows.rowid)
+"""
+_PAIR = """
+SELECT origin FROM rows JOIN images ON image = name
+WHERE sha256 = ? AND asked = ? AND answered NOT NULL GROUP BY answered ORDER BY rows.rowid LIMIT 2
 """
 
 
@@ -53,26 +64,52 @@ class Record:
     """and as they are written."""
 
 
+def _digest(*content: Any) -> bytes:
+    return hashlib.blake2b(repr(content).encode(), digest_size=8).digest()
+
+
+def _own_id(shared: str, image_name: str, body: str) -> str:
+    """From the row's content, so that it does not depend on the order of the rows."""
+    return f"{shared}#{_digest(image_name, body).hex()[:8]}"
+
+
+def _with_own_id(row: Row) -> Row:
+    own_id = _own_id(row.example.id, row.image_name, encode_example(row.example))
+    return dataclasses.replace(row, example=dataclasses.replace(row.example, id=own_id))
+
+
 class Spool:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._database = sqlite3.connect(path)
         self._database.executescript(_SCHEMA)
+        self._shared_keys: set[str] = set()
 
     def add(self, row: Row) -> str | None:
         """Says why, if the row adds no example. Another row under the same id is refused."""
         example, execute = row.example, self._database.execute
         key = f"{row.split}/{example.id}" if row.id_within_split else example.id
+        if key in self._shared_keys:
+            return self.add(_with_own_id(row))
         place, body = (row.split, row.image_name), encode_example(example)
         file = example.file or ("" if row.image_name.startswith(INLINE) else row.image_name)
         extras = {name: v for name, v in (("file", file), ("columns", example.columns)) if v}
         values = (key, example.id, *place, body, row.origin, row.alias, json.dumps(extras))
-        if execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values).rowcount:
+        asked = _digest(example.question, example.choices, sorted(example.boxes.items()))
+        answered = _digest(sorted(example.answers)) if example.answers else None
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        if execute(insert, (*values, asked, answered)).rowcount:
             return None
         query = "SELECT split, image, body, origin FROM rows WHERE key = ?"
         split, image, earlier, origin = execute(query, (key,)).fetchone()
         if (split, image, earlier) == (*place, body):
             return "exact repeats of an earlier row"
+        if row.may_share_id:
+            self._shared_keys.add(key)
+            own_id = _own_id(example.id, image, earlier)
+            renamed = (f"{split}/{own_id}", own_id, with_extras(earlier, {"id": own_id}), key)
+            execute("UPDATE rows SET key = ?, id = ?, body = ? WHERE key = ?", renamed)
+            return self.add(row)
         answers = json.loads(earlier).get("answers", {})
         alike = encode_example(dataclasses.replace(example, answers=answers)) == earlier
         if not (row.one_of_several and alike and (split, image) == place):
@@ -91,30 +128,54 @@ class Spool:
         query = "SELECT id, image, origin FROM rows WHERE image NOT IN (SELECT name FROM images)"
         return self._database.execute(f"{query} ORDER BY rowid").fetchall()
 
-    def divide_unsplit(self) -> None:
+    def divide_unsplit(self, earlier: Callable[[], Mapping[str, str]]) -> int:
         """A tenth of those images each go to val and test, in the order of their checksums.
 
-        An image that rows already place in a split takes its other rows there.
+        An image that rows already place in a split takes its other rows there. One that `earlier`
+        gives a split keeps it, and new images make up the tenths. Returns how many kept theirs.
         """
         execute = self._database.execute
         joined = "FROM rows JOIN images ON image = name"
-        digests = [
-            d
-            for (d,) in execute(
-                f"SELECT DISTINCT sha256 {joined} WHERE split = ? ORDER BY 1", (UNSPLIT,)
-            )
-        ]
+        query = f"SELECT DISTINCT sha256 {joined} WHERE split = ? ORDER BY 1"
+        digests = [digest for (digest,) in execute(query, (UNSPLIT,))]
         if not digests:
-            return
+            return 0
+        known = earlier()
+        splits = {digest: known[digest] for digest in digests if digest in known}
+        kept = Counter(splits.values())
         held = max(round(len(digests) / 10), len(digests) >= 3)
-        names = itertools.chain(["val"] * held, ["test"] * held, itertools.repeat("train"))
-        splits = dict(zip(digests, names, strict=False))
+        lacking = [name for name in ("val", "test") for _ in range(held - kept[name])]
+        new = [digest for digest in digests if digest not in splits]
+        splits |= zip(new, itertools.chain(lacking, itertools.repeat("train")), strict=False)
         splits |= dict(execute(f"SELECT sha256, split {joined} WHERE split != ?", (UNSPLIT,)))
         self._database.create_function("split_of", 1, splits.get)
         execute(
             "UPDATE rows SET split = split_of(sha256) FROM images WHERE image = name AND split = ?",
             (UNSPLIT,),
         )
+        return kept.total()
+
+    def first_rows(self, count: int) -> list[str]:
+        """As they will be stored."""
+        query = "SELECT body, extras FROM rows WHERE image IN (SELECT name FROM images) LIMIT ?"
+        rows = self._database.execute(query, (count,))
+        return [with_extras(body, json.loads(extras)) for body, extras in rows]
+
+    def count_unanswered(self) -> int:
+        query = "SELECT count(*) FROM rows JOIN images ON image = name WHERE answered IS NULL"
+        return self._database.execute(query).fetchone()[0]
+
+    def conflicts(self) -> tuple[int, list[str]]:
+        """How many rows have the picture and question of another row, but another answer. And
+        the origins of two that conflict.
+        """
+        groups = self._database.execute(_CONFLICTS)
+        count = 0
+        pair: list[str] = []
+        for rows, digest, asked in groups.fetchall():
+            count += rows
+            pair = pair or [origin for (origin,) in self._database.execute(_PAIR, (digest, asked))]
+        return count, pair
 
     def drop_unusable_aliases(self) -> bool:
         """The user's ids serve only if every row has one, and no split has one twice."""

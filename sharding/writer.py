@@ -7,7 +7,7 @@ when it is whole.
 import hashlib
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +21,15 @@ from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
 from ofax.readers import PUBLISHED, read_task
 from ofax.readers.assets import Assets
-from ofax.readers.own.hugging_face import is_hub_id
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_TRAIN, Renames
 from ofax.readers.rows import Dropped, Row
+from ofax.readers.tables.hugging_face import is_hub_id
 from ofax.records import SPLITS
+from sharding.earlier import splits_of_pictures
 from sharding.manifest import MANIFEST, Manifest, combine
+from sharding.reading import SHOWN_ROWS, Reading, ShownRow
+from sharding.record import decode_examples, encode_examples
 from sharding.spool import Picture, Spool
 from sharding.tars import SHARD_BYTES, write_split
 
@@ -34,6 +39,7 @@ class Summary:
     manifest: Manifest
     dropped: Counter[str]
     """How many rows were left out, for each reason."""
+    reading: Reading
 
 
 def shard_task(
@@ -44,7 +50,7 @@ def shard_task(
     split: str | None = None,
     skip_bad: bool = False,
     images: Sequence[Path] = (),
-    columns: Mapping[str, str] | None = None,
+    columns: Renames | None = None,
     workers: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Summary:
@@ -58,20 +64,22 @@ def shard_task(
     workers = workers or min(usable_cores(), 16)
     roots = [path if path.is_dir() else path.parent for path in paths]
     assets = Assets(images or roots or [Path()], scratch=out)
+    reader = RowReader(TO_TRAIN, columns)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
     with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
         try:
             with closing(Spool(partial / "rows.sqlite")) as spool:
-                dropped = _read_rows(task, read_task(task, sources, assets, split, columns), spool)
+                dropped = _read_rows(task, read_task(task, sources, assets, split, reader), spool)
                 problems = _check_images(task, spool, assets, workers)
                 dropped += _report_bad(
                     spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets
                 )
-                spool.divide_unsplit()
+                kept = spool.divide_unsplit(lambda: splits_of_pictures(out, task))
                 if spool.drop_unusable_aliases():
                     log.warning(
                         "question_id does not tell the rows apart, so their ids are hashes."
                     )
+                reading = _reading(task, spool, reader, kept)
                 splits = {}
                 for name in SPLITS:
                     how = (assets.read, workers, shard_bytes)
@@ -89,7 +97,23 @@ def shard_task(
         content = combine({name: each.fingerprint for name, each in splits.items()})
         manifest = Manifest(task=task, fingerprint=content, splits=splits)
         write_json(partial / MANIFEST, manifest.model_dump())
-    return Summary(manifest, dropped)
+    return Summary(manifest, dropped, reading)
+
+
+def _reading(task: str, spool: Spool, reader: RowReader, kept_splits: int) -> Reading:
+    first_rows = decode_examples(
+        task, {"json": encode_examples(spool.first_rows(SHOWN_ROWS)), "image": b""}
+    )
+    conflicts, first_conflict = spool.conflicts()
+    return Reading(
+        columns=reader.used,
+        unseen=reader.unused,
+        rows=list(map(ShownRow.of, first_rows)),
+        without_answer=spool.count_unanswered(),
+        conflicts=conflicts,
+        first_conflict=first_conflict,
+        kept_splits=kept_splits,
+    )
 
 
 def refuse_foreign_files(folder: Path) -> None:

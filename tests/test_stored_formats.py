@@ -47,9 +47,10 @@ def test_a_study_of_version_1_goes_on_and_one_of_version_2_scores(stored, capsys
     assert (found["names"]["model"], found["by_rater"][0]["participant"]) == ("nano", "scripted")
 
 
+@pytest.mark.parametrize("release", ["1", pytest.param("2", marks=pytest.mark.long)])
 @pytest.mark.parametrize("code", ["the installed", pytest.param("its own", marks=pytest.mark.slow)])
-def test_a_version_that_the_first_release_registered_answers(tmp_path, code):
-    shutil.unpack_archive(ROOT / "tests/stored/1/registered.zip", tmp_path)
+def test_a_version_that_an_earlier_release_registered_answers(tmp_path, code, release):
+    shutil.unpack_archive(ROOT / f"tests/stored/{release}/registered.zip", tmp_path)
     script = (
         f"import mlflow, sys{', ofax' * (code == 'the installed')}\n"
         "model = mlflow.pyfunc.load_model('.')\n"
@@ -59,4 +60,5 @@ def test_a_version_that_the_first_release_registered_answers(tmp_path, code):
 
     done = run("python", "-c", script, cwd=tmp_path)
 
-    assert done.stdout.startswith(f"{code == 'its own'} {'<bin_344>' * 9}"), done.stderr
+    answer = {"1": "<bin_344>" * 9, "2": "<bin_145>" + "<bin_792>" * 8}[release]
+    assert done.stdout.startswith(f"{code == 'its own'} {answer}"), done.stderr

@@ -30,8 +30,17 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FIELD=NAME",
-        help="Which column of your table is the image, question, answer, ...; may be repeated.",
+        help="Which column of your table is the image, question, answer, ...; may be repeated. "
+        "Several columns for choices make one list.",
     )
+
+
+def columns(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """What the --column flags say. A field that is named again has several columns."""
+    found: dict[str, list[str]] = {}
+    for field, name in arguments.column:
+        found.setdefault(field, []).append(name)
+    return found
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +91,10 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
 def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
     add = parser.add_argument
     add("--data", help="Shards with the right answers, for a file that lacks them.")
-    add("--task", help="Look only in this task of --data.")
+    add(
+        "--task",
+        help="Look only in this task of --data. For a table, the task whose rules score it.",
+    )
     add("--split", choices=SPLITS, help="Look only in this split. Default: the one with the ids.")
     add("--format", choices=formats, default="text", help="Of the tables. Default: text.")
     add_scoring(parser)

@@ -9,6 +9,7 @@ from ofax.cli.arguments import (
     add_decoding,
     add_json,
     add_model,
+    columns,
     count,
     keywords,
 )
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _table(arguments: argparse.Namespace) -> None:
     from ofax.jobs.predict import predict_table
 
-    rows = predict_table(**keywords(arguments, *_OF_ONE, "column"), column=dict(arguments.column))
+    rows = predict_table(**keywords(arguments, *_OF_ONE, "column"), column=columns(arguments))
     if arguments.json:
         print_json({"rows": rows, "out": str(arguments.out)})
     else:
@@ -65,7 +66,7 @@ def _table(arguments: argparse.Namespace) -> None:
 
 
 def _one(arguments: argparse.Namespace) -> None:
-    from ofax.jobs.predict import load, task_for
+    from ofax.jobs.predict import load
 
     boxes = {
         name: box.split(",") for name, _, box in (text.partition("=") for text in arguments.box)
@@ -76,7 +77,10 @@ def _one(arguments: argparse.Namespace) -> None:
         raise OfaxError(f"There is no image {arguments.image}. Check the path.")
     model = load(**keywords(arguments, *_OF_ONE, *_OF_A_TABLE, "task", "answer"))
     asked = {"choices": arguments.choice, "boxes": boxes, "answer": arguments.answer}
-    said = model.ask(arguments.image, arguments.text, task=task_for(model, arguments.task), **asked)
+    task = arguments.task or model.only_task
+    if not task:
+        raise OfaxError(f"Say what is asked, with --task: one of {', '.join(model.tasks)}.")
+    said = model.ask(arguments.image, arguments.text, task=task, **asked)
     if model.decoding.rank_answers and not said.probabilities:
         log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")
     if arguments.json:

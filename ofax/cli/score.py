@@ -3,22 +3,26 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_result_options, keywords
+from ofax.cli.arguments import add_columns, add_result_options, columns, keywords
 from ofax.common.console import print_json
 from ofax.evaluation.tables import FORMATS, render_scores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "predictions", type=Path, metavar="PREDICTIONS", help="A file, or an evaluation's folder."
+        "predictions",
+        type=Path,
+        metavar="PREDICTIONS",
+        help="A file, an evaluation's folder, or a table that `predict` wrote.",
     )
+    add_columns(parser)
     add_result_options(parser, FORMATS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ofax.jobs.score import score
 
-    scores = score(**keywords(arguments))
+    scores = score(**keywords(arguments, "column"), column=columns(arguments))
     if arguments.json:
         print_json(scores)
     else:

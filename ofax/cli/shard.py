@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, count, keywords
-from ofax.common.console import table
+from ofax.cli.arguments import add_columns, columns, count, keywords
 from ofax.common.imports import import_without
 from ofax.jobs.shard import shard
 from ofax.records import SPLITS
@@ -49,11 +48,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if "torch" not in sys.modules:  # It costs seconds and half a gigabyte, and writing needs none.
         import_without("webdataset", "torch")
-    shards = shard(**keywords(arguments, "column"), column=dict(arguments.column))
-    for task, examples in shards.examples.items():
-        kept, dropped = sum(examples.values()), sum(shards.dropped[task].values())
-        print(f"{task}: {kept + dropped:,} rows read, {kept:,} kept, {dropped:,} dropped")
-        for reason, number in shards.dropped[task].items():
-            print(f"  dropped {number:,} {reason}")
-        rows = [[f"  {s}", f"{n:,}", f"{shards.images[task][s]:,}"] for s, n in examples.items()]
-        print(table(["", "examples", "images"], rows))
+    print(shard(**keywords(arguments, "column"), column=columns(arguments)).describe())

@@ -25,7 +25,8 @@ from ofax.errors import OfaxError
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
-_NEGATIVE = re.compile(r"-\d+(\.\d+)?")
+_HARMLESS = re.compile(r"-(\d[\d.,]*[\w %°]*)?")
+"""A dash, or a negative number with its unit, which no spreadsheet can run."""
 TITLE_LINES = 20
 MAX_LINE = 64 << 20
 """A row of a TSV holds a whole image."""
@@ -99,7 +100,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def parse_json(text: str, origin: object, line: int | None = None) -> Any:
+def parse_json(text: str, origin: object, line: int | None = None, *, in_file: bool = True) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_no_repeats)
     except json.JSONDecodeError as error:
@@ -108,7 +109,7 @@ def parse_json(text: str, origin: object, line: int | None = None) -> Any:
         problem = f"line {line or 1}: its brackets nest many hundreds deep"
     except ValueError as error:
         problem = f"line {line}: {error}" if line else str(error)
-    again = ", or fetch the file again" * isinstance(origin, Path)
+    again = ", or fetch the file again" if in_file else ""
     raise OfaxError(f"{origin}, {problem}. Correct the JSON there{again}.")
 
 
@@ -170,6 +171,28 @@ Columns = Mapping[str, Sequence[str]]
 """Each column's name, and the headers under which it may stand."""
 
 
+class Title(str):
+    """A column's name, made unique as pandas does it. `written` is what its header says."""
+
+    written: str
+
+
+def unique_titles(header: Iterable[Any]) -> list[Title]:
+    titles: dict[str, Title] = {}
+    for place, cell in enumerate(header):
+        written = "" if cell is None else str(cell).strip()
+        name = written or f"Unnamed: {place}"
+        free = (f"{name}.{number}" if number else name for number in itertools.count())
+        title = Title(next(each for each in free if each not in titles))
+        title.written = written
+        titles[title] = title
+    return list(titles.values())
+
+
+def as_written(name: Any) -> str:
+    return getattr(name, "written", str(name))
+
+
 class MissingColumns(OfaxError):
     pass
 
@@ -184,22 +207,23 @@ def read_table(
     """Each row's line number and its cells, from a CSV or its like.
 
     The header is the first line that has every required column, and it shows the separator. Rows
-    hold the columns asked for, by their names; or every named one, under its own header.
+    hold the columns asked for, by their names; or all of them, under their own titles.
     """
     with open_text(path) as file:
         skipped, separator, titles = _find_header(file, path, required)
         header, places = list(map(field_key, titles)), {}
         for name, spellings in {**required, **(optional or {})}.items():
             found = [place for place, key in enumerate(header) if key in map(field_key, spellings)]
-            if len(found) > 1:
+            if len(found) > 1 and not under_own_headers:
                 raise OfaxError(f"{path}, line {skipped}: two columns could be {name}. Remove one.")
             if found:
                 places[name] = found[0]
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # A cell may hold a picture.
         rows = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
         line, width = skipped + 1, max(places[name] for name in required) + 1
         if under_own_headers:
-            places = {title.strip(): place for place, title in enumerate(titles) if header[place]}
-        named = max(place for place, key in enumerate(header) if key) + 1
+            places = {title: place for place, title in enumerate(unique_titles(titles))}
+        named = max(place for place, title in enumerate(titles) if title.strip()) + 1
         first_line_with: dict[bool, int] = {}
         try:
             for cells in rows:
@@ -249,7 +273,7 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> tuple[int, str, 
 
 def as_cell(text: str) -> str:
     """Keeps a spreadsheet from running a text as a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE.fullmatch(text) else text
+    return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
 
 
 def from_cell(text: str) -> str:

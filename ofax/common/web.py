@@ -46,9 +46,8 @@ async def json_body(request: Request, limit: int) -> dict[str, Any]:
                 raise too_large
     except ClientDisconnect:
         raise OfaxError("The request was cut short.") from None
-    fields = await run_in_threadpool(
-        parse_json, body.decode("utf-8-sig", "surrogateescape"), "The request"
-    )
+    text = body.decode("utf-8-sig", "surrogateescape")
+    fields = await run_in_threadpool(parse_json, text, "The request", in_file=False)
     if not isinstance(fields, dict):
         raise OfaxError("The request must be one JSON object.")
     return fields

@@ -118,7 +118,7 @@ def unique(rows: Iterable[tuple[Row, str]]) -> list[Row]:
 
 
 def parse_row(fields: Fields) -> Row:
-    if "format_version" in fields.values:  # Other programs' files have none.
+    if fields.get("format_version") is not None:  # Other programs' files have none.
         check_version(fields.get("format_version"), FORMAT_VERSION, fields.origin)
 
     def optional_text(name: str) -> str | None:

@@ -4,13 +4,14 @@ Some formats leave things out. What cannot be computed from a file is withheld, 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ofax.common.text import open_text, parse_json, read_json
 from ofax.errors import OfaxError, abridge
+from ofax.evaluation import tabled
 from ofax.evaluation.predictions import (
     PREDICTIONS,
     Row,
@@ -20,10 +21,15 @@ from ofax.evaluation.predictions import (
     scores_field,
     unique,
 )
-from ofax.readers.own.hugging_face import splits
-from ofax.readers.rows import Fields, json_line_rows
+from ofax.evaluation.protocols import VIEWS
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.cells import parse_written, plain_value
+from ofax.readers.fields.columns import ANSWERS, Renames
+from ofax.readers.fields.row import TableRow
+from ofax.readers.rows import Fields
+from ofax.readers.tables import find_tables, tables_in_file
 from ofax.records import Example, Prediction
-from ofax.tasks import get_task
+from ofax.tasks import TASKS, get_task
 from ofax.tasks.esnlive import LABELS
 from ofax.tasks.vcr import CHOICES, choice_name
 
@@ -31,8 +37,13 @@ Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
 """Given ids, with their pictures' names where known, the examples of the splits they are from."""
 
 _NO_ANSWERS = "The rows hold explanations, and no right answers."
+_NO_EXPLANATIONS = "The rows hold no explanations."
+_GIVEN_ANSWERS = "The model was given its answers to explain."
 _ONLY_RIGHT = "The file holds only rows that were answered correctly."
 _NOT_EXPLAINED = "The file holds no explanation after a wrong answer."
+_OF_ANSWERS = ("accuracies", "filtered", "scaled")
+_STRUCTURED = {"gold_answers", "references", "answer_counts", "choices", "columns", "cut"}
+_STRUCTURED |= {"confidence", "probabilities", "format_version"}
 
 
 @dataclass(frozen=True)
@@ -52,38 +63,122 @@ class _Said:
     explanation: str | None = None
     """If this is set, `text` is the answer. If not, it is all that was generated."""
     task: str | None = None
+    confidence: float | None = None
 
 
-def read_results(source: Path | Iterable[Any], lookup: Lookup | None = None) -> Results:
+class Data(Protocol):
+    """The shards that --data, --task and --split name."""
+
+    @property
+    def split(self) -> str | None: ...
+
+    def examples(self, pictures: Mapping[str, str | None]) -> Iterable[Example]: ...
+
+    def search(self, wanted: Callable[[Example], bool]) -> Iterable[tuple[str, Example]]: ...
+
+
+def read_results(
+    source: Path | Iterable[Any],
+    data: Data | None = None,
+    task: str | None = None,
+    renames: Renames | None = None,
+) -> Results:
     """`source` is a file, an evaluation's or a tested run's folder, or rows in memory."""
-    if isinstance(source, Path):
-        path: object = source
-        entries = [entry for file in prediction_files(source) for entry in _entries(file)]
-    else:
-        path, entries = "The table", [row for *_, rows in splits(source) for row in rows]
+    reader = RowReader(tabled.TO_SCORE, renames, strict=False)
+    name = str(source) if isinstance(source, Path) else "The table"
+    entries = _entries(source, reader)
     if not entries:
-        raise OfaxError(f"{path} holds no predictions. Check the file.")
+        raise OfaxError(f"{name} holds no predictions. Check the file.")
+    lookup = data.examples if data else None
     first = entries[0].values
-    if "references" in first and "gold_answers" not in first:
-        return _bare(entries)
     if "gold_answers" in first:
-        rows = unique((parse_row(entry), entry.origin) for entry in entries)
+        rows = unique((parse_row(_as_in_json(entry)), entry.origin) for entry in entries)
         return Results(rows, absent=_absent(rows, lookup) if lookup else ())
-    if "generated_explanation" in first:
+    if "references" in first:
+        return _bare(list(map(_as_in_json, entries)))
+    if "generated_explanation" in first and not renames:
         return _evil(entries, lookup or (lambda _: map(_evil_example, entries)))
+    table = [row for row in reader.read(entries, name) if isinstance(row, TableRow)]
+    if reader.used.keys() & {"predicted_answer", "predicted_explanation"}:
+        return _tabled(table, reader, name, data, task)
     if lookup is None:
-        raise OfaxError(f"{path} lacks the right answers. Give --data the shards that have them.")
+        raise OfaxError(
+            f"{name} lacks the right answers. Give --data the shards that have them. Or if it "
+            "holds both them and a system's, say which is which, with --column "
+            "predicted_answer=NAME."
+        )
     if "caption" in first:
         return _captions(
             [_Said(e.id("image_id"), e.origin, any_text(e, "caption")) for e in entries], lookup
         )
-    said = [
-        _Said(
-            e.id("id"), e.origin, any_text(e, "answer"), any_text(e, "explanation"), e.get("task")
+    results = _join(list(map(_said, table)), lookup)
+    if "explanation" in reader.used or any(row.explanation for row in results.rows):
+        return results
+    return dataclasses.replace(results, withheld=dict.fromkeys(VIEWS, _NO_EXPLANATIONS))
+
+
+def _entries(source: Path | Iterable[Any], reader: RowReader) -> list[Fields]:
+    spellings = reader.required(*tabled.SAID[:2], "answer", "explanation").values()
+    required = {"answer": [*itertools.chain(*spellings), "caption", "generated_explanation"]}
+    if isinstance(source, Path):
+        tables = [t for file in prediction_files(source) for t in tables_in_file(file, required)]
+    else:
+        tables = list(find_tables([source], required))
+    for table in tables:
+        if table.key == "annotations":
+            raise OfaxError(
+                f"{source} is not a results file: it holds references. docs/evaluation.md lists "
+                "the formats."
+            )
+    return [row for table in tables for row in table.rows]
+
+
+def _tabled(
+    table: list[TableRow], reader: RowReader, name: str, data: Data | None, task: str | None
+) -> Results:
+    withheld = {}
+    if data:
+        rows = tabled.by_the_data(table, data.search, data.split)
+    elif reader.used.keys() & {"answer", "explanation"}:
+        rows = tabled.by_own_answers(table, reader, task)
+    else:
+        raise OfaxError(
+            f"{name} lacks the right answers. Give --data the shards that have them, or say which "
+            "column does, with --column answer=NAME."
         )
-        for e in entries
-    ]
-    return _join(said, lookup)
+    if "predicted_answer" not in reader.used or not any(row.gold_answers for row in rows):
+        withheld = dict.fromkeys(_OF_ANSWERS, _NO_ANSWERS)
+    elif any(row.one("given_answer") for row in table):
+        withheld = dict.fromkeys(_OF_ANSWERS, _GIVEN_ANSWERS)
+    if "predicted_explanation" not in reader.used:
+        withheld |= dict.fromkeys(VIEWS, _NO_EXPLANATIONS)
+    return Results(rows, withheld)
+
+
+def _said(row: TableRow) -> _Said:
+    """Of another system's table, in which `answer` and `explanation` are its own."""
+    row_id = row.own_id() or row.alias()
+    field = next((name for name in ANSWERS if name in row.headers), None)
+    if row_id is None or field is None:
+        lacking = "answer" if row_id else "id"
+        raise OfaxError(f"{row.origin}: the {lacking} is missing. {row.hint(lacking)}")
+    explanation = row.one("explanation") if "explanation" in row.headers else None
+    task = row.one("task").lower() or None
+    return _Said(row_id, row.origin, row.one(field), explanation, task, tabled.confidence_in(row))
+
+
+def _as_in_json(entry: Fields) -> Fields:
+    """A CSV has every value as a text, and a DataFrame has NumPy's."""
+    values = {}
+    for name, cell in entry.values.items():
+        value = plain_value(cell)
+        if name in _STRUCTURED and isinstance(value, str):
+            parsed = parse_written(value)
+            value = value if name == "references" and not isinstance(parsed, list) else parsed
+        if isinstance(value, dict):  # Parquet gives every row every key.
+            value = {key: item for key, item in value.items() if item is not None}
+        values[name] = cell if value is None and name in ("answer", "explanation") else value
+    return Fields(values, entry.origin)
 
 
 def prediction_files(path: Path) -> list[Path]:
@@ -109,33 +204,7 @@ def _bare(entries: list[Fields]) -> Results:
         return parse_row(Fields(blank | given, entry.origin))
 
     rows = unique((row(number, entry), entry.origin) for number, entry in enumerate(entries, 1))
-    return Results(rows, dict.fromkeys(("accuracies", "filtered", "scaled"), _NO_ANSWERS))
-
-
-def _entries(path: Path) -> Iterator[Fields]:
-    """The rows of JSON Lines, of a JSON list, or of OFA-X's parallel lists."""
-    with open_text(path) as file:
-        opening = next((line.strip() for line in file if line.strip()), "")
-    try:
-        first = parse_json(opening, path) if opening.startswith("{") else None
-    except OfaxError:
-        first = None
-    whole_file = first is None or isinstance(first.get("id"), list) or "annotations" in first
-    if not opening or not whole_file:
-        yield from json_line_rows(path)
-        return
-    whole = read_json(path)
-    if isinstance(whole, dict):
-        columns = {name: whole.get(name) for name in ("id", "answer", "explanation")}
-        lengths = {len(column) if isinstance(column, list) else None for column in columns.values()}
-        if None in lengths or len(lengths) > 1:
-            raise OfaxError(
-                f"{path} is not a results file: it needs lists of equal length under id, answer "
-                "and explanation. docs/evaluation.md lists the formats."
-            )
-        whole = [{name: whole[name][i] for name in columns} for i in range(len(whole["id"]))]
-    for number, row in enumerate(whole if isinstance(whole, list) else [whole], 1):
-        yield Fields(row, f"{path}, row {number}")
+    return Results(rows, dict.fromkeys(_OF_ANSWERS, _NO_ANSWERS))
 
 
 def _absent(rows: list[Row], lookup: Lookup) -> tuple[str, ...]:
@@ -148,9 +217,12 @@ def _join(said: list[_Said], lookup: Lookup) -> Results:
     known: dict[str, list[Row]] = {}
     for example in lookup(dict.fromkeys(entry.id for entry in said)):
         known.setdefault(example.id, []).append(make_row(example, Prediction("", "", "", "")))
+    tasks = {row.task for group in known.values() for row in group}
     rows, unknown = [], []
     for entry in said:
-        matches = [row for row in known.get(entry.id, ()) if entry.task in (None, row.task)]
+        matches = known.get(entry.id, [])
+        if entry.task in tasks or entry.task in TASKS:  # Else that column means something else.
+            matches = [row for row in matches if row.task == entry.task]
         if len(matches) > 1:
             raise OfaxError(f"{entry.origin}: several tasks have the id {entry.id}. Give --task.")
         if not matches:
@@ -163,7 +235,13 @@ def _join(said: list[_Said], lookup: Lookup) -> Results:
         else:  # The word goes once, as a word. The authors' scorer strips its letters.
             answer, text = task.meant(entry.text.strip()), None
             explanation = entry.explanation.strip().removeprefix("because ").strip()
-        row = dataclasses.replace(matches[0], answer=answer, explanation=explanation, text=text)
+        row = dataclasses.replace(
+            matches[0],
+            answer=answer,
+            explanation=explanation,
+            text=text,
+            confidence=entry.confidence,
+        )
         rows.append((row, entry.origin))
     if unknown:
         raise OfaxError(
@@ -194,7 +272,7 @@ def _captions(said: list[_Said], lookup: Lookup) -> Results:
         ]
         withheld = dict.fromkeys(("accuracies", "unfiltered", "scaled"), _ONLY_RIGHT)
         return Results(results.rows if answered else rows, withheld, results.absent)
-    withheld = {} if answered else dict.fromkeys(("accuracies", "filtered", "scaled"), _NO_ANSWERS)
+    withheld = {} if answered else dict.fromkeys(_OF_ANSWERS, _NO_ANSWERS)
     return dataclasses.replace(results, withheld=withheld)
 
 

@@ -9,14 +9,20 @@ from typing import Any
 
 from ofax.common.console import log, progress
 from ofax.common.files import exclusive, write_json_lines, write_text
-from ofax.common.text import format_table
+from ofax.common.text import as_written, format_table
 from ofax.errors import OfaxError
+from ofax.evaluation.tabled import picture_label
 from ofax.jobs import Location, as_flags, job
-from ofax.jobs.shard import as_sources
 from ofax.models.options import Asking
-from ofax.predict import Predictor, by_field, describe_cut, make_example, make_prompt
+from ofax.predict import Predictor, describe_cut
 from ofax.readers.assets import Assets
-from ofax.readers.own.questions import Asked, read_questions
+from ofax.readers.fields import RowReader, describe_columns
+from ofax.readers.fields.cells import as_json
+from ofax.readers.fields.columns import TO_ASK, Renames
+from ofax.readers.fields.pictures import picture_in
+from ofax.readers.questions import Defaults, TableQuestion, read_questions
+from ofax.readers.rows import at_least_one
+from ofax.readers.tables import as_sources
 from ofax.records import Prompt
 
 _COLUMNS = {
@@ -39,12 +45,6 @@ def load(model: Location, *, precision: str = "auto", **settings: Any) -> Predic
     )
 
 
-def task_for(predictor: Predictor, stated: str | None) -> str:
-    if task := stated or predictor.only_task:
-        return task
-    raise OfaxError(f"Say what is asked, with --task: one of {', '.join(predictor.tasks)}.")
-
-
 @job()
 def predict_table(
     *,
@@ -53,7 +53,7 @@ def predict_table(
     out: Path,
     task: str | None = None,
     images: Iterable[Location] | None = None,
-    column: Mapping[str, str] | None = None,
+    column: Renames | None = None,
     answer: str | None = None,
     precision: str = "auto",
     batch_size: int | None = None,
@@ -67,67 +67,68 @@ def predict_table(
         raise OfaxError(f"There is no {source}. Give --input a table of image and question.")
     if out.resolve() == source.resolve():
         raise OfaxError(f"{out} is the input. Choose another --out.")
-    saved = out.with_name(f".{out.name}.progress")
-    if out.exists() and not saved.exists():
-        raise OfaxError(f"{out} exists. Choose another --out, or delete it.")
+    _refuse_to_replace(out)
     asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     assets = Assets(as_sources(images) or [source if source.is_dir() else source.parent])
-    rows = list(read_questions([source], assets, column or {}))
-    for row in rows:
-        if taken := set(row.cells) & set(_COLUMNS.values()):
-            raise OfaxError(f"{source} has a column {taken.pop()}, as predictions do. Rename it.")
+    reader = RowReader(TO_ASK, column)
+    questions = list(at_least_one(read_questions([source], assets, reader), source))
+    for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
+        if name in _COLUMNS.values():
+            raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
+    log.info(describe_columns(reader.used, reader.unused))
     predictor = Predictor.load(asking, with_digest=True)
 
-    def prompt(row: Asked) -> Prompt:
-        try:
-            cells = by_field(row.cells)
-            predictor.check_task(name := task_for(predictor, cells.get("task") or task))
-            example = make_example(
-                assets.read(row.image), row.question, name, row.choices, row.boxes
-            )
-            return make_prompt(example, cells.get("givenanswer") or answer)
-        except OfaxError as error:
-            raise OfaxError(f"{row.origin}: {error}") from None
+    def prompt(question: TableQuestion) -> Prompt:
+        name = predictor.task_of(question.row, task, default=None)
+        return predictor.checked_prompt(question, name, Defaults(answer), predictor.decoding)
 
-    keys = [
-        _key(predictor, prompt(row)) for row in progress("checking", iterable=rows, leave=False)
-    ]
+    checking = progress("checking", iterable=questions, leave=False)
+    keys = [_key(predictor, prompt(question)) for question in checking]
+    saved = out.with_name(f".{out.name}.progress")
     with exclusive(lock := saved.with_suffix(".lock"), f"Another job is writing {out}."):
         said = _read_progress(saved)
-        todo = list(
-            {key: row for key, row in zip(keys, rows, strict=True) if key not in said}.items()
-        )
         if done := sum(key in said for key in keys):
-            log.info(f"{done:,} of {len(rows):,} rows were answered before.")
+            log.info(f"{done:,} of {len(keys):,} rows were answered before.")
+        by_key = dict(zip(keys, questions, strict=True))
+        todo = [key for key in by_key if key not in said]
         step = max(_ROWS_PER_SAVE, batch_size or predictor.batch_size)
         with saved.open("a") as file, progress("answering", len(todo), unit=" rows") as bar:
-            for some in (dict(todo[start : start + step]) for start in range(0, len(todo), step)):
-                new = predictor.complete(list(map(prompt, some.values())), batch_size)
+            for start in range(0, len(todo), step):
+                some = todo[start : start + step]
+                new = predictor.complete([prompt(by_key[key]) for key in some], batch_size)
                 for key, prediction in zip(some, new, strict=True):
                     said[key] = {"key": key, **prediction.as_json()}
                     file.write(json.dumps(said[key]) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
                 bar.update(len(some))
-        _write(out, rows, [said[key] for key in keys])
+        _refuse_to_replace(out)
+        _write(out, list(map(_cells, questions)), [said[key] for key in keys])
         saved.unlink()
         lock.unlink()
     if cut := sum(said[key].get("cut", False) for key in keys):
         log.warning(describe_cut(cut, predictor.model.max_new_tokens))
-    return len(rows)
+    return len(keys)
+
+
+def _refuse_to_replace(out: Path) -> None:
+    if out.exists():
+        raise OfaxError(f"{out} exists. Choose another --out, or delete it.")
 
 
 def _key(predictor: Predictor, prompt: Prompt) -> str:
     """All that decides an answer. So a saved one is never taken for another model's or row's."""
     model, example = predictor.model, prompt.example
     how = (predictor.digest, predictor.precision, predictor.decoding, model.max_new_tokens)
-    asked = (
+    asked: tuple[Any, ...] = (
         dict(model.temperatures),
         example.task,
         prompt.text,
         example.boxes,
         prompt.given_answer,
     )
+    if prompt.own_instruction is not None:
+        asked += (prompt.own_instruction,)
     return hashlib.sha256(repr((how, asked)).encode() + example.image).hexdigest()
 
 
@@ -139,17 +140,28 @@ def _read_progress(path: Path) -> dict[str, dict[str, Any]]:
     return {line["key"]: line for line in lines}
 
 
-def _write(out: Path, rows: Sequence[Asked], said: Sequence[Mapping[str, Any]]) -> None:
+def _cells(question: TableQuestion) -> dict[Any, Any]:
+    """The row as it came. Bytes cannot be written, so a picture without a name gets its hash."""
+    row = question.row
+    cells = {name: as_json(cell) for name, cell in row.raw.values.items()}
+    if not isinstance(row.get("image"), str | os.PathLike):
+        picture = picture_in(row)
+        cells[row.headers["image"][0]] = picture.name or picture_label(question.image())
+    return cells
+
+
+def _write(out: Path, rows: Sequence[dict[Any, Any]], said: Sequence[Mapping[str, Any]]) -> None:
     added = {name: new for name, new in _COLUMNS.items() if any(name in each for each in said)}
     whole = [
-        row.cells | {new: each.get(name) for name, new in added.items()}
+        row | {new: each.get(name) for name, new in added.items()}
         for row, each in zip(rows, said, strict=True)
     ]
     if out.suffix.lower() == ".jsonl":
         write_json_lines(out, whole)
         return
-    header = [*dict.fromkeys(name for row in rows for name in row.cells), *added.values()]
-    write_text(out, format_table(header, ([_cell(row.get(n)) for n in header] for row in whole)))
+    names = [*dict.fromkeys(name for row in rows for name in row), *added.values()]
+    lines = ([_cell(row.get(name)) for name in names] for row in whole)
+    write_text(out, format_table(list(map(as_written, names)), lines))
 
 
 def _cell(value: Any) -> Any:

@@ -14,6 +14,7 @@ from ofax.evaluation.results import prediction_files
 from ofax.evaluation.systems import summarise_systems
 from ofax.jobs import Location, job
 from ofax.jobs.splits import Selection
+from ofax.readers.fields.columns import Renames
 
 Predictions = Location | Iterable[Any]
 """A file, an evaluation's or a tested run's folder, a DataFrame, a dataset or dictionaries."""
@@ -29,10 +30,11 @@ def score(
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
+    column: Renames | None = None,
 ) -> dict[str, Any]:
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
     how = Scoring.of(protocol, metrics, bertscore_model)
-    results = Selection(data, task, split).results(predictions)
+    results = Selection(data, task, split, column).results(predictions)
     scores = scoring.score(results.rows, how, results.withheld)
     return scores | {"rows_absent": len(results.absent)} if data else scores
 

@@ -1,15 +1,19 @@
 """Raw files, or rows in memory, to shards."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ofax.common.console import log, owns_process, table
 from ofax.errors import OfaxError
 from ofax.jobs import Location, job
+from ofax.readers.fields.columns import Renames
+from ofax.readers.tables import as_sources
 from ofax.records import SPLITS
 from ofax.tasks import task_names
+from sharding.reading import Reading
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,23 @@ class Shards(os.PathLike[str]):
     images: dict[str, dict[str, int]]
     dropped: dict[str, dict[str, int]]
     """The rows that were left out, by task and reason."""
+    readings: dict[str, Reading] = field(default_factory=dict)
+    """How each task's source was read."""
+
+    def describe(self) -> str:
+        lines = []
+        for task, examples in self.examples.items():
+            kept, dropped = sum(examples.values()), sum(self.dropped[task].values())
+            lines.append(
+                f"{task}: {kept + dropped:,} rows read, {kept:,} kept, {dropped:,} dropped"
+            )
+            lines += [f"  dropped {n:,} {reason}" for reason, n in self.dropped[task].items()]
+            sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
+            lines += [table(["", "examples", "images"], sizes), str(self.readings[task])]
+        return "\n".join(lines)
 
     def __fspath__(self) -> str:
         return str(self.folder)
-
-
-def as_sources(given: Location | Iterable[Any] | None) -> list[Any]:
-    """One path, several paths, or one table in memory."""
-    if given is None:
-        return []
-    several = isinstance(given, list | tuple)
-    items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if all(isinstance(item, str | os.PathLike) for item in items):
-        return [Path(item).expanduser() for item in items]
-    return [items if several else given]
 
 
 @job()
@@ -45,7 +52,7 @@ def shard(
     source: Location | Iterable[Any],
     out: Location,
     images: Location | Iterable[Location] | None = None,
-    column: Mapping[str, str] | None = None,
+    column: Renames | None = None,
     split: str | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
@@ -84,4 +91,7 @@ def shard(
         shards.examples[name] = {key: each.examples for key, each in splits.items()}
         shards.images[name] = {key: each.images for key, each in splits.items()}
         shards.dropped[name] = dict(summary.dropped)
+        shards.readings[name] = summary.reading
+    if not owns_process():  # The command prints it as its result.
+        log.info(shards.describe())
     return shards

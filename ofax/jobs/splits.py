@@ -1,7 +1,8 @@
 """Opening the splits that --data, --task and --split name, or that some results came from."""
 
+import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.jobs import Location
+from ofax.readers.fields.columns import Renames
 from ofax.records import SPLITS, Example
 from ofax.tasks import task_names
 
@@ -27,6 +29,8 @@ class Selection:
     data: Location | None = None
     task: str | None = None
     split: str | None = None
+    column: Renames | None = None
+    """Of a table of results."""
 
     def open(self, splits: Sequence[str] = SPLITS) -> Splits:
         """The split that was named, or else those of `splits` that exist."""
@@ -83,12 +87,21 @@ class Selection:
         for dataset in self.holding(pictures).values():
             yield from stream(dataset)
 
+    def search(self, wanted: Callable[[Example], bool]) -> Iterator[tuple[str, Example]]:
+        """In every split. Only the pictures of the examples that are wanted are read."""
+        from datasets_wds.stream import without_images
+
+        for (_, split), dataset in dataclasses.replace(self, split=None).open().items():
+            for place, example in enumerate(without_images(dataset)):
+                if wanted(example):
+                    yield split, dataset[place]
+
     def results(self, source: Location | Iterable[Any]) -> "Results":
         """Anyone's results, with the right answers from the data where they lack them."""
         from ofax.evaluation.results import read_results
 
         given = Path(source) if isinstance(source, str | os.PathLike) else source
-        results = read_results(given, self.examples if self.data else None)
+        results = read_results(given, self if self.data else None, self.task, self.column)
         if results.absent:
             log.warning(
                 f"{given if isinstance(given, Path) else 'The table'} lacks "

@@ -25,6 +25,25 @@ _SAMPLING_FLOOR = 0.01
 """Label smoothing spreads a tenth of each token's probability over the whole vocabulary."""
 
 
+def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> None:
+    """Refuses what would fail in a batch, so that a job can name the row before it starts."""
+    example = prompt.example
+    if decoding.rotate_choices and len(example.choices) > _MOST_ROTATED:
+        raise OfaxError(
+            f"It has {len(example.choices)} choices, and --rotate-choices takes up to "
+            f"{_MOST_ROTATED}. Leave that out."
+        )
+    forced = [prompt.given_answer] if prompt.given_answer else []
+    if decoding.rank_answers and not forced:
+        forced = list(get_task(example.task).candidates(example))
+    longest = max((len(_opening(model, prompt, answer)) for answer in forced), default=0)
+    if longest > model.max_new_tokens:
+        raise OfaxError(
+            f"An answer takes {longest:,} tokens, which is over the limit of "
+            f"{model.max_new_tokens}. Raise --max-new-tokens."
+        )
+
+
 def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
     """In the order of the batch's prompts. Call it under `model.inference()`."""
     prompts = batch.prompts
@@ -36,8 +55,6 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
         for prompt, found in zip(prompts, ranked, strict=True)
     ]
     prefixes = [_opening(model, *pair) for pair in zip(prompts, answers, strict=True)]
-    if max(map(len, prefixes)) > model.max_new_tokens:
-        raise OfaxError(f"An answer is over {model.max_new_tokens} tokens. Raise --max-new-tokens.")
     seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
     search = Search(model.max_new_tokens, prefixes, seeds, decoding.beams, _SAMPLING_FLOOR)
     said = []
@@ -106,8 +123,6 @@ def ranked_in_rotation(model: Backbone, prompt: Prompt, batching: Batching) -> P
     example, task = prompt.example, get_task(prompt.example.task)
     if not (count := len(example.choices)):
         return prompt
-    if count > _MOST_ROTATED:
-        raise OfaxError(f"--rotate-choices takes up to {_MOST_ROTATED} choices. Leave it out.")
     orders = [[(place + turn) % count for place in range(count)] for turn in range(count)]
     rotated = [
         dataclasses.replace(

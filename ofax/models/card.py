@@ -101,7 +101,7 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
 
 
 def _example(task: str, question: str, *, choices: bool = False) -> Prompt:
-    example = Example("", task, question, choices=_CHOICES * (choices or task == "vcr"))
+    example = Example("", task, question, choices=_CHOICES * (choices or task == "vcr"), typed=True)
     return get_task(task).prompt(example)
 
 

@@ -91,12 +91,12 @@ def read_adapter(folder: Path) -> Adapter | None:
 
 def backbone_of(folder: Path) -> str | None:
     """Which backbone wrote a folder, or None if ofax did not write it."""
-    if not (folder / CONFIG).is_file() and (folder / ADAPTER_CONFIG).is_file():
-        raise OfaxError(
-            f"{folder} is a PEFT adapter, and ofax opens whole models. Give the run that it came "
-            "from, or an export without --adapter, or merge it into its base with peft."
-        )
     if not (folder / CONFIG).is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
+            raise OfaxError(
+                f"{folder} is a PEFT adapter, and ofax opens whole models. Give the run that it "
+                "came from, or an export without --adapter, or merge it into its base with peft."
+            )
         raise OfaxError(
             f"{folder} is not a model folder: it has no {CONFIG}. A run's model is in RUN/model."
         )

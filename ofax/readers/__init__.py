@@ -1,6 +1,6 @@
 """Finds a task's files among the sources, and reads them. A malformed row is named."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.readers import actx, aokvqa, esnlive, own, tsv, vcr, vqax
 from ofax.readers.assets import Assets
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_TRAIN
 from ofax.readers.layouts import SourceFile, preferred, recognise
 from ofax.readers.rows import Dropped, Row, at_least_one
 
@@ -49,13 +51,13 @@ def read_task(
     sources: Sequence[Any],
     assets: Assets,
     split: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    reader: RowReader | None = None,
 ) -> Iterator[Row | Dropped]:
     """`sources` are paths. For a task of the user's own, they may be tables in memory."""
     if task not in PUBLISHED:
-        yield from own.read(task, sources, assets, split, columns)
+        yield from own.read(task, sources, assets, split, reader or RowReader(TO_TRAIN))
         return
-    if columns or not all(isinstance(source, Path) for source in sources):
+    if (reader and reader.renames) or not all(isinstance(source, Path) for source in sources):
         raise OfaxError(
             f"{task} is read from its published files. For your own columns or rows, give the task "
             "another name."

@@ -20,6 +20,7 @@ from ofax.readers.names import NameIndex, Place
 
 MAX_BYTES = 256 << 20
 INLINE = "the inline image"
+NO_PICTURE = ""
 
 
 def _as_meant(name: str) -> str:
@@ -46,24 +47,37 @@ def _warning_if_unlisted(folder: str) -> Iterator[None]:
 class Assets:
     """Every file under some roots, looked up by the end of its path.
 
-    So `movie/frame.jpg` is found however deep it is nested, and a row can never name a file
-    outside the roots.
+    So `movie/frame.jpg` is found however deep it is nested, and a name leads outside the roots
+    only if the caller has allowed that one.
     """
 
     def __init__(self, roots: Sequence[Path], scratch: Path | None = None) -> None:
         """Images that rows hold inline wait in the folder `scratch`."""
         self.roots, self._scratch = roots, scratch
         self._kept: dict[str, tuple[int, int]] = {}
+        self._allowed: dict[str, Path] = {}
+        self._index: NameIndex | None = None
         self._lock = threading.Lock()
         self._archives: dict[str, zipfile.ZipFile] = {}
         if absent := [root for root in roots if not root.exists()]:
             raise OfaxError(f"There is no folder or zip {absent[0]}. Check the path.")
-        places = (
-            place
-            for root in roots
-            for place in (self._zip(str(root)) if root.is_file() else self._folder(root))
-        )
-        self._names = NameIndex((_as_meant(place[2]), place) for place in places)
+
+    @property
+    def _names(self) -> NameIndex:
+        """Listing the roots waits until a name has to be sought."""
+        with self._lock:
+            if self._index is None:
+                places = (
+                    place
+                    for root in self.roots
+                    for place in (self._zip(str(root)) if root.is_file() else self._folder(root))
+                )
+                self._index = NameIndex((_as_meant(place[2]), place) for place in places)
+            return self._index
+
+    def allow(self, name: str, path: Path) -> None:
+        """Has `name` stand for that very file, wherever it lies."""
+        self._allowed[name] = path
 
     def _folder(self, root: Path) -> Iterator[Place]:
         """Not os.walk, which would hold all of a folder's names at once."""
@@ -107,7 +121,17 @@ class Assets:
         """The file's bytes. Several files may have that name if their bytes are the same."""
         if name in self._kept:
             return os.pread(self._store.fileno(), self._kept[name][1], self._kept[name][0])
+        if name in self._allowed:
+            return self._read(str(self._allowed[name]), "")
+        if name == NO_PICTURE:
+            raise OfaxError("The row has no picture.")
+        if re.match("https?://", name):
+            raise OfaxError(
+                f"{name:.200} is an address. Download the pictures, and name the files."
+            )
         wanted = PurePosixPath(name.replace("\\", "/"))
+        if self._lies_in_the_root(wanted):
+            return self._read(str(self.roots[0] / wanted), "")
         copies = {
             self._read(str(PurePosixPath(folder, spelling)), archive): archive or folder
             for folder, archive, spelling in self._best_places(wanted)
@@ -115,13 +139,15 @@ class Assets:
         if not copies:
             alike = (other for other, _ in self._names.with_stem(wanted.stem))
             near = next((other for other in alike if not other.endswith(".json")), wanted.name)
-            absent = (
-                "is not in the folders that were searched" if wanted.is_absolute() else "is missing"
-            )
-            raise OfaxError(f"{name} {absent}." + f" Is it {near}?" * (near != wanted.name))
+            hint = f" Is it {near}?" if near != wanted.name else ""
+            raise OfaxError(f"{name:.300} is missing.{hint}")
         if len(copies) > 1:
             raise OfaxError(f"{name} differs between {' and '.join(copies.values())}. Keep one.")
         return next(iter(copies))
+
+    def _lies_in_the_root(self, wanted: PurePosixPath) -> bool:
+        inside = len(self.roots) == 1 and not wanted.is_absolute() and ".." not in wanted.parts
+        return inside and os.path.isfile(self.roots[0] / wanted)  # noqa: PTH113
 
     def _best_places(self, wanted: PurePosixPath) -> list[Place]:
         """Those whose path ends as `wanted` does, and of them any at just that path from a root.

@@ -29,6 +29,8 @@ class Row:
     """Another split may use the same id."""
     one_of_several: bool = False
     """Other rows with this id hold the question's other answers."""
+    may_share_id: bool = False
+    """Other rows with this id are other questions. Each then gets an id of its own."""
     alias: str | None = None
     """The user's id for a row whose own is a hash. It is stored, but the hash is fingerprinted."""
 
@@ -38,6 +40,7 @@ class Dropped:
     """A sound row that cannot be used. Sharding counts these and says why."""
 
     reason: str
+    origin: str = ""
 
 
 class Fields:

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from ofax.errors import OfaxError
 from ofax.predict import Predictor
+from ofax.readers.fields.cells import plain_value
 from ofax.request import parse_request
 
 
@@ -23,13 +24,9 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         settings = {name: value for name, value in (params or {}).items() if value}
         batch_size, questions = settings.pop("batch_size", None), []
         for number, row in enumerate(model_input.to_dict("records"), 1):
-            given: dict[str, Any] = {
-                name: value
-                for name, value in row.items()
-                if isinstance(value, str | bytes) and value
-            }
-            # Not `answer`, under which a table may well have the right answers.
-            given |= {"answer": None, **settings}
+            given = {name: plain_value(cell) for name, cell in row.items()}
+            given["answer"] = None  # A table may well have the right answers under that name.
+            given |= settings
             try:
                 questions.append(parse_request(given, self.predictor.only_task))
             except OfaxError as error:
@@ -46,7 +43,8 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
 
 
 def _refusal(number: int, error: Exception) -> Exception:
-    return MlflowException.invalid_parameter_value(f"Row {number}: {error}")
+    problem = str(error).removeprefix("The request: ")
+    return MlflowException.invalid_parameter_value(f"Row {number}: {problem}")
 
 
 mlflow.models.set_model(OfaxModel())

@@ -16,7 +16,7 @@ from ofax.common.web import json_body, only_by_local_names, refusals, run_server
 from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
-from ofax.request import FIELDS, MAX_BOXES, MAX_CHARACTERS, parse_request, request_image
+from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_image
 from ofax.serving.batching import Batcher
 
 MAX_BODY_BYTES = 32 << 20
@@ -52,7 +52,7 @@ def serve(
         defaults = predictor.only_task, predictor.decoding
         question = await run_in_threadpool(parse_request, fields, *defaults)
         said = await asyncio.wrap_future(batcher.submit(question))
-        ignored = sorted(fields.keys() - FIELDS)
+        ignored = ignored_fields(fields)
         return JSONResponse(said.as_json() | ({"ignored": ignored} if ignored else {}))
 
     async def picture(request: Request) -> Response:
@@ -81,6 +81,6 @@ def serve(
 
 def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
     """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
-    image = decode_image(request_image(fields.get("image")), "This file")
+    image = decode_image(request_image(fields), "This file")
     width, height = image.size
     return {"width": width, "height": height, "preview": data_url(image, 1400, quality=85)}

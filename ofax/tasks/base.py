@@ -55,10 +55,11 @@ class Task:
         candidates, typed = self.candidates(example), " ".join(typed.split())
         if not candidates or typed in candidates:
             return typed
-        for answer in candidates:
-            spellings = (answer, self.spoken(answer), self.choice(example, answer) or answer)
-            if typed.casefold() in map(str.casefold, spellings):
-                return answer
+        for tidy in (str, str.casefold, lambda text: text.casefold().rstrip(". ")):
+            for answer in candidates:
+                spellings = (answer, self.spoken(answer), self.choice(example, answer) or answer)
+                if tidy(typed) in map(tidy, spellings):
+                    return answer
         raise OfaxError(f"{typed!r} is no answer to this. Give one of: {', '.join(candidates)}.")
 
     def reordered(self, example: Example, order: Sequence[int]) -> Example:

@@ -1,10 +1,11 @@
 """VCR: pick one of four answers about the people and things in a film still."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from ofax.errors import OfaxError
-from ofax.records import Example
+from ofax.records import Example, mentions
 from ofax.tasks.base import Task
 from ofax.tasks.esnlive import squeeze
 
@@ -18,6 +19,12 @@ def choice_name(index: int) -> str:
 def _detokenise(text: str) -> str:
     """VCR's texts are lists of tokens. This is how the authors join them, full stops dropped."""
     return squeeze(text.replace(" , ", ", ").replace(" ' ", "'").replace(" .", ""))
+
+
+def _tokenise(text: str, names: Iterable[str]) -> str:
+    """A typed text as VCR would have it: with a space around each run of punctuation."""
+    pieces = re.finditer(rf"{mentions(names).pattern}|\w+|[^\w\s]+", text.replace("\u2019", "'"))
+    return " ".join(piece[0] for piece in pieces)
 
 
 class Vcr(Task):
@@ -34,18 +41,22 @@ class Vcr(Task):
             )
 
     def text(self, example: Example) -> str:
-        choices = ". ".join(
-            f"{choice_name(index)}: {_detokenise(choice).removesuffix('.')}"
-            for index, choice in enumerate(example.choices)
+        texts = [example.question, *example.choices]
+        if example.typed:
+            texts = [_tokenise(text, example.boxes) for text in texts]
+        question, *choices = map(_detokenise, texts)
+        listed = ". ".join(
+            f"{choice_name(index)}: {choice.removesuffix('.')}"
+            for index, choice in enumerate(choices)
         )
-        return f"{_detokenise(example.question)} {choices}"
+        return f"{question} {listed}"
 
     def candidates(self, example: Example) -> Sequence[str]:
         return [choice_name(index) for index in range(len(example.choices))]
 
     def choice(self, example: Example, answer: str) -> str | None:
-        texts = dict(zip(self.candidates(example), map(_detokenise, example.choices), strict=True))
-        return texts.get(answer)
+        texts = example.choices if example.typed else map(_detokenise, example.choices)
+        return dict(zip(self.candidates(example), texts, strict=True)).get(answer)
 
     def reordered(self, example: Example, order: Sequence[int]) -> Example:
         moved = {choice_name(old): choice_name(new) for new, old in enumerate(order)}

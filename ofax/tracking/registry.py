@@ -23,6 +23,7 @@ from ofax.models.options import ModelOptions
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
+from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
 
@@ -152,14 +153,20 @@ def _interface(folder: Path) -> dict[str, Any]:
     import pandas as pd
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+    from mlflow.types.schema import AnyType
 
     one_task = len(task_names(model_notes(folder).get("task") or "combined")) == 1
-    task = ColSpec("string", "task", required=not one_task)
-    needed = [task, ColSpec("string", "text"), ColSpec("binary", "image")]
-    optional = [
-        ColSpec("string", column, required=False)
-        for column in ("choices", "boxes", "given_answer", "instruction")
+    needed = [
+        ColSpec("string", "task", required=not one_task),
+        ColSpec("string", "text", required=False),
+        ColSpec("binary", "image", required=False),
     ]
+    # MLflow drops a column that the signature lacks, so this has each field's other names too.
+    names = [
+        name for field in TO_ASK for name in (*SPELLINGS[field], *SECOND_CHOICES.get(field, ()))
+    ]
+    names = [name.replace(" ", "_") for name in names if name not in ("task", "text", "image")]
+    optional = [ColSpec(AnyType(), name, required=False) for name in (*names, *"ABCDEFGHIJ")]
     said = Schema(
         [
             ColSpec("double" if name == "confidence" else "string", name)

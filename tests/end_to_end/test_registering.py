@@ -1,8 +1,12 @@
 """A version's tags belong to its weights, whatever happened before, and go where MLflow is told."""
 
+import base64
 import shutil
+import sys
 from pathlib import Path
 
+import mlflow
+import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
@@ -80,3 +84,34 @@ def test_the_experiment_and_the_registry_are_the_ones_that_are_named(
     tracking.delete_experiment(identity := tracking.get_experiment_by_name("mine").experiment_id)
     assert ofax("register", runs / "a", "--name=m") == 1
     assert f"mlflow experiments restore -x {identity}" in capsys.readouterr().err
+
+
+def test_the_mlflow_model_reads_a_row_as_the_other_doors_do(trained, scenes, runs, monkeypatch):
+    picture = min(scenes.glob("vqax/images/*"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{runs}/mlflow.db")
+    monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow adds the version's code.
+    version = library.register(shutil.copytree(trained, runs / "a"), name="doors")
+    common = {
+        "task": "aokvqa",
+        "photo": base64.b64encode(picture.read_bytes()).decode(),
+        "question": "Which?",
+    }
+    rows = [
+        common | {"options": "red | green", "answer": "green"},
+        common | {"options": ["red", "green"]},
+        common | {"A": "red", "B": "green"},
+    ]
+    served = mlflow.pyfunc.load_model(version.uri)
+
+    said = [
+        served.predict(pd.DataFrame([row]), params={"rank_answers": True}).iloc[0] for row in rows
+    ]
+
+    expected = library.load(trained).ask(
+        picture, "Which?", task="aokvqa", choices=["red", "green"], rank_answers=True
+    )
+    assert [(s.answer, s.confidence) for s in said] == [
+        (expected.answer, pytest.approx(expected.confidence))
+    ] * 3
+    with pytest.raises(mlflow.MlflowException, match=r"Row 1: .*(base64|not a JPEG)"):
+        served.predict(pd.DataFrame([common | {"photo": str(picture)}]))

@@ -100,7 +100,7 @@ def test_parquet_may_hold_the_images_and_a_column_the_splits(rows, tmp_path):
         ({"question": "a" * 100_001}, "at most 100,000 characters"),
         ({"boxes": {"cat0": [1, 2, 3, 4]}}, "names 'cat0'"),
         ({"boxes": {"dog0": [0.1, 0.2, 0.5, 0.9]}}, "not fractions"),
-        ({"answer": "['yes' 'no']"}, "a whole list with commas"),
+        ({"answer": "['yes', 'no' 'maybe']"}, "a whole list"),
         ({"split": "holdout"}, "train, val or test"),
         ({"Photo": "b.jpg"}, "both image and Photo"),
     ],

@@ -3,6 +3,7 @@
 The model has three parts: the image encoder (its tower), the connector, and the language model.
 """
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -48,13 +49,27 @@ def choose_trained(network: Any, options: ModelOptions) -> None:
         )
         peft.inject_adapter_in_model(config, network, ADAPTER)
         for layer in adapted_layers(network).values():
-            layer.cast_input_dtype_enabled = False  # Autocast would only cast it back again.
+            layer.__class__ = _lean_adapter()
     elif not connector:
         for parameter in image_parameters(network):
             parameter.requires_grad_(False)
     tower_of(network).requires_grad_(bool(options.train_vision))
     for module in _embeddings(network):
         module.requires_grad_(bool(options.train_embeddings))
+
+
+@functools.cache
+def _lean_adapter() -> type:
+    class LeanLinear(import_peft().tuners.lora.Linear):  # type: ignore[misc]
+        def forward(self, x: Tensor) -> Tensor:
+            """PEFT's result with fewer passes over wide tensors. It scales the narrow one, and
+            leaves casts to autocast.
+            """
+            result = self.base_layer(x)
+            narrow = self.lora_A[ADAPTER](x) * self.scaling[ADAPTER]
+            return (result + self.lora_B[ADAPTER](narrow)).to(result.dtype)
+
+    return LeanLinear
 
 
 def import_peft() -> Any:

@@ -1,0 +1,139 @@
+"""Which of a table's columns holds which field."""
+
+import functools
+import itertools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from ofax.common.text import as_written, field_key
+from ofax.errors import OfaxError
+
+SPELLINGS = {
+    "image": (
+        "image",
+        "image path",
+        "image file",
+        "image name",
+        "file",
+        "file name",
+        "photo",
+        "picture",
+    ),
+    "question": ("question",),
+    "choices": ("choices", "options"),
+    "boxes": ("boxes",),
+    "answer": ("answer", "answers"),
+    "answer_text": (),
+    "answer_index": (),
+    "explanation": ("explanation", "explanations", "rationale", "rationales", "reason"),
+    "id": ("id",),
+    "split": ("split",),
+    "task": ("task",),
+    "given_answer": ("given answer",),
+    "instruction": ("instruction",),
+    "predicted_answer": ("predicted answer",),
+    "predicted_explanation": ("predicted explanation",),
+    "predicted_choice": ("predicted choice",),
+    "confidence": ("confidence",),
+}
+SECOND_CHOICES = {
+    "image": ("images",),
+    "question": ("text",),
+    "answer_text": ("answer text",),
+    "answer_index": ("answer index", "answer idx", "correct choice idx"),
+    "predicted_answer": ("prediction",),
+}
+"""Taken only where a table has none of a field's usual names."""
+
+ANSWERS = ("answer", "answer_text", "answer_index")
+QUESTION = ("image", "question", "choices", "boxes")
+TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "id", "split")
+TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
+"""The fields that each job has a use for."""
+_OF_SEVERAL_COLUMNS = ("choices",)
+_ONE_CHOICE = re.compile(r"(?:option|choice|op)?([a-z])|(?:option|choice)(\d+)")
+
+Renames = Mapping[str, str | Sequence[str]]
+"""The column of a field, or its several columns, where their names do not show that."""
+
+
+class Columns:
+    def __init__(self, renames: Renames, fields: Collection[str]) -> None:
+        """Only `fields` must be unambiguous. Any other is read if it can be."""
+        self._renames = {
+            field: [names] if isinstance(names, str) else list(names)
+            for field, names in renames.items()
+        }
+        self._fields = fields
+        self.identify = functools.cache(self._identify)
+        for field, names in self._renames.items():
+            if field not in SPELLINGS:
+                raise OfaxError(
+                    f"--column has no field {field!r}. Choose from {', '.join(SPELLINGS)}."
+                )
+            if len(names) != 1 and not (names and field in _OF_SEVERAL_COLUMNS):
+                raise OfaxError(f"The {field} comes from one column. Give --column {field}= once.")
+        if len(set(renames) & set(ANSWERS)) > 1:
+            raise OfaxError(f"Give --column only one of {', '.join(ANSWERS)}.")
+
+    def spellings(self, field: str, *, second_choices: bool = True) -> list[str]:
+        """A column that --column names serves that field alone."""
+        if field in self._renames:
+            return self._renames[field]
+        if field in ANSWERS and set(self._renames) & set(ANSWERS):
+            return []
+        taken = {_key(name) for names in self._renames.values() for name in names}
+        names = [*SPELLINGS[field], *(SECOND_CHOICES.get(field, ()) if second_choices else ())]
+        return [name for name in names if _key(name) not in taken]
+
+    def _matches(self, field: str, names: Sequence[Any], *, second_choices: bool) -> list[Any]:
+        keys = map(_key, self.spellings(field, second_choices=second_choices))
+        return [name for key in keys for name in names if _key(name) == key]
+
+    def _identify(self, names: tuple[Any, ...]) -> dict[str, list[Any]]:
+        """Each field that has any columns, with those in the order of its spellings."""
+        found = {field: self._matches(field, names, second_choices=False) for field in SPELLINGS}
+        for field in SECOND_CHOICES:
+            if not any(found[rival] for rival in (ANSWERS if field in ANSWERS else [field])):
+                found[field] = self._matches(field, names, second_choices=True)
+        return {field: headers for field, headers in found.items() if headers}
+
+    def rivals(self, found: Mapping[str, list[Any]]) -> str | None:
+        """A field that several columns could be, if there is one."""
+        for field, headers in found.items():
+            if field in self._fields and len(headers) > len(self._renames.get(field, [field])):
+                return field
+        return None
+
+    def is_renamed(self, field: str) -> bool:
+        return field in self._renames
+
+    def require_renamed(self, seen: Collection[Any], origin: str) -> None:
+        """`seen` are the names of all the columns that a table had."""
+        keys = set(map(_key, seen))
+        for field, names in self._renames.items():
+            for name in names:
+                if _key(name) not in keys:
+                    raise OfaxError(
+                        f"{origin} has no column {name}. Correct --column {field}={name}."
+                    )
+
+
+@functools.lru_cache(64)
+def choice_columns(names: tuple[Any, ...]) -> list[Any]:
+    """Columns that each hold one choice: A, B, C; option_a, option_b; or choice1, choice2."""
+    labelled = {}
+    for name in names:
+        if match := _ONE_CHOICE.fullmatch(_key(name)):
+            labelled[match[1] or int(match[2])] = name
+    for labels in ("abcdefghijklmnopqrstuvwxyz", range(26), range(1, 27)):
+        run = list(itertools.takewhile(labelled.__contains__, labels))
+        if len(run) > 1:
+            return [labelled[label] for label in run]
+    return []
+
+
+def _key(name: Any) -> str:
+    """A name such as # has no letters, and stands for itself."""
+    return field_key(as_written(name)) or as_written(name)
