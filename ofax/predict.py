@@ -14,7 +14,12 @@ from PIL import Image
 from ofax.common.console import log, progress, showing_progress
 from ofax.common.hardware import autocast, choose_precision, local_device
 from ofax.errors import OfaxError, check_counts
-from ofax.models.answering import answer_batch, check_answerable, ranked_in_rotation
+from ofax.models.answering import (
+    answer_batch,
+    check_answerable,
+    outputs_per_row,
+    ranked_in_rotation,
+)
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.loading import load_model, open_cache
@@ -33,6 +38,8 @@ from ofax.tasks import NAME, TASKS, get_task
 
 T = TypeVar("T")
 
+_USUAL_WIDTH = 4
+"""A batch size is for rows with up to so many choices or beams. Wider rows get smaller batches."""
 
 Picture = str | os.PathLike[str] | bytes | Image.Image
 
@@ -43,6 +50,10 @@ class Question:
 
     prompt: Prompt
     decoding: Decoding = GREEDY
+
+    @property
+    def width(self) -> int:
+        return outputs_per_row(self.prompt, self.decoding)
 
 
 class Predictor:
@@ -231,6 +242,16 @@ class Predictor:
             lambda batch: answer_batch(self.model, batch, decoding), prompts, batch_size, decoding
         )
 
+    def check(self, prompts: Iterable[Prompt], decoding: Decoding) -> None:
+        """Refuses a prompt that cannot be answered, and names its row."""
+        for prompt in prompts:
+            try:
+                check_answerable(self.model, prompt, decoding)
+            except OfaxError as error:
+                example = prompt.example
+                place = f"The {example.task} row {example.id}: " if example.id else ""
+                raise OfaxError(f"{place}{error}") from None
+
     def in_batches(
         self,
         work: Callable[[Batch], Sequence[T]],
@@ -239,21 +260,20 @@ class Predictor:
         decoding: Decoding = GREEDY,
     ) -> list[T]:
         """`work`'s result for each prompt. It gets batches on the device, under inference."""
-        for prompt in prompts:
-            try:
-                check_answerable(self.model, prompt, decoding)
-            except OfaxError as error:
-                example = prompt.example
-                place = f"The {example.task} row {example.id}: " if example.id else ""
-                raise OfaxError(f"{place}{error}") from None
-        outputs_per_row = decoding.beams
-        if decoding.rank_answers:
-            outputs_per_row = max([outputs_per_row, *(len(p.example.choices) for p in prompts)])
-        size = batch_size or max(self.batch_size * 4 // max(4, outputs_per_row), 1)
+        self.check(prompts, decoding)
+        places_by_width: dict[int, list[int]] = {}
+        for place, prompt in enumerate(prompts):
+            places_by_width.setdefault(outputs_per_row(prompt, decoding), []).append(place)
+        results: dict[int, T] = {}
         with self._turn, self.model.inference(), autocast(self.precision, self.device):
             if decoding.rotate_choices:
                 prompts = [ranked_in_rotation(self.model, p, self._batching) for p in prompts]
-            return self._batching.map(work, prompts, size)
+            # A batch pads every row to its widest, so only rows of one width go together.
+            for width, places in places_by_width.items():
+                size = (batch_size or self.batch_size) * _USUAL_WIDTH // max(width, _USUAL_WIDTH)
+                alike = [prompts[place] for place in places]
+                results |= zip(places, self._batching.map(work, alike, size or 1), strict=True)
+        return [results[place] for place in range(len(prompts))]
 
     def log_probabilities(
         self, prompts: Sequence[Prompt], batch_size: int | None = None

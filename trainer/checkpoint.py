@@ -15,8 +15,9 @@ import shutil
 import sys
 import zlib
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from pickle import UnpicklingError
@@ -28,7 +29,7 @@ from torch.utils.serialization import config as serialization
 
 from ofax.common.config import Config
 from ofax.common.console import log
-from ofax.common.files import check_version
+from ofax.common.files import check_version, write_json
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone
@@ -38,6 +39,8 @@ from trainer.engine import Engine
 
 FORMAT_VERSION = 1
 FROZEN, SETUP, STATE = "frozen.safetensors", "setup", "state.json"
+MENDING = ".mending"
+"""Beside the checkpoints, while their frozen weights are written anew."""
 
 
 class State(Config):
@@ -80,17 +83,19 @@ def clear_scraps(root: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def find(root: Path, ranks: Ranks) -> Checkpoint | None:
+def find(root: Path, ranks: Ranks, rebuild_frozen: Callable[[Path], None]) -> Checkpoint | None:
     """The newest whole checkpoint. Damaged newer ones are set aside, with a warning."""
     folders = ranks.on_first(lambda: newest_first(root))
     damaged: list[Path] = []
     for folder in folders:
-        state = ranks.on_first(lambda folder=folder: _read_state(folder))  # type: ignore[misc]
-        mine = sorted(state.files)[ranks.rank :: ranks.count] if state else []
-        found = dict(ChainMap(*ranks.gather(measure(folder, mine))))
-        wrong = [n for n in state.files if found.get(n) != state.files[n]] if state else [STATE]
+        state = ranks.on_first(partial(_read_state, folder))
+        wrong = _damaged_files(folder, state, ranks) if state else [STATE]
+        if state and wrong == [FROZEN]:
+            checkpoint = Checkpoint(folder, state)
+            if ranks.on_first(partial(_restore_frozen, checkpoint, rebuild_frozen)):
+                wrong = []
         if state and not wrong:
-            ranks.on_first(lambda: [p.rename(_free_name(p)) for p in damaged])
+            ranks.on_first(lambda: [path.rename(_free_name(path)) for path in damaged])
             return Checkpoint(folder, state)
         log.warning(
             f"{folder} is damaged ({wrong[0]} is cut, altered or gone); trying an older one."
@@ -101,6 +106,52 @@ def find(root: Path, ranks: Ranks) -> Checkpoint | None:
             f"Every checkpoint in {root} is damaged. Restore one, or choose another --out."
         )
     return None
+
+
+def _damaged_files(folder: Path, state: State, ranks: Ranks) -> list[str]:
+    """Each rank reads its share."""
+    mine = sorted(state.files)[ranks.rank :: ranks.count]
+    found = dict(ChainMap(*ranks.gather(measure(folder, mine))))
+    return [name for name, saved in state.files.items() if found.get(name) != saved]
+
+
+def _restore_frozen(checkpoint: Checkpoint, rebuild: Callable[[Path], None]) -> bool:
+    """Says whether the start model still gives the very file that was saved."""
+    root = checkpoint.folder.parent
+    saved = checkpoint.state.files[FROZEN]
+    try:
+        rebuild(root / MENDING / FROZEN)
+        if measure(root / MENDING, [FROZEN]).get(FROZEN) != saved:
+            return False
+        replace_frozen(root, saved)
+    finally:
+        clear_scraps(root)
+    log.warning(f"{checkpoint.folder / FROZEN} was damaged, and is restored from the start model.")
+    return True
+
+
+def replace_frozen(root: Path, old: tuple[int, int]) -> tuple[int, int]:
+    """Puts the file in `MENDING` into each checkpoint whose frozen weights had the checksum `old`.
+
+    Returns the new file's checksum.
+    """
+    source = root / MENDING / FROZEN
+    new = measure(source.parent, [FROZEN])[FROZEN]
+    for folder in newest_first(root):
+        state = _read_state(folder)
+        if state is None or state.files.get(FROZEN) != old:
+            continue
+        link = source.with_name(folder.name)
+        try:
+            link.hardlink_to(source)
+        except OSError:  # Not every file system has hard links.
+            shutil.copyfile(source, link)
+        link.replace(folder / FROZEN)
+        if new != old:
+            write_json(
+                folder / STATE, state.replace(files=state.files | {FROZEN: new}).model_dump()
+            )
+    return new
 
 
 def _free_name(folder: Path) -> Path:

@@ -18,10 +18,11 @@ from pydantic import (
 
 from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
+from ofax.measures import OwnMeasure, label_of
 from ofax.models.options import MAX_BEAMS, Asking, Caching, Decoding, ModelOptions, Rate
 from ofax.tasks import task_names
 from ofax.tracking.store import check_registry_names
-from trainer.own_rewards import BUILT_IN, Function, OwnReward, from_caller, short_name, split_weight
+from trainer.own_rewards import BUILT_IN, from_caller, split_weight
 
 PAPER_BATCH_SIZES = {"vqax": 16, "esnlive": 128, "vcr": 64, "combined": 128}
 MICRO_BATCH_SIZE = 4
@@ -209,7 +210,7 @@ class TrainConfig(Caching, ModelOptions):
     register_as: str | None = Field(None, alias="register")
     """Register the finished model in MLflow under this name."""
 
-    _own_rewards: Mapping[str, OwnReward] = PrivateAttr(default_factory=dict)
+    _own_rewards: Mapping[str, OwnMeasure] = PrivateAttr(default_factory=dict)
     """Private, so that no file can set it."""
 
     @field_validator("reward", mode="before")
@@ -224,7 +225,7 @@ class TrainConfig(Caching, ModelOptions):
 
     def reward_weights(self) -> dict[str, float]:
         weights = dict(map(split_weight, self.reward))
-        if len(set(map(short_name, weights))) < len(self.reward):
+        if len(set(map(label_of, weights))) < len(self.reward):
             raise OfaxError("Two rewards have the same name. Give each once, or rename a function.")
         for name in weights.keys() - {*BUILT_IN, *self._own_rewards}:
             if ":" in name:
@@ -238,8 +239,10 @@ class TrainConfig(Caching, ModelOptions):
             )
         return weights
 
-    def own_reward(self, name: str) -> Function:
-        return self._own_rewards[name].function
+    def own_rewards(self) -> dict[str, OwnMeasure]:
+        return {
+            name: self._own_rewards[name] for name in self.reward_weights() if name not in BUILT_IN
+        }
 
     def sampling(self) -> tuple[int, float]:
         """The outputs drawn for each prompt, and the likelihood's weight."""

@@ -5,6 +5,7 @@ where it stopped, and no scorer's failure can cost a prediction.
 """
 
 import itertools
+import math
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -118,7 +119,11 @@ def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:
 
 def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> None:
     settings = settings_of(predictor, datasets)
-    if differing := differences(out, settings):
+    differing = differences(out, settings)
+    raised = settings["max_new_tokens"] > made_with(out).get("max_new_tokens", math.inf)
+    if differing == ["max_new_tokens"] and raised and predictor.decoding.beams == 1:
+        _forget_cut_rows(out)
+    elif differing:
         raise OfaxError(
             f"{out} holds predictions that differ from these in {' and '.join(differing)}. "
             "Choose another --out, or delete that folder."
@@ -129,11 +134,25 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     write_json(out / _SETTINGS, {"format_version": FORMAT_VERSION, **settings})
 
 
+def _forget_cut_rows(out: Path) -> None:
+    """A higher limit on tokens changes only the rows that the lower one cut off."""
+    earlier = _saved_files(out)
+    rows = [row for path in earlier for row in read_predictions(path) if not row.cut]
+    if rows:
+        write_predictions(out / _PARTS / f"{uuid.uuid4().hex}.jsonl", rows)
+    for path in earlier:
+        path.unlink()
+
+
+def _saved_files(out: Path) -> list[Path]:
+    return [*out.glob(PREDICTIONS), *out.glob(f"{_PARTS}/*.jsonl")]
+
+
 def _saved_rows(out: Path, datasets: Mapping[str, ShardDataset]) -> dict[str, list[Row | None]]:
     """Each example's prediction, if it has one. They are found by id, since the same data may have
     been sharded in other chunks meanwhile.
     """
-    paths = [*out.glob(PREDICTIONS), *out.glob(f"{_PARTS}/*.jsonl")]
+    paths = _saved_files(out)
     rows = {(row.task, id_hash(row.id)): row for path in paths for row in read_predictions(path)}
     return {
         task: [rows.get((task, key)) for key in dataset.id_hashes().tolist()]

@@ -13,7 +13,7 @@ from ofax.common.files import write_text
 from ofax.common.text import format_table
 from ofax.evaluation.predictions import Row
 from ofax.predict import Predictor
-from ofax.records import Example, Prediction
+from ofax.records import Example, Prediction, Prompt
 from ofax.tasks import get_task
 from sharding.manifest import Manifest
 from sharding.rewrite import rewrite
@@ -31,15 +31,22 @@ def lacks_explanation(example: Example) -> bool:
     return bool(example.answers) and not (example.explanations or example.model_explanation)
 
 
+def _prompt(example: Example) -> Prompt:
+    prompt = get_task(example.task).prompt(example)
+    return dataclasses.replace(prompt, given_answer=best_answer(example))
+
+
 class Labeller(Predictor):
+    def check_rows(self, dataset: ShardDataset) -> None:
+        """Refuses a row that cannot be labelled, before any is."""
+        for example in filter(lacks_explanation, without_images(dataset)):
+            self.check([_prompt(example)], self.decoding)
+
     def predict(
         self, examples: Sequence[Example], batch_size: int | None = None
     ) -> list[Prediction]:
         """A row that needs no label gets an empty prediction, without a confidence."""
-        prompts = [
-            dataclasses.replace(get_task(e.task).prompt(e), given_answer=best_answer(e))
-            for e in filter(lacks_explanation, examples)
-        ]
+        prompts = list(map(_prompt, filter(lacks_explanation, examples)))
         said = iter(self.complete(prompts, batch_size))
         return [
             next(said) if lacks_explanation(e) else Prediction(e.id, "", "", "") for e in examples

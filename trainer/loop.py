@@ -13,10 +13,9 @@ import torch
 from datasets_wds.loader import Step
 from ofax.common.cache import delete_cache
 from ofax.common.console import log
-from ofax.common.hardware import is_gpu, measure_peak, peak_memory, release_memory
+from ofax.common.hardware import DTYPES, is_gpu, measure_peak, peak_memory, release_memory
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Batch
-from ofax.models.loading import lasting_name
 from ofax.models.store import model_notes
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import join
@@ -218,7 +217,10 @@ class _Trainer:
 
     def _export(self, step: int, validation: dict[str, Any] | None) -> None:
         notes: dict[str, Any] = {"step": step, "validation": validation, "task": self.config.task}
-        notes["base"] = lasting_name(self.config.model)
+        held = "fp32" if self.config.frozen_fp32 else self.engine.precision
+        notes["base_dtype"] = str(DTYPES[held]).removeprefix("torch.")
+        if changes := self.ranks.on_first(self.folder.code_changes):
+            notes["reward_changed_after"] = changes
         notes["examples"] = {task: len(rows) for task, rows in self.setup.data.train.items()}
         notes |= {n: value for n in ("quantize", "reward") if (value := getattr(self.config, n))}
         if validation and validation.get("temperatures"):

@@ -12,9 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ofax.common.console import log
 from ofax.common.files import read_versioned, sync, write_json, write_json_lines
 from ofax.common.text import parse_json, read_json_object
 from ofax.errors import OfaxError, abridge
+from ofax.measures.fingerprint import differ
 from ofax.tracking.store import SWEEP_FILE
 from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
 
@@ -99,6 +101,32 @@ class RunFolder:
         if not self.info()["finished"]:
             self.update(versions=_versions(), commit=_commit())
 
+    def note_code(self, functions: Mapping[str, str], step: int) -> None:
+        """Records the fingerprints of the user's functions, with which training goes on from
+        `step`. A paused run may have one mended, and a finished one must not pass for the new one.
+        """
+        info = self.info()
+        history = info.get("code", [])
+        latest = history[-1]["functions"] if history else {}
+        changed = [name for name in latest if differ(latest[name], functions.get(name, ""))]
+        if changed and info["finished"]:
+            raise OfaxError(
+                f"{self.path} was trained with another version of {', '.join(changed)}: its code, "
+                "or a value that it reads, has changed. Give another --out to train with this one."
+            )
+        if changed and step:
+            log.warning(
+                f"The reward {', '.join(changed)} has changed. Steps up to {step:,} were trained "
+                f"with the earlier one, and {self.path / 'run.json'} records that."
+            )
+        if functions and (changed or not history) and not info["finished"]:
+            earlier = [entry for entry in history if entry["after_step"] < step]
+            self.update(code=[*earlier, {"after_step": step, "functions": dict(functions)}])
+
+    def code_changes(self) -> list[int]:
+        """The steps after which one of the user's functions was changed."""
+        return [entry["after_step"] for entry in self.info().get("code", [])[1:]]
+
     def settings(self) -> dict[str, Any]:
         path = self.path / "config.json"
         return read_json_object(path) if path.exists() else {}
@@ -134,39 +162,39 @@ class RunFolder:
             if info["splits"].get(name) != data["splits"].get(name) and not name.endswith("/test")
         ]
 
-    def rows(self, log: str) -> list[dict[str, Any]]:
-        return self.rows_from(log, 0)[0]
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        return self.rows_from(name, 0)[0]
 
-    def rows_from(self, log: str, offset: int) -> tuple[list[dict[str, Any]], int]:
+    def rows_from(self, name: str, offset: int) -> tuple[list[dict[str, Any]], int]:
         """A log's whole lines after a byte offset, and where they end.
 
         A crash can tear the last line, and a power cut can leave zeros in place of unsynced ones.
         """
-        if not (self.path / log).exists():
+        if not (self.path / name).exists():
             return [], offset
-        with (self.path / log).open("rb") as file:
+        with (self.path / name).open("rb") as file:
             file.seek(offset)
             data = file.read().partition(b"\0")[0]
         whole = data[: data.rfind(b"\n") + 1]
         return [
-            parse_json(line.decode(), self.path / log) for line in whole.splitlines()
+            parse_json(line.decode(), self.path / name) for line in whole.splitlines()
         ], offset + len(whole)
 
-    def append(self, log: str, row: Mapping[str, Any]) -> None:
-        with (self.path / log).open("a") as file:
+    def append(self, name: str, row: Mapping[str, Any]) -> None:
+        with (self.path / name).open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
 
     def rewind(self, step: int) -> None:
         """Forgets the lines after `step`, which are about to be computed again."""
-        for log in (STEPS, VALIDATIONS):
+        for name in (STEPS, VALIDATIONS):
             write_json_lines(
-                self.path / log, [row for row in self.rows(log) if row["step"] <= step]
+                self.path / name, [row for row in self.rows(name) if row["step"] <= step]
             )
 
     def sync_logs(self) -> None:
         """A checkpoint must never be on disk without the lines that came before it."""
-        for log in (STEPS, VALIDATIONS):
-            sync(self.path / log)
+        for name in (STEPS, VALIDATIONS):
+            sync(self.path / name)
 
 
 def finite(value: float) -> float | None:

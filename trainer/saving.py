@@ -21,13 +21,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ofax.common.console import log
 from ofax.common.files import open_for_writing, partial_folder, publish_folder, sync, write_json
 from ofax.errors import OfaxError
-from ofax.models.store import save_setup
+from ofax.models.store import save_weightless
 from ofax.models.tensors import write_tensors
-from ofax.models.vlm.weights import whole
 from trainer import checkpoint
 from trainer.engine import Engine
+from trainer.frozen import frozen_tensors
 
 _GRACE_SECONDS = 60
 """How long a job that is failing still waits for the other ranks' share of a checkpoint."""
@@ -38,6 +39,9 @@ class Saver:
         self, engine: Engine, root: Path, keep: int, resumed: checkpoint.Checkpoint | None = None
     ) -> None:
         self._newest = resumed and resumed.folder
+        self._frozen = resumed.state.files[checkpoint.FROZEN] if resumed else None
+        """On the first rank, the checksum that the shared frozen weights were written with."""
+        self._frozen_is_damaged = False
         self._engine, self._ranks, self._root, self._keep = engine, engine.ranks, root, keep
         self._thread, self._abandoned = ThreadPoolExecutor(1), threading.Event()
         self._writing: Future[None] | None = None
@@ -50,7 +54,7 @@ class Saver:
         key = ranks.on_first(lambda: uuid.uuid4().hex)
         with self._naming_failures(step):
             files = self._deepspeed_files(partial)
-            self._write_model(partial)
+            linked = self._write_model(partial)
         self._newest = self._root / f"step-{step}"
         size = sum(leaf.nbytes for leaf in tree_leaves(files) if isinstance(leaf, Tensor))
         room = psutil.virtual_memory().available > 2 * size * ranks.on_this_machine
@@ -64,7 +68,7 @@ class Saver:
             loss_scale=dataclasses.asdict(scale) if scale else None,
             files={},
         )
-        self._writing = self._thread.submit(self._write, partial, files, state, key)
+        self._writing = self._thread.submit(self._write, partial, files, state, key, linked)
         if not copied:
             self._writing.result()
 
@@ -77,8 +81,17 @@ class Saver:
         """Every rank calls it, and waits until the last checkpoint has its name."""
         if self._writing:
             self._writing.result()
-            self._ranks.gather(None)
             self._writing = None
+            if any(self._ranks.gather(self._frozen_is_damaged)):
+                self._mend_frozen()
+
+    def _mend_frozen(self) -> None:
+        self._write_frozen(self._root / checkpoint.MENDING)
+        if self._frozen and self._ranks.first:
+            self._frozen = checkpoint.replace_frozen(self._root, self._frozen)
+            self._frozen_is_damaged = False
+            checkpoint.clear_scraps(self._root)
+            log.warning(f"The frozen weights in {self._root} were damaged, and are written anew.")
 
     def close(self) -> None:
         """A failure in a later step must not cost the checkpoint that is being written."""
@@ -103,18 +116,25 @@ class Saver:
             del deepspeed.checkpoint_engine.save
         return files
 
-    def _write_model(self, partial: Path) -> None:
-        """What DeepSpeed leaves out. With it, a resume needs nothing of the start model."""
-        engine, untrained = self._engine, self._engine.model.untrained()
+    def _write_model(self, partial: Path) -> bool:
+        """What DeepSpeed leaves out. With it, a resume needs nothing of the start model.
+
+        Says whether the frozen weights are a link to the last checkpoint's.
+        """
         if self._ranks.first:
-            save_setup(engine.model, partial / checkpoint.SETUP)
-        if not self._ranks.on_first(lambda: self._link_frozen(partial)):
-            engine.write_on_first(
-                lambda tensors: write_tensors(
-                    partial / checkpoint.FROZEN, tensors, len(untrained), {}
-                ),
-                ((name, engine.gather(whole(tensor))) for name, tensor in untrained.items()),
-            )
+            save_weightless(self._engine.model, partial / checkpoint.SETUP)
+        linked = self._ranks.on_first(lambda: self._link_frozen(partial))
+        if not linked:
+            self._write_frozen(partial)
+        return linked
+
+    def _write_frozen(self, folder: Path) -> None:
+        engine = self._engine
+        count = len(engine.model.untrained())
+        engine.write_on_first(
+            lambda tensors: write_tensors(folder / checkpoint.FROZEN, tensors, count, {}),
+            frozen_tensors(engine.model, engine.gather),
+        )
 
     def _link_frozen(self, partial: Path) -> bool:
         """Where most of a model is frozen, checkpoints share one copy of that, by hard links."""
@@ -132,7 +152,7 @@ class Saver:
         return True
 
     def _write(
-        self, partial: Path, files: dict[str, Any], state: checkpoint.State, key: str
+        self, partial: Path, files: dict[str, Any], state: checkpoint.State, key: str, linked: bool
     ) -> None:
         ranks, names = self._ranks, list(files)
         with self._naming_failures(state.step):
@@ -145,7 +165,12 @@ class Saver:
                     path.relative_to(partial) for path in partial.glob(f"{checkpoint.SETUP}/**/*")
                 )
                 names += [checkpoint.FROZEN, *map(str, setup)]
-            ranks.store.set(f"{key}/{ranks.rank}", json.dumps(checkpoint.measure(partial, names)))
+            checksums = checkpoint.measure(partial, names)
+            if ranks.first and linked and self._frozen:  # Damage must not get a fresh checksum.
+                self._frozen_is_damaged = checksums[checkpoint.FROZEN] != self._frozen
+                checksums[checkpoint.FROZEN] = self._frozen
+            self._frozen = checksums.get(checkpoint.FROZEN)
+            ranks.store.set(f"{key}/{ranks.rank}", json.dumps(checksums))
             if not ranks.first:
                 return
             keys = [f"{key}/{rank}" for rank in range(ranks.count)]

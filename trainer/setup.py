@@ -1,8 +1,9 @@
 """Everything before step 1. Cheap checks come first, so that a mistake is told at once."""
 
+import functools
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,12 @@ from ofax.common.console import log, owns_process
 from ofax.common.files import exclusive, making_room, write_json
 from ofax.common.hardware import is_gpu, release_memory, tune_allocator
 from ofax.errors import OfaxError
+from ofax.measures.fingerprint import fingerprint
 from ofax.models.base import Backbone
-from ofax.models.loading import load_model, load_setup
+from ofax.models.loading import lasting_name, load_model, load_setup, local_folder
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import Caching
+from ofax.models.store import model_notes
 from ofax.records import SPLITS
 from sharding.verify import verify
 from trainer import checkpoint
@@ -29,11 +32,11 @@ from trainer.data import Data, in_steps, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
 from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.engine import Engine
+from trainer.frozen import rebuild_frozen
 from trainer.hardware import choices, compiling
 from trainer.hardware.largest import Largest, find_candidates, rank_candidates
 from trainer.hardware.trial import Trial
 from trainer.objectives import OBJECTIVES
-from trainer.own_rewards import BUILT_IN
 from trainer.run_folder import RunFolder
 from trainer.tracking import Tracker
 
@@ -61,6 +64,7 @@ class Setup:
 def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
     """Holds the run's folder against other jobs for as long as the block lasts."""
     folder = RunFolder(config.run_folder)
+    code: dict[str, str] = {}
     with ExitStack() as stack:
 
         def claim() -> tuple[TrainConfig, dict[str, Any]]:
@@ -69,8 +73,7 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
                 raise OfaxError(
                     f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}."
                 )
-            for name in config.reward_weights().keys() - BUILT_IN:
-                config.own_reward(name)
+            code.update({n: fingerprint(m.function) for n, m in config.own_rewards().items()})
             data = open_data(config) if config.data else None
             busy = (
                 f"Another job is training in {folder.path}. Wait for it, or choose another --out."
@@ -92,8 +95,12 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
 
         config, info = ranks.on_first(claim)
         data = open_data(config)
-        resume_from = None if info["finished"] else checkpoint.find(folder.checkpoints, ranks)
+        resume_from = None
+        if not info["finished"]:
+            rebuild = functools.partial(rebuild_frozen, config, folder, ranks.device)
+            resume_from = checkpoint.find(folder.checkpoints, ranks, rebuild)
         step = resume_from.state.step if resume_from else info.get("step", 0)
+        ranks.on_first(lambda: folder.note_code(code, step))
         validation = data.held_out("val") if config.eval_every else {}
         caches = [data.cache] if data.cache else []
         stack.enter_context(making_room(lambda path: any(c.make_room(path) for c in caches)))
@@ -205,9 +212,29 @@ def _open_model(setup: Setup) -> Backbone:
     """
     config, saved = setup.config, setup.resume_from
     if saved is None:
-        return load_model(config)
+        model = load_model(config)
+        model.lineage = (*model.lineage, lasting_name(config.model))
+        return model
     if (saved.folder / checkpoint.SETUP).is_dir():
-        return load_setup(saved.folder / checkpoint.SETUP, config)
+        model = load_setup(saved.folder / checkpoint.SETUP, config)
+    else:
+        model = _open_without_setup(setup, saved)
+    if not model.lineage:
+        _inherit_again(model, config)
+    return model
+
+
+def _inherit_again(model: Backbone, config: TrainConfig) -> None:
+    """For a checkpoint without notes, which must take them from the start model."""
+    model.lineage = (lasting_name(config.model),)
+    if config.max_new_tokens is None:
+        with suppress(OfaxError), local_folder(config.model) as start:
+            notes = model_notes(start) if start else {}
+            model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
+
+
+def _open_without_setup(setup: Setup, saved: checkpoint.Checkpoint) -> Backbone:
+    config = setup.config
     if setup.folder.model.is_dir():
         model = load_setup(setup.folder.model, config)
     else:

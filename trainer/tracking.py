@@ -95,7 +95,10 @@ class Tracker:
         # MLflow refuses to change a parameter, so what a resume may change is a tag.
         self._params = {k: str(v) for k, v in flatten(settings) if k not in MAY_CHANGE}
         changing = {name: value for name, value in settings.items() if name in MAY_CHANGE}
-        facts = {name: info.get(name) for name in ("fingerprint", "commit", "versions", "hardware")}
+        facts = {
+            name: info.get(name)
+            for name in ("fingerprint", "commit", "versions", "hardware", "code")
+        }
         self._tags = {name: str(value) for name, value in flatten({**changing, **facts, **tags})}
         self._client: Any = None
         self._sent: dict[str, set[int]] = {}

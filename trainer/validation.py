@@ -19,7 +19,7 @@ from ofax.evaluation.unavailable import Unavailable
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
 from ofax.models.batching import GPU_BATCH_SIZE
-from ofax.models.calibration import FEWEST_ROWS, OPEN, RANKED, fit_temperature
+from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperature
 from ofax.predict import Predictor
 from ofax.records import Prediction
 from ofax.tasks import TASKS, get_task
@@ -146,17 +146,22 @@ class Validator:
 
 def _temperatures(rows: Sequence[Row]) -> dict[str, float]:
     """For each kind of answer of which validation saw enough."""
-    kinds: dict[str, list[tuple[list[float], bool]]] = {OPEN: [], RANKED: []}
+    open_answers: list[tuple[float, bool]] = []
+    ranked: list[tuple[list[float], bool]] = []
     for row in rows:
+        if row.confidence is None or not math.isfinite(row.confidence):
+            continue
         shares = sorted((row.probabilities or {}).values(), reverse=True)
-        if row.confidence is not None and math.isfinite(row.confidence) and len(shares) != 1:
-            outcomes = shares or [row.confidence, 1 - row.confidence]
-            kinds[RANKED if shares else OPEN].append((outcomes, row.credit > 0))
-    return {
-        kind: fit_temperature(*zip(*found, strict=True))
-        for kind, found in kinds.items()
-        if len(found) >= FEWEST_ROWS
-    }
+        if not shares:
+            open_answers.append((row.confidence, row.credit > 0))
+        elif len(shares) > 1:
+            ranked.append((shares, row.credit > 0))
+    fitted: dict[str, float] = {}
+    if len(open_answers) >= FEWEST_ROWS:
+        fitted |= fit_open(*zip(*open_answers, strict=True))
+    if len(ranked) >= FEWEST_ROWS:
+        fitted[RANKED] = fit_temperature(*zip(*ranked, strict=True))
+    return fitted
 
 
 def _rows(result: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Bytes that can be made again, kept in one folder for any number of processes.
 
-    FOLDER/GROUP-KEY.KIND    a CRC-32, and then the entry
+    FOLDER/GROUP-KEY.KIND    a CRC-32 of its name and content, and then the entry
     FOLDER/bytes-used        the sum of their sizes, or more
 
 Training and evaluation make whole passes over their data. A cache that dropped its oldest entry
@@ -39,6 +39,10 @@ class _Entry(NamedTuple):
     path: Path
 
 
+def _checksum(path: Path, data: bytes) -> bytes:
+    return zlib.crc32(data, zlib.crc32(path.name.encode())).to_bytes(4)
+
+
 def _short(name: str | bytes, length: int) -> str:
     return hashlib.sha256(name if isinstance(name, bytes) else name.encode()).hexdigest()[:length]
 
@@ -72,7 +76,7 @@ class DiskCache:
         except OSError:
             return None
         checksum, data = stored[:4], stored[4:]
-        intact = bool(data) and checksum == zlib.crc32(data).to_bytes(4)
+        intact = bool(data) and checksum == _checksum(path, data)
         with suppress(OSError):  # The folder may be another user's.
             if intact:
                 os.utime(path)
@@ -81,7 +85,7 @@ class DiskCache:
         return data if intact else None
 
     def put(self, key: str | bytes, data: bytes) -> None:
-        stored = zlib.crc32(data).to_bytes(4) + data
+        stored = _checksum(self._path(key), data) + data
         if not self._storing or len(stored) > self._capacity:
             return
         unfinished = self.folder / f"{uuid.uuid4().hex}.unfinished"

@@ -2,10 +2,11 @@
 
 import base64
 import io
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -14,6 +15,9 @@ from ofax.errors import OfaxError
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel phone photo; decoding that many takes about 500 MB."""
+_LARGE_PIXELS = 16_000_000
+_STRIP_PIXELS = 2_000_000
+_large_picture = threading.RLock()
 
 # Pillow hands some formats that are not listed here to outside programs.
 _EXTENSIONS = {
@@ -43,9 +47,21 @@ def _opened(data: bytes | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise OfaxError(f"{name} is damaged ({error}). Replace it.") from None
 
 
+@contextmanager
+def large_in_turn(data: bytes, name: str = "The image") -> Iterator[bool]:
+    """Threads take turns with large pictures, so that memory does not grow with their number.
+
+    Says whether this one is large. Its pixels should not outlive the block.
+    """
+    width, height = image_size(data, name)
+    large = width * height > _LARGE_PIXELS
+    with _large_picture if large else nullcontext():
+        yield large
+
+
 def check_image(data: bytes, name: str) -> str:
     """Proves that the whole image decodes, and returns the extension that fits its content."""
-    with _opened(data, name) as image:
+    with large_in_turn(data, name), _opened(data, name) as image, closing(image):
         image.draft(None, (64, 64))  # A JPEG is still read to its end, at an eighth of the size.
         image.load()
         return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
@@ -66,22 +82,62 @@ def _with_orientation_only(image: Image.Image) -> Image.Image:
     return image
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip deep greys. They are scaled by their type's range where it has one.
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its top row. Converting a whole picture at once would hold several copies of it."""
+    rows = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _converted(
+    image: Image.Image, mode: str, convert: Callable[[Image.Image], Image.Image]
+) -> Image.Image:
+    result = Image.new(mode, image.size)
+    for top, strip in _strips(image):
+        result.paste(convert(strip), (0, top))
+    return result
+
+
+def _finite_values(strip: Image.Image) -> "np.ma.MaskedArray[Any, Any]":
+    return np.ma.masked_invalid(np.asarray(strip, np.float64))
+
+
+def _black_and_white(image: Image.Image) -> tuple[float, float]:
+    """Deep greys are scaled by their type's range where it has one.
 
     Signed, 32-bit and float pictures have none, so they are stretched from darkest to brightest,
     unless their values are already those of a picture: from 0 to 1, or to 255.
     """
+    if image.mode.startswith("I;16"):
+        return 0, 65535
+    extremes = []
+    for _, strip in _strips(image):
+        values = _finite_values(strip)
+        if values.count():
+            extremes += [values.min(), values.max()]
+    low = min(extremes, default=0)
+    high = max(extremes, default=0)
+    if low < 0 or high > 255:
+        return low, high
+    return 0, 1 if image.mode == "F" and high <= 1 else 255
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip deep greys."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values = np.ma.masked_invalid(np.asarray(image, np.float64))
-    low, high = (values.min(), values.max()) if values.count() else (0, 0)
-    if image.mode.startswith("I;16"):
-        low, high = 0, 65535
-    elif low >= 0 and high <= 255:
-        low, high = 0, 1 if image.mode == "F" and high <= 1 else 255
-    scaled = (values.filled(low) - low) * 255 / (high - low or 1)
-    return Image.fromarray(scaled.astype(np.uint8))
+    black, white = _black_and_white(image)
+
+    def scaled(strip: Image.Image) -> Image.Image:
+        values = (_finite_values(strip).filled(black) - black) * 255 / (white - black or 1)
+        return Image.fromarray(values.astype(np.uint8))
+
+    return _converted(image, "L", scaled)
+
+
+def _on_white(strip: Image.Image) -> Image.Image:
+    white = Image.new("RGBA", strip.size, "white")
+    return Image.alpha_composite(white, strip.convert("RGBA")).convert("RGB")
 
 
 def decode_image(data: bytes, name: str = "The image") -> Image.Image:
@@ -90,8 +146,7 @@ def decode_image(data: bytes, name: str = "The image") -> Image.Image:
         ImageOps.exif_transpose(_with_orientation_only(image), in_place=True)
         image = _in_eight_bits(image)
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            return _converted(image, "RGB", _on_white)
         return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -1,8 +1,10 @@
 """What both of our servers need: a socket, JSON bodies of bounded size, and refusals as JSON."""
 
+import asyncio
 import ipaddress
 import socket
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 import uvicorn
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +15,12 @@ from starlette.types import ASGIApp
 
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
+
+T = TypeVar("T")
+
+_UPLOAD_SECONDS = 60
+_SHUTDOWN_SECONDS = 10
+"""After SIGTERM, requests that are under way get this long."""
 
 
 class Refusal(OfaxError):
@@ -40,10 +48,13 @@ async def json_body(request: Request, limit: int) -> dict[str, Any]:
         raise too_large
     body = bytearray()
     try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limit:
-                raise too_large
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"The upload took over {_UPLOAD_SECONDS} seconds. Send less.") from None
     except ClientDisconnect:
         raise OfaxError("The request was cut short.") from None
     text = body.decode("utf-8-sig", "surrogateescape")
@@ -51,6 +62,20 @@ async def json_body(request: Request, limit: int) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise OfaxError("The request must be one JSON object.")
     return fields
+
+
+async def unless_hung_up(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels `work` if the client leaves. The request's body must have been read."""
+    working = asyncio.ensure_future(work)
+    hang_up = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise OfaxError("The client hung up.")
+        return working.result()
+    finally:
+        working.cancel()
+        hang_up.cancel()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -76,6 +101,10 @@ def only_by_local_names(app: ASGIApp, listener: socket.socket) -> ASGIApp:
 
 
 def run_server(app: ASGIApp, listener: socket.socket, connections: int) -> None:
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", limit_concurrency=connections)).run(
-        [listener]
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        limit_concurrency=connections,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
+    uvicorn.Server(config).run([listener])

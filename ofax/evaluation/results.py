@@ -38,6 +38,7 @@ Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
 
 _NO_ANSWERS = "The rows hold explanations, and no right answers."
 _NO_EXPLANATIONS = "The rows hold no explanations."
+_NO_REFERENCES = "No column holds references. If one does, name it: --column explanation=NAME."
 _GIVEN_ANSWERS = "The model was given its answers to explain."
 _ONLY_RIGHT = "The file holds only rows that were answered correctly."
 _NOT_EXPLAINED = "The file holds no explanation after a wrong answer."
@@ -111,6 +112,17 @@ def read_results(
         return _captions(
             [_Said(e.id("image_id"), e.origin, any_text(e, "caption")) for e in entries], lookup
         )
+    if data and not any(row.own_id() or row.alias() for row in table) and "question" in reader.used:
+        own = {
+            f"predicted_{f}": reader.used[f] for f in ("answer", "explanation") if f in reader.used
+        }
+        if own:  # Without ids, its rows are found by their pictures and questions.
+            others = {
+                k: v for k, v in (renames or {}).items() if k not in ("answer", "explanation")
+            }
+            reader = RowReader(tabled.TO_SCORE, others | own, strict=False)
+            table = [row for row in reader.read(entries, name) if isinstance(row, TableRow)]
+            return _tabled(table, reader, name, data, task)
     results = _join(list(map(_said, table)), lookup)
     if "explanation" in reader.used or any(row.explanation for row in results.rows):
         return results
@@ -137,9 +149,13 @@ def _tabled(
     table: list[TableRow], reader: RowReader, name: str, data: Data | None, task: str | None
 ) -> Results:
     withheld = {}
+    comparable = (
+        field in reader.used and f"predicted_{field}" in reader.used
+        for field in ("answer", "explanation")
+    )
     if data:
         rows = tabled.by_the_data(table, data.search, data.split)
-    elif reader.used.keys() & {"answer", "explanation"}:
+    elif any(comparable):
         rows = tabled.by_own_answers(table, reader, task)
     else:
         raise OfaxError(
@@ -152,6 +168,8 @@ def _tabled(
         withheld = dict.fromkeys(_OF_ANSWERS, _GIVEN_ANSWERS)
     if "predicted_explanation" not in reader.used:
         withheld |= dict.fromkeys(VIEWS, _NO_EXPLANATIONS)
+    elif not data and "explanation" not in reader.used:
+        withheld |= dict.fromkeys(VIEWS, _NO_REFERENCES)
     return Results(rows, withheld)
 
 

@@ -102,6 +102,13 @@ class _Known:
 
 def by_the_data(rows: Sequence[TableRow], search: Search, split: str | None) -> list[Row]:
     """Takes the right answers from the shards. Only rows of `split` count, if it is given."""
+    first = rows[0]
+    lacking = [field for field in ("image", "question") if field not in first.headers]
+    if lacking and not (first.one("id") or first.alias()):
+        raise OfaxError(
+            f"{first.origin}: without an id, a row is found by its picture and question, and the "
+            f"{lacking[0]} is missing. {first.hint(lacking[0])}"
+        )
     index = _index(rows, search)
     matched: dict[tuple[str, str, str], Row] = {}
     unknown = []

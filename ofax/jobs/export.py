@@ -45,7 +45,7 @@ def export(
     if out.is_file() or any(out.glob("*")):
         raise OfaxError(f"{out} is not empty. Choose another --out, or delete it.")
     with local_folder(options.model) as folder:
-        backbone = load_model(options.replace(model=str(folder)) if folder else options)
+        backbone = load_model(options.replace(model=str(folder.resolve())) if folder else options)
         notes = model_notes(folder) if folder else {}
         adapters = read_adapter(folder) if folder and adapter else None
         if options.model_fields_set - {"model", "trust_remote_code"}:
@@ -62,7 +62,9 @@ def export(
             f"The adapter works only on top of {notes['base']}, which others cannot download. "
             "Export that too, and correct the base in adapter_config.json and in the card."
         )
-    notes = {"converted_from": Path(options.model).name} | notes | own_notes(backbone)
+    is_local = Path(options.model).expanduser().exists() or "://" in options.model
+    source = Path(options.model).name if is_local else options.model
+    notes = {"converted_from": source} | notes | own_notes(backbone)
     notes.pop("adapter", None)
     with atomic_folder(out.resolve()) as partial:
         save_setup(backbone, partial, _DTYPES[dtype])

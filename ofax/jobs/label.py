@@ -74,6 +74,7 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
 
     ranks.on_first(check)
     model = Labeller.load(asked.asking, with_digest=True)
+    ranks.on_first(lambda: list(map(model.check_rows, datasets.values())))
     for task, dataset in datasets.items():
         generate(model, {task: dataset}, asked.out / f".labels-{task}", ranks, asked.batch_size)
     labeller, tasks = f"{asked.asking.options.model} (sha256 {model.digest!s:.16})", {}

@@ -1,20 +1,14 @@
-"""A batch's answers, their explanations and their confidence, for any backbone.
-
-An answer's probability runs through the token that ends it, which is "because" or the end of the
-text. So "no" gets no credit for "not sure".
-"""
+"""A batch's answers, their explanations and their confidence, for any backbone."""
 
 import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
-
-import numpy as np
 
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.calibration import RANKED, open_confidence, softmax
+from ofax.models.confidence import given_log_prob, log_probs, opening, parse_ids
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Decoding
 from ofax.records import Prediction, Prompt
@@ -28,6 +22,8 @@ _SAMPLING_FLOOR = 0.01
 def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> None:
     """Refuses what would fail in a batch, so that a job can name the row before it starts."""
     example = prompt.example
+    if example.typed:  # A dataset's overlong row is cut with a warning, as in training.
+        model.processor.check_length(prompt)
     if decoding.rotate_choices and len(example.choices) > _MOST_ROTATED:
         raise OfaxError(
             f"It has {len(example.choices)} choices, and --rotate-choices takes up to "
@@ -35,13 +31,24 @@ def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> Non
         )
     forced = [prompt.given_answer] if prompt.given_answer else []
     if decoding.rank_answers and not forced:
-        forced = list(get_task(example.task).candidates(example))
-    longest = max((len(_opening(model, prompt, answer)) for answer in forced), default=0)
+        forced = _candidates(prompt)
+    longest = max((len(opening(model, prompt, answer)) for answer in forced), default=0)
     if longest > model.max_new_tokens:
         raise OfaxError(
             f"An answer takes {longest:,} tokens, which is over the limit of "
             f"{model.max_new_tokens}. Raise --max-new-tokens."
         )
+
+
+def outputs_per_row(prompt: Prompt, decoding: Decoding) -> int:
+    """How many texts the model holds at once for this prompt, which decides what it costs."""
+    if not decoding.rank_answers:
+        return decoding.beams
+    return max(decoding.beams, len(_candidates(prompt)))
+
+
+def _candidates(prompt: Prompt) -> list[str]:
+    return list(dict.fromkeys(get_task(prompt.example.task).candidates(prompt.example)))
 
 
 def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
@@ -50,27 +57,25 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
     ranked = [prompt.probabilities or {} for prompt in prompts]
     if decoding.rank_answers and not all(ranked):
         ranked = [known or new for known, new in zip(ranked, _rank(model, batch), strict=True)]
-    answers = [
-        prompt.given_answer or max(found, key=found.__getitem__, default=None)
-        for prompt, found in zip(prompts, ranked, strict=True)
+    forced = [
+        prompt.given_answer or max(shares, key=shares.__getitem__, default=None)
+        for prompt, shares in zip(prompts, ranked, strict=True)
     ]
-    prefixes = [_opening(model, *pair) for pair in zip(prompts, answers, strict=True)]
+    prefixes = [opening(model, *pair) for pair in zip(prompts, forced, strict=True)]
     seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
     search = Search(model.max_new_tokens, prefixes, seeds, decoding.beams, _SAMPLING_FLOOR)
+    outputs = model.generate(batch, search)
+    answer_log_probs = log_probs(model, batch, outputs, forced)
     said = []
-    for prompt, output, answer, found in zip(
-        prompts, model.generate(batch, search), answers, ranked, strict=True
-    ):
-        prediction = parse_output(model, prompt, output)
-        if answer is None:
-            answer, log_prob = prediction.answer, _own_log_prob(model, prompt, output, prediction)
-        else:
-            log_prob = _given_log_prob(model, prompt, output, answer)
+    for row, prompt in enumerate(prompts):
+        prediction = parse_output(model, prompt, outputs[row])
+        answer = forced[row] or prediction.answer
+        confidence = open_confidence(answer_log_probs[row], _temperatures(model, prompt))
         prediction = dataclasses.replace(
             prediction,
             answer=answer,
-            confidence=found.get(answer, open_confidence(log_prob, _temperatures(model, prompt))),
-            probabilities=found or None,
+            confidence=ranked[row].get(answer, confidence),
+            probabilities=ranked[row] or None,
             choice=get_task(prompt.example.task).choice(prompt.example, answer),
         )
         said.append(prediction)
@@ -85,37 +90,7 @@ def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
 
 def parse_output(model: Backbone, prompt: Prompt, output: Output) -> Prediction:
     cut = not output.ended(model.processor.end_tokens)
-    return dataclasses.replace(_parse(model, prompt, output.ids), cut=cut)
-
-
-def _parse(model: Backbone, prompt: Prompt, ids: Sequence[int]) -> Prediction:
-    example, processor = prompt.example, model.processor
-    return get_task(example.task).parse(
-        example.id, processor.decode(ids), whole_word=processor.whole_word_because
-    )
-
-
-def _opening(model: Backbone, prompt: Prompt, answer: str | None) -> list[int]:
-    if answer is None:
-        return []
-    return model.processor.reply_ids(f"{get_task(prompt.example.task).spoken(answer)} because")
-
-
-def _own_log_prob(model: Backbone, prompt: Prompt, output: Output, said: Prediction) -> float:
-    """Of the tokens that the model said, up to the one that ended its answer."""
-    for length in range(1, len(output.ids)) if "because" in said.text.lower() else ():
-        start = _parse(model, prompt, output.ids[:length])
-        if start.answer == said.answer and start.text.lower().endswith("because"):
-            return math.fsum(output.log_probs[:length])
-    return math.fsum(output.log_probs)
-
-
-def _given_log_prob(model: Backbone, prompt: Prompt, output: Output, answer: str) -> float:
-    """Of a forced answer, followed by either of its endings."""
-    length = len(model.processor.reply_ids(get_task(prompt.example.task).spoken(answer)))
-    because = math.fsum(output.log_probs[length : len(_opening(model, prompt, answer))])
-    ending = float(np.logaddexp(because, output.end_log_probs[length]))
-    return math.fsum(output.log_probs[:length]) + ending
+    return dataclasses.replace(parse_ids(model, prompt, output.ids), cut=cut)
 
 
 def ranked_in_rotation(model: Backbone, prompt: Prompt, batching: Batching) -> Prompt:
@@ -143,11 +118,11 @@ def ranked_in_rotation(model: Backbone, prompt: Prompt, batching: Batching) -> P
 def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     """Each possible answer's probability. Empty for an open question."""
     prompts = batch.prompts
-    sets = [list(dict.fromkeys(get_task(p.example.task).candidates(p.example))) for p in prompts]
+    sets = list(map(_candidates, prompts))
     if not (width := max(map(len, sets))):
         return [{} for _ in prompts]
     prefixes = [
-        _opening(model, prompt, answer)
+        opening(model, prompt, answer)
         for prompt, answers in zip(prompts, sets, strict=True)
         for answer in [*answers, *[None] * (width - len(answers))]
     ]
@@ -155,8 +130,8 @@ def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     ranked = []
     for row, (prompt, answers) in enumerate(zip(prompts, sets, strict=True)):
         own = zip(outputs[row * width :], answers, strict=False)
-        log_probs = [_given_log_prob(model, prompt, *pair) for pair in own]
-        shares = softmax(log_probs, _temperatures(model, prompt).get(RANKED, 1)) if answers else []
+        scores = [given_log_prob(model, prompt, *pair) for pair in own]
+        shares = softmax(scores, _temperatures(model, prompt).get(RANKED, 1)) if answers else []
         ranked.append(dict(zip(answers, shares, strict=True)))
     return ranked
 

@@ -100,6 +100,15 @@ class Adapter:
     tensors: dict[str, Tensor]
 
 
+@dataclass(frozen=True)
+class Base:
+    """The model under an adapter, as the adapter's run held it."""
+
+    name: str
+    dtype: str
+    quantized: bool
+
+
 class Processor(ABC):
     """Turns prompts into a backbone's tensors, and its token ids back into text."""
 
@@ -125,6 +134,10 @@ class Processor(ABC):
     @abstractmethod
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
         """The text that the model reads beside the picture."""
+
+    @abstractmethod
+    def check_length(self, prompt: Prompt) -> None:
+        """Refuses a prompt that the model could not read to its end."""
 
     @abstractmethod
     def reply_ids(self, text: str) -> list[int]:
@@ -190,6 +203,8 @@ class Backbone(nn.Module, ABC):
     trained_tasks: tuple[str, ...] = ()
     temperatures: Mapping[str, float] = MappingProxyType({})
     """By kind of answer; see `ofax.models.calibration`."""
+    lineage: tuple[str, ...] = ()
+    """The models that it was trained from, the oldest first."""
     pretrained = True
     """False if the weights began as random ones, however long they have trained since."""
 
@@ -286,7 +301,7 @@ class Backbone(nn.Module, ABC):
         """Its LoRA adapters, if they are all that trains."""
         return None
 
-    def plain_usage(self, prompt: Prompt, base: str | None) -> str | None:
+    def plain_usage(self, prompt: Prompt, base: Base | None) -> str | None:
         """Python that asks its folder without ofax. With a `base`, the folder is an adapter."""
         return None
 

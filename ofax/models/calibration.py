@@ -1,23 +1,32 @@
-"""Temperatures that make a model's confidence match how often it is right.
+"""Makes a model's confidence match how often it is right.
 
-They act on whole answers' probabilities, after the text is chosen, so they change no text. An open
-answer counts as two outcomes: itself, and all others together.
+Calibration acts on whole answers' probabilities, after the text is chosen, so it changes no text.
 
-Open and ranked answers each have their own. Label smoothing takes probability from an open answer,
-which a low temperature gives back. Ranking cancels that loss by itself, so the same temperature
-would make ranked answers far too sure.
+    open answers     confidence = sigmoid(logit(p) / temperature + intercept)     (Platt scaling)
+    ranked answers   probabilities = softmax(log p / temperature)
+
+An open answer needs the intercept: a long one is improbable even when it is always right, and no
+temperature moves a probability across 0.5. Ranked answers must add up to 1, so they have none.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-OPEN, RANKED = "open", "ranked"
+OPEN = "open"
+OPEN_INTERCEPT = "open_intercept"
+RANKED = "ranked"
+"""The keys of a model's `temperatures`. A model that was saved without an intercept has 0."""
+
 FEWEST_ROWS = 20
-"""On fewer, a temperature would fit their noise."""
+"""On fewer, a fit would follow their noise."""
 
 _TINY = 1e-12
+_SLOPE_PRIOR_WIDTH = 0.5
+"""Of the log of the slope. If every row is right, the rows say nothing about the slope, and without
+a prior it would fall to 0: any answer, however improbable, would then be called sure."""
 
 
 def softmax(log_probs: Sequence[float], temperature: float = 1.0) -> list[float]:
@@ -25,26 +34,52 @@ def softmax(log_probs: Sequence[float], temperature: float = 1.0) -> list[float]
     return (weights / weights.sum()).tolist()
 
 
+def _logit(log_prob: float) -> float:
+    return log_prob - math.log(max(-math.expm1(log_prob), _TINY))
+
+
 def open_confidence(log_prob: float, temperatures: Mapping[str, float]) -> float:
     if OPEN not in temperatures:
         return math.exp(min(log_prob, 0))
-    others = math.log(max(-math.expm1(log_prob), _TINY))
-    return softmax([log_prob, others], temperatures[OPEN])[0]
+    logit = _logit(log_prob) / temperatures[OPEN] + temperatures.get(OPEN_INTERCEPT, 0.0)
+    return softmax([logit, 0.0])[0]
+
+
+def _targets(right: Sequence[bool]) -> NDArray[np.float64]:
+    """Platt's: a little inside 0 and 1, so that a few rows without a mistake give no certainty."""
+    hits = sum(right)
+    misses = len(right) - hits
+    return np.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2))
+
+
+def fit_open(probabilities: Sequence[float], right: Sequence[bool]) -> dict[str, float]:
+    """The temperature and the intercept, from the raw probability of each row's answer."""
+    from scipy.optimize import minimize
+
+    logs = np.log(np.clip(probabilities, np.finfo(float).tiny, 1))
+    logits = np.array([_logit(log_prob) for log_prob in logs])
+    centre = logits.mean()  # Around it, the slope and the intercept hardly affect each other.
+    targets = _targets(right)
+
+    def loss(values: NDArray[np.float64]) -> float:
+        log_slope, at_centre = values
+        scaled = math.exp(log_slope) * (logits - centre) + at_centre
+        cross_entropy = np.sum(np.logaddexp(0, scaled) - targets * scaled)
+        return float(cross_entropy + (log_slope / _SLOPE_PRIOR_WIDTH) ** 2 / 2)
+
+    log_slope, at_centre = minimize(loss, [0.0, 0.0], bounds=[(-3, 3), (None, None)]).x
+    slope = math.exp(log_slope)
+    return {OPEN: 1 / slope, OPEN_INTERCEPT: float(at_centre - slope * centre)}
 
 
 def fit_temperature(outcomes: Sequence[Sequence[float]], right: Sequence[bool]) -> float:
-    """`outcomes` has each row's probabilities, that of the model's answer first.
-
-    The targets are Platt's, a little inside 0 and 1, so that a model that made no mistake on a few
-    rows does not become certain.
-    """
+    """For ranked answers. `outcomes` has each row's probabilities, the highest first."""
     from scipy.optimize import minimize_scalar
 
     logs = np.full((len(outcomes), max(map(len, outcomes))), -np.inf)
     for row, probabilities in zip(logs, outcomes, strict=True):
         row[: len(probabilities)] = np.log(np.clip(probabilities, _TINY, None))
-    hits, misses = sum(right), len(right) - sum(right)
-    targets = np.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2))
+    targets = _targets(right)
 
     def loss(log_temperature: float) -> float:
         scaled = logs / math.exp(log_temperature)

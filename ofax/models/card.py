@@ -11,7 +11,7 @@ from typing import Any
 
 from ofax.common.console import figure, table
 from ofax.common.files import write_text
-from ofax.models.base import Backbone
+from ofax.models.base import Backbone, Base
 from ofax.records import Example, Prompt
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
@@ -39,7 +39,7 @@ def write_card(
         'It replies to a question about a picture with "ANSWER because EXPLANATION". An '
         "explanation is what the model says, which need not be how it reached its answer.",
         "## Base and data",
-        _block(table(["", ""], list(_origin(notes)), labels=2).strip("\n")),
+        _block(table(["", ""], list(_origin(model, notes)), labels=2).strip("\n")),
         "## Scores",
         *(list(_scores(notes, scores or {})) or ["These weights have not been scored."]),
         "## The prompt",
@@ -47,7 +47,7 @@ def write_card(
         "the picture, and then this text:",
         *(text for task in tasks for text in _prompts(model, task)),
         "## Using it",
-        *_usage(model, tasks[0], notes["base"] if adapter else None),
+        *_usage(model, tasks[0], _base(notes) if adapter else None),
     ]
     write_text(folder / CARD, "\n\n".join(parts) + "\n")
 
@@ -56,15 +56,24 @@ def _block(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
-def _origin(notes: Mapping[str, Any]) -> Iterator[list[str]]:
-    yield ["base", notes.get("base") or notes.get("converted_from") or "not recorded"]
+def _base(notes: Mapping[str, Any]) -> Base:
+    return Base(notes["base"], notes.get("base_dtype", "auto"), bool(notes.get("quantize")))
+
+
+def _origin(model: Backbone, notes: Mapping[str, Any]) -> Iterator[list[str]]:
+    first, *later = model.lineage or [notes.get("converted_from") or "not recorded"]
+    yield ["base", first]
+    for name in later:
+        yield ["then", name]
     if notes.get("quantize"):
-        yield ["", "held in 4 bits (NF4) in training, so an adapter fits it best in that form"]
+        yield ["", "held in 4 bits (NF4) in training"]
     for task in task_names(notes["task"]) if notes.get("task") else ():
         rows = notes.get("examples", {}).get(task)
         yield ["trained on", f"{task}, {rows:,} rows" if rows else task]
     if notes.get("reward"):
         yield ["rewards", " ".join(notes["reward"])]
+    for step in notes.get("reward_changed_after", ()):
+        yield ["", f"a reward's code was changed after step {step:,}"]
     yield from ([name, str(notes[name])] for name in ("step", "fingerprint") if name in notes)
 
 
@@ -111,7 +120,7 @@ def _prompts(model: Backbone, task: str) -> Iterator[str]:
         yield _block(model.processor.question(_example(task, "QUESTION", choices=choices), (1, 1)))
 
 
-def _usage(model: Backbone, task: str, base: str | None) -> Iterator[str]:
+def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
     question = "Someone is surfing." if task == "esnlive" else "What is this?"
     prompt, folder = _example(task, question), 'folder = "."  # This one.\n\n'
     if base is None:

@@ -14,17 +14,10 @@ from ofax.common.console import log
 from ofax.common.files import sync
 from ofax.common.hub import FETCH
 from ofax.errors import OfaxError
+from ofax.models.ofa.config import PUBLISHED
 
 MIRROR_VARIABLE = "OFAX_CHECKPOINT_URL"
 PUBLISHER = "https://ofa-beijing.oss-cn-beijing.aliyuncs.com/checkpoints"
-PUBLISHED = {
-    **{size: f"ofa_{size}.pt" for size in ("tiny", "medium", "base", "large", "huge")},
-    "base-caption": "caption_base_best.pt",
-    "large-caption": "caption_large_best_clean.pt",
-    "huge-caption": "caption_huge_best.pt",
-    "base-snli-ve": "snli_ve_base_best.pt",
-    "large-snli-ve": "snli_ve_large_best.pt",
-}
 _ON_THE_HUB = ("tiny", "medium", "base", "large")
 ATTEMPTS = 10
 

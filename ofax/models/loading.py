@@ -13,14 +13,14 @@ from ofax.common.hub import pretrained_folder
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone
-from ofax.models.download import PUBLISHED, download, published_checkpoint
-from ofax.models.ofa.config import SIZES
+from ofax.models.download import download, published_checkpoint
+from ofax.models.ofa.config import NAMES, PUBLISHED, SIZES
 from ofax.models.ofa.convert import import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.options import Caching, ModelOptions
-from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
+from ofax.models.store import CONFIG, apply_notes, backbone_of, is_pretrained, model_notes
+from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import PretrainedVlm
-from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, store_for_lookup, without_password
 
 BACKBONES: dict[str, type[Backbone]] = {
@@ -67,6 +67,8 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
 def _open(options: ModelOptions) -> Backbone:
     """Random weights come only when asked for, never because others could not be had."""
     name, path = options.model, Path(options.model).expanduser()
+    if not options.from_scratch:
+        _refuse_ambiguous(name)
     if not options.pretrained:
         if options.ema or options.trained_on:
             raise OfaxError("--ema and --trained-on are for published weights, not random ones.")
@@ -92,6 +94,15 @@ def _open(options: ModelOptions) -> Backbone:
     )
 
 
+def _refuse_ambiguous(name: str) -> None:
+    holds_model = any(Path(name, place, WEIGHTS).is_file() for place in (".", "model"))
+    if name in NAMES and holds_model:
+        raise OfaxError(
+            f"{name} is the name of one of OFA's models, and also of a folder here that holds a "
+            f"model. Give './{name}' for that folder, or rename it to get OFA's."
+        )
+
+
 @contextmanager
 def local_folder(name: str) -> Iterator[Path | None]:
     """The model folder of a path, a run or a registered version, while the block lasts."""
@@ -99,7 +110,7 @@ def local_folder(name: str) -> Iterator[Path | None]:
     if name.startswith("models:/"):
         with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
             yield _registered_folder(name, Path(scratch))
-    elif path.is_dir() and name not in PUBLISHED:
+    elif path.is_dir() and name not in NAMES:
         yield path / "model" if (path / "run.json").is_file() else path
     else:
         yield None
@@ -134,10 +145,7 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     """Adds what ofax noted when it wrote the folder, if it did."""
     if backbone_of(folder):
         model.pretrained = is_pretrained(folder)
-        notes = model_notes(folder)
-        model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
-        model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
-        model.temperatures = notes.get("temperatures", {})
+        apply_notes(model, model_notes(folder))
         model.processor.instruction = read_json_object(folder / CONFIG)["ofax"].get("instruction")
     return model
 

@@ -16,10 +16,13 @@ from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
+from ofax.tasks import task_names
 
 FORMAT_VERSION = 1
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
+_NOTES = "notes.json"
+"""Only in a folder without weights, whose header would otherwise hold them."""
 
 
 def save_model(
@@ -58,8 +61,25 @@ def own_notes(model: Backbone) -> dict[str, Any]:
         "task": ",".join(model.trained_tasks),
         "max_new_tokens": model.max_new_tokens,
         "temperatures": dict(model.temperatures),
+        "lineage": list(model.lineage),
+        "base": model.lineage[-1] if model.lineage else None,
     }
     return {name: value for name, value in notes.items() if value}
+
+
+def apply_notes(model: Backbone, notes: Mapping[str, Any]) -> None:
+    """The reverse of `own_notes`."""
+    model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
+    model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
+    model.temperatures = notes.get("temperatures", {})
+    origin = notes.get("base") or notes.get("converted_from")
+    model.lineage = tuple(notes.get("lineage") or filter(None, [origin]))
+
+
+def save_weightless(model: Backbone, folder: Path) -> None:
+    """All that `load_setup` needs to build the same model again, with other weights."""
+    save_setup(model, folder)
+    write_json(folder / _NOTES, own_notes(model))
 
 
 def save_setup(model: Backbone, folder: Path, dtype: str = "float32") -> None:
@@ -120,7 +140,9 @@ def is_pretrained(folder: Path) -> bool:
 
 def model_notes(folder: Path) -> dict[str, Any]:
     """What was recorded about the weights when they were saved; empty if there are none yet."""
-    return read_notes(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
+    if (folder / WEIGHTS).exists():
+        return read_notes(folder / WEIGHTS)
+    return read_json_object(folder / _NOTES) if (folder / _NOTES).exists() else {}
 
 
 def model_digest(model: Backbone) -> str:

@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 
 from ofax.predict import Predictor, Question
 from ofax.records import Prediction
@@ -11,6 +12,8 @@ _Request = tuple[Question, Future[Prediction]]
 
 
 class Batcher:
+    """A request whose future is cancelled before its batch starts is never computed."""
+
     def __init__(self, predictor: Predictor, size: int) -> None:
         self._predictor = predictor
         self._size = size
@@ -24,19 +27,28 @@ class Batcher:
 
     def _work(self) -> None:
         while True:
-            taken = [self._waiting.get()]
-            while len(taken) < self._size and not self._waiting.empty():
-                taken.append(self._waiting.get())
-            self._answer([pair for pair in taken if pair[1].set_running_or_notify_cancel()])
+            self._answer_narrowest_first(self._take())
+
+    def _take(self) -> list[_Request]:
+        taken = [self._waiting.get()]
+        while len(taken) < self._size and not self._waiting.empty():
+            taken.append(self._waiting.get())
+        return taken
+
+    def _answer_narrowest_first(self, requests: list[_Request]) -> None:
+        """So a plain question does not wait for a neighbour with a hundred choices."""
+        try:
+            for width in sorted({question.width for question, _ in requests}):
+                self._answer([request for request in requests if request[0].width == width])
+        except Exception as error:  # If this thread ended, every later request would hang.
+            for _, future in requests:
+                with suppress(InvalidStateError):  # It has its answer, or was cancelled.
+                    future.set_exception(error)
 
     def _answer(self, requests: list[_Request]) -> None:
-        questions = [question for question, _ in requests]
-        results: list[Prediction | Exception]
-        try:
-            results = self._predictor.answer_each(questions, self._size)
-        except Exception as error:  # If this thread ended, every later request would hang.
-            results = [error] * len(requests)
-        for (_, future), result in zip(requests, results, strict=True):
+        wanted = [request for request in requests if request[1].set_running_or_notify_cancel()]
+        results = self._predictor.answer_each([question for question, _ in wanted], self._size)
+        for (_, future), result in zip(wanted, results, strict=True):
             if isinstance(result, Exception):
                 future.set_exception(result)
             else:

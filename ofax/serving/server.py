@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import closing
 from typing import Any
 
 from starlette.applications import Starlette
@@ -11,16 +12,18 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from ofax.common.hardware import is_gpu
-from ofax.common.images import MAX_PIXELS, data_url, decode_image
-from ofax.common.web import json_body, only_by_local_names, refusals, run_server
+from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
+from ofax.common.web import json_body, only_by_local_names, refusals, run_server, unless_hung_up
 from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
 from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_image
+from ofax.serving.admission import Admission
 from ofax.serving.batching import Batcher
 
 MAX_BODY_BYTES = 32 << 20
 _MAX_IMAGE_MB = 24  # What base64 turns into that.
+_BODY_BUDGET_BYTES = 4 * MAX_BODY_BYTES
 _MAX_CONNECTIONS = 64
 
 
@@ -47,17 +50,26 @@ def serve(
         "boxes": MAX_BOXES,
     }
 
+    admission = Admission(_BODY_BUDGET_BYTES, MAX_BODY_BYTES)
+
     async def predict(request: Request) -> Response:
-        fields = await json_body(request, MAX_BODY_BYTES)
+        async with admission.room_for(request):
+            fields = await json_body(request, MAX_BODY_BYTES)
+            said = await unless_hung_up(request, answer(fields))
+            return JSONResponse(said)
+
+    async def answer(fields: dict[str, Any]) -> dict[str, Any]:
         defaults = predictor.only_task, predictor.decoding
         question = await run_in_threadpool(parse_request, fields, *defaults)
-        said = await asyncio.wrap_future(batcher.submit(question))
         ignored = ignored_fields(fields)
-        return JSONResponse(said.as_json() | ({"ignored": ignored} if ignored else {}))
+        fields.clear()  # The question has its own copy of the picture.
+        said = await asyncio.wrap_future(batcher.submit(question))
+        return said.as_json() | ({"ignored": ignored} if ignored else {})
 
     async def picture(request: Request) -> Response:
-        fields = await json_body(request, MAX_BODY_BYTES)
-        return JSONResponse(await run_in_threadpool(_as_the_model_sees_it, fields))
+        async with admission.room_for(request):
+            fields = await json_body(request, MAX_BODY_BYTES)
+            return JSONResponse(await run_in_threadpool(_as_the_model_sees_it, fields))
 
     routes = [
         Route("/", lambda _: HTMLResponse(page)),
@@ -81,6 +93,7 @@ def serve(
 
 def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
     """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
-    image = decode_image(request_image(fields), "This file")
-    width, height = image.size
-    return {"width": width, "height": height, "preview": data_url(image, 1400, quality=85)}
+    data = request_image(fields)
+    with large_in_turn(data, "This file"), closing(decode_image(data, "This file")) as image:
+        preview = data_url(image, 1400, quality=85)
+        return {"width": image.width, "height": image.height, "preview": preview}

@@ -106,7 +106,7 @@ def model(trained):
 
 
 def post(port, body, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     connection.request("POST", "/predict", data, {"Content-Type": "application/json", **headers})
     response = connection.getresponse()
@@ -167,6 +167,7 @@ def test_a_bad_request_gets_a_clear_4xx(port, scenes):
         ({**good, "task": "\ud800"}, {}, 400, "It must be a text"),
         ({**good, "task": "vqa"}, {}, 400, "There is no task"),
         ({**good, "text": "a" * 10_001}, {}, 400, "10,000 characters"),
+        ({**good, "text": "is it " * 1300}, {}, 400, "OFA reads only 1,022"),
         ({**good, "task": "vcr", "choices": ["a"]}, {}, 400, "needs 4 choices"),
         ({**good, "boxes": {"Why": [5, 5, 1, 1]}}, {}, 400, "X1 < X2"),
         ({**good, "boxes": {"Why": [1, 1, 10**400, 5]}}, {}, 400, "X1 < X2"),

@@ -111,7 +111,7 @@ def test_a_thinking_block_is_closed_before_the_model_is_asked(told):
     if not told:  # A template that thinks whatever it is told.
         processor.chat_template = processor.chat_template.replace("enable_thinking", "none")
 
-    chat = ChatProcessor(processor, []).template.open_turn("Why?")
+    chat = ChatProcessor(processor, [], None).template.open_turn("Why?")
 
     assert chat.endswith("assistant\n<think>\n\n</think>\n\n")
 

@@ -73,6 +73,28 @@ def test_one_rank(shards, runs, plain, stage, micro):
     assert_same(runs / "a", plain)
 
 
+def assert_same_reward_steps(config, start, runs):
+    """Against one rank: the weights after step 1, and what step 2 then draws."""
+    fit(config.replace(stop_after=1))
+    before, after = (load_file(run / "model/model.safetensors") for run in (start, config.out))
+    fit(config.replace(stop_after=2))
+    fit(config.replace(out=runs / "unmoved", stop_after=2, lr=1e-12))
+    alone, unmoved = (lines(run / "metrics.jsonl") for run in (config.out, runs / "unmoved"))
+    assert alone[0]["samples"] == unmoved[0]["samples"] and alone[0]["flat_groups"] < 1
+    stale_gap = abs(unmoved[1]["reward"] - alone[1]["reward"])
+    assert stale_gap > 0.2
+    for stage in (2, 3):
+        ours = load_file(runs / f"rewarded-{stage}-1/model/model.safetensors")
+        moved = sum((after[name] - before[name]).abs().sum() for name in after)
+        apart = sum((after[name] - ours[name]).abs().sum() for name in after)
+        assert apart < 0.01 * moved
+        first, second = lines(runs / f"rewarded-{stage}-2/metrics.jsonl")
+        assert first["rewards"] == pytest.approx(alone[0]["rewards"])
+        assert first["grad_norm"] == pytest.approx(alone[0]["grad_norm"], rel=2e-3)
+        # Rounding may tip a draw or two.
+        assert abs(second["reward"] - alone[1]["reward"]) < 0.2 * stale_gap
+
+
 def test_two_ranks(shards, runs, plain, trained):
     partition_all = runs / "ds.json"
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
@@ -93,23 +115,18 @@ def test_two_ranks(shards, runs, plain, trained):
     configs = [settings(shards, runs / name, **RUN, **v) for name, v in variants.items()]
     fit(configs[1].replace(stop_after=2))  # This one begins on a single rank.
     rewards = {"model": str(trained), "reward": ["accuracy", "cider=0.5"], "samples": 3}
-    rewarded = settings(shards, runs / "rewarded", **rewards, max_new_tokens=10, max_steps=2)
-    configs += [
-        rewarded.replace(out=runs / f"rewarded-{s}", zero_stage=s, micro_batch_size=2)
-        for s in (2, 3)
-    ]
+    rewarded = settings(shards, runs / "rewarded", **rewards, max_new_tokens=10, lr=2e-2)
+    for stage in (2, 3):
+        for steps in (1, 2):
+            how = {"zero_stage": stage, "micro_batch_size": 2, "stop_after": steps}
+            configs.append(rewarded.replace(out=runs / f"rewarded-{stage}-{steps}", **how))
     fit_on_two_ranks(runs, configs, ("deepspeed", "--num_gpus", 2, "--master_port", free_port()))
 
     for name in variants:
         assert_same(runs / name, plain)
         received = json.loads((runs / name / "ds_config.json").read_text())
         assert received["zero_optimization"]["stage"] == int(name[0])
-    fit(rewarded)
-    for config in configs[-2:]:
-        # In the second step, rounding can change a sample.
-        (ours, _), (alone, _) = (lines(c.out / "metrics.jsonl") for c in (config, rewarded))
-        assert ours["rewards"] == pytest.approx(alone["rewards"]) and ours["flat_groups"] < 1
-        assert ours["grad_norm"] == pytest.approx(alone["grad_norm"], rel=2e-3)
+    assert_same_reward_steps(rewarded, trained, runs)
     # Under ZeRO-3, with one chunk for two ranks, validation still sees each example once.
     (validation,) = lines(runs / "3/validation.jsonl")
     assert validation["tasks"]["vqax"]["examples"] == validation["tasks"]["vcr"]["examples"] == 6

@@ -32,6 +32,7 @@ from trainer.checkpoint import FROZEN
 from trainer.config import TrainConfig
 from trainer.data import Data, in_steps, open_data
 from trainer.distributed.ranks import Ranks, join
+from trainer.distributed.signals import handling_stop_signals
 from trainer.hardware.plan import advice_on_memory_errors
 from trainer.hardware.zero import GIB
 from trainer.loop import fit_opened
@@ -148,11 +149,15 @@ def _as_it_would_run(config: TrainConfig, real: RunFolder, ranks: Ranks) -> Trai
 def _scratch_beside(run: Path, ranks: Ranks) -> Iterator[RunFolder]:
     """On the same disk, and with the same MLflow store."""
     path = run.resolve().with_name(f".{run.resolve().name}.dry-run")
-    ranks.on_first(lambda: shutil.rmtree(path, ignore_errors=True))
-    try:
-        yield RunFolder(path)
-    finally:
-        if ranks.first:
+
+    def interrupt(_number: int, _frame: object) -> None:
+        raise KeyboardInterrupt
+
+    with handling_stop_signals(interrupt):  # Left alone, SIGTERM would skip the clearing up.
+        ranks.on_first(lambda: shutil.rmtree(path, ignore_errors=True))
+        try:
+            yield RunFolder(path)
+        finally:  # On every rank, because a launcher may end the first before it gets here.
             shutil.rmtree(path, ignore_errors=True)
 
 

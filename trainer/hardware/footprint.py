@@ -17,8 +17,7 @@ from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch, Row
 from ofax.models.batching import CPU_BATCH_SIZE
 from ofax.models.decoding import Search
-from ofax.models.download import PUBLISHED
-from ofax.models.ofa.config import SIZES, OfaConfig
+from ofax.models.ofa.config import PUBLISHED, SIZES, OfaConfig
 from ofax.models.ofa.convert import size_of_file
 from ofax.models.ofa.model import Ofa, read_config, with_options
 from ofax.models.ofa.tokenizer import new_tokenizer

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -19,7 +18,6 @@ from ofax.records import Example, Prediction
 from ofax.tasks import TASKS, get_task
 from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.own_rewards import Function, short_name
 
 Said = Sequence[tuple[Example, Prediction]]
 Reward = Callable[[Said], Sequence[float | None]]
@@ -40,7 +38,8 @@ def open_rewards(
             return ranks.on_first(lambda: Cider.of(train))
         if name == "bertscore":
             return _bertscore(config, train, ranks)
-        return _own(short_name(name), config.own_reward(name))
+        own = config.own_rewards()[name]
+        return lambda said: list(itertools.starmap(own, said))
 
     return {name: opened(name) for name in config.reward_weights()}
 
@@ -119,25 +118,3 @@ def _bertscore(config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ra
         return [score if texts else None for score, texts in zip(scores, truths, strict=True)]
 
     return reward
-
-
-def _own(name: str, function: Function) -> Reward:
-    def checked(example: Example, prediction: Prediction) -> float:
-        try:
-            value = function(example, prediction)
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"raised {error!r} ({place.filename}, line {place.lineno})"
-        else:
-            try:
-                if math.isfinite(value):
-                    return float(value)
-            except (TypeError, ValueError, OverflowError):
-                pass
-            problem = f"returned {value!r:.60}, which is no finite number,"
-        raise OfaxError(
-            f"The reward {name} {problem} on the {example.task} example {example.id}, for the "
-            f"output {prediction.text!r:.200}."
-        )
-
-    return lambda said: list(itertools.starmap(checked, said))

@@ -24,6 +24,7 @@ from datasets_wds.loader import Step
 from ofax.common.console import log
 from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
+from ofax.measures import label_of
 from ofax.models.answering import parse_output
 from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Output, Search
@@ -33,7 +34,6 @@ from trainer.distributed.ranks import Ranks
 from trainer.meter import Tallies
 from trainer.objectives.base import Objective, StepRefused, WholeModel
 from trainer.objectives.rewards import Reward, open_rewards
-from trainer.own_rewards import short_name
 
 _SHOWN = 4
 
@@ -100,7 +100,7 @@ class SelfCritical(Objective):
         for name, weight in self.settings.reward_weights().items():
             values = self._rewards[name](said)
             totals += [weight * (value or 0.0) for value in values]
-            tallies["rewards", short_name(name)] += (v for v in values if v is not None)
+            tallies["rewards", label_of(name)] += (v for v in values if v is not None)
         groups = totals.reshape(-1, self.samples)
         tallies["reward",] += totals.tolist()
         tallies["output_tokens",] += (len(output.ids) for output in outputs)

@@ -106,3 +106,15 @@ SIZES = {
         _size("huge", 1280, 16, (24, 12), (3, 8, 36)),
     )
 }
+
+PUBLISHED = {
+    **{size: f"ofa_{size}.pt" for size in ("tiny", "medium", "base", "large", "huge")},
+    "base-caption": "caption_base_best.pt",
+    "large-caption": "caption_large_best_clean.pt",
+    "huge-caption": "caption_huge_best.pt",
+    "base-snli-ve": "snli_ve_base_best.pt",
+    "large-snli-ve": "snli_ve_large_best.pt",
+}
+"""The file of each published checkpoint."""
+
+NAMES = {*SIZES, *PUBLISHED}

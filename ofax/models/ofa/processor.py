@@ -17,14 +17,17 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.console import log
-from ofax.common.images import decode_image
+from ofax.common.images import decode_image, large_in_turn
 from ofax.common.threads import ordered_map, usable_cores
+from ofax.errors import OfaxError
 from ofax.models.base import Encoded, Picture, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, mentions
 
 Bins = Mapping[str, list[int]]
+
+_MAX_SOURCE_TOKENS = MAX_POSITIONS - 2  # <s> and </s> take the other two.
 
 
 def spell_boxes(text: str, bins: Bins) -> str:
@@ -58,11 +61,14 @@ class OfaProcessor(Processor):
         return f"{self.resolution} {self.conventions.model_dump_json(exclude=unsaid)}"
 
     def prepare_image(self, data: bytes) -> Picture:
-        image = decode_image(data)
-        square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
+        with large_in_turn(data):
+            image = decode_image(data)
+            size = image.size
+            square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
+            del image
         # [R, R, 3]. They stay bytes, a quarter of the size of floats, until they reach the device.
         pixels = {"pixels": torch.from_numpy(np.array(square))}
-        return Picture(data, hashlib.sha256(data).digest(), image.size, pixels)
+        return Picture(data, hashlib.sha256(data).digest(), size, pixels)
 
     def make_pixels(self, data: bytes) -> Mapping[str, Tensor]:
         return self.prepare_image(data).pixels or {}
@@ -101,6 +107,19 @@ class OfaProcessor(Processor):
         words = self._words(spell_boxes(prompt.text, self._boxes(prompt, (1, 1))[0]))
         return len(words) > (self.conventions.source_words or len(words))
 
+    def check_length(self, prompt: Prompt) -> None:
+        tokens = len(self.source(prompt, (1, 1)))
+        if tokens > _MAX_SOURCE_TOKENS:
+            raise OfaxError(
+                f"The text takes {tokens:,} tokens, and OFA reads only {_MAX_SOURCE_TOKENS:,}. "
+                "Shorten it."
+            )
+        if self.cuts_words(prompt):
+            raise OfaxError(
+                f"The text is too long: this model reads only {self.conventions.source_words} "
+                "words. Shorten it."
+            )
+
     def source(self, prompt: Prompt, image_size: tuple[int, int]) -> list[int]:
         as_text, as_tokens = self._boxes(prompt, image_size)
         as_typed = prompt.verbatim and not self.conventions.tidies_own_tasks
@@ -115,7 +134,7 @@ class OfaProcessor(Processor):
 
     def encode(self, prompt: Prompt, image: Picture) -> Encoded:
         as_text, as_tokens = self._boxes(prompt, image.size)
-        source = _fit(self.source(prompt, image.size), MAX_POSITIONS - 2, prompt)
+        source = _fit(self.source(prompt, image.size), _MAX_SOURCE_TOKENS, prompt)
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
         if prompt.target is None:

@@ -1,5 +1,6 @@
 """A transformers model as a backbone. Its folder also opens in plain transformers."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ofax.common.cache import DiskCache
+from ofax.common.console import log
 from ofax.common.hardware import DTYPES, is_gpu, local_device
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import Adapter, Backbone, Batch, Gather, pad, target_places
+from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
 from ofax.models.vlm import weights
@@ -46,7 +49,9 @@ class PretrainedVlm(Backbone):
         self.network = network
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
-        self.processor = ChatProcessor(processor, [end for end in ends if end is not None])
+        positions = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+        ends = [end for end in ends if end is not None]
+        self.processor = ChatProcessor(processor, ends, positions)
         self._frozen_tower = (
             FrozenTower(network, self.processor) if takes_features(network) else None
         )
@@ -62,6 +67,9 @@ class PretrainedVlm(Backbone):
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         import transformers
 
+        quantized = "quantization_config" in read_json_object(folder / "config.json")
+        if quantized:
+            weights.import_bitsandbytes()
         with _opening(options.model):
             network, report = transformers.AutoModelForImageTextToText.from_pretrained(
                 folder,
@@ -69,6 +77,14 @@ class PretrainedVlm(Backbone):
                 output_loading_info=True,
                 trust_remote_code=options.trust_remote_code,
             )
+            if quantized:
+                network.dequantize()
+        if quantized and not options.quantize:
+            log.info(
+                f"{options.model} is stored quantized, and is opened at full width. To train it "
+                "in 4 bits, give --lora and --quantize 4bit."
+            )
+        weights.note_untied_head(network)
         problems = [f"missing: {name}" for name in sorted(report["missing_keys"])]
         problems += [f"unknown: {name}" for name in sorted(report["unexpected_keys"])]
         if problems:
@@ -115,7 +131,10 @@ class PretrainedVlm(Backbone):
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         self.processor.processor.save_pretrained(folder)
-        self.network.generation_config.save_pretrained(folder)
+        generation = copy.deepcopy(self.network.generation_config)
+        # Many bases list only the end of a text, and training teaches the end of a turn.
+        generation.eos_token_id = list(dict.fromkeys(self.processor.end_tokens))
+        generation.save_pretrained(folder)
         return json.loads(self.network.config.to_json_string())
 
     def prepare_training(self, options: ModelOptions) -> None:
@@ -211,8 +230,8 @@ class PretrainedVlm(Backbone):
     def adapter(self, gather: Gather) -> Adapter | None:
         return weights.adapter_of(self.network, gather)
 
-    def plain_usage(self, prompt: Prompt, base: str | None) -> str:
-        return plain_usage(self.processor, prompt, base, self.max_new_tokens)
+    def plain_usage(self, prompt: Prompt, base: Base | None) -> str:
+        return plain_usage(self.network, self.processor, prompt, base, self.max_new_tokens)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -309,7 +328,7 @@ def _opening(name: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise NeedsOwnCode(
                 f"{name} needs to run Python code from its repository. Read that code, and "

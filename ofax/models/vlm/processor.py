@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.cache import DiskCache
-from ofax.common.images import decode_image
+from ofax.common.images import decode_image, large_in_turn
 from ofax.errors import OfaxError
 from ofax.models.base import Encoded, Picture, Processor, pad, target_places
 from ofax.models.boxes import scaled_boxes
@@ -32,7 +32,7 @@ _REMEMBERED_TOKENS = 4_000_000
 class Opened:
     picture: Picture
     image: Image.Image | None
-    """None if the tower's output for it is cached, so that it may never need decoding."""
+    """None for a large picture, and for one whose features are cached."""
 
 
 def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
@@ -73,7 +73,8 @@ def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
 
 
 class ChatProcessor(Processor):
-    def __init__(self, processor: Any, end_tokens: Sequence[int]) -> None:
+    def __init__(self, processor: Any, end_tokens: Sequence[int], positions: int | None) -> None:
+        self._positions = positions
         self.processor, self.tokenizer = processor, processor.tokenizer
         self.template = Template.of(processor)
         turn_end = self.tokenizer.encode(self.template.tail, add_special_tokens=False)[:1]
@@ -99,6 +100,9 @@ class ChatProcessor(Processor):
         key = hashlib.sha256(data).digest()
         if key in self._sizes and self._is_cached(key):
             return Opened(Picture(data, key, self._sizes[key]), None)
+        with large_in_turn(data) as large:
+            if large:  # It is decoded again in its turn, and not kept waiting in memory.
+                return Opened(Picture(data, key, decode_image(data).size), None)
         image = decode_image(data)
         return Opened(Picture(data, key, image.size), image)
 
@@ -120,6 +124,14 @@ class ChatProcessor(Processor):
         stated = (prompt.own_instruction, self.instruction, prompt.instruction)
         instruction = self._plain(next(text for text in stated if text is not None))
         return f"{asked}\n{instruction}" if instruction else asked
+
+    def check_length(self, prompt: Prompt) -> None:
+        tokens = len(self._ids(self.question(prompt, (1, 1))))
+        if self._positions and tokens > self._positions:
+            raise OfaxError(
+                f"The text takes {tokens:,} tokens, and this model reads only "
+                f"{self._positions:,}. Shorten it."
+            )
 
     def encode(self, prompt: Prompt, opened: Opened) -> Encoded:
         encoded = self._encode_question(self.question(prompt, opened.picture.size), opened)
@@ -149,12 +161,13 @@ class ChatProcessor(Processor):
 
     def _process(self, question: str, opened: Opened) -> Encoded:
         chat = self.template.open_turn(question)
-        outputs = self.processor(
-            text=[chat],
-            images=[[opened.image or decode_image(opened.picture.data)]],
-            add_special_tokens=not self.has_start(chat),
-            return_tensors="pt",
-        )
+        with large_in_turn(opened.picture.data):
+            outputs = self.processor(
+                text=[chat],
+                images=[[opened.image or decode_image(opened.picture.data)]],
+                add_special_tokens=not self.has_start(chat),
+                return_tensors="pt",
+            )
         ids = outputs.pop("input_ids")[0].tolist()
         outputs.pop("attention_mask", None)
         per_token = {n: outputs.pop(n)[0].tolist() for n in list(outputs) if "token_type" in n}

@@ -1,23 +1,47 @@
 """The lines with which plain transformers asks a model just as ofax does."""
 
+from typing import Any
+
+from ofax.models.base import Base
 from ofax.models.vlm.processor import ChatProcessor
+from ofax.models.vlm.weights import never_quantized
 from ofax.records import Prompt
 
 
-def plain_usage(processor: ChatProcessor, prompt: Prompt, base: str | None, max_tokens: int) -> str:
+def _opening_lines(network: Any, base: Base | None) -> str:
+    if base is None:
+        return "model = AutoModelForImageTextToText.from_pretrained(folder)"
+    arguments = f"{base.name!r}, dtype={base.dtype!r}"
+    lines = []
+    if base.quantized:
+        arguments += ", quantization_config=nf4"
+        lines.append(f"""\
+nf4 = BitsAndBytesConfig(  # The adapter was trained on the base in this form.
+    load_in_4bit=True,
+    bnb_4bit_quant_type="nf4",
+    bnb_4bit_compute_dtype={base.dtype!r},
+    llm_int8_skip_modules={never_quantized(network)!r},
+)""")
+    lines.append(f"base = AutoModelForImageTextToText.from_pretrained({arguments})")
+    lines.append("model = PeftModel.from_pretrained(base, folder)")
+    return "\n".join(lines)
+
+
+def plain_usage(
+    network: Any, processor: ChatProcessor, prompt: Prompt, base: Base | None, max_tokens: int
+) -> str:
     """With a `base`, the folder holds a PEFT adapter for that model."""
     chat = processor.template.open_turn(processor.question(prompt, (1, 1)))
-    opening = "AutoModelForImageTextToText.from_pretrained"
-    model = (
-        f"PeftModel.from_pretrained({opening}({base!r}), folder)" if base else f"{opening}(folder)"
-    )
+    imported = "AutoModelForImageTextToText, AutoProcessor"
+    if base and base.quantized:
+        imported += ", BitsAndBytesConfig"
     return f"""\
-{"from peft import PeftModel" * bool(base)}
+{"from peft import PeftModel" if base else ""}
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import {imported}
 
 processor = AutoProcessor.from_pretrained(folder)
-model = {model}
+{_opening_lines(network, base)}
 inputs = processor(
     text=[{chat!r}],
     images=[[Image.open("photo.jpg").convert("RGB")]],

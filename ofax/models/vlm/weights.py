@@ -28,6 +28,16 @@ def _embeddings(network: Any) -> list[nn.Module]:
     return [network.get_input_embeddings(), network.get_output_embeddings()]
 
 
+def note_untied_head(network: Any) -> None:
+    """transformers keeps a stored output head even where the config says that it is tied. Whatever
+    is built from that config later must have the head too.
+    """
+    table, head = _embeddings(network)
+    if table.weight is not head.weight:
+        network.config.tie_word_embeddings = False
+        network.config.get_text_config().tie_word_embeddings = False
+
+
 def image_parameters(network: Any) -> list[nn.Parameter]:
     """The tower's and the connector's."""
     language = {
@@ -72,10 +82,14 @@ def _lean_adapter() -> type:
     return LeanLinear
 
 
-def import_peft() -> Any:
-    """It imports bitsandbytes, which on some CPUs would fetch and run a kernel from the hub."""
+def import_bitsandbytes() -> None:
+    """Imported in the usual way, on some CPUs it would fetch and run a kernel from the hub."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     import_without("bitsandbytes", "kernels")
+
+
+def import_peft() -> Any:
+    import_bitsandbytes()  # Before PEFT does.
     import peft
 
     return peft
@@ -134,6 +148,22 @@ def quantizable(network: Any) -> Iterator[tuple[nn.Module, str, nn.Linear]]:
         for name, layer in parent.named_children():
             if type(layer) is nn.Linear and not layer.weight.requires_grad:
                 yield parent, name, layer
+
+
+def never_quantized(network: Any) -> list[str]:
+    """The names of the outermost modules that hold linear layers and no language model."""
+    decoder = network.get_decoder()
+
+    def outside(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in module.named_children():
+            if child is decoder:
+                continue
+            if decoder in child.modules():
+                yield from outside(child, f"{prefix}{name}.")
+            elif any(isinstance(layer, nn.Linear) for layer in child.modules()):
+                yield prefix + name
+
+    return list(outside(network, ""))
 
 
 def quantize(network: Any, dtype: torch.dtype, device: torch.device) -> None:

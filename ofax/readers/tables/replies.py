@@ -13,6 +13,7 @@ _LEAD_IN = re.compile(
     r"(?:(?:and )?(?:this|that|it)(?: is|['\u2019]s)\s+)?$",
     re.IGNORECASE,
 )
+_SHORT_ANSWER_WORDS = 3
 
 
 def is_tagged(reply: str) -> bool:
@@ -30,13 +31,24 @@ def divide(reply: str) -> tuple[str, str]:
 
 
 def _at_because(reply: str) -> tuple[str, str]:
-    """Without the word, or if the reply starts with it, all of it is the answer."""
+    """The answer ends there, or with the first sentence if that comes sooner."""
     head, *rest = BECAUSE.split(reply, 1)
-    if not rest or not head.strip(", \n"):
+    if not head.strip(", \n"):
         return reply, ""
+    if not rest:
+        return _at_second_sentence(reply)
     answer, reason = _LEAD_IN.sub("", head).strip(), rest[0]
     if head.rstrip().endswith("("):
         reason = re.sub(r"\)\.?\s*$", "", reason)
     if later := _NEXT_SENTENCE.search(answer):  # "Navy. The ball is dark because ..."
         return answer[: later.start()].rstrip("."), reply.strip()[later.end() :]
     return answer, reason
+
+
+def _at_second_sentence(reply: str) -> tuple[str, str]:
+    """Only after a short first one. A caption of several sentences is all answer."""
+    text = reply.strip()
+    later = _NEXT_SENTENCE.search(text)
+    if later and "\n" not in later[0] and len(text[: later.start()].split()) <= _SHORT_ANSWER_WORDS:
+        return text[: later.start()], text[later.end() :]
+    return reply, ""
