@@ -40,6 +40,7 @@ bench: install
 
 docs: install
 	$(BIN)/python -m ofax.cli.reference > docs/commands.md
+	$(BIN)/python -m ofax.cli.keywords > ofax/keywords.new && mv ofax/keywords.new ofax/keywords.py
 
 # Records what is installed. Run it in an environment that has passed .ci/run.
 pins:

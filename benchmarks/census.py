@@ -24,6 +24,7 @@ from benchmarks.counter import AsOnCuda, Operations, stand_in_for_real_tensors
 from benchmarks.rows import add_source, shard_source
 from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
+from ofax.cli.flags import Parser, add_training_flags, training_config
 from ofax.common.console import configure, print_json, run_command, table
 from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
@@ -35,14 +36,13 @@ from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.ofa.tokenizer import new_tokenizer
 from ofax.records import SPLITS
 from ofax.tasks import get_task
-from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.distributed.ranks import Ranks
-from trainer.ds_config import deepspeed_config
 from trainer.engine import Engine
-from trainer.flags import Parser, add_training_flags, training_config
 from trainer.hardware.plan import CONTEXT_BYTES, Planner
 from trainer.hardware.zero import GIB
+from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import deepspeed_config
 
 CPU = torch.device("cpu")
 

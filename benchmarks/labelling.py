@@ -12,7 +12,7 @@ from ofax.common.console import run_command
 from ofax.evaluation.systems import render_systems
 from ofax.jobs.score import table
 from ofax.readers.scenes import draw_dataset
-from trainer.config import DEMO
+from trainer.settings.recipes import DEMO
 
 METRICS = ("rouge_l", "cider")
 

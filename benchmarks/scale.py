@@ -18,8 +18,8 @@ from datasets_wds.loader import StepLoader
 from datasets_wds.workers import prepared_steps
 from ofax.common.console import table
 from ofax.models.loading import load_model
-from trainer.config import resolve
 from trainer.data import open_data
+from trainer.settings.config import resolve
 
 ROWS_PER_IMAGE = 15
 

@@ -27,10 +27,10 @@ from ofax.models.options import Decoding
 from ofax.predict import Predictor
 from ofax.records import Prompt
 from ofax.tasks import get_task
-from trainer.config import TrainConfig
 from trainer.data import open_data
 from trainer.distributed.ranks import join
 from trainer.objectives.likelihood import summed_loss
+from trainer.settings.config import TrainConfig
 from trainer.setup import build_engine, open_run, start_loader
 
 TOKENS, GENERATED_ROWS, GENERATION_BATCH = 20, 16, 8

@@ -31,7 +31,7 @@ from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import save_model
-from trainer.config import TrainConfig, resolve
+from trainer.settings.config import TrainConfig, resolve
 
 CASES: tuple[str, ...] = ("train-tiny", "train-base", "train-large", "generate", "defaults")
 CASES += ("trl", "rank", "reward", "serve")

@@ -31,9 +31,9 @@ from ofax.common.images import decode_image
 from ofax.errors import OfaxError
 from ofax.models.vlm.weights import import_peft
 from ofax.records import Prompt
-from trainer.config import TrainConfig, resolve
 from trainer.data import open_data
 from trainer.objectives.likelihood import summed_loss
+from trainer.settings.config import TrainConfig, resolve
 
 MODEL, RANK, BATCH, STEPS = "HuggingFaceTB/SmolVLM-256M-Instruct", 8, 8, 4
 """STEPS make an epoch."""

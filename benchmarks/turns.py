@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.sides import Side, work_on_request
 from ofax.common.console import log
-from trainer.config import TrainConfig
+from trainer.settings.config import TrainConfig
 
 Call = Callable[..., Any]
 

@@ -11,21 +11,27 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ofax.errors import OfaxError
-from ofax.records import Prediction
+from ofax.records import Example, Prediction
 
 if TYPE_CHECKING:
+    from ofax.jobs.audit import audit
     from ofax.jobs.evaluate import evaluate
     from ofax.jobs.export import export
     from ofax.jobs.label import label
     from ofax.jobs.predict import load
     from ofax.jobs.register import register
-    from ofax.jobs.score import compare, score
+    from ofax.jobs.score import compare, score, table
     from ofax.jobs.shard import shard
+    from ofax.jobs.sweep import sweep
     from ofax.jobs.train import train
+    from trainer.run.result import Run
 
 __all__ = [
+    "Example",
     "OfaxError",
     "Prediction",
+    "Run",
+    "audit",
     "compare",
     "evaluate",
     "export",
@@ -34,10 +40,14 @@ __all__ = [
     "register",
     "score",
     "shard",
+    "sweep",
+    "table",
     "train",
 ]
 
-_MODULES = {"compare": "score", "load": "predict"}
+__version__ = "0.1.0"
+
+_MODULES = {"Run": "train", "compare": "score", "load": "predict", "table": "score"}
 """Where a job's module in ofax.jobs has another name than the job."""
 
 # The libraries read these when they are first imported, so this is the one side effect that
@@ -55,12 +65,16 @@ for _name, _value in {
     os.environ.setdefault(_name, _value)
 
 
-def __getattr__(name: str) -> Any:
-    """Imports a job when it is first used, so that a served model never imports the trainer."""
+def _import_job(name: str) -> Any:
+    """On its first use, so that a served model never imports the trainer."""
     if name not in __all__:
         raise AttributeError(f"module 'ofax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ofax.jobs.{_MODULES.get(name, name)}"), name)
 
 
+if not TYPE_CHECKING:  # mypy would take any misspelt name for one that this supplies.
+    __getattr__ = _import_job
+
+
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -6,14 +6,17 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import torch
 from PIL import Image
 
 from ofax.common.console import log, progress, showing_progress
+from ofax.common.doors import python_door
 from ofax.common.hardware import autocast, choose_precision, local_device
+from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError, check_counts
+from ofax.keywords import DecodingKeywords
 from ofax.models.answering import (
     answer_batch,
     check_answerable,
@@ -87,6 +90,8 @@ class Predictor:
         """The most rows that are tried together, unless the caller says."""
         return self._batching.default_size
 
+    @python_door()
+    @shows_keywords(Decoding)
     def ask(
         self,
         image: Picture,
@@ -97,12 +102,11 @@ class Predictor:
         boxes: Mapping[str, Sequence[float]] | None = None,
         answer: str | None = None,
         instruction: str | None = None,
-        **decoding: Any,
+        **decoding: Unpack[DecodingKeywords],
     ) -> Prediction:
         """Answers one question, or explains the given `answer`.
 
-        `boxes` gives, in pixels, each object that the texts name. `decoding` is any of
-        `rank_answers`, `rotate_choices`, `beams`, `sample`, `seed` and `ask_why`.
+        `boxes` gives, in pixels, each object that the texts name.
         """
         if answer is not None and not str(answer).strip():
             raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
@@ -115,6 +119,8 @@ class Predictor:
         prompt = prompt_of(row, task or self.tasks[0], data, Defaults(instruction=instruction))
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
+    @python_door()
+    @shows_keywords(Decoding)
     def ask_many(
         self,
         rows: Iterable[Any],
@@ -124,7 +130,7 @@ class Predictor:
         column: Renames | None = None,
         instruction: str | None = None,
         batch_size: int | None = None,
-        **decoding: Any,
+        **decoding: Unpack[DecodingKeywords],
     ) -> list[Prediction]:
         """Answers dictionaries, or the rows of a DataFrame or a dataset, in batches and in order.
 

@@ -10,8 +10,8 @@ from trainer.distributed.launch import launch, run_rank
 
 
 def fit_each(plan):
-    from trainer.config import TrainConfig
     from trainer.loop import fit
+    from trainer.settings.config import TrainConfig
 
     for values in json.loads(Path(plan).read_text()):
         fit(TrainConfig.model_validate(values))

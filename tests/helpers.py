@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from trainer.config import resolve
+from trainer.settings.config import resolve
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples"
@@ -143,7 +143,7 @@ def listening(port):
 def fit_on_two_ranks(folder, configs, launcher=("python",), **variables):
     """Runs each config in turn in one real launch, which takes seconds to start."""
     plan = Path(folder) / f"plan-{time.monotonic_ns()}.json"
-    plan.write_text(json.dumps([config.model_dump(mode="json") for config in configs]))
+    plan.write_text(json.dumps([config.as_json() for config in configs]))
     done = run(*launcher, ROOT / "tests/fit_each.py", plan, **variables)
     assert done.returncode == 0, done.stderr[-4000:]
 

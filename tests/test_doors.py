@@ -352,3 +352,17 @@ def test_saved_progress_never_lets_predict_replace_a_file(trained, pictures, tmp
     )
 
     assert (status, (tmp_path / "out.csv").read_text()) == (1, "mine")
+
+
+def test_a_table_without_ids_is_matched_or_says_which_column_is_missing(pictures, tmp_path):
+    rows = [{"image": p.name, "question": "What?", "answer": "red"} for p in pictures[:4]]
+    data = ofax.shard(task="mine", source=rows, images=pictures[0].parent, out=tmp_path)
+    theirs = [
+        row | {"answer": answer} for row, answer in zip(rows, ["red", "a", "b", "c"], strict=True)
+    ]
+
+    assert ofax.score(theirs, data=data, metrics=[])["tasks"]["mine"]["accuracy"] == 25
+    with pytest.raises(ofax.OfaxError, match="the image is missing"):
+        ofax.score([{"Img": "a", "question": "What?", "predicted_answer": "red"}], data=data)
+    with pytest.raises(ofax.OfaxError, match="lacks the right answers"):
+        ofax.score([{"truth": "a", "explanation": "b", "predicted_answer": "a"}])

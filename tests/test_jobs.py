@@ -15,10 +15,8 @@ from ofax.jobs import predict
 from ofax.predict import Predictor
 from ofax.tasks import TASKS
 from ofax.tasks.general import General
-from tests.helpers import QUICK, losses, ofax, settings
+from tests.helpers import QUICK, ofax, settings
 from trainer.loop import fit
-from trainer.objectives import OBJECTIVES
-from trainer.objectives.likelihood import Likelihood
 
 SHORT = {name: value for name, value in QUICK.items() if name not in ("max_steps", "warmup_steps")}
 
@@ -39,7 +37,7 @@ def test_epochs_set_the_length_each_task_has_its_loss_and_a_finished_run_says_ho
             <= max(row["task_loss"].values()) + 2e-9
         )
     assert run.history[0]["task_loss"].keys() == {"vqax", "vcr"}
-    with pytest.raises(library.OfaxError, match=f"give --model {run.folder} and a new --out"):
+    with pytest.raises(library.OfaxError, match=f'give model="{run.folder}" and a new `out`'):
         library.train(**how, epochs=3)
 
 
@@ -51,30 +49,21 @@ def test_a_capped_task_gives_its_share_to_the_others():
     )
 
 
-def test_a_new_task_and_a_new_objective_are_each_a_class_and_a_line(scenes, runs, monkeypatch):
+def test_a_new_task_is_a_class_and_a_line(scenes, runs, monkeypatch):
     class Riddle(General):
         def frame(self, text):
             return f" riddle: {text}"
 
-    class Doubled(Likelihood):
-        def forward(self, batch):
-            return 2 * super().forward(batch)
-
     monkeypatch.setitem(TASKS, "riddle", Riddle("riddle"))
-    monkeypatch.setitem(OBJECTIVES, "doubled", Doubled)
     pictures = sorted(scenes.glob("vqax/images/*"))[:8]
     rows = [{"image": str(path), "question": "Why?", "answer": "so"} for path in pictures]
     data = library.shard(
         task="riddle", source=datasets.Dataset.from_list(rows), images=scenes, out=runs / "data"
     )
 
-    for objective in OBJECTIVES.keys() - {"reward"}:
-        fit(
-            settings(data.folder, runs / objective, task="riddle", objective=objective, max_steps=1)
-        )
+    fit(settings(data.folder, runs / "a", task="riddle", max_steps=1))
 
-    assert losses(runs / "doubled")[0] == pytest.approx(2 * losses(runs / "likelihood")[0])
-    assert "riddle: question" in (runs / "doubled/model/README.md").read_text()
+    assert "riddle: question" in (runs / "a/model/README.md").read_text()
 
 
 def test_a_table_is_answered_with_its_columns_kept_and_resumes(
@@ -168,16 +157,16 @@ def test_bare_explanations_are_scored_and_get_no_accuracy():
     assert found["accuracy"] is None
 
 
-@pytest.mark.slow
-def test_two_ranks_from_python_take_a_reward_that_no_module_holds(trained, shards, runs):
+@pytest.mark.long
+def test_two_ranks_from_python_take_a_lambda_as_reward_and_call_back_here(trained, shards, runs):
     how = {**QUICK, "model": trained, "data": shards, "max_new_tokens": 8, "samples": 3}
 
-    one, two = (
-        library.train(**how, out=runs / str(n), ranks=n, reward=lambda _, said: len(said.text))
-        for n in (1, 2)
-    )
+    heard = []
+    how |= {"reward": lambda _, said: len(said.text), "callbacks": [heard.append]}
 
-    assert two.finished
+    one, two = (library.train(**how, out=runs / str(n), ranks=n) for n in (1, 2))
+
+    assert two.finished and heard == one.history + two.history
     for name in ("reward", "loss", "grad_norm"):  # In later steps, rounding can change a sample.
         assert two.history[0][name] == pytest.approx(one.history[0][name], rel=1e-3)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import math
 import os
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from ofax.tasks import COMBINED
 from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifests
 from sharding.storage import Storage
 from sharding.writer import shard_task
-from trainer.config import TrainConfig
+from trainer.settings.config import TrainConfig
+from trainer.settings.length import count_steps
 
 
 def make_demo_data(run: Path, seed: int) -> None:
@@ -38,6 +38,11 @@ class Data:
     sampler: TemperatureSampler
     cache: DiskCache | None
     """Of records from object storage."""
+
+    @property
+    def rows(self) -> int:
+        """Of training, over all tasks."""
+        return sum(map(len, self.train.values()))
 
     def held_out(self, split: str) -> dict[str, ShardDataset]:
         """That split of each task that has it."""
@@ -84,7 +89,7 @@ def open_data(config: TrainConfig) -> Data:
     sizes = {task: len(dataset) for task, dataset in train.items()}
     sampler = TemperatureSampler(sizes, config.temperature, config.seed, config.task_weights())
     if cap := config.max_epochs_per_task:
-        budget = _steps(config, sum(sizes.values())) * config.batch_size
+        budget = count_steps(config, sum(sizes.values()), config.batch_size) * config.batch_size
         if budget >= cap * sum(sizes.values()) + config.batch_size:
             raise OfaxError(
                 f"This run makes {budget / sum(sizes.values()):.3g} passes over the data, so no "
@@ -92,24 +97,3 @@ def open_data(config: TrainConfig) -> Data:
             )
         sampler = sampler.capped(cap, budget)
     return Data(storage, manifests, train, sampler, cache)
-
-
-def _steps(config: TrainConfig, examples: int) -> int:
-    if config.epochs is None:
-        return config.max_steps
-    return math.ceil(round(config.epochs * examples / config.batch_size, 6))
-
-
-def in_steps(config: TrainConfig, data: Data) -> TrainConfig:
-    """The same run without --epochs, which is how it is stored."""
-    if config.epochs is None:
-        return config
-    examples = sum(map(len, data.train.values()))
-    steps = max(_steps(config, examples), 1)
-    epoch = math.ceil(examples / config.batch_size)
-    schedule = {
-        "warmup_steps": math.ceil(steps / 30),  # As the paper's 1,000 of 30,000.
-        "eval_every": min(config.eval_every, epoch * math.ceil(config.epochs / 10)),
-    }
-    unstated = {name: value for name, value in schedule.items() if not config.stated(name)}
-    return config.replace(epochs=None, max_steps=steps, **unstated)

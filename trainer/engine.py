@@ -20,13 +20,13 @@ from ofax.common.hardware import is_gpu, without_cudnn_attention
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.hardware.zero import count_of
-from trainer.meter import Tallies
-from trainer.objectives import OBJECTIVES
+from trainer.objectives.base import Tallies
+from trainer.objectives.module import LossModule
 from trainer.optim import LossScale, new_optimizer
-from trainer.run_folder import finite
+from trainer.run.folder import finite
+from trainer.settings.config import TrainConfig
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -84,7 +84,7 @@ class Engine:
             model.keep_tower_whole(ranks.device)
             self._twin = _without_weights(model).to(ranks.device)
             self._twin.hold_for_inference(self.precision)
-        self.objective = OBJECTIVES[config.objective](model, config)
+        self.objective = config.objective_settings.build(model, config)
         self.optimizer: Any = new_optimizer(model, config)
         for block in model.blocks():
             deepspeed.utils.set_z3_leaf_module(block, True)
@@ -95,7 +95,7 @@ class Engine:
                     deepspeed.zero.Init(model, config_dict_or_path=copy.deepcopy(ds_config))
                     model.to(ranks.device)
                 self.deepspeed: Any = deepspeed.initialize(
-                    model=self.objective,
+                    model=LossModule(self.objective),
                     optimizer=self.optimizer,
                     config=copy.deepcopy(ds_config),
                 )[0]

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,15 +16,16 @@ from ofax.common.hardware import DTYPES, is_gpu, measure_peak, peak_memory, rele
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Batch
 from ofax.models.store import model_notes
-from trainer.config import TrainConfig
+from trainer.checkpoints.saving import Saver
+from trainer.distributed.launch import tell_caller
 from trainer.distributed.ranks import join
 from trainer.distributed.signals import StopRequest, handling_stop_signals
 from trainer.engine import Engine
-from trainer.meter import Meter, mean_figures, profiled
 from trainer.objectives.base import StepRefused
 from trainer.optim import learning_rate
-from trainer.run_folder import STEPS, VALIDATIONS
-from trainer.saving import Saver
+from trainer.run.folder import STEPS, VALIDATIONS
+from trainer.run.meter import Meter, mean_figures, profiled
+from trainer.settings.config import TrainConfig
 from trainer.setup import Setup, build_engine, open_run, start_loader, track
 from trainer.validation import Validator, describe, is_better
 
@@ -66,7 +66,8 @@ def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str])
         engine = stack.enter_context(closing(build_engine(setup)))
         saver = Saver(engine, setup.folder.checkpoints, config.keep_checkpoints, setup.resume_from)
         trainer = _Trainer(setup, engine, stack.enter_context(closing(saver)), listener)
-        stack.enter_context(handling_stop_signals((stop := StopRequest()).note))
+        stop = StopRequest()
+        stack.enter_context(handling_stop_signals(stop.note))
         # The workers may fork, so they start before the tracker's thread does.
         steps = stack.enter_context(start_loader(setup, engine))
         stack.enter_context(track(setup, tags))
@@ -77,10 +78,16 @@ class _Trainer:
     def __init__(
         self, setup: Setup, engine: Engine, saver: Saver, listener: Listener | None
     ) -> None:
-        self.setup, self.engine, self.saver, self.listener = setup, engine, saver, listener
-        self.config, self.ranks, self.folder = setup.config, setup.ranks, setup.folder
-        config, ranks = self.config, self.ranks
-        self.validate = Validator(setup.validation, config, ranks) if setup.validation else None
+        self.setup = setup
+        self.engine = engine
+        self.saver = saver
+        self.listener = listener
+        self.config = setup.config
+        self.ranks = setup.ranks
+        self.folder = setup.folder
+        self.validate = None
+        if setup.validation:
+            self.validate = Validator(setup.validation, setup.config, setup.ranks)
         self.skipped: list[int] = []
         self.saved = setup.step
 
@@ -117,7 +124,9 @@ class _Trainer:
         self, step: int, stop: StopRequest, meter: Meter, interrupted: bool
     ) -> Result | None:
         """Saves and validates if they are due. Gives a result if the run ends or pauses here."""
-        config, last, going_on = self.config, step == self.config.max_steps, True
+        config = self.config
+        last = step == config.max_steps
+        going_on = True
         validates = self.validate if last or _due(step, config.eval_every) else None
         self.saver.check()
         with meter.paused():
@@ -126,12 +135,15 @@ class _Trainer:
                 self._save(step, in_background=bool(validates) or not last)
             if validates:
                 if not self.ranks.on_first(lambda: self._validated(step)):
-                    began, result = time.perf_counter(), validates(self.engine, stop.pending)
+                    began = time.perf_counter()
+                    result = validates(self.engine, stop.pending)
                     if result is None:
                         return Result(step, False, self.ranks.max(stop.pending()))
                     result["seconds"] = time.perf_counter() - began
                     self.saver.finish()  # Or a crash could leave a model newer than any checkpoint.
-                    going_on = self._record({"step": step, **result, "time": time.time()})
+                    going_on = self._record(
+                        {"step": step, "split": "val", **result, "time": time.time()}
+                    )
                 last = last or self.ranks.on_first(self._out_of_patience)
         if last:
             return Result(step, True)
@@ -148,16 +160,14 @@ class _Trainer:
         outcome = self.engine.step(batches, lr, stop.pending)
         counted = step.batches if batches is step.batches else ()  # Not an objective's own work.
         flops = sum(self.engine.model.flops(batch) or 0 for batch in counted)
-        reward = outcome.tallies.get(("reward",))
-        shown = f"reward {fmean(reward):.3f}" if reward else f"loss {outcome.loss:.3f}"
-        meter.count(config.batch_size, flops, shown)
+        meter.count(config.batch_size, flops, self.engine.objective.progress(outcome.loss))
         ends = number in (1, config.max_steps)
         if ends or outcome.skipped or _due(number, config.log_every):
             figures = mean_figures(self.ranks.gather(outcome.tallies))
             row = {"step": number, **outcome.as_row(), **figures, "lr": lr}
             if self.ranks.first:
                 row |= {"examples": step.examples, **meter.read(), "time": time.time()}
-                self.folder.append(STEPS, row | self.engine.objective.notes())
+                self._log(STEPS, row | self.engine.objective.notes())
         self.skipped = [*self.skipped, number] if outcome.skipped else []
         if outcome.skipped:
             log.warning(f"Step {number} is skipped: its loss or its gradient is not finite.")
@@ -165,6 +175,10 @@ class _Trainer:
         if len(self.skipped) >= MAX_SKIPPED_STEPS and not (scale and scale.value > 1):
             self.ranks.on_first(self._give_up)
         return outcome.interrupted
+
+    def _log(self, name: str, line: dict[str, Any]) -> None:
+        self.folder.append(name, line)
+        tell_caller(line)
 
     def _prepared(self, step: Step) -> Sequence[Batch]:
         try:
@@ -200,7 +214,7 @@ class _Trainer:
         if best:
             self._export(result["step"], result)
         if self.ranks.first:
-            self.folder.append(VALIDATIONS, result)
+            self._log(VALIDATIONS, result)
             log.info(describe(result, best))
         return self.ranks.on_first(lambda: self.listener is None or self.listener(result))
 
@@ -222,7 +236,9 @@ class _Trainer:
         if changes := self.ranks.on_first(self.folder.code_changes):
             notes["reward_changed_after"] = changes
         notes["examples"] = {task: len(rows) for task, rows in self.setup.data.train.items()}
-        notes |= {n: value for n in ("quantize", "reward") if (value := getattr(self.config, n))}
+        notes |= self.config.objective_settings.model_dump()
+        if self.config.quantize:
+            notes["quantize"] = self.config.quantize
         if validation and validation.get("temperatures"):
             notes["temperatures"] = validation["temperatures"]
         self._keep_disk_margin()

@@ -5,22 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from trainer.config import TrainConfig
+from trainer.settings.groups import Schedule
 
 
-def new_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
+def new_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
     """torch's fused AdamW works in every ZeRO stage, and unlike DeepSpeed's needs no compiler."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(
-        trained, config.lr, (0.9, 0.999), 1e-8, config.weight_decay, fused=True
+        trained, schedule.lr, (0.9, 0.999), 1e-8, schedule.weight_decay, fused=True
     )
 
 
-def learning_rate(step: int, config: TrainConfig) -> float:
+def learning_rate(step: int, schedule: Schedule) -> float:
     """Up in a line over the warm-up, then down in a line to zero. Steps count from 1."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    return config.lr * (config.max_steps - step) / (config.max_steps - config.warmup_steps)
+    if step <= schedule.warmup_steps:
+        return schedule.lr * step / schedule.warmup_steps
+    zero_at = schedule.max_steps + 1 if schedule.fit_schedule else schedule.max_steps
+    return schedule.lr * (zero_at - step) / (zero_at - schedule.warmup_steps)
 
 
 @dataclass

@@ -1,9 +1,8 @@
 """Everything before step 1. Cheap checks come first, so that a mistake is told at once."""
 
 import functools
-import logging
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,20 +25,24 @@ from ofax.models.options import Caching
 from ofax.models.store import model_notes
 from ofax.records import SPLITS
 from sharding.verify import verify
-from trainer import checkpoint
-from trainer.config import GPU_WORKERS, TrainConfig
-from trainer.data import Data, in_steps, make_demo_data, open_data
+from trainer.checkpoints import files as checkpoint
+from trainer.checkpoints import resuming
+from trainer.checkpoints.frozen import rebuild_frozen
+from trainer.data import Data, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
-from trainer.ds_config import deepspeed_config, stated_stage
 from trainer.engine import Engine
-from trainer.frozen import rebuild_frozen
 from trainer.hardware import choices, compiling
 from trainer.hardware.largest import Largest, find_candidates, rank_candidates
 from trainer.hardware.trial import Trial
-from trainer.objectives import OBJECTIVES
-from trainer.run_folder import RunFolder
-from trainer.tracking import Tracker
+from trainer.run.folder import RunFolder
+from trainer.run.tracking import Tracker
+from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import deepspeed_config, stated_stage
+from trainer.settings.effects import describe_idle
+from trainer.settings.groups import GPU_WORKERS
+from trainer.settings.length import settle_length
 
+_MANY_EPOCHS = 100
 _FORK_BELOW = 50_000_000
 """Forked workers would double the memory of a larger model that trains on a CPU."""
 
@@ -64,36 +67,10 @@ class Setup:
 def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
     """Holds the run's folder against other jobs for as long as the block lasts."""
     folder = RunFolder(config.run_folder)
-    code: dict[str, str] = {}
+    code = ranks.on_first(lambda: _fingerprint_functions(config))
     with ExitStack() as stack:
-
-        def claim() -> tuple[TrainConfig, dict[str, Any]]:
-            deepspeed_config(config, ranks.count)
-            if config.objective not in OBJECTIVES:
-                raise OfaxError(
-                    f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}."
-                )
-            code.update({n: fingerprint(m.function) for n, m in config.own_rewards().items()})
-            data = open_data(config) if config.data else None
-            busy = (
-                f"Another job is training in {folder.path}. Wait for it, or choose another --out."
-            )
-            stack.enter_context(exclusive(folder.path / ".lock", busy))
-            handler = stack.enter_context(closing(logging.FileHandler(folder.path / "train.log")))
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-            log.addHandler(handler)
-            stack.callback(log.removeHandler, handler)
-            if data is None:
-                make_demo_data(folder.path, config.seed)
-                data = open_data(config)
-            used = SPLITS if config.test else ("train", "val")
-            verify(data.storage, data.manifests, contents=False, splits=used)
-            _check_held_out(config, data)
-            settled = folder.with_kept_defaults(in_steps(config, data))
-            folder.open(settled, identity(config, data, ranks))
-            return settled, folder.info()
-
-        config, info = ranks.on_first(claim)
+        config = ranks.on_first(functools.partial(_claim, folder, config, ranks, stack))
+        info = ranks.on_first(folder.info)
         data = open_data(config)
         resume_from = None
         if not info["finished"]:
@@ -109,6 +86,30 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
         )
 
 
+def _fingerprint_functions(config: TrainConfig) -> dict[str, str]:
+    """This also shows that the user's code can be read."""
+    names = config.objective_settings.function_names()
+    return {name: fingerprint(config.functions[name].function) for name in names}
+
+
+def _claim(folder: RunFolder, config: TrainConfig, ranks: Ranks, stack: ExitStack) -> TrainConfig:
+    """Checks the run and locks its folder, until `stack` closes. Returns the settled settings."""
+    deepspeed_config(config, ranks.count)
+    data = open_data(config) if config.data else None
+    busy = f"Another job is training in {folder.path}. Wait for it, or choose another --out."
+    stack.enter_context(exclusive(folder.path / ".lock", busy))
+    stack.enter_context(folder.keeping_messages())
+    if data is None:
+        make_demo_data(folder.path, config.seed)
+        data = open_data(config)
+    used = SPLITS if config.test else ("train", "val")
+    verify(data.storage, data.manifests, contents=False, splits=used)
+    _check_held_out(config, data)
+    settled = settle_length(folder.with_kept_defaults(config), data.rows)
+    folder.open(settled, identity(settled, data, ranks))
+    return settled
+
+
 def identity(config: TrainConfig, data: Data, ranks: Ranks) -> dict[str, Any]:
     """What decides a run's result besides its settings."""
     clipping = deepspeed_config(config, ranks.count)["gradient_clipping"]
@@ -122,8 +123,8 @@ def _check_held_out(config: TrainConfig, data: Data) -> None:
     validates = config.eval_every and len(lacking("val")) < len(data.manifests)
     if config.patience and not validates:
         raise OfaxError("--patience needs validation: a val split, and --eval-every above 0.")
-    if not (validates or config.test) and (how := config.decoding.describe()):
-        log.warning(f"Decoding with {how} does nothing: this run neither validates nor tests.")
+    for warning in describe_idle(config, validates=bool(validates)):
+        log.warning(warning)
     if config.eval_every and lacking("val"):
         outcome = "which is not validated" if validates else "so the last weights are kept"
         log.warning(f"There is no val split of {', '.join(lacking('val'))}, {outcome}.")
@@ -146,7 +147,7 @@ def build_engine(setup: Setup) -> Engine:
     if config.quantize and stated_stage(config) == 3:
         raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
     if saved:
-        checkpoint.restore_untrained(model, saved)
+        resuming.restore_untrained(model, saved)
     tune_allocator(ranks.device, return_freed=choices.possible_stages(config, ranks.count)[0] > 0)
     model.hold_for_training(config, config.precision, ranks.device)
     if is_gpu(ranks.device):
@@ -156,7 +157,7 @@ def build_engine(setup: Setup) -> Engine:
         release_memory()
     ds_config = deepspeed_config(config, ranks.count)
     stage = ds_config["zero_optimization"]["stage"]
-    if saved and checkpoint.needs_conversion(saved, ranks.count, stage):
+    if saved and resuming.needs_conversion(saved, ranks.count, stage):
         ds_config["checkpoint"] = {"load_universal": True}
     _open_cache(setup, config, model)
     if stage < 3:  # ZeRO-3 takes each weight to the device as it divides it.
@@ -164,7 +165,7 @@ def build_engine(setup: Setup) -> Engine:
     compiled = _compile(setup, config, model, earlier)
     engine = Engine(model, config, ds_config, ranks)
     if saved:
-        checkpoint.restore(engine, saved)
+        resuming.restore(engine, saved)
     engine.objective.start(setup.data.train, ranks)
     ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
@@ -173,7 +174,7 @@ def build_engine(setup: Setup) -> Engine:
 def largest_rows(setup: Setup, model: Backbone) -> Largest:
     """Every rank calls it."""
     candidates = setup.ranks.on_first(lambda: find_candidates(setup.data.train))
-    rows = sum(map(len, setup.data.train.values()))
+    rows = setup.data.rows
     if candidates.rows_seen < rows:
         log.info(f"The largest rows were sought among {candidates.rows_seen:,} of {rows:,}.")
     return rank_candidates(candidates, _loader(setup, model, 1).prompt, model.processor)
@@ -201,7 +202,7 @@ def _compile(
         model.set_compiled(True)
         return True
     if saved:
-        checkpoint.restore_trained(model, saved)
+        resuming.restore_trained(model, saved)
     first = next(_loader(setup, model, config.micro_size(ranks.count)).load())
     return compiling.adopt(model, first.batches[0], config, ranks)
 
@@ -278,6 +279,9 @@ def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any], compi
         )
     if config.warmup_steps > config.max_steps:
         log.warning("The warm-up outlasts the run, so --lr is never reached. Lower --warmup-steps.")
+    passes = config.max_steps * config.batch_size / setup.data.rows
+    if config.fit_schedule and not config.stated("max_steps") and passes > _MANY_EPOCHS:
+        log.warning(f"This run makes {passes:,.0f} passes over its rows. Give --epochs, such as 3.")
     if setup.step:
         log.info(f"Resuming {folder.path} after step {setup.step:,}.")
 
@@ -321,7 +325,8 @@ def track(setup: Setup, tags: Mapping[str, str]) -> Iterator[None]:
     if not setup.ranks.first:
         yield
         return
-    tracker, status = Tracker(setup.folder, tags), "FAILED"
+    tracker = Tracker(setup.folder, tags)
+    status = "FAILED"
     try:
         yield
         status = "FINISHED" if setup.folder.info()["finished"] else "KILLED"

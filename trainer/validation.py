@@ -23,11 +23,11 @@ from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperatu
 from ofax.predict import Predictor
 from ofax.records import Prediction
 from ofax.tasks import TASKS, get_task
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
 from trainer.objectives.likelihood import token_losses
-from trainer.run_folder import finite
+from trainer.run.folder import finite
+from trainer.settings.config import TrainConfig
 
 _READERS = 8
 
@@ -132,6 +132,7 @@ class Validator:
                 "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
                 "cut": sum(bool(row.cut) for row in rows),
+                "unexplained": sum(not row.explanation.strip() for row in rows),
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
             }
             if len(rows) < len(self.datasets[task]):
@@ -174,7 +175,7 @@ def describe(result: Mapping[str, Any], best: bool) -> str:
         [task, _rows(r), figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
         for task, r in result["tasks"].items()
     ]
-    verdict = ", the best so far" if best else ""
+    verdict = ", the best so far" if best and result["score"] > 0 else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
     lines = [heading, table(["val", "rows", "loss", "accuracy", "BERTScore"], rows)]
     for task, found in result["tasks"].items():

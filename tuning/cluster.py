@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from ofax.errors import OfaxError
-from trainer.config import GPU_WORKERS
+from trainer.settings.groups import GPU_WORKERS
 
 SUPERVISOR_CPUS = 0.01
 """What a trial of several ranks holds for itself. A whole core could starve its own ranks."""

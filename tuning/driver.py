@@ -13,16 +13,16 @@ from ofax.common.files import exclusive
 from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
 from ofax.tracking.store import connect, store_for_run, without_password
-from trainer.config import GPU_WORKERS
 from trainer.data import make_demo_data, open_data
-from trainer.ds_config import deepspeed_config
-from trainer.registration import register_run
-from trainer.run_folder import CACHE
-from trainer.tracking import Tracker, find_or_create_run
+from trainer.run.folder import CACHE
+from trainer.run.registration import register_run
+from trainer.run.tracking import Tracker, find_or_create_run
+from trainer.settings.ds_config import deepspeed_config
+from trainer.settings.groups import GPU_WORKERS
 from tuning import folder, summary
 from tuning.cluster import place, ray_session
-from tuning.flags import SweepConfig
 from tuning.folder import Trial
+from tuning.settings import SweepConfig
 from tuning.space import Space
 from tuning.trial import Job
 
@@ -30,17 +30,14 @@ _MLFLOW_STATUS = {folder.COMPLETED: "FINISHED", folder.STOPPED: "KILLED", folder
 _PASSED_ON = ("MLFLOW_", "OFAX_", "HF_HUB_OFFLINE")
 
 
-def sweep(space: Space, config: SweepConfig) -> None:
+def run_sweep(space: Space, config: SweepConfig) -> dict[str, Any]:
     out = space.base.run_folder
     _check_settings(space, config)
     with exclusive(out / ".lock", f"Another sweep is running in {out}. Choose another --out."):
         if space.base.data is None:
             log.info("No --data, so this sweeps the demo's drawn data and model.")
             make_demo_data(out, space.base.seed)
-            space = dataclasses.replace(space, base=space.base.replace(data=space.base.shards))
-        if space.base.val_rows is None:  # All of a sweep's trials must validate alike.
-            base = space.base.replace(val_rows=folder.val_rows(out))
-            space = dataclasses.replace(space, base=base)
+            space = dataclasses.replace(space, base=space.base.settle(data=space.base.shards))
         fingerprints = _check_data(space, config.metric)
         identity = folder.open_sweep(
             out, {**space.describe(), "metric": config.metric, **fingerprints}
@@ -55,6 +52,7 @@ def sweep(space: Space, config: SweepConfig) -> None:
         result = summary.summarise(out, space, config.metric, parent)
         _record(client, parent, result, space, out)
         _conclude(result, space, out)
+    return result
 
 
 def _check_settings(space: Space, config: SweepConfig) -> None:

@@ -18,9 +18,9 @@ from ofax.common.files import read_versioned, write_json
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError, abridge
 from ofax.tracking.store import SWEEP_FILE
-from trainer.config import MAY_CHANGE, VAL_ROWS
-from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
-from trainer.tracking import flatten
+from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
+from trainer.run.tracking import flatten
+from trainer.settings.stored import as_it_ran, may_change
 from tuning.space import Point
 
 FORMAT_VERSION = 1
@@ -85,32 +85,32 @@ def trials(sweep: Path) -> list[Trial]:
     return sorted(found, key=lambda trial: trial.note()["started"])
 
 
-def val_rows(sweep: Path) -> int:
-    """What the sweep's trials validate on. One that has no such setting used the whole split."""
-    if not any(trial.steps() for trial in trials(sweep)):
-        return VAL_ROWS
-    return int(read_versioned(sweep / SWEEP_FILE, FORMAT_VERSION)["settings"].get("val_rows", 0))
+def stored_settings(sweep: Path) -> dict[str, Any] | None:
+    """None until a trial has taken a step."""
+    if not ((sweep / SWEEP_FILE).exists() and any(trial.steps() for trial in trials(sweep))):
+        return None
+    return dict(read_versioned(sweep / SWEEP_FILE, FORMAT_VERSION)["settings"])
 
 
 def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:
     """Starts a sweep here, or checks that the one here has these settings. Returns its id."""
-    path, fixed = (
-        sweep / SWEEP_FILE,
-        {k: v for k, v in settings.items() if k not in MAY_CHANGE - {"eval_every"}},
-    )
-    if path.exists() and any(trial.steps() for trial in trials(sweep)):
-        stored = read_versioned(path, FORMAT_VERSION)
-        before = stored["settings"]
-        if changed := [
-            f"{k} was {before[k]}, and is now {v}"
-            for k, v in fixed.items()
-            if before.get(k, v) != v
-        ]:
+    path = sweep / SWEEP_FILE
+    free = may_change() - {"eval_every"}
+    fixed = {name: value for name, value in settings.items() if name not in free}
+    stored = stored_settings(sweep)
+    if stored is not None:
+        before = as_it_ran(stored)
+        changed = [
+            f"{name} was {before[name]}, and is now {value}"
+            for name, value in fixed.items()
+            if name in stored and before[name] != value
+        ]
+        if changed:
             raise OfaxError(
                 f"{sweep} holds a sweep that differs from this one:{abridge(changed)}\n"
                 "Restore those to resume it, or give another --out."
             )
-        return str(stored["id"])
+        return str(read_versioned(path, FORMAT_VERSION)["id"])
     for trial in trials(sweep):  # None of them took a step.
         shutil.rmtree(trial.path)
     identity = uuid.uuid4().hex

@@ -2,28 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.errors import OfaxError
-from trainer.config import TrainConfig
+from trainer.settings.config import TrainConfig
 
 Point = dict[str, Any]
-
-_NOT_SEARCHABLE = {
-    "task",
-    "data",
-    "out",
-    "max_steps",
-    "epochs",
-    "eval_every",
-    "val_rows",
-    "stop_after",
-    "register",
-    "test",
-}
 
 
 @dataclass(frozen=True)
@@ -36,30 +22,14 @@ class Range:
         return 0 < 10 * self.low <= self.high
 
 
-def parse_axis(name: str, words: Sequence[str], base: TrainConfig) -> list[Any] | Range:
-    """Values, or one range LOW:HIGH. A range of whole numbers stands for LOW and its doublings."""
-    if name in _NOT_SEARCHABLE:
-        raise OfaxError(f"{name} must be the same in every trial. Leave it out of the search.")
-
-    def checked(word: str) -> Any:
-        value = int(word) if name == "zero_stage" and word.isdigit() else word
-        return base.replace(**{name: value}).model_dump(mode="json")[name]
-
-    if len(words) > 1 or words[0].count(":") != 1 or "/" in words[0]:
-        return list(dict.fromkeys(map(checked, words)))
-    low, high = map(checked, words[0].split(":"))
-    if not isinstance(low, int | float) or not low < high or (isinstance(low, int) and low < 1):
-        raise OfaxError(f"{name}: {words[0]} is no range. Write LOW:HIGH, or list the values.")
-    if isinstance(low, int):
-        return [low << shift for shift in range(int(high // low).bit_length())]
-    return Range(low, high)
+Axis = list[Any] | Range
 
 
 @dataclass(frozen=True)
 class Space:
     base: TrainConfig
     """Its steps, warm-up and intervals refer to the smallest batch size."""
-    axes: Mapping[str, list[Any] | Range]
+    axes: Mapping[str, Axis]
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -123,4 +93,4 @@ class Space:
 
     def describe(self) -> dict[str, Any]:
         axes = {k: v if isinstance(v, list) else f"{v.low}:{v.high}" for k, v in self.axes.items()}
-        return {**self.base.model_dump(mode="json"), **axes}
+        return {**self.base.as_json(), **axes}

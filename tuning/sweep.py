@@ -6,19 +6,15 @@ same number of examples. The same command resumes an interrupted sweep.
 
 import sys
 
+from ofax.cli.flags import Parser
+from ofax.cli.sweep import add_arguments, run
 from ofax.common.console import run_command
-from trainer.flags import Parser
-from tuning.flags import add_sweep_flags, sweep_settings
 
 
 def main() -> None:
     parser = Parser(description=__doc__)
-    add_sweep_flags(parser)
-    settings = sweep_settings(parser.parse())
-
-    from tuning.driver import sweep
-
-    sweep(*settings)
+    add_arguments(parser)
+    run(parser.parse())
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from ofax.common.console import configure
 from ofax.common.files import exclusive
 from ofax.errors import OfaxError
 from ofax.tracking.store import SWEEP_FILE
-from trainer.config import TrainConfig
-from trainer.run_folder import STEPS
+from trainer.run.folder import STEPS
+from trainer.settings.config import TrainConfig
 from tuning import folder
 from tuning.cluster import SUPERVISOR_CPUS, Placement
 from tuning.folder import Trial
@@ -67,7 +67,8 @@ def run_trial(proposed: Point, job: Job) -> None:
 
     def listener(result: dict[str, Any]) -> bool:
         first_loss = next((row["loss"] for row in trial.run.rows(STEPS) if row["loss"]), None)
-        limit = _DIVERGED_AT * first_loss if first_loss and not config.reward else math.inf
+        comparable = not config.objective_settings.generates
+        limit = _DIVERGED_AT * first_loss if first_loss and comparable else math.inf
         if result["loss"] is None or result["loss"] > limit:
             trial.mark(
                 folder.DIVERGED,

@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(command: str, arguments: list[str]) -> int | None:
     try:
-        from trainer.flags import Parser
+        from ofax.cli.flags import Parser  # The first to import `trainer`.
     except ModuleNotFoundError as error:
         owners = set(importlib.metadata.packages_distributions().get("trainer", ())) - {"ofax"}
         if not owners:

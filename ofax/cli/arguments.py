@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
+from ofax.cli.flags import add_section
 from ofax.evaluation.protocols import METRICS, PROTOCOLS
-from ofax.models.options import HOW_TO_OPEN, Caching, Decoding, ModelOptions
+from ofax.models.options import Caching, Decoding, ModelOptions, Opening
 from ofax.records import SPLITS
-from trainer.config import TrainConfig
-from trainer.flags import add_settings
+from trainer.settings.config import TrainConfig
 
 
 def count(text: str) -> int:
@@ -43,12 +43,12 @@ def columns(arguments: argparse.Namespace) -> dict[str, list[str]]:
     return found
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
 
 
 def add_opening_options(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, ModelOptions, HOW_TO_OPEN)
+    add_section(parser, Opening)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -81,10 +81,10 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metrics",
         nargs="*",
-        choices=METRICS,
         default=list(METRICS),
         metavar="NAME",
-        help=f"Only these of {', '.join(METRICS)}.",
+        help=f"Only these of {', '.join(METRICS)}, and any functions of your own, as "
+        "FILE.py:FUNCTION or package.module:FUNCTION.",
     )
 
 
@@ -102,11 +102,11 @@ def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]
 
 
 def add_decoding(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, Decoding)
+    add_section(parser, Decoding)
 
 
 def add_caching(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, Caching)
+    add_section(parser, Caching)
 
 
 def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:

@@ -4,14 +4,16 @@ train combined under DeepSpeed, test on unseen scenes, register. Any training fl
 
 import argparse
 
+from ofax.cli.flags import add_training_flags, training_config
+from ofax.cli.train import exit_status
 from ofax.common.console import only_bars_and_warnings, table
-from trainer.config import TrainConfig
-from trainer.flags import add_training_flags, training_config
+from ofax.jobs.train import start
+from trainer.settings.config import TrainConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data-only", action="store_true", help="Stop after drawing and sharding.")
-    add_training_flags(parser, without=("task", "data"))
+    own = add_training_flags(parser, without=("task", "data"))
+    own.add_argument("--data-only", action="store_true", help="Stop after drawing and sharding.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,11 +26,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"The raw files are in {config.run_folder / 'source'}, the shards in {config.shards}")
         return 0
 
-    from trainer.command import exit_status, start, train
-
     print("Drawing scenes, then training, testing and registering. It takes a few minutes.")
     with only_bars_and_warnings():
-        result = start(train, config, 1)
+        result = start(config, 1)
     if config.test and result.finished:
         _show_around(config)
     return exit_status(result)
@@ -40,7 +40,7 @@ def _show_around(config: TrainConfig) -> None:
     from ofax.evaluation.score import SCORES, read_scores
     from ofax.tasks import get_task
     from ofax.tracking.store import store_for_run, without_password
-    from trainer.run_folder import RunFolder
+    from trainer.run.folder import RunFolder
 
     folder, accuracies, answers = RunFolder(config.run_folder), [], []
     for task in config.tasks:

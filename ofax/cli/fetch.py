@@ -5,8 +5,8 @@ own flags, on a machine that shares their caches.
 import argparse
 
 from ofax.cli import train
+from ofax.cli.flags import training_config
 from ofax.common.console import log, print_json, table
-from trainer.flags import training_config
 
 add_arguments = train.add_arguments
 

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from trainer.labelling import FILTERS
+    from ofax.jobs.labelling import FILTERS
 
     if not (result := label(**keywords(arguments))):  # Only the first rank has it.
         return

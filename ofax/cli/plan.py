@@ -5,19 +5,19 @@ and prints a command that fits.
 import argparse
 
 from ofax.cli.arguments import add_json, count
+from ofax.cli.flags import add_training_flags, given_settings
 from ofax.common.console import print_json, table
 from ofax.errors import OfaxError
-from trainer.config import TrainConfig, read_settings, resolve
-from trainer.flags import add_training_flags, given_settings
+from trainer.settings.config import TrainConfig, read_settings, resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    own = add_training_flags(parser)
+    add = own.add_argument
     add("--ranks", type=count, required=True, help="Processes over all machines, one per GPU.")
     add("--memory-gb", type=float, required=True, metavar="G", help="What each rank has, in GiB.")
     add("--device", choices=("cuda", "cpu"), help="What the ranks run on. Default: this machine's.")
-    add_json(parser)
-    add_training_flags(parser)
+    add_json(own)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -46,11 +46,18 @@ def reference() -> str:
             )
         )
         for parser in _parsers(whole):
-            rows, shared = [], dict[str, list[str]]()
-            for action in (action for action in parser._actions if action.dest != "help"):
+            rows = []
+            shared: dict[str, list[str]] = {}
+            sections = {a: g.title for g in parser._action_groups[2:] for a in g._group_actions}
+            section = None
+            ordered = (action for group in parser._action_groups for action in group._group_actions)
+            for action in (action for action in ordered if action.dest != "help"):
                 name, text = _spelling(action), (action.help or "").replace("%%", "%")
                 first = described.setdefault((name, text), parser.prog)
                 if first == parser.prog or action.required:
+                    if sections.get(action) != section:
+                        section = sections.get(action)
+                        rows.append(f"| **{section}** | |")
                     rows.append(f"| {name} | {text} |")
                 else:
                     shared.setdefault(first, []).append(f"`{action.option_strings[0]}`")

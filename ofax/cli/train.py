@@ -1,17 +1,77 @@
 """Fine-tunes a model on this machine. For several machines, launch trainer/main.py."""
 
 import argparse
+from typing import Any
 
-from ofax.cli.arguments import count
-from trainer import command
+from ofax.cli.arguments import add_json, count
+from ofax.cli.flags import add_training_flags, training_config
+from ofax.common.console import is_first_rank, print_json
+from ofax.jobs.train import rehearse, start
+from trainer.run.result import Run
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1."
+def add_arguments(parser: argparse.ArgumentParser, *, under_launcher: bool = False) -> None:
+    own = add_training_flags(parser)
+    if under_launcher:
+        parser.set_defaults(ranks=1)  # This process is one of the launcher's, and starts no more.
+    else:
+        own.add_argument(
+            "--ranks", type=count, default=1, help="Processes, one per GPU. Default: 1."
+        )
+    own.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="Rehearse the whole job in a few steps, and print what the real one will take.",
     )
-    command.add_arguments(parser)
+    add_json(own)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return command.run(arguments, arguments.ranks)
+    return _dry_run(arguments) if arguments.dry_run else _train(arguments)
+
+
+def _dry_run(arguments: argparse.Namespace) -> int:
+    forecast = rehearse(training_config(arguments), arguments.ranks)
+    if forecast is None:  # Only the first rank has it.
+        return 0
+    if arguments.json:
+        print_json(forecast.as_json())
+    else:
+        print(forecast.describe())
+    forecast.require_disk()
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    result = start(training_config(arguments), arguments.ranks)
+    if is_first_rank() and arguments.json:
+        print_json(_as_json(result))
+    elif is_first_rank() and result.finished:
+        print(_describe(result))
+    return exit_status(result)
+
+
+def exit_status(result: Run) -> int:
+    return 128 + result.signal if result.signal else 0
+
+
+def _describe(result: Run) -> str:
+    from ofax.evaluation.tables import render_scores
+
+    lines = [f"Finished at step {result.step:,}. The model is in {result.model}"]
+    if result.scores:
+        lines += [f"Each task's report is in {result.folder}/eval", render_scores(result.scores)]
+    if result.registered:
+        lines.append(f"Registered as {result.registered}.")
+    return "\n".join(lines)
+
+
+def _as_json(result: Run) -> dict[str, Any]:
+    return {
+        "folder": str(result.folder),
+        "model": str(result.model) if result.model.exists() else None,
+        "step": result.step,
+        "finished": result.finished,
+        "scores": result.scores,
+        "registered": result.registered,
+    }

@@ -1,11 +1,76 @@
-"""The base of every settings class."""
+"""The base of every settings class, and the facts that can be stated about a setting.
 
-from collections.abc import Mapping
-from typing import Any, Self
+Each fact stands once, beside its setting:
+
+    stop_after: Annotated[PositiveInt | None, MayChangeOnResume] = None
+
+Flags, Python keywords, `--help`, resumes and sweeps all read it from there.
+"""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from ofax.errors import OfaxError, abridge
+
+T = TypeVar("T")
+Fields = Mapping[str, FieldInfo]
+"""Settings by the names that users give them."""
+
+
+class Essential:
+    """Most runs need it, so `--help` shows it first."""
+
+
+class MayChangeOnResume:
+    """It says where or how a run is computed, and not what."""
+
+
+class SameInEveryTrial:
+    """A sweep cannot search it."""
+
+
+@dataclass(frozen=True)
+class Formerly:
+    """What runs did before this setting existed. A stored run that lacks it keeps that value."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class OnlyFor:
+    """The one kind of backbone for which it means anything."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class ElsewhereCalled:
+    """Its name in TRL and transformers, for a hint to those who try that."""
+
+    name: str
+
+
+def fact(field: FieldInfo, kind: type[T]) -> T | None:
+    return next((each for each in field.metadata if isinstance(each, kind)), None)
+
+
+def marked(fields: Fields, mark: type) -> set[str]:
+    return {name for name, field in fields.items() if mark in field.metadata}
+
+
+def closest(name: str, names: Iterable[str] | Fields) -> str | None:
+    """The setting that a wrong name was likely meant to be."""
+    meant = {each: each for each in names}
+    for each, field in names.items() if isinstance(names, Mapping) else ():
+        if other := fact(field, ElsewhereCalled):
+            meant[other.name] = each
+    matches = difflib.get_close_matches(name.replace("-", "_").lower(), meant, 1)
+    return meant[matches[0]] if matches else None
 
 
 class Config(BaseModel):
@@ -20,22 +85,31 @@ class Config(BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
+    def fields(cls) -> Fields:
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str, context: Any = None) -> Self:
         """Validates `values`, blaming `origin` (a file, or the command line) for mistakes."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=context)
         except ValidationError as error:
-            problems = [_describe(problem) for problem in error.errors()]
+            problems = [_describe(problem, cls.fields()) for problem in error.errors()]
             raise OfaxError(f"Correct this in {origin}:{abridge(problems)}") from None
 
     def replace(self, **changes: Any) -> Self:
         return self.parse({**self.model_dump(), **changes}, "the settings")
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
+def describe_unknown(name: str, known: Iterable[str] | Fields) -> str:
+    meant = closest(name, known)
+    return f"{name}: there is no such setting" + (f". Did you mean {meant}?" if meant else "")
+
+
+def _describe(problem: Mapping[str, Any], fields: Fields) -> str:
     name = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        return f"{name}: there is no such setting"
+        return describe_unknown(name, fields)
     if problem["type"] == "missing":
         return f"{name}: is missing"
     return f"{name}: {problem['msg']}, not {problem['input']!r:.80}"

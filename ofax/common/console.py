@@ -18,6 +18,7 @@ from ofax.errors import OfaxError
 log = logging.getLogger("ofax")
 
 _is_program = False
+_running_commands = 0
 
 
 def owns_process() -> bool:
@@ -25,14 +26,19 @@ def owns_process() -> bool:
     return _is_program
 
 
-def _in_notebook() -> bool:
+def in_command() -> bool:
+    """Whether the user gave flags, and not keywords."""
+    return _running_commands > 0
+
+
+def in_notebook() -> bool:
     return "ipykernel" in sys.modules
 
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        write = tqdm.write if sys.stderr.isatty() or _in_notebook() else print
+        write = tqdm.write if sys.stderr.isatty() or in_notebook() else print
         write(prefix + record.getMessage(), file=sys.stderr)
 
 
@@ -118,7 +124,9 @@ def only_bars_and_warnings() -> Iterator[None]:
 
 def run_command(command: Callable[[], int | None]) -> int:
     """Runs a program's body and returns its exit status. A user's mistake gets no traceback."""
+    global _running_commands
     configure()
+    _running_commands += 1
     try:
         return command() or 0
     except OfaxError as error:
@@ -134,17 +142,19 @@ def run_command(command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    finally:
+        _running_commands -= 1
     return 1
 
 
 def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]":
     """A progress bar. In a log file it is redrawn twice a minute, not many times a second."""
-    live = sys.stderr.isatty() or _in_notebook()
+    live = sys.stderr.isatty() or in_notebook()
     return tqdm(
         desc=label,
         total=total,
         file=sys.stderr if live else _AsLines(),
-        position=0 if _in_notebook() else None,  # A cell's output cannot move up a line.
+        position=0 if in_notebook() else None,  # A cell's output cannot move up a line.
         dynamic_ncols=sys.stderr.isatty(),
         mininterval=0.2 if live else 30,
         maxinterval=60,

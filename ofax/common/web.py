@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
+from ofax.common.doors import without_flags
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 
@@ -32,7 +33,7 @@ class Refusal(OfaxError):
 
 
 def _refuse(_request: Request, error: Exception) -> Response:
-    message = str(error).encode(errors="replace").decode()
+    message = without_flags(str(error)).encode(errors="replace").decode()
     return JSONResponse({"error": message}, getattr(error, "status", 400))
 
 

@@ -50,8 +50,11 @@ class BertScore:
 
         from ofax.common.hardware import local_device
 
-        (name, layer), had_bars = model_and_layer(choice), logging.is_progress_bar_enabled()
+        name, layer = model_and_layer(choice)
         self._name = name
+        had_bars = logging.is_progress_bar_enabled()
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # It would list every weight of the layers that we leave out.
         logging.disable_progress_bar()
         try:
             folder = Path(name) if Path(name).is_dir() else pretrained_folder(name)
@@ -70,6 +73,7 @@ class BertScore:
                 f"network, or set {FOLDER_VARIABLE} to a folder with that model."
             ) from None
         finally:
+            logging.set_verbosity(verbosity)
             if had_bars:
                 logging.enable_progress_bar()
         self._device = device or local_device()

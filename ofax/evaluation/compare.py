@@ -3,14 +3,15 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-from ofax.common.console import figure
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import SAMPLES, estimate, forget_samples, interval, resample
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
+from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import Row, decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
@@ -20,6 +21,7 @@ from ofax.evaluation.tables import (
     Table,
     describe_method,
     describe_missing,
+    number_form,
     with_interval,
 )
 
@@ -31,6 +33,7 @@ def compare(
     second: Results,
     scoring: Scoring,
     samples: int = SAMPLES,
+    examples: Examples | None = None,
 ) -> dict[str, Any]:
     """Each difference is the second system's figure minus the first's."""
     protocol, theirs = get_protocol(scoring.protocol), {(r.task, r.id): r for r in second.rows}
@@ -38,14 +41,19 @@ def compare(
     if not shared:
         raise OfaxError("The two files have no row in common. Compare results on the same split.")
     withheld, tasks = {**first.withheld, **second.withheld}, {}
-    with closing(Scorer(scoring)) as scorer:
+    names = [*METRICS, *scoring.own_names]
+    with closing(Scorer(scoring, examples)) as scorer:
         for task, rows in by_task(shared).items():
             sides = rows, [theirs[task, row.id] for row in rows]
             measured = [scorer.measure(side) for side in sides]
             both = measured[0].kept & measured[1].kept
+            right = measured[0].right & measured[1].right
             groups = image_groups(rows)
             drawn = [
-                without(_draw(m, scorer.refilter(m, both), groups, samples), withheld)
+                without(
+                    _draw(m, replace(scorer.refilter(m, both), right=right), groups, samples),
+                    withheld,
+                )
                 for m in measured
             ]
             tasks[task] = {
@@ -55,7 +63,7 @@ def compare(
                 "soft_accuracy": _difference(drawn, ("accuracies", "soft")),
                 "lenient_accuracy": _difference(drawn, ("accuracies", "lenient")),
                 **{
-                    view: {name: _difference(drawn, (view, name)) for name in METRICS}
+                    view: {name: _difference(drawn, (view, name)) for name in names}
                     for view in (*VIEWS, BOTH_RIGHT)
                 },
             }
@@ -83,12 +91,15 @@ def _draw(own: Measured, both: Measured, groups: list[str], samples: int) -> dic
         narrowed = {
             (BOTH_RIGHT, name): 100 * s(weights * both.kept) for name, s in both.filtered.items()
         }
+        narrowed |= {(BOTH_RIGHT, name): s(weights * both.right) for name, s in both.own.items()}
         return own.values(weights) | narrowed
 
     drawn = resample(values, groups, samples)
     own.forget_thin_samples(drawn, groups)
-    narrowest = (figures for key, figures in drawn.items() if key[0] == BOTH_RIGHT)
-    forget_samples(narrowest, itertools.compress(groups, both.kept))
+    for names, rows in ((both.filtered, both.kept), (both.own, both.right)):
+        forget_samples(
+            (drawn[BOTH_RIGHT, name] for name in names), itertools.compress(groups, rows)
+        )
     return drawn
 
 
@@ -132,27 +143,23 @@ def _data_warnings(
     return warnings
 
 
+def _row(metric: str, view: str, entry: Mapping[str, Any], form: str = ".1f") -> list[str]:
+    sides = (with_interval(entry[side], None, "", form) for side in ("first", "second"))
+    return [metric, view, *sides, with_interval(entry["difference"], entry["interval"], "+", form)]
+
+
 def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
     tables = []
     for task, found in result["tasks"].items():
-        lines, gaps = [("accuracy", "", found["accuracy"])], _gaps(found)
-        lines += [("accuracy", "lenient", found["lenient_accuracy"])] if gaps else []
+        gaps = _gaps(found)
+        rows = [_row("accuracy", "", found["accuracy"])]
+        if gaps:
+            rows.append(_row("accuracy", "lenient", found["lenient_accuracy"]))
         for view in ("filtered", "unfiltered", BOTH_RIGHT):
-            lines += [
-                (METRICS[name], view.replace("_", " "), entry)
-                for name, entry in found[view].items()
-            ]
-        rows = [
-            [
-                name,
-                view,
-                figure(e["first"]),
-                figure(e["second"]),
-                with_interval(e["difference"], e["interval"], "+"),
-            ]
-            for name, view, e in lines
-            if (e["first"], e["second"]) != (None, None)
-        ]
+            for name, entry in found[view].items():
+                label = METRICS.get(name, name)
+                rows.append(_row(label, view.replace("_", " "), entry, number_form(name)))
+        rows = [row for row in rows if row[2:4] != ["-", "-"]]
         counts = f"{found['rows']} rows, {found['rows_both_right']} right in both"
         caption = f"{task}, protocol {result['protocol']}: {counts}"
         for side, decoding in result["decoding"].items():

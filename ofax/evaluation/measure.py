@@ -18,6 +18,7 @@ from ofax.evaluation.bootstrap import forget_samples
 from ofax.evaluation.calibration import calibration
 from ofax.evaluation.java import Meteor, ptb_tokenize
 from ofax.evaluation.metrics import Array, Statistic
+from ofax.evaluation.own import Examples, own_values
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, Scoring, get_protocol
 from ofax.evaluation.scripts import needs_unicode_tokens, unicode_tokens
@@ -49,6 +50,10 @@ class Measured:
     by_character: bool
     """The tokens are not the protocol's, which cannot divide these texts."""
     calibration: Mapping[str, Callable[[Array], Array]]
+    right: NDArray[np.bool_]
+    """The rows that the protocol's filter keeps, with a reference or without."""
+    own: dict[str, Statistic]
+    """The user's own metrics. They need no reference, and keep their own scale."""
 
     def values(self, weights: Array) -> dict[Key, Array]:
         """Every figure, from 0 to 100, for each row of `weights` [samples, rows]."""
@@ -59,25 +64,32 @@ class Measured:
             found["filtered", name] = self.filtered[name](weights * self.kept)
             found["unfiltered", name] = statistic(weights * self.explained)
             found["scaled", name] = found["unfiltered", name] * found["accuracies", "any"]
-        return {key: 100 * values for key, values in found.items()}
+        found = {key: 100 * values for key, values in found.items()}
+        for name, statistic in self.own.items():
+            found["filtered", name] = statistic(weights * self.right)
+            found["unfiltered", name] = statistic(weights)
+            found["scaled", name] = found["unfiltered", name] * found["accuracies", "any"] / 100
+        return found
 
     def forget_thin_samples(self, drawn: Mapping[Key, Array], groups: Sequence[str]) -> None:
         """A view may rest on far fewer pictures than the task has."""
         views = {"accuracies": self.labelled, "calibration": self.labelled, "filtered": self.kept}
         views |= dict.fromkeys(("unfiltered", "scaled"), self.explained)
         for view, rows in views.items():
-            figures = (values for key, values in drawn.items() if key[0] == view)
-            forget_samples(figures, itertools.compress(groups, rows))
+            keys = (key for key in drawn if key[0] == view and key[1] not in self.own)
+            forget_samples(map(drawn.__getitem__, keys), itertools.compress(groups, rows))
+        own = (drawn[key] for key in drawn if key[0] == "filtered" and key[1] in self.own)
+        forget_samples(own, itertools.compress(groups, self.right))
 
 
 class Scorer:
     """Holds the Java process and the BERTScore model, and why any metric could not run."""
 
-    def __init__(self, scoring: Scoring) -> None:
-        self.protocol, self._bertscore_model = (
-            get_protocol(scoring.protocol),
-            scoring.bertscore_model,
-        )
+    def __init__(self, scoring: Scoring, examples: Examples | None = None) -> None:
+        self.protocol = get_protocol(scoring.protocol)
+        self._bertscore_model = scoring.bertscore_model
+        self._own = scoring.own
+        self._examples = examples
         self._absent = {m: "It was not asked for." for m in METRICS if m not in scoring.metrics}
         self._unread: dict[str, dict[str, str]] = defaultdict(dict)
 
@@ -146,6 +158,8 @@ class Scorer:
         unfiltered = {name: s for name, s in found.items() if s and name not in self._absent}
         accuracies = {name: metrics.mean(values) for name, values in credits.items()}
         labelled = np.array([row.labelled for row in rows])
+        right = credits[self.protocol.filter] > 0
+        own_rows = own_values(self._own, rows, self._examples)
         every_row = Measured(
             accuracies,
             labelled,
@@ -156,8 +170,10 @@ class Scorer:
             tokens,
             by_character,
             calibration(rows),
+            right,
+            {name: metrics.mean(values) for name, values in own_rows.items()},
         )
-        return self.refilter(every_row, explained & (credits[self.protocol.filter] > 0))
+        return self.refilter(every_row, explained & right)
 
     def _meteor_of(self, texts: list[str], references: list[list[str]]) -> Statistic:
         return metrics.meteor(self._meteor, texts, references)

@@ -1,9 +1,10 @@
 """The published ways of scoring, which give different numbers for the same predictions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ofax.errors import OfaxError
+from ofax.measures import Function, OwnMeasure, own_measure
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,18 @@ METRICS = {
 }
 VIEWS = ("filtered", "unfiltered", "scaled")
 
+NO_EXPLANATIONS = "The rows hold no explanations."
+NO_REFERENCES = "No column holds references. If one does, name it: --column explanation=NAME."
+"""Two reasons to withhold a view that do not bind a user's own metric."""
+
 
 def get_protocol(name: str) -> Protocol:
     if name not in PROTOCOLS:
         raise OfaxError(f"There is no protocol {name!r}. Choose from {', '.join(PROTOCOLS)}.")
     return PROTOCOLS[name]
+
+
+Metrics = Iterable[str | Function]
 
 
 @dataclass(frozen=True)
@@ -57,13 +65,43 @@ class Scoring:
     protocol: str = "ofax"
     metrics: Collection[str] = tuple(METRICS)
     bertscore_model: str | None = None
+    own: Sequence[OwnMeasure] = ()
 
     @classmethod
     def of(
-        cls, protocol: str | None, metrics: Collection[str] | None, bertscore_model: str | None
+        cls, protocol: str | None, metrics: Metrics | None, bertscore_model: str | None
     ) -> "Scoring":
         """From a caller's choices, checked before any work is done. None is the default."""
-        names = tuple(METRICS if metrics is None else metrics)
-        if isinstance(metrics, str) or set(names) - set(METRICS):
-            raise OfaxError(f"The metrics must be a list of some of {', '.join(METRICS)}.")
-        return cls(get_protocol(protocol or cls.protocol).name, names, bertscore_model)
+        if isinstance(metrics, str) or callable(metrics):
+            raise OfaxError("The metrics must be a list, also if there is only one.")
+        names = []
+        own: dict[str, OwnMeasure] = {}
+        for metric in METRICS if metrics is None else metrics:
+            measure = own_measure(metric, own)
+            if measure:
+                _check_own(measure, [each.label for each in own.values()])
+                own[measure.name] = measure
+            elif metric in METRICS:
+                names.append(str(metric))
+            else:
+                raise OfaxError(
+                    f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}, or give "
+                    "FILE.py:FUNCTION."
+                )
+        protocol = get_protocol(protocol or cls.protocol).name
+        return cls(protocol, tuple(names), bertscore_model, tuple(own.values()))
+
+    @property
+    def own_names(self) -> list[str]:
+        return [measure.label for measure in self.own]
+
+
+def _check_own(measure: OwnMeasure, taken: Collection[str]) -> None:
+    if measure.label in (*METRICS, *taken):
+        raise OfaxError(f"Two metrics are called {measure.label}. Rename the function.")
+    measure.function  # noqa: B018  Reading it now shows a mistake before any work is done.
+
+
+def own_names(figures: Iterable[str]) -> list[str]:
+    """Those of a view's figures that come from the user's own functions."""
+    return [name for name in figures if name not in METRICS]

@@ -21,7 +21,7 @@ from ofax.evaluation.predictions import (
     scores_field,
     unique,
 )
-from ofax.evaluation.protocols import VIEWS
+from ofax.evaluation.protocols import NO_EXPLANATIONS, NO_REFERENCES, VIEWS
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.cells import parse_written, plain_value
 from ofax.readers.fields.columns import ANSWERS, Renames
@@ -37,8 +37,6 @@ Lookup = Callable[[Mapping[str, str | None]], Iterable[Example]]
 """Given ids, with their pictures' names where known, the examples of the splits they are from."""
 
 _NO_ANSWERS = "The rows hold explanations, and no right answers."
-_NO_EXPLANATIONS = "The rows hold no explanations."
-_NO_REFERENCES = "No column holds references. If one does, name it: --column explanation=NAME."
 _GIVEN_ANSWERS = "The model was given its answers to explain."
 _ONLY_RIGHT = "The file holds only rows that were answered correctly."
 _NOT_EXPLAINED = "The file holds no explanation after a wrong answer."
@@ -126,7 +124,7 @@ def read_results(
     results = _join(list(map(_said, table)), lookup)
     if "explanation" in reader.used or any(row.explanation for row in results.rows):
         return results
-    return dataclasses.replace(results, withheld=dict.fromkeys(VIEWS, _NO_EXPLANATIONS))
+    return dataclasses.replace(results, withheld=dict.fromkeys(VIEWS, NO_EXPLANATIONS))
 
 
 def _entries(source: Path | Iterable[Any], reader: RowReader) -> list[Fields]:
@@ -167,9 +165,9 @@ def _tabled(
     elif any(row.one("given_answer") for row in table):
         withheld = dict.fromkeys(_OF_ANSWERS, _GIVEN_ANSWERS)
     if "predicted_explanation" not in reader.used:
-        withheld |= dict.fromkeys(VIEWS, _NO_EXPLANATIONS)
+        withheld |= dict.fromkeys(VIEWS, NO_EXPLANATIONS)
     elif not data and "explanation" not in reader.used:
-        withheld |= dict.fromkeys(VIEWS, _NO_REFERENCES)
+        withheld |= dict.fromkeys(VIEWS, NO_REFERENCES)
     return Results(rows, withheld)
 
 

@@ -16,8 +16,18 @@ from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.calibration import NAMES
 from ofax.evaluation.measure import Key, Scorer
 from ofax.evaluation.metrics import Array
+from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import Row, decoding_of
-from ofax.evaluation.protocols import METRICS, VIEWS, Protocol, Scoring, get_protocol
+from ofax.evaluation.protocols import (
+    METRICS,
+    NO_EXPLANATIONS,
+    NO_REFERENCES,
+    VIEWS,
+    Protocol,
+    Scoring,
+    get_protocol,
+    own_names,
+)
 from ofax.tasks import rules_of
 
 FORMAT_VERSION = 1
@@ -48,15 +58,25 @@ def arrange(
 ) -> dict[str, Any]:
     """The layout that estimates and intervals share."""
     accuracies = {name: summary(values.get(("accuracies", name))) for name in ACCURACIES}
-    views = {view: {name: summary(values.get((view, name))) for name in METRICS} for view in VIEWS}
+    names = [*METRICS, *own_names(dict.fromkeys(name for view, name in values if view in VIEWS))]
+    views = {view: {name: summary(values.get((view, name))) for name in names} for view in VIEWS}
     if ("calibration", "ece") in values:
         views["calibration"] = {name: summary(values["calibration", name]) for name in NAMES}
     return {"accuracy": accuracies[protocol.accuracy], "accuracies": accuracies, **views}
 
 
 def without(values: dict[Key, Array], withheld: Mapping[str, str] | None) -> dict[Key, Array]:
-    parts = {*(withheld or ()), *["calibration"] * ("accuracies" in (withheld or ()))}
-    return {key: array for key, array in values.items() if key[0] not in parts}
+    reasons = dict(withheld or {})
+    if "accuracies" in reasons:
+        reasons["calibration"] = reasons["accuracies"]
+
+    def is_withheld(view: str, name: str) -> bool:
+        is_own = view in VIEWS and name not in METRICS
+        if is_own and reasons.get(view) in (NO_EXPLANATIONS, NO_REFERENCES):
+            return view != "unfiltered" and "accuracies" in reasons
+        return view in reasons
+
+    return {key: array for key, array in values.items() if not is_withheld(*key)}
 
 
 def method(scoring: Scoring, samples: int) -> dict[str, Any]:
@@ -79,11 +99,12 @@ def score(
     scoring: Scoring,
     withheld: Mapping[str, str] | None = None,
     samples: int = SAMPLES,
+    examples: Examples | None = None,
 ) -> dict[str, Any]:
     if not rows:
         raise OfaxError("There are no predictions to score. Check the file.")
     protocol, tasks, drawn = get_protocol(scoring.protocol), {}, []
-    with closing(Scorer(scoring)) as scorer:
+    with closing(Scorer(scoring, examples)) as scorer:
         for task, own in by_task(rows).items():
             measured, groups = scorer.measure(own), image_groups(own)
             drawn.append(without(resample(measured.values, groups, samples, _seed(task)), withheld))

@@ -14,18 +14,21 @@ from ofax.errors import OfaxError
 from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.bootstrap import estimate
 from ofax.evaluation.measure import Scorer
+from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import arrange, by_task, without
-from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable
+from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, number_form
 
 
-def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring) -> dict[str, Any]:
+def summarise_systems(
+    systems: Mapping[str, Sequence[Results]], scoring: Scoring, examples: Examples | None = None
+) -> dict[str, Any]:
     """{system: {task: figures}}. Each figure is {"mean", "sd", "runs"}."""
     summary: dict[str, Any] = {}
     row_sets: dict[str, set[frozenset[str]]] = defaultdict(set)
-    with closing(Scorer(scoring)) as scorer:
+    with closing(Scorer(scoring, examples)) as scorer:
         for name, runs in systems.items():
             scored: dict[str, list[dict[str, Any]]] = defaultdict(list)
             decodings: dict[str, set[str]] = defaultdict(set)
@@ -71,12 +74,12 @@ def _over_runs(runs: list[Any]) -> dict[str, Any]:
     }
 
 
-def _cell(figure: Mapping[str, Any], runs: int) -> str:
+def _cell(figure: Mapping[str, Any], runs: int, form: str = ".1f") -> str:
     if figure["mean"] is None:
         return "-"
-    spread = "" if figure["sd"] is None else f" ± {figure['sd']:.1f}"
+    spread = "" if figure["sd"] is None else f" ± {figure['sd']:{form}}"
     fewer = f" ({figure['runs']} of {runs})" if figure["runs"] < runs else ""
-    return f"{figure['mean']:.1f}{spread}{fewer}"
+    return f"{figure['mean']:{form}}{spread}{fewer}"
 
 
 def _figures(found: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
@@ -86,20 +89,24 @@ def _figures(found: Mapping[str, Any]) -> Iterator[tuple[str, str, Mapping[str, 
 
 
 def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
-    ran = [m for m in METRICS if any(found[view][m]["runs"] for found in systems.values())]
-    first, rows = next(iter(systems.values())), []
+    first = next(iter(systems.values()))
+    shared = [m for m in first[view] if all(m in found[view] for found in systems.values())]
+    ran = [m for m in shared if any(found[view][m]["runs"] for found in systems.values())]
+    rows = []
     caption = f"{task}, protocol {first['protocol']}, {view} explanations"
     caption += "" if first["same_rows"] else ". The runs do not all hold the same rows"
     if not ran and any(f["runs"] for s in systems.values() for f in s["unfiltered"].values()):
         caption += ". No explanation passed the filter: see --view unfiltered"
     for name, found in systems.items():
         runs = max(figure["runs"] for *_, figure in _figures(found))
-        figures = [found["accuracy"], *(found[view][metric] for metric in ran)]
-        rows.append([name, str(runs), *(_cell(figure, runs) for figure in figures)])
+        cells = [_cell(found[view][metric], runs, number_form(metric)) for metric in ran]
+        rows.append([name, str(runs), _cell(found["accuracy"], runs), *cells])
         caption += f". {name} was decoded with {found['decoding']}" if found["decoding"] else ""
         accuracies = (found["accuracies"][kind]["mean"] for kind in ("soft", "lenient"))
         caption += f". {name} scores {gap}" if (gap := describe_gap(*accuracies)) else ""
-    return Table(caption, ["system", "runs", "accuracy", *map(METRICS.__getitem__, ran)], rows, 1)
+    return Table(
+        caption, ["system", "runs", "accuracy", *(METRICS.get(m, m) for m in ran)], rows, 1
+    )
 
 
 def render_systems(summary: Mapping[str, Any], form: str, view: str = "filtered") -> str:

@@ -9,7 +9,7 @@ from ofax.common.console import figure, table
 from ofax.common.text import format_table
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
-from ofax.evaluation.protocols import METRICS, VIEWS
+from ofax.evaluation.protocols import METRICS, VIEWS, own_names
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,17 @@ class Table:
     """How many columns, from the left, hold names rather than figures."""
 
 
-def with_interval(value: float | None, bounds: list[float] | None, sign: str = "") -> str:
+def with_interval(
+    value: float | None, bounds: list[float] | None, sign: str = "", form: str = ".1f"
+) -> str:
     if value is None or bounds is None:
-        return "-" if value is None else f"{value:{sign}.1f}"
-    return f"{value:{sign}.1f} [{bounds[0]:{sign}.1f}, {bounds[1]:{sign}.1f}]"
+        return "-" if value is None else f"{value:{sign}{form}}"
+    return f"{value:{sign}{form}} [{bounds[0]:{sign}{form}}, {bounds[1]:{sign}{form}}]"
+
+
+def number_form(metric: str) -> str:
+    """A user's own metric may be on any scale."""
+    return ".1f" if metric in METRICS else ".4g"
 
 
 def describe_method(scores: Mapping[str, Any]) -> str:
@@ -77,7 +84,7 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
             count = str(result.get("kept" if view == "filtered" else "explained", ""))
             references = figure(result["references_per_row"]) if "rows" in result else ""
             explanations.append(
-                [task, view, count, references, *map(figure, result[view].values())]
+                [task, view, count, references, *(figure(result[view][m]) for m in METRICS)]
             )
     sureness = [
         [
@@ -104,7 +111,40 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
         ),
         *[Table(f"Confidence, {protocol}", ["task", "ECE [95%]", "AUROC [95%]"], sureness, 1)]
         * bool(sureness),
+        *_own_tables(results, protocol),
     ]
+
+
+def _own_tables(results: Mapping[str, Any], protocol: str) -> list[Table]:
+    def cell(result: Mapping[str, Any], view: str, name: str) -> str:
+        return with_interval(
+            result[view][name], result["intervals"][view][name], "", number_form(name)
+        )
+
+    rows = [
+        [task, name, *(cell(result, view, name) for view in VIEWS)]
+        for task, result in results.items()
+        for name in own_names(result["unfiltered"])
+    ]
+    header = ["task", "metric", *(f"{view} [95%]" for view in VIEWS)]
+    return (
+        [Table(f"Your own metrics, as the rows' mean, {protocol}", header, rows, 2)] if rows else []
+    )
+
+
+def validation_table(line: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            task,
+            str(r["examples"]),
+            figure(r["loss"], 3),
+            figure(r["accuracy"]),
+            figure(r["bertscore"]),
+        ]
+        for task, r in line["tasks"].items()
+    ]
+    header = ["task", "rows", "loss", "accuracy", "BERTScore"]
+    return Table(f"Validation at step {line['step']:,}", header, rows, 1)
 
 
 def _text(tables: list[Table], notes: list[str]) -> str:

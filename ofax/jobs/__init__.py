@@ -3,36 +3,60 @@
 Keywords are the flags' names. Each job imports torch and the like only once it needs them.
 """
 
+import functools
+import inspect
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+from ofax.common.config import describe_unknown
 from ofax.common.console import log, owns_process, showing_progress
+from ofax.common.doors import python_door
+from ofax.keywords import Location
 from ofax.models.ofa.config import NAMES
 
-Location = str | os.PathLike[str]
-"""A path, or where the flag takes one, an address or a name."""
+__all__ = ["Location", "as_flags", "job"]
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _turn = threading.RLock()
 
 
-@contextmanager
-def job() -> Iterator[None]:
-    """Decorates a job.
-
-    Jobs in different threads take turns, because they share torch's random state, its process group
-    and the environment. Ranks meet through environment variables, which a caller must not keep.
+def job(function: Callable[P, T]) -> Callable[P, T]:
+    """Jobs in different threads take turns, because they share torch's random state, its process
+    group and the environment.
     """
-    with _in_turn(), showing_progress():
-        before = set(os.environ)
-        try:
-            yield
-        finally:
-            for name in () if owns_process() else set(os.environ) - before:
-                del os.environ[name]
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> T:
+        _check_keywords(function, keywords)
+        with _in_turn(), python_door(), showing_progress(), _restoring_environment():
+            return function(*arguments, **keywords)
+
+    return run
+
+
+def _check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
+    """Python's own error would suggest no name."""
+    if function.__code__.co_flags & inspect.CO_VARKEYWORDS:  # Its settings check themselves.
+        return
+    known = list(inspect.signature(function).parameters)
+    for name in keywords.keys() - known:
+        raise TypeError(f"ofax.{function.__name__}: {describe_unknown(name, known)}")
+
+
+@contextmanager
+def _restoring_environment() -> Iterator[None]:
+    """Ranks meet through environment variables, which a caller must not keep."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in () if owns_process() else set(os.environ) - before:
+            del os.environ[name]
 
 
 @contextmanager

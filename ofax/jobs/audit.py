@@ -2,16 +2,40 @@
 
 import itertools
 import random
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ofax.audits.exclusions import write_exclusions
 from ofax.common.console import log
 from ofax.common.files import write_json, write_text
-from ofax.errors import OfaxError
-from ofax.jobs import as_flags
+from ofax.errors import OfaxError, check_counts
+from ofax.jobs import as_flags, job
 from ofax.jobs.splits import Selection
 from ofax.models.options import Asking
+
+
+@job
+def audit(kind: Literal["data", "bias", "faithfulness"], **settings: Any) -> dict[str, Any]:
+    """Runs one audit, and returns what `ofax audit KIND --json` prints.
+
+    All take `data` and `task`. The other keywords are the flags of that kind:
+
+        data: write_ids
+        bias: predictions, split, write_ids
+        faithfulness: model, out, split, examples, occluded, seed, and those of `ofax.load`
+    """
+    audits: dict[str, Callable[..., dict[str, Any]]] = {
+        "data": audit_data,
+        "bias": audit_bias,
+        "faithfulness": audit_faithfulness,
+    }
+    if kind not in audits:
+        raise OfaxError(f"There is no audit {kind!r}. Choose from {', '.join(audits)}.")
+    given = as_flags(settings)
+    for name in given.keys() & {"out", "write_ids"}:
+        given[name] = Path(given[name])
+    return audits[kind](**given)
 
 
 def _write_ids(path: Path | None, rows: list[tuple[str, str]]) -> None:
@@ -20,6 +44,7 @@ def _write_ids(path: Path | None, rows: list[tuple[str, str]]) -> None:
         log.info(f"Listed {len(rows):,} rows. Train without them: --exclude {path}")
 
 
+@job
 def audit_data(data: str, task: str | None = None, write_ids: Path | None = None) -> dict[str, Any]:
     from datasets_wds.stream import stream
     from ofax.audits import data as checks
@@ -30,6 +55,7 @@ def audit_data(data: str, task: str | None = None, write_ids: Path | None = None
     return result
 
 
+@job
 def audit_bias(
     data: str,
     task: str | None = None,
@@ -41,7 +67,7 @@ def audit_bias(
     from ofax.audits import bias
 
     selection = Selection(data, task, split)
-    if predictions:
+    if predictions is not None:
         rows = selection.results(predictions).rows
         said = {(row.task, row.id): row for row in rows}
         datasets = selection.holding({row.id: row.image for row in rows})
@@ -68,18 +94,19 @@ def flagged(result: dict[str, Any], of_model: bool) -> list[dict[str, Any]]:
 def audit_faithfulness(
     data: str,
     out: Path,
-    split: str,
-    examples: int,
-    occluded: int,
-    seed: int,
+    split: str = "val",
+    examples: int = 300,
+    occluded: int = 40,
+    seed: int = 0,
     task: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     from ofax.audits.faithfulness import audit_task
     from ofax.audits.faithfulness_page import faithfulness_page
+    from ofax.jobs.generating import describe_source
     from ofax.predict import Predictor
-    from trainer.evaluate import describe_source
 
+    check_counts(examples=examples, occluded=occluded)
     datasets = {name: each for (name, _), each in Selection(data, task, split).open().items()}
     asking = Asking.parse(as_flags(settings))
     predictor = Predictor.load(asking, with_digest=True)

@@ -1,15 +1,17 @@
 """A model over a split, to predictions, scores and a report."""
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
+from ofax.common.signatures import shows_keywords
 from ofax.errors import check_counts
-from ofax.evaluation.protocols import Scoring
+from ofax.evaluation.protocols import Metrics, Scoring
 from ofax.jobs import Location, as_flags, job
-from ofax.models.options import Asking
+from ofax.keywords import AskingKeywords
+from ofax.models.options import Asking, Caching, Decoding, Opening
+from ofax.results import Scores
 from ofax.tasks import task_names
 from trainer.distributed.launch import launch
 
@@ -26,7 +28,8 @@ class _Evaluation:
     batch_size: int | None
 
 
-@job()
+@job
+@shows_keywords(Opening, Decoding, Caching)
 def evaluate(
     *,
     model: Location,
@@ -39,13 +42,13 @@ def evaluate(
     batch_size: int | None = None,
     precision: str = "auto",
     protocol: str | None = None,
-    metrics: Collection[str] | None = None,
+    metrics: Metrics | None = None,
     bertscore_model: str | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
+    **settings: Unpack[AskingKeywords],
+) -> Scores:
     """Writes predictions.jsonl, scores.json and report.html in `out`, and returns the scores.
 
-    `settings` say how to open the model and how to decode. The same call resumes.
+    The same call resumes.
     """
     check_counts(limit=limit, batch_size=batch_size)
     evaluation = _Evaluation(
@@ -58,17 +61,17 @@ def evaluate(
         limit,
         batch_size,
     )
-    return launch(ranks, _on_each_rank, evaluation)
+    return cast(Scores, launch(ranks, _on_each_rank, evaluation))
 
 
 def _on_each_rank(asked: _Evaluation) -> dict[str, Any]:
     from datasets_wds.dataset import ShardDataset
     from ofax.common.hardware import tune_allocator
+    from ofax.jobs.generating import generate, score_folders
     from ofax.predict import Predictor
     from sharding.manifest import read_manifest
     from sharding.storage import Storage
     from trainer.distributed.ranks import join
-    from trainer.evaluate import generate, score_folders
 
     ranks, storage, datasets = join(), Storage(asked.data), {}
     for task in asked.tasks:

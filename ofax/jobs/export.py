@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import yaml
 
 from ofax.common.console import log
 from ofax.common.files import atomic_folder, write_json
+from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
+from ofax.keywords import ExportKeywords
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.loading import load_model, local_folder
-from ofax.models.options import ModelOptions
+from ofax.models.options import ModelOptions, Opening
 from ofax.models.store import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -24,22 +26,26 @@ from ofax.models.store import (
     save_setup,
 )
 from ofax.models.tensors import WEIGHTS, write_tensors
-from trainer.registration import own_scores
-from trainer.run_folder import RunFolder
+from trainer.run.folder import RunFolder
+from trainer.run.registration import own_scores
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 _OF_THE_SAME_PROMPT = ("validation", "temperatures", "scores")
 
 
-@job()
+@job
+@shows_keywords(Opening)
 def export(
-    model: Location, *, out: Location, dtype: str = "fp32", adapter: bool = False, **settings: Any
+    model: Location,
+    *,
+    out: Location,
+    dtype: str = "fp32",
+    adapter: bool = False,
+    **settings: Unpack[ExportKeywords],
 ) -> Path:
-    """Writes the folder `out`, with a model card. `settings` say how to open the model."""
-    out, options = (
-        Path(out),
-        ModelOptions.parse(as_flags({"model": model, **settings}), "the flags"),
-    )
+    """Writes the folder `out`, with a model card."""
+    out = Path(out)
+    options = ModelOptions.parse(as_flags({"model": model, **settings}), "the settings")
     if dtype not in _DTYPES:
         raise OfaxError(f"There is no dtype {dtype!r}. Choose from {', '.join(_DTYPES)}.")
     if out.is_file() or any(out.glob("*")):

@@ -3,11 +3,14 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
+from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError, check_counts
 from ofax.jobs import Location, as_flags, job
-from ofax.models.options import Asking
+from ofax.keywords import AskingKeywords
+from ofax.models.options import Asking, Caching, Decoding, Opening
+from ofax.results import Labels
 from ofax.tasks import task_names
 from trainer.distributed.launch import launch
 
@@ -22,7 +25,8 @@ class _Labelling:
     batch_size: int | None
 
 
-@job()
+@job
+@shows_keywords(Opening, Decoding, Caching)
 def label(
     *,
     model: Location,
@@ -33,11 +37,11 @@ def label(
     ranks: int = 1,
     batch_size: int | None = None,
     precision: str = "auto",
-    **settings: Any,
-) -> dict[str, Any]:
+    **settings: Unpack[AskingKeywords],
+) -> Labels:
     """Writes new shards in `out`, and returns how many labels each filter dropped.
 
-    `settings` say how to open the model and how to decode. The same call resumes.
+    The same call resumes.
     """
     check_counts(batch_size=batch_size)
     if not 0 <= min_confidence <= 1:
@@ -47,19 +51,19 @@ def label(
     asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     tasks = task_names(task)
     asked = _Labelling(asking, os.fspath(data), tasks, Path(out), min_confidence, batch_size)
-    return launch(ranks, _on_each_rank, asked)
+    return cast(Labels, launch(ranks, _on_each_rank, asked))
 
 
 def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
     from datasets_wds.dataset import ShardDataset
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
+    from ofax.jobs.generating import generate
+    from ofax.jobs.labelling import Labeller, any_to_label, write_labelled
     from sharding.manifest import read_manifests
     from sharding.storage import Storage
     from sharding.verify import verify
     from sharding.writer import refuse_foreign_files
     from trainer.distributed.ranks import join
-    from trainer.evaluate import generate
-    from trainer.labelling import Labeller, any_to_label, write_labelled
 
     ranks, storage = join(), Storage(asked.data)
     manifests = read_manifests(storage, asked.tasks)

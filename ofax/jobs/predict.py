@@ -5,15 +5,18 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from ofax.common.console import log, progress
+from ofax.common.doors import python_door
 from ofax.common.files import exclusive, write_json_lines, write_text
+from ofax.common.signatures import shows_keywords
 from ofax.common.text import as_written, format_table
 from ofax.errors import OfaxError
 from ofax.evaluation.tabled import picture_label
 from ofax.jobs import Location, as_flags, job
-from ofax.models.options import Asking
+from ofax.keywords import AskingKeywords
+from ofax.models.options import Asking, Caching, Decoding, Opening
 from ofax.predict import Predictor, describe_cut
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader, describe_columns
@@ -35,17 +38,21 @@ _COLUMNS = {
 _ROWS_PER_SAVE = 64
 
 
-def load(model: Location, *, precision: str = "auto", **settings: Any) -> Predictor:
+@python_door()
+@shows_keywords(Opening, Decoding, Caching)
+def load(
+    model: Location, *, precision: str = "auto", **settings: Unpack[AskingKeywords]
+) -> Predictor:
     """Opens a model folder, a published checkpoint, a hub id or `models:/name@alias`.
 
-    `settings` are the flags that say how to open it, and how to decode unless a question says.
+    A question's own way of decoding wins over the one that is given here.
     """
     return Predictor.load(
         Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     )
 
 
-@job()
+@job
 def predict_table(
     *,
     model: Location,

@@ -5,11 +5,11 @@ from pathlib import Path
 from ofax.errors import OfaxError
 from ofax.jobs import Location, job
 from ofax.tracking.registry import Registration
-from trainer.registration import register_run
-from trainer.run_folder import RunFolder
+from trainer.run.folder import RunFolder
+from trainer.run.registration import register_run
 
 
-@job()
+@job
 def register(
     run: Location, *, name: str, alias: str | None = None, if_better: bool = False
 ) -> Registration:

@@ -1,94 +1,104 @@
 """Saved predictions to scores: of one system, of two side by side, or of many over their seeds."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
-from ofax.evaluation.protocols import Scoring
+from ofax.evaluation.protocols import Metrics, Scoring
 from ofax.evaluation.results import prediction_files
 from ofax.evaluation.systems import summarise_systems
 from ofax.jobs import Location, job
 from ofax.jobs.splits import Selection
 from ofax.readers.fields.columns import Renames
+from ofax.results import Comparison, Scores
 
 Predictions = Location | Iterable[Any]
 """A file, an evaluation's or a tested run's folder, a DataFrame, a dataset or dictionaries."""
 
 
-@job()
+@job
 def score(
     predictions: Predictions,
     *,
     protocol: str | None = None,
-    metrics: Collection[str] | None = None,
+    metrics: Metrics | None = None,
     bertscore_model: str | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
     column: Renames | None = None,
-) -> dict[str, Any]:
+) -> Scores:
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
     how = Scoring.of(protocol, metrics, bertscore_model)
-    results = Selection(data, task, split, column).results(predictions)
-    scores = scoring.score(results.rows, how, results.withheld)
-    return scores | {"rows_absent": len(results.absent)} if data else scores
+    selection = Selection(data, task, split, column)
+    results = selection.results(predictions)
+    scores = scoring.score(results.rows, how, results.withheld, examples=selection.examples_of)
+    if data:
+        scores["rows_absent"] = len(results.absent)
+    return cast(Scores, scores)
 
 
-@job()
+@job
 def compare(
     first: Predictions,
     second: Predictions,
     *,
     protocol: str | None = None,
-    metrics: Collection[str] | None = None,
+    metrics: Metrics | None = None,
     bertscore_model: str | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
-) -> dict[str, Any]:
+) -> Comparison:
     """Scores two systems on the same rows, and gives the second's lead, with intervals."""
     earlier = _protocols_used([first, second])
     how = Scoring.of(
         protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
     )
     selection = Selection(data, task, split)
-    result = comparing.compare(selection.results(first), selection.results(second), how)
+    result = comparing.compare(
+        selection.results(first), selection.results(second), how, examples=selection.examples_of
+    )
     if len(earlier) > 1:
         result["warnings"].append(
             f"The two were scored under different protocols ({' and '.join(earlier)}), so their "
             f"{scoring.SCORES} cannot be compared. Here both are scored anew under {how.protocol}."
         )
-    return result
+    return cast(Comparison, result)
 
 
-@job()
+@job
 def table(
-    systems: Mapping[str, Sequence[Location]],
+    systems: Mapping[str, Location | Sequence[Location]],
     *,
     protocol: str | None = None,
-    metrics: Collection[str] | None = None,
+    metrics: Metrics | None = None,
     bertscore_model: str | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
 ) -> dict[str, Any]:
     """Each named system's mean and standard deviation over its runs, for each task."""
-    for name, paths in systems.items():
+    listed = {
+        name: [paths] if isinstance(paths, str | os.PathLike) else paths
+        for name, paths in systems.items()
+    }
+    for name, paths in listed.items():
         files = [file.resolve() for path in paths for file in prediction_files(Path(path))]
         if len(set(files)) < len(files):
             raise OfaxError(f"{name} lists the same predictions twice. List each run once.")
-    earlier = _protocols_used([path for paths in systems.values() for path in paths])
+    earlier = _protocols_used([path for paths in listed.values() for path in paths])
     how = Scoring.of(
         protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
     )
     selection = Selection(data, task, split)
-    runs = {name: list(map(selection.results, paths)) for name, paths in systems.items()}
-    return summarise_systems(runs, how)
+    runs = {name: list(map(selection.results, paths)) for name, paths in listed.items()}
+    return summarise_systems(runs, how, selection.examples_of)
 
 
 def _protocols_used(sources: Iterable[Predictions]) -> list[str]:

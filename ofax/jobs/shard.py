@@ -45,7 +45,7 @@ class Shards(os.PathLike[str]):
         return str(self.folder)
 
 
-@job()
+@job
 def shard(
     *,
     task: str,

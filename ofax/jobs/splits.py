@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ofax.common.console import log
 from ofax.errors import OfaxError
+from ofax.evaluation.predictions import Row, picture_name
 from ofax.jobs import Location
 from ofax.readers.fields.columns import Renames
 from ofax.records import SPLITS, Example
@@ -60,8 +61,6 @@ class Selection:
 
         Ids may start again in each split, so the pictures decide first, then the number of ids.
         """
-        from ofax.evaluation.predictions import picture_name
-
         datasets, ids, names = self.open(), set(pictures), set(pictures.values())
         places = {key: dataset.places_of(ids) for key, dataset in datasets.items()}
 
@@ -86,6 +85,13 @@ class Selection:
 
         for dataset in self.holding(pictures).values():
             yield from stream(dataset)
+
+    def examples_of(self, rows: Sequence[Row]) -> Iterator[Example]:
+        """For metrics that look at the pictures. Without --data there are none."""
+        pictures = {row.id: row.image for row in rows}
+        for _, example in self.search(lambda example: example.id in pictures) if self.data else ():
+            if pictures[example.id] in (None, picture_name(example)):  # Ids may start again.
+                yield example
 
     def search(self, wanted: Callable[[Example], bool]) -> Iterator[tuple[str, Example]]:
         """In every split. Only the pictures of the examples that are wanted are read."""

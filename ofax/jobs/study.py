@@ -103,8 +103,8 @@ def _read(path: Path) -> Ratings:
 
 def log_study(run: Path, result: dict[str, Any]) -> None:
     """Under the names of the study and its sides. A run's first study is also under study/TASK."""
-    from trainer.registration import log_figures
-    from trainer.run_folder import RunFolder
+    from trainer.run.folder import RunFolder
+    from trainer.run.registration import log_figures
 
     tasks = {
         task: {k: v for k, v in found.items() if k != "intervals"}

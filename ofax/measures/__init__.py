@@ -8,12 +8,13 @@ never from a file of settings.
 import functools
 import importlib
 import math
+import os
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from ofax.errors import OfaxError
 from ofax.records import Example, Prediction
 
 Function = Callable[[Example, Prediction], float]
+Measures = str | Function | Sequence[str | Function] | Mapping[Any, float]
+"""Names and functions, which as rewards may have weights."""
 
 _CALLABLE = "python"
 """Stands for the place of a function that was handed over itself."""
@@ -34,6 +37,8 @@ class OwnMeasure:
     """PLACE:FUNCTION, as a run's settings hold it."""
     source: Function | Path | str
     """The function, or the file or the module that has it."""
+    folder: str = field(default_factory=os.getcwd)
+    """Where the user stood. A module is also sought there."""
 
     @property
     def label(self) -> str:
@@ -43,7 +48,7 @@ class OwnMeasure:
     def function(self) -> Function:
         if callable(self.source):
             return self.source
-        function = _names_in(self.source).get(self.label)
+        function = _names_in(self.source, self.folder).get(self.label)
         if not callable(function):
             raise OfaxError(f"{self.source} has no function {self.label}. Correct {self.name}.")
         return function
@@ -67,11 +72,11 @@ class OwnMeasure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks exchange settings as plain pickles, which cannot hold a notebook's function."""
-        return _restored, (self.name, cloudpickle.dumps(self.source))
+        return _restored, (self.name, cloudpickle.dumps(self.source), self.folder)
 
 
-def _restored(name: str, source: bytes) -> OwnMeasure:
-    return OwnMeasure(name, cloudpickle.loads(source))
+def _restored(name: str, source: bytes, folder: str) -> OwnMeasure:
+    return OwnMeasure(name, cloudpickle.loads(source), folder)
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -81,10 +86,9 @@ def _is_finite_number(value: Any) -> bool:
         return False
 
 
-def _names_in(place: Path | str) -> Mapping[str, Any]:
+def _names_in(place: Path | str, working_folder: str) -> Mapping[str, Any]:
     if isinstance(place, Path) and not place.is_file():
         raise OfaxError(f"There is no file {place}. Correct its name.")
-    working_folder = str(Path.cwd())
     sys.path.append(working_folder)  # A command, unlike a script, does not look there by itself.
     try:
         if isinstance(place, Path):

@@ -194,9 +194,6 @@ class Backbone(nn.Module, ABC):
     kind: ClassVar[str]
     """Its name in `BACKBONES` and in a model folder's config.json."""
 
-    ignored_options: ClassVar[tuple[str, ...]] = ()
-    """Those of `ModelOptions` that mean nothing to it."""
-
     processor: Processor
     max_new_tokens = MAX_NEW_TOKENS
     max_positions: float = math.inf

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ofax.common.config import OnlyFor, fact
 from ofax.common.console import log
 from ofax.common.hub import pretrained_folder
 from ofax.common.text import read_json_object
@@ -50,9 +51,11 @@ def open_cache(model: Backbone, caching: Caching, precision: str, device: torch.
 
 
 def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
-    for name in filter(options.stated, model.ignored_options):
-        flag = name.replace("_", "-")
-        log.warning(f"--{flag} does nothing for {options.model}, whose kind is {model.kind}.")
+    for name, field in ModelOptions.fields().items():
+        only_for = fact(field, OnlyFor)
+        if only_for and only_for.kind != model.kind and options.stated(name):
+            flag = name.replace("_", "-")
+            log.warning(f"--{flag} does nothing for {options.model}, whose kind is {model.kind}.")
     if options.instruction is not None and options.instruction != model.processor.instruction:
         model.processor.instruction = options.instruction
         model.temperatures = {}  # They were fitted to another prompt.
@@ -120,6 +123,15 @@ def lasting_name(name: str) -> str:
     """A folder as other programs can open it from anywhere. Any other name stays as it is."""
     with local_folder(name) if not name.startswith("models:/") else nullcontext() as folder:
         return str(folder.resolve()) if folder else name
+
+
+def names_ofa(name: str) -> bool:
+    """Whether `--model` means an OFA, as far as that shows without fetching from the hub."""
+    with local_folder(name) as folder:
+        if folder:
+            return backbone_of(folder) == Ofa.kind or _is_ofa(folder)
+    is_file = name.startswith(("http://", "https://")) or Path(name).expanduser().is_file()
+    return name in NAMES or is_file or bool(re.search(r"\bofa\b", name, re.IGNORECASE))
 
 
 def _is_ofa(folder: Path) -> bool:

@@ -1,25 +1,32 @@
-"""The settings that say which model to open, and which parts of it train."""
+"""The settings that say which model to open, which parts of it train, and how it decodes."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from ofax.common.config import Config
+from ofax.common.config import (
+    Config,
+    ElsewhereCalled,
+    Essential,
+    Formerly,
+    MayChangeOnResume,
+    OnlyFor,
+    describe_unknown,
+)
 from ofax.errors import OfaxError
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
+MAX_BEAMS = 16
+
+_OFA = OnlyFor("ofa")
+_TRANSFORMERS = OnlyFor("transformers")
 
 
-class ModelOptions(Config):
-    model: str = "large"
-    """A size (nano, tiny, medium, base, large, huge), a named checkpoint such as large-caption,
-    a model folder, a .pt file or its URL, a Hugging Face id, or models:/name@alias."""
-
-    from_scratch: bool = False
-    """Start from random weights of that size, not the published ones. nano always does."""
+class Opening(Config):
+    """How the model is opened."""
 
     ema: bool = False
     """Take a .pt file's moving-average weights."""
@@ -27,37 +34,47 @@ class ModelOptions(Config):
     trained_on: Literal["vqax", "esnlive", "vcr", "combined"] | None = None
     """Marks an OFA-X checkpoint whose file does not say so, and selects its conventions."""
 
-    resolution: PositiveInt | None = None
+    resolution: Annotated[PositiveInt | None, _OFA] = None
     """OFA's image side in pixels, a multiple of 16 up to 672. Default: the model's own, which is
     480 for a size and 64 for nano."""
 
-    boxes: Literal["tokens", "text"] | None = None
+    boxes: Annotated[Literal["tokens", "text"] | None, _OFA] = None
     """OFA reads boxes as location tokens, or spelt out as the authors' code does. Default: tokens,
     or what the checkpoint was trained with."""
 
-    image_tiles: PositiveInt | None = None
+    image_tiles: Annotated[PositiveInt | None, _TRANSFORMERS] = None
     """How many tiles a transformers model may cut an image's longer side into. Default: 1."""
 
-    max_pixels: PositiveInt | None = None
+    max_pixels: Annotated[PositiveInt | None, _TRANSFORMERS] = None
     """The most pixels that a Qwen-VL model sees of a picture. Default: the model's own limit."""
+
     instruction: str | None = None
     """How to answer: words that follow every question. Default: what the model was trained with,
     or else the task's own for a chat model, and none for OFA."""
-    max_new_tokens: PositiveInt | None = None
+
+    max_new_tokens: Annotated[
+        PositiveInt | None, MayChangeOnResume, ElsewhereCalled("max_completion_length")
+    ] = None
     """Where generating stops. Default: what the model was trained with, or else 200."""
 
     trust_remote_code: bool = False
     """Let a transformers model run the Python code in its repository."""
 
-    dropout: Rate | None = None
-    """Default: 0.1 for OFA; a transformers model's own."""
 
-    drop_path: Rate | None = None
-    """Chance of skipping a branch of OFA's last layer. Default: 0.1, and 0.2 for vqax alone."""
+class TrainedParts(Config):
+    """Which weights train, and how they are held."""
 
-    batch_norm: Literal["frozen", "train"] | None = None
-    """Whether OFA's BatchNorm statistics update. Default: frozen for pretrained weights, so that
-    the micro-batch size changes nothing."""
+    lora: Annotated[PositiveInt | None, Essential, ElsewhereCalled("peft_config")] = None
+    """Train only LoRA adapters of this rank on a transformers model. The export is merged."""
+
+    lora_alpha: PositiveFloat | None = None
+    """The adapters' output is scaled by alpha over rank. Default: twice the rank."""
+
+    lora_targets: Annotated[str | None, ElsewhereCalled("target_modules")] = None
+    """The layers to adapt, as in q_proj,v_proj. Default: the language model's linear layers."""
+
+    quantize: Annotated[Literal["4bit"] | None, ElsewhereCalled("load_in_4bit")] = None
+    """Hold the language model's frozen layers in 4 bits. With --lora, this is QLoRA."""
 
     train_embeddings: bool | None = None
     """Train the token embeddings, which are also the output layer. Default: only when they are
@@ -66,101 +83,110 @@ class ModelOptions(Config):
     train_vision: bool | None = None
     """Train the image encoder. Default: OFA's trains, a transformers model's is frozen."""
 
-    train_connector: bool | None = None
+    train_connector: Annotated[bool | None, _TRANSFORMERS, Formerly(True)] = None
     """Train the layers between a transformers model's image encoder and its language model.
     Default: only with --train-vision, so that each picture need be encoded only once."""
-    lora: PositiveInt | None = None
-    """Train only LoRA adapters of this rank on a transformers model. The export is merged."""
-    lora_alpha: PositiveFloat | None = None
-    """The adapters' output is scaled by alpha over rank. Default: twice the rank."""
-    lora_targets: str | None = None
-    """The layers to adapt, as in q_proj,v_proj. Default: the language model's linear layers."""
-    quantize: Literal["4bit"] | None = None
-    """Hold the language model's frozen layers in 4 bits. With --lora, this is QLoRA."""
-    frozen_fp32: bool | None = None
+
+    frozen_fp32: Annotated[bool | None, _TRANSFORMERS, Formerly(True)] = None
     """Hold a transformers model's frozen weights in fp32. Default: in the run's --precision."""
 
-    activation_checkpointing: bool = False
+    dropout: Rate | None = None
+    """The dropout rate. Default: 0.1 for OFA, and a transformers model's own."""
+
+    drop_path: Annotated[Rate | None, _OFA] = None
+    """Chance of skipping a branch of OFA's last layer. Default: 0.1, and 0.2 for vqax alone."""
+
+    batch_norm: Annotated[Literal["frozen", "train"] | None, _OFA] = None
+    """Whether OFA's BatchNorm statistics update. Default: frozen for pretrained weights, so that
+    the micro-batch size changes nothing."""
+
+    activation_checkpointing: Annotated[bool, MayChangeOnResume] = False
     """Recompute each block in the backward pass: about a third slower, in far less memory."""
 
-    compile: bool | None = None
-    """Run the layers through torch.compile, which takes minutes to start. Default: for long runs of
-    OFA on a GPU, if a check at the start finds it right and quicker."""
+    @model_validator(mode="after")
+    def _adapters_are_on(self) -> Self:
+        for name in ("lora_alpha", "lora_targets", "quantize"):
+            if getattr(self, name) and not self.lora:
+                raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
+        return self
 
-    _implied: frozenset[str] = frozenset()
-    """The settings that a recipe filled in, and the user did not."""
 
-    def stated(self, name: str) -> bool:
-        return getattr(self, name) is not None and name not in self._implied
+class ModelChoice(Config):
+    """Which model."""
 
-    def replace(self, **changes: Any) -> Self:
-        changed = super().replace(**changes)
-        changed._implied = self._implied - set(changes)
-        return changed
+    model: Annotated[str, Essential, ElsewhereCalled("model_name_or_path")] = "large"
+    """A size (nano, tiny, medium, base, large, huge), a named checkpoint such as large-caption,
+    a model folder, a .pt file or its URL, a Hugging Face id, or models:/name@alias."""
 
-    def implying(self, **changes: Any) -> Self:
-        """With settings that the user did not state, and is not to be warned about."""
-        changed = self.replace(**changes)
-        changed._implied |= set(changes)
-        return changed
+    from_scratch: bool = False
+    """Start from random weights of that size, not the published ones. nano always does."""
 
     @property
     def pretrained(self) -> bool:
         return not self.from_scratch and self.model != "nano"
 
 
-HOW_TO_OPEN = (
-    "ema",
-    "trained_on",
-    "resolution",
-    "boxes",
-    "image_tiles",
-    "max_pixels",
-    "instruction",
-    "max_new_tokens",
-    "trust_remote_code",
-)
-"""Those of `ModelOptions` that matter outside training too."""
+class ModelOptions(ModelChoice, Opening, TrainedParts):
+    """All that a backbone is told."""
+
+    def stated(self, name: str) -> bool:
+        """Whether the user gave this setting."""
+        return getattr(self, name) is not None
 
 
 class Caching(Config):
-    cache_dir: Path | None = None
+    """The cache of a frozen tower's outputs."""
+
+    cache_dir: Annotated[Path | None, MayChangeOnResume] = None
     """Where a frozen tower's outputs are kept for later jobs, and in training also records from
     object storage. Without it, only a run or a sweep keeps those outputs, until it finishes."""
 
-    cache_gb: NonNegativeFloat = 20
+    cache_gb: Annotated[NonNegativeFloat, MayChangeOnResume] = 20
     """The most that the cache may hold, for all ranks and trials together. 0 turns it off."""
 
 
 NO_CACHE = Caching()
 
-MAX_BEAMS = 16
 
-
-class Decoding(Config):
-    """How a model's words are chosen. The defaults are the paper's: greedy."""
+class FixedDecoding(Config):
+    """How validation and --test decode."""
 
     rank_answers: bool = False
     """Where the possible answers are known, score each, and explain the likeliest."""
+
     rotate_choices: bool = False
     """With --rank-answers: average over each rotation of the choices, so that no place is favoured.
     It takes one more pass for each choice."""
-    beams: Annotated[int, Field(ge=1, le=MAX_BEAMS)] = 1
+
+    beams: Annotated[int, Field(ge=1, le=MAX_BEAMS), ElsewhereCalled("num_beams")] = 1
     """Search this many texts at once. 1 is greedy."""
-    sample: bool = False
-    """Draw each token by its probability, among those at least 1% as likely as the likeliest."""
-    seed: int | None = None
-    """Decides what --sample draws. Default: 0."""
+
     ask_why: bool = False
     """If an answer comes without a reason, have the model go on from it and "because"."""
 
-    def model_post_init(self, _context: Any) -> None:
-        if self.sample and self.beams > 1:
-            raise OfaxError("--sample and --beams are two ways to decode. Give one of them.")
+    @model_validator(mode="after")
+    def _rotates_only_ranked_answers(self) -> Self:
         if self.rotate_choices and not self.rank_answers:
             raise OfaxError("--rotate-choices averages ranked answers. Add --rank-answers.")
+        return self
+
+
+class Decoding(FixedDecoding):
+    """How a model's words are chosen. The defaults are the paper's: greedy."""
+
+    sample: Annotated[bool, ElsewhereCalled("do_sample")] = False
+    """Draw each token by its probability, among those at least 1% as likely as the likeliest."""
+
+    seed: int | None = None
+    """Decides what --sample draws. Default: 0."""
+
+    @model_validator(mode="after")
+    def _samples_or_searches(self) -> Self:
+        if self.sample and self.beams > 1:
+            raise OfaxError("--sample and --beams are two ways to decode. Give one of them.")
         if self.seed is not None and not self.sample:
             raise OfaxError("--seed decides only what is sampled. Add --sample, or leave it out.")
+        return self
 
     def overridden(self, own: Mapping[str, Any]) -> Self:
         """With one question's own settings. Those that they rule out are dropped."""
@@ -200,12 +226,16 @@ class Asking:
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Of a command's flags, or a call's keywords."""
-        rest = dict(values)
+        known = {**Opening.fields(), **Caching.fields(), **Decoding.fields()}
+        for name in values.keys() - {*known, "model", "precision"}:
+            raise OfaxError(describe_unknown(name, known))
 
-        def take(names: Iterable[str]) -> dict[str, Any]:
-            return {name: rest.pop(name) for name in names if name in rest}
+        def among(names: Iterable[str]) -> dict[str, Any]:
+            return {name: values[name] for name in names if name in values}
 
-        precision = rest.pop("precision", "auto")
-        options = ModelOptions.parse(take(["model", *HOW_TO_OPEN]), "the flags")
-        caching = Caching.parse(take(Caching.model_fields), "the flags")
-        return cls(options, Decoding.parse(rest, "the flags"), caching, precision)
+        return cls(
+            ModelOptions.parse(among(["model", *Opening.fields()]), "the settings"),
+            Decoding.parse(among(Decoding.fields()), "the settings"),
+            Caching.parse(among(Caching.fields()), "the settings"),
+            values.get("precision", "auto"),
+        )

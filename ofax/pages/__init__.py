@@ -22,9 +22,12 @@ def render_page(name: str, **values: Any) -> str:
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
         "img-src 'self' data:; connect-src 'self'"
     )
+    return render_fragment(name, script=script, style=style, policy=policy, **values)
+
+
+def render_fragment(name: str, /, **values: Any) -> str:
+    """A template alone, as a notebook takes it."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    return environment.get_template(f"{name}.html").render(
-        script=script, style=style, policy=policy, **values
-    )
+    return environment.get_template(f"{name}.html").render(**values)

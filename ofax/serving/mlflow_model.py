@@ -10,6 +10,7 @@ import mlflow
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
+from ofax.common.doors import without_flags
 from ofax.errors import OfaxError
 from ofax.predict import Predictor
 from ofax.readers.fields.cells import plain_value
@@ -43,7 +44,7 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
 
 
 def _refusal(number: int, error: Exception) -> Exception:
-    problem = str(error).removeprefix("The request: ")
+    problem = without_flags(str(error)).removeprefix("The request: ")
     return MlflowException.invalid_parameter_value(f"Row {number}: {problem}")
 
 

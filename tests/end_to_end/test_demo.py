@@ -14,7 +14,7 @@ from tests.helpers import ofax, settings
 from trainer.data import open_data
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_goes_all_the_way(scenes, runs, capsys):
     import shutil
 
@@ -34,8 +34,13 @@ def test_the_demo_goes_all_the_way(scenes, runs, capsys):
     assert {"test/vcr/accuracy", "val/score", "fingerprint"} <= set(version.tags)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(0, marks=pytest.mark.long),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)),
+    ],
+)
 def test_the_demo_learns_and_needs_the_picture(runs, seed):
     assert ofax("demo", "--out", runs / "demo", "--seed", seed) == 0
 

@@ -42,7 +42,7 @@ def gone(processes):
     return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
     shutil.copytree(scenes, runs / "combined-nano/source")  # Few scenes, to be quick.
     short = ("--max-steps", 2, "--warmup-steps", 1, "--eval-every", 0, "--no-test")

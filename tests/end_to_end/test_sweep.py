@@ -22,9 +22,10 @@ from tests.helpers import (
     started,
     wait_until,
 )
+from tuning.axes import parse_axis
 from tuning.cluster import place, private_ray
 from tuning.folder import Trial, objective
-from tuning.space import Range, Space, parse_axis
+from tuning.space import Range, Space
 from tuning.summary import describe, summarise
 
 SMALL = {
@@ -57,8 +58,8 @@ def test_a_larger_batch_takes_fewer_steps_over_the_same_examples(tmp_path):
     space = Space(
         base,
         {
-            "lr": parse_axis("lr", ["1e-4:1e-2"], base),
-            "batch_size": parse_axis("batch_size", ["8:40"], base),
+            "lr": parse_axis("lr", ["1e-4:1e-2"]),
+            "batch_size": parse_axis("batch_size", ["8:40"]),
         },
     )
 

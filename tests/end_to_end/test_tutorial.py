@@ -1,12 +1,20 @@
 """The manual's code runs: from a wheel, outside the checkout, in a real Jupyter kernel."""
 
+import itertools
 import re
 import shutil
 
 import nbformat
+import pandas as pd
+import pytest
 from nbclient import NotebookClient
 
+import ofax
+from datasets_wds.stream import stream
+from ofax.audits.data import best_answer
+from ofax.cli.keywords import keywords
 from ofax.cli.reference import reference
+from ofax.jobs.splits import Selection
 from tests.helpers import ROOT, environment, free_port, listening, run, started, wait_until
 
 BEFORE = """
@@ -49,10 +57,41 @@ def test_the_tutorial_takes_a_table_to_a_served_model(tmp_path, runs):
 
     shown = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
     assert "training: 100%" in shown and "{'train': 160, 'val': 20, 'test': 20}" in shown
+    assert "mlflow ui --backend-store-uri" in shown
+    for noise in ("UNEXPECTED", "collect2", "/ld:", "[WARNING]"):
+        assert noise not in shown
+    pages = [o.get("data", {}).get("text/html", "") for cell in cells for o in cell.outputs]
+    assert any("Plot: Validation accuracy" in page and "finished" in page for page in pages)
+
+
+@pytest.mark.slow
+def test_the_readmes_lines_teach_a_model_to_give_reasons_from_24_rows(
+    sample, tmp_path, monkeypatch
+):
+    data = ofax.shard(task="vqax", source=sample / "data/evil-mini/vqax", out=tmp_path / "all")
+    splits = Selection(data, "vqax").open()
+    rows = list(itertools.islice(stream(splits["vqax", "train"]), 24))
+    new = list({e.image: e for e in stream(splits["vqax", "test"])}.values())[:8]
+    for example in rows:
+        (tmp_path / f"{example.id}.jpg").write_bytes(example.image)
+    cells = [(f"{e.id}.jpg", e.question, best_answer(e), e.explanations[0]) for e in rows]
+    table = pd.DataFrame(cells, columns=["image", "question", "answer", "reason"])
+    table.to_csv(tmp_path / "table.csv", index=False)
+    (tmp_path / "photo.jpg").write_bytes(new[0].image)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
+
+    model = ofax.load(names["run"].model)
+    said = [model.ask(example.image, example.question) for example in new]
+    print(*(prediction.text for prediction in said), sep="\n")
+    assert sum(len(prediction.explanation.split()) >= 2 for prediction in said) >= 7
 
 
 def test_the_reference_of_commands_is_current():
     assert (ROOT / "docs/commands.md").read_text() == reference() + "\n", "Run `make docs`."
+    assert (ROOT / "ofax/keywords.py").read_text() == keywords(), "Run `make docs`."
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -35,7 +35,7 @@ def alone(trained, shards, tmp_path_factory):
     return out
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_give_the_predictions_and_scores_of_one(trained, shards, alone, tmp_path):
     done = run("ofax", *command(trained, shards, tmp_path), "--ranks", 2, "--json")
 

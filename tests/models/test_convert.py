@@ -21,7 +21,7 @@ from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE, ROOT, ofax
 from tests.models.goldens import arrays, golden_batch, greedy, logit_error, unpadded
 from tests.reference import seeded
-from trainer.config import resolve
+from trainer.settings.config import resolve
 
 pytestmark = pytest.mark.xdist_group("convert")
 TABLE = "encoder.embed_tokens.weight"
@@ -230,4 +230,6 @@ def test_each_of_the_papers_runs_is_a_valid_config_that_the_docs_list():
 
     assert {config.task for config in configs} == {"vqax", "esnlive", "vcr", "combined"}
     assert len({json.dumps(c.model_dump(mode="json")) for c in configs}) == len(paths)
-    assert all(c.reward or path.stem in page for c, path in zip(configs, paths, strict=True))
+    assert all(
+        c.objective == "reward" or path.stem in page for c, path in zip(configs, paths, strict=True)
+    )

@@ -12,10 +12,10 @@ from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings
 from tests.models.tiny_vlm import save_tiny_vlm
-from trainer.config import resolve
-from trainer.ds_config import deepspeed_config
 from trainer.loop import fit
 from trainer.optim import learning_rate
+from trainer.settings.config import resolve
+from trainer.settings.ds_config import deepspeed_config
 
 
 @pytest.mark.parametrize(
@@ -146,4 +146,4 @@ def test_a_setting_that_a_backbone_ignores_is_warned_of_only_if_it_was_given(tmp
 def test_a_way_of_decoding_that_is_never_used_is_told(shards, runs, capsys):
     fit(settings(shards, runs / "a", beams=2, stop_after=1))
 
-    assert "beams does nothing" in capsys.readouterr().err
+    assert "--beams does nothing" in capsys.readouterr().err

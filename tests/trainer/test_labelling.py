@@ -9,12 +9,12 @@ import pytest
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.evaluation.predictions import Row, make_row
+from ofax.jobs.labelling import Labeller, reasons_to_drop
 from ofax.records import Prediction
 from ofax.tasks import get_task
 from sharding.writer import shard_task
 from tests.helpers import ofax, run, settings
 from trainer.data import open_data
-from trainer.labelling import Labeller, reasons_to_drop
 
 
 @pytest.fixture

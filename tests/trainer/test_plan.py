@@ -4,9 +4,9 @@ import shlex
 import pytest
 import torch
 
+from ofax.cli.flags import Parser, add_training_flags, training_config
 from tests.helpers import flags, ofax, run
 from trainer.engine import Engine
-from trainer.flags import Parser, add_training_flags, training_config
 from tuning.cluster import place
 
 

@@ -19,8 +19,7 @@ from ofax.tasks import get_task
 from tests.helpers import QUICK, flags, lines, ofax, settings
 from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.loop import fit
-from trainer.objectives.rewards import Cider
-from trainer.objectives.self_critical import SelfCritical
+from trainer.objectives.reward.rewards import Cider
 
 
 class Toy(torch.nn.Module):
@@ -49,7 +48,7 @@ def test_the_expected_gradient_is_that_of_the_exact_expected_reward(share):
     )
     prompt = get_task("vqax").prompt(Example("", "vqax", "?"), Target("a", "b"))
     objective, batch = (
-        SelfCritical(toy, config),
+        config.objective_settings.build(toy, config),
         Batch({}, torch.tensor([1, 2]), (0,), (2,), (prompt,)),
     )
     chances = [toy.probability(text) for text in Toy.TEXTS]
@@ -59,7 +58,7 @@ def test_the_expected_gradient_is_that_of_the_exact_expected_reward(share):
     for drawn in itertools.product(range(7), repeat=3):
         step = objective.weighted(batch, [Output(Toy.TEXTS[i]) for i in drawn], worth[None, drawn])
         chance = math.prod(chances[i].item() for i in drawn)
-        (chance * objective(step).sum() / objective.count(step)).backward()
+        (chance * objective.losses(step).sum() / objective.count(step)).backward()
 
     assert sum(chances).item() == pytest.approx(1)
     torch.testing.assert_close(toy.table.grad, expected, atol=1e-5, rtol=0)

@@ -13,7 +13,7 @@ import pytest
 import ofax
 from ofax.measures.fingerprint import fingerprint
 from ofax.models.loading import load_model, load_setup
-from ofax.models.options import HOW_TO_OPEN, ModelOptions
+from ofax.models.options import ModelOptions, Opening
 from ofax.models.store import model_notes
 from ofax.tasks import COMBINED
 from tests.helpers import LORA, QUICK, flags, losses, settings, started, wait_until
@@ -30,7 +30,9 @@ OPENED = {
 def test_these_cases_cover_every_setting_that_a_model_keeps():
     only_for_opening = {"ema", "trained_on", "trust_remote_code"}
 
-    assert {name for case in OPENED.values() for name in case} == {*HOW_TO_OPEN} - only_for_opening
+    assert {name for case in OPENED.values() for name in case} == {
+        *Opening.fields()
+    } - only_for_opening
 
 
 @pytest.mark.parametrize("kind", OPENED)

@@ -1,5 +1,6 @@
 """Runs a job's body on each rank, so that a failure's cause is the last thing that ofax prints."""
 
+import json
 import os
 import pickle
 import re
@@ -9,14 +10,15 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
 
 from ofax.common.console import configure, owns_process, quieten_other_ranks
+from ofax.common.doors import python_door, speaking_to_python
 from ofax.errors import OfaxError
 from trainer.distributed import STORE_VARIABLE
 from trainer.distributed.signals import handling_stop_signals
@@ -25,10 +27,28 @@ from trainer.distributed.slurm import launcher_variables
 T = TypeVar("T")
 
 _JOB = "job.pickle"
+_MESSAGES = "messages.jsonl"
+_listeners: list[Callable[[Any], None]] = []
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting|Application timeout"
     r"|remote process exited"
 )
+
+
+def tell_caller(message: Any) -> None:
+    """From the first rank to the program that launched the job, if that is `listening`."""
+    if _listeners:
+        _listeners[-1](message)
+
+
+@contextmanager
+def listening(listener: Callable[[Any], None]) -> Iterator[None]:
+    """`listener` runs in this very process, however many ranks a job has. Messages are JSON."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
 
 
 def run_rank(body: Callable[..., T], *arguments: Any) -> T:
@@ -65,7 +85,8 @@ def launch(count: int, body: Callable[..., T], *arguments: Any) -> T:
         return run_rank(body, *arguments)
     with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
         # cloudpickle also carries functions that were written in a notebook.
-        Path(scratch, _JOB).write_bytes(cloudpickle.dumps((body, arguments)))
+        Path(scratch, _JOB).write_bytes(cloudpickle.dumps((body, arguments, speaking_to_python())))
+        Path(scratch, _MESSAGES).touch()
         command = [sys.executable, "-P", "-m", __name__, scratch]
         sizes = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         shared = {**os.environ, **sizes, STORE_VARIABLE: f"{scratch}/rendezvous"}
@@ -90,8 +111,10 @@ def launch(count: int, body: Callable[..., T], *arguments: Any) -> T:
 
 def _supervise(processes: list["subprocess.Popen[bytes]"], scratch: Path) -> Any:
     """Waits until all have ended, or one has failed."""
+    heard = 0
     while True:
         codes = [process.poll() for process in processes]
+        heard = _pass_on_messages(scratch / _MESSAGES, heard)
         for rank, code in enumerate(codes):
             if code and code < 0:
                 raise OfaxError(
@@ -107,12 +130,30 @@ def _supervise(processes: list["subprocess.Popen[bytes]"], scratch: Path) -> Any
         time.sleep(0.1)
 
 
+def _pass_on_messages(path: Path, offset: int) -> int:
+    """Returns where the whole lines end."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                break
+            tell_caller(json.loads(line))
+            offset += len(line)
+    return offset
+
+
 def _run_child(scratch: Path) -> int:
     """All pickles in `scratch` are this job's own."""
     configure()
+
+    def write(message: Any) -> None:
+        with (scratch / _MESSAGES).open("a") as file:
+            file.write(json.dumps(message) + "\n")
+
     try:
-        body, arguments = pickle.loads((scratch / _JOB).read_bytes())
-        outcome = run_rank(body, *arguments)
+        body, arguments, for_python = pickle.loads((scratch / _JOB).read_bytes())
+        with listening(write), python_door() if for_python else nullcontext():
+            outcome = run_rank(body, *arguments)
     except (OfaxError, OSError, KeyboardInterrupt) as error:
         outcome = error
     except Exception:
@@ -122,4 +163,7 @@ def _run_child(scratch: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_run_child(Path(sys.argv[1])))
+    # The loop tells the module of this name, and not `__main__`.
+    from trainer.distributed.launch import _run_child as run_child
+
+    sys.exit(run_child(Path(sys.argv[1])))

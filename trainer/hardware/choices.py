@@ -13,11 +13,11 @@ from ofax.common.console import log
 from ofax.common.hardware import choose_precision, free_memory, is_gpu
 from ofax.models.base import Backbone
 from ofax.models.ofa.model import Ofa
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.ds_config import stated_stage
 from trainer.hardware.trial import Trial
 from trainer.hardware.zero import GIB
+from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import stated_stage
 
 LONG_RUN = 100_000
 """Examples for each rank, from which compiling should win back the minutes that it takes."""

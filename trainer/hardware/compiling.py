@@ -13,10 +13,10 @@ from ofax.common.hardware import is_out_of_memory, without_cudnn_attention
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.objectives import Objective
 from trainer.objectives.likelihood import Likelihood
+from trainer.objectives.module import LossModule
+from trainer.settings.config import TrainConfig
 
 TOLERANCES = {"fp32": (1e-3, 0.05), "bf16": (5e-3, 0.3), "fp16": (5e-3, 0.3)}
 """The relative errors that rounding may cause: in the loss, and in any part's gradient."""
@@ -72,7 +72,7 @@ def adopt(model: Backbone, batch: Batch, config: TrainConfig, ranks: Ranks) -> b
 
 def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     """Leaves the model compiled, and its weights and statistics as they were."""
-    objective = Likelihood(model, config)  # Every objective runs the same layers.
+    objective = LossModule(Likelihood(model, config))  # Every objective runs the same layers.
     buffers = [buffer.clone() for buffer in model.buffers()]
     try:
         with (
@@ -93,7 +93,7 @@ def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     return Comparison(abs(their_loss / loss - 1), errors[worst], worst, seconds / their_seconds)
 
 
-def _measure(objective: Objective, batch: Batch) -> tuple[float, dict[str, Tensor], float]:
+def _measure(objective: LossModule, batch: Batch) -> tuple[float, dict[str, Tensor], float]:
     """The loss, the gradients, and the seconds of the quickest pass after the first."""
     times = []
     for _ in range(1 + _TIMED_PASSES):

@@ -28,16 +28,17 @@ from ofax.evaluation.tables import describe_unavailable
 from ofax.predict import Predictor
 from ofax.tracking.registry import register
 from ofax.tracking.store import connect
-from trainer.checkpoint import FROZEN
-from trainer.config import TrainConfig
-from trainer.data import Data, in_steps, open_data
+from trainer.checkpoints.files import FROZEN
+from trainer.data import Data, open_data
 from trainer.distributed.ranks import Ranks, join
 from trainer.distributed.signals import handling_stop_signals
 from trainer.hardware.plan import advice_on_memory_errors
 from trainer.hardware.zero import GIB
 from trainer.loop import fit_opened
-from trainer.registration import mlflow_run
-from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
+from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
+from trainer.run.registration import mlflow_run
+from trainer.settings.config import TrainConfig
+from trainer.settings.length import settle_length
 from trainer.setup import identity, open_run
 from trainer.validation import sample
 
@@ -95,7 +96,7 @@ def dry_run(config: TrainConfig) -> Forecast | None:
     last = min(12 if on_gpu else 3, config.max_steps)
     short = (256 if on_gpu else 8) * ranks.count
     with _scratch_beside(real.path, ranks) as scratch:
-        rehearsal = config.replace(
+        rehearsal = config.settle(
             out=scratch.path,
             eval_every=last if config.eval_every else 0,
             val_rows=min(short, config.val_rows or short),
@@ -121,7 +122,7 @@ def dry_run(config: TrainConfig) -> Forecast | None:
             return _forecast(config, real, scratch, data, max(peaks), warnings)
 
         forecast = ranks.on_first(conclude)
-    log.info(f"The dry run passed. It left {real.path} as it was.")
+    log.info(f"The dry run passed. It wrote nothing in {real.path}.")
     return forecast if ranks.first else None
 
 
@@ -129,19 +130,22 @@ def _as_it_would_run(config: TrainConfig, real: RunFolder, ranks: Ranks) -> Trai
     """Refuses a folder that the real run would refuse, and takes over what a resume would keep."""
     if config.epochs and not config.data:
         raise OfaxError("The demo's data is not drawn yet. Rehearse it with --max-steps.")
-    config = real.with_kept_defaults(
-        in_steps(config, open_data(config)) if config.epochs else config
-    )
+    config = real.with_kept_defaults(config)
+    if config.data:
+        config = settle_length(config, open_data(config).rows)
     if config.data and real.check(config, identity(config, open_data(config), ranks)):
+        if real.info()["finished"]:
+            log.warning(f"{real.path} has finished, so the real command would train nothing.")
         kept = real.choices() if real.has_progress() else {}
         if kept.get("ranks") == ranks.count:
-            stated = config.model_dump(exclude_defaults=True)
             names = ("precision", "zero_stage", "micro_batch_size")
             settled = {
                 **{name: kept[name] for name in names},
                 "compile": kept.get("compiled", False),
             }
-            return config.replace(**{**settled, **stated})
+            fields = TrainConfig.fields()
+            left_open = [name for name in settled if getattr(config, name) == fields[name].default]
+            return config.settle(**{name: settled[name] for name in left_open})
     return config
 
 

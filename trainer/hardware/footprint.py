@@ -27,10 +27,10 @@ from ofax.models.vlm.model import PretrainedVlm
 from ofax.models.vlm.weights import quantizable
 from ofax.records import Example, Target
 from ofax.tasks import get_task
-from trainer.config import TrainConfig
 from trainer.hardware.counting import gpu_kernels, peak_bytes
 from trainer.hardware.stand_ins import training_pass
 from trainer.hardware.zero import Weights
+from trainer.settings.config import TrainConfig
 
 PROMPT_TOKENS = 200
 TARGET_TOKENS = 56

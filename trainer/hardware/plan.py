@@ -9,13 +9,13 @@ from typing import Any
 
 from ofax.common.hardware import choose_precision, is_gpu, is_out_of_memory, total_memory
 from ofax.errors import OfaxError
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.ds_config import stated_stage
 from trainer.hardware.choices import SPARE_SHARE, possible_stages, quickest
 from trainer.hardware.footprint import Footprint, footprint
 from trainer.hardware.zero import GIB, rank_memory
-from trainer.run_folder import RunFolder
+from trainer.run.folder import RunFolder
+from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import stated_stage
 
 HEADROOM = 1 - SPARE_SHARE
 """A plan fits if it needs at most this share of the memory."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ofax.common.hardware import without_cudnn_attention
 from ofax.models.base import Backbone, Batch
-from trainer.config import TrainConfig
-from trainer.objectives import OBJECTIVES
+from trainer.objectives.module import LossModule
+from trainer.settings.config import TrainConfig
 
 
 @contextmanager
@@ -51,6 +51,6 @@ def _like(original: Tensor, value: Tensor) -> Tensor:
 
 def training_pass(model: Backbone, config: TrainConfig, batch: Batch, device: Any) -> None:
     """Forward and backward, at the most that the run's objective could make of this batch."""
-    objective = OBJECTIVES[config.objective](model, config)
+    objective = config.objective_settings.build(model, config)
     with without_cudnn_attention():
-        objective(objective.largest(batch).to(device)).sum().backward()
+        LossModule(objective)(objective.largest(batch).to(device)).sum().backward()

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ofax.common.hardware import free_memory, is_out_of_memory, release_memory
 from ofax.models.base import Backbone
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
 from trainer.hardware.largest import Largest
 from trainer.hardware.stand_ins import standing_in, training_pass
 from trainer.hardware.zero import Weights, rank_memory
+from trainer.settings.config import TrainConfig
 
 
 class Trial:

@@ -8,8 +8,8 @@ from typing import Self
 from torch import nn
 
 from ofax.models.base import Backbone
-from trainer.config import TrainConfig
-from trainer.ds_config import deepspeed_config
+from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import deepspeed_config
 
 GIB = 2**30
 _BERTSCORE_BYTES = 0.4 * GIB
@@ -80,7 +80,7 @@ def rank_memory(config: TrainConfig, weights: Weights, ranks: int, *, on_gpu: bo
         passing = min(4 * zero.get("stage3_max_live_parameters", 1e9), whole)
         stepping = 3 * bucket
         gathered = whole
-    if not (config.eval_every or config.reward):
+    if not (config.eval_every or config.objective_settings.generates):
         return RankMemory(resident + passing, resident + stepping, 0)
     resident += _BERTSCORE_BYTES * config.explanations
     return RankMemory(resident + passing, resident + stepping, resident + gathered)

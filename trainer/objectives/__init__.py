@@ -1,10 +1,31 @@
-"""What a step optimises."""
+"""What a step optimises. A new objective is one file here, and one line in `OBJECTIVES`."""
 
-from trainer.objectives.base import Objective
-from trainer.objectives.likelihood import Likelihood
-from trainer.objectives.self_critical import SelfCritical
+from collections.abc import Mapping
+from typing import Any
 
-__all__ = ["OBJECTIVES", "Objective"]
+from ofax.errors import OfaxError
+from trainer.objectives.base import Objective, ObjectiveSettings
+from trainer.objectives.likelihood import LikelihoodSettings
+from trainer.objectives.reward.settings import RewardSettings
 
-OBJECTIVES: dict[str, type[Objective]] = {"likelihood": Likelihood, "reward": SelfCritical}
-"""By the name that --objective takes."""
+__all__ = ["OBJECTIVES", "Objective", "ObjectiveSettings", "choose_objective"]
+
+OBJECTIVES: dict[str, type[ObjectiveSettings]] = {
+    "likelihood": LikelihoodSettings,
+    "reward": RewardSettings,
+}
+"""By the name that --objective takes. Their settings become flags and keywords."""
+
+
+def choose_objective(given: Mapping[str, Any]) -> tuple[ObjectiveSettings, dict[str, Any]]:
+    """The objective that some settings ask for, and the settings that are not an objective's."""
+    owners = {field: name for name, kind in OBJECTIVES.items() for field in kind.fields()}
+    own = {field: given[field] for field in owners if given.get(field) not in (None, [], ())}
+    name = given.get("objective") or next(map(owners.get, own), "likelihood")
+    if name not in OBJECTIVES:
+        raise OfaxError(f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}.")
+    for field in own.keys() - OBJECTIVES[name].fields().keys():
+        flag = field.replace("_", "-")
+        raise OfaxError(f"--objective {name} takes no --{flag}. Leave one of them out.")
+    shared = {field: value for field, value in given.items() if field not in owners}
+    return OBJECTIVES[name].parse(own, "the settings"), shared | {"objective": name}

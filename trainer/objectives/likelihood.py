@@ -4,18 +4,23 @@ logits   [N, V]  any float type; upcast here
 targets  [N]     every example's target tokens, without padding
 """
 
-from torch import Tensor
-from torch.nn import functional
+from __future__ import annotations
 
-from ofax.common.hardware import autocast
-from ofax.models.base import Batch
-from trainer.objectives.base import Objective
+from typing import TYPE_CHECKING
+
+from trainer.objectives.base import Objective, ObjectiveSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ofax.models.base import Backbone, Batch
+    from trainer.settings.config import TrainConfig
 
 
 def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    return functional.cross_entropy(
-        logits.float(), targets, label_smoothing=smoothing, reduction="none"
-    )
+    from torch.nn.functional import cross_entropy
+
+    return cross_entropy(logits.float(), targets, label_smoothing=smoothing, reduction="none")
 
 
 def summed_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -23,7 +28,12 @@ def summed_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 
 
 class Likelihood(Objective):
-    def forward(self, batch: Batch) -> Tensor:
-        with autocast(self.settings.precision, batch.targets.device):
-            logits = self.model(batch)
-        return token_losses(logits, batch.targets, self.settings.label_smoothing)
+    def losses(self, batch: Batch) -> Tensor:
+        return token_losses(self.model(batch), batch.targets, self.config.label_smoothing)
+
+
+class LikelihoodSettings(ObjectiveSettings):
+    """Training by likelihood."""
+
+    def build(self, model: Backbone, config: TrainConfig) -> Objective:
+        return Likelihood(model, config)

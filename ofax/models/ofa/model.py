@@ -47,7 +47,6 @@ def read_config(folder: Path) -> OfaConfig:
 
 class Ofa(Backbone):
     kind = "ofa"
-    ignored_options = ("image_tiles", "max_pixels", "train_connector", "frozen_fp32")
     max_positions = MAX_POSITIONS
     processor: OfaProcessor
 
@@ -114,12 +113,8 @@ class Ofa(Backbone):
         return self.config.model_dump()
 
     def prepare_training(self, options: ModelOptions) -> None:
-        for name in ("lora", "lora_alpha", "lora_targets", "quantize"):
-            if getattr(options, name):
-                flag = name.replace("_", "-")
-                raise OfaxError(
-                    f"--{flag} is for transformers models. OFA trains whole: leave it out."
-                )
+        if options.lora:
+            raise OfaxError("--lora is for transformers models. OFA trains whole: leave it out.")
         dropout = 0.1 if options.dropout is None else options.dropout
         drop_path = 0.1 if options.drop_path is None else options.drop_path
         for stack in (self.encoder, self.decoder):

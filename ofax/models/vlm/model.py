@@ -41,7 +41,6 @@ class NeedsOwnCode(OfaxError):
 
 class PretrainedVlm(Backbone):
     kind = "transformers"
-    ignored_options = ("resolution", "boxes", "batch_norm", "drop_path")
     processor: ChatProcessor
 
     def __init__(self, network: Any, processor: Any) -> None:

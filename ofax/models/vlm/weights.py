@@ -47,9 +47,6 @@ def image_parameters(network: Any) -> list[nn.Parameter]:
 
 
 def choose_trained(network: Any, options: ModelOptions) -> None:
-    for name in ("lora_alpha", "lora_targets", "quantize"):
-        if getattr(options, name) and not options.lora:
-            raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
     connector = options.train_vision if options.train_connector is None else options.train_connector
     if options.lora:
         peft = import_peft()

@@ -13,8 +13,8 @@ from typing import Any
 from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.tracking.store import connect, database_file, store_for_run, without_password
-from trainer.config import MAY_CHANGE
-from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
+from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
+from trainer.settings.stored import may_change
 
 EXPERIMENT = "ofax"
 _INTERVAL_SECONDS = 5
@@ -30,10 +30,14 @@ class DeletedExperiment(OfaxError):
 def _experiment_id(client: Any, uri: str) -> str:
     from mlflow import MlflowException
 
-    name, stated = os.environ.get("MLFLOW_EXPERIMENT_NAME"), os.environ.get("MLFLOW_EXPERIMENT_ID")
-    if stated and not name:
-        experiment = client.get_experiment(stated)
-    elif (experiment := client.get_experiment_by_name(name := name or EXPERIMENT)) is None:
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    stated_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+    if stated_id and not name:
+        experiment = client.get_experiment(stated_id)
+    else:
+        name = name or EXPERIMENT
+        experiment = client.get_experiment_by_name(name)
+    if experiment is None:
         database = database_file(uri)  # Left alone, artifacts would follow the working directory.
         try:
             return client.create_experiment(
@@ -76,6 +80,12 @@ def find_or_create_run(
     return str(run.info.run_id)
 
 
+def mlflow_command(run: RunFolder) -> str:
+    """Where to see the run: a server's address, or the command that starts one."""
+    store = without_password(store_for_run(run.path))
+    return store if store.startswith("http") else f"mlflow ui --backend-store-uri {store}"
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested values under names like `val/vqax/loss`. Ones that are absent are left out."""
     for name, value in values.items():
@@ -89,12 +99,15 @@ class Tracker:
     def __init__(self, run: RunFolder, tags: Mapping[str, Any]) -> None:
         import mlflow  # noqa: F401  Imported here, not on the thread, beside which others import.
 
-        self.run, self.uri = run, store_for_run(run.path)
+        self.run = run
+        self.uri = store_for_run(run.path)
         self.run_id: str | None = None
-        settings, info = run.settings(), run.info()
+        settings = run.settings()
+        info = run.info()
         # MLflow refuses to change a parameter, so what a resume may change is a tag.
-        self._params = {k: str(v) for k, v in flatten(settings) if k not in MAY_CHANGE}
-        changing = {name: value for name, value in settings.items() if name in MAY_CHANGE}
+        free = may_change()
+        self._params = {k: str(v) for k, v in flatten(settings) if k not in free}
+        changing = {name: value for name, value in settings.items() if name in free}
         facts = {
             name: info.get(name)
             for name in ("fingerprint", "commit", "versions", "hardware", "code")
@@ -103,7 +116,9 @@ class Tracker:
         self._client: Any = None
         self._sent: dict[str, set[int]] = {}
         self._offsets: dict[str, int] = {}
-        self._status, self._closing, self._failing = "RUNNING", threading.Event(), False
+        self._status = "RUNNING"
+        self._closing = threading.Event()
+        self._failing = False
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 

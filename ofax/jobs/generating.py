@@ -8,7 +8,7 @@ import itertools
 import math
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.common.console import log, progress
-from ofax.common.files import exclusive, read_versioned, write_json
+from ofax.common.files import exclusive, write_json
 from ofax.errors import OfaxError
+from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, made_with
 from ofax.evaluation.predictions import (
     PREDICTIONS,
     Row,
@@ -30,16 +31,13 @@ from ofax.evaluation.predictions import (
 )
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
-from ofax.evaluation.score import SCORES, read_scores, score
-from ofax.models.decoding import MAX_NEW_TOKENS
+from ofax.evaluation.score import SCORES, score
 from ofax.predict import Predictor, describe_cut
+from ofax.records import Example
 from ofax.tracking.store import without_password
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
-from trainer.run_folder import STEPS, VALIDATIONS, RunFolder
-
-FORMAT_VERSION = 1
-_SETTINGS, _PARTS = "evaluation.json", ".parts"
+from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 
 
 def generate(
@@ -76,7 +74,7 @@ def generate(
                     examples = list(itertools.compress(read, mask))
                     said = zip(examples, predictor.predict(examples, batch_size), strict=True)
                     rows = (make_row(*pair, predictor.decoding.describe()) for pair in said)
-                    write_predictions(out / _PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
+                    write_predictions(out / PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
         ranks.gather(None)
         ranks.on_first(lambda: _merge(out, datasets, predictor))
@@ -100,23 +98,6 @@ def _limit(datasets: Mapping[str, ShardDataset]) -> int | None:
     return next((dataset.limit for dataset in datasets.values() if dataset.limit), None)
 
 
-def made_with(out: Path) -> dict[str, Any]:
-    """The settings that a folder's predictions come from. Empty if they are unknown."""
-    if not (out / _SETTINGS).exists():
-        return {}
-    return {"max_new_tokens": MAX_NEW_TOKENS, **read_versioned(out / _SETTINGS, FORMAT_VERSION)}
-
-
-def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:
-    """In what the predictions in `out`, if it has any, differ from those that `settings` give."""
-    before = made_with(out)
-    if (out / SCORES).exists():
-        read_scores(out / SCORES)  # A later release's is not to be overwritten.
-    if not ((out / PREDICTIONS).exists() or (out / _PARTS).exists()):
-        return []
-    return [name for name, value in settings.items() if before.get(name) != value]
-
-
 def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> None:
     settings = settings_of(predictor, datasets)
     differing = differences(out, settings)
@@ -131,7 +112,7 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     if not (out / PREDICTIONS).exists():  # Whatever they were of, it was not these predictions.
         for name in (SCORES, REPORT):
             (out / name).unlink(missing_ok=True)
-    write_json(out / _SETTINGS, {"format_version": FORMAT_VERSION, **settings})
+    write_json(out / SETTINGS, {"format_version": FORMAT_VERSION, **settings})
 
 
 def _forget_cut_rows(out: Path) -> None:
@@ -139,13 +120,13 @@ def _forget_cut_rows(out: Path) -> None:
     earlier = _saved_files(out)
     rows = [row for path in earlier for row in read_predictions(path) if not row.cut]
     if rows:
-        write_predictions(out / _PARTS / f"{uuid.uuid4().hex}.jsonl", rows)
+        write_predictions(out / PARTS / f"{uuid.uuid4().hex}.jsonl", rows)
     for path in earlier:
         path.unlink()
 
 
 def _saved_files(out: Path) -> list[Path]:
-    return [*out.glob(PREDICTIONS), *out.glob(f"{_PARTS}/*.jsonl")]
+    return [*out.glob(PREDICTIONS), *out.glob(f"{PARTS}/*.jsonl")]
 
 
 def _saved_rows(out: Path, datasets: Mapping[str, ShardDataset]) -> dict[str, list[Row | None]]:
@@ -161,13 +142,13 @@ def _saved_rows(out: Path, datasets: Mapping[str, ShardDataset]) -> dict[str, li
 
 
 def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor) -> None:
-    if not (out / _PARTS).exists():
+    if not (out / PARTS).exists():
         return
     rows = [row for own in _saved_rows(out, datasets).values() for row in own if row]
     if len(rows) < sum(map(len, datasets.values())):
         raise OfaxError(f"Not every rank's predictions reached {out}. All machines must share it.")
     write_predictions(out / PREDICTIONS, rows)
-    shutil.rmtree(out / _PARTS)
+    shutil.rmtree(out / PARTS)
     if predictor.decoding.rank_answers and not any(row.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     if cut := sum(bool(row.cut) for row in rows):
@@ -182,7 +163,14 @@ def score_folders(
     """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
     run = next((p for p in (Path(model), Path(model).parent) if (p / "run.json").is_file()), None)
     rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
-    scores = score([row for own in rows.values() for row in own], scoring)
+    every_dataset = [dataset for datasets in folders.values() for dataset in datasets.values()]
+
+    def examples_of(some: Sequence[Row]) -> Iterator[Example]:
+        for dataset in every_dataset:
+            if dataset.task == some[0].task:
+                yield from stream(dataset)
+
+    scores = score([row for own in rows.values() for row in own], scoring, examples=examples_of)
     if limit := next(filter(None, map(_limit, folders.values())), None):
         scores["limit"] = limit
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from ofax.common.console import log
 from ofax.errors import OfaxError
+from ofax.evaluation.folder import made_with
 from ofax.evaluation.protocols import VIEWS
 from ofax.evaluation.score import SCORES, read_scores
 from ofax.models.loading import load_model
@@ -16,9 +17,8 @@ from ofax.models.store import model_digest
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.tracking.registry import Registration, register
 from ofax.tracking.store import connect, store_for_run, without_password
-from trainer.evaluate import made_with
-from trainer.run_folder import RunFolder
-from trainer.tracking import DeletedExperiment, flatten, mlflow_run_of
+from trainer.run.folder import RunFolder
+from trainer.run.tracking import DeletedExperiment, flatten, mlflow_run_of
 
 
 class _Unreachable(OfaxError):

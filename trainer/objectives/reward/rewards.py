@@ -16,8 +16,8 @@ from ofax.evaluation.scripts import unicode_tokens
 from ofax.evaluation.unavailable import Unavailable
 from ofax.records import Example, Prediction
 from ofax.tasks import TASKS, get_task
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
+from trainer.settings.config import TrainConfig
 
 Said = Sequence[tuple[Example, Prediction]]
 Reward = Callable[[Said], Sequence[float | None]]
@@ -27,7 +27,7 @@ _END = "<end>"
 
 
 def open_rewards(
-    config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks
+    names: Iterable[str], config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks
 ) -> dict[str, Reward]:
     """Every rank calls it."""
 
@@ -38,10 +38,10 @@ def open_rewards(
             return ranks.on_first(lambda: Cider.of(train))
         if name == "bertscore":
             return _bertscore(config, train, ranks)
-        own = config.own_rewards()[name]
+        own = config.functions[name]
         return lambda said: list(itertools.starmap(own, said))
 
-    return {name: opened(name) for name in config.reward_weights()}
+    return {name: opened(name) for name in names}
 
 
 def accuracy(said: Said) -> list[float | None]:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from ofax.common.console import log, progress
-from trainer.run_folder import finite
+from trainer.objectives.base import Tallies
+from trainer.run.folder import finite
 
 T = TypeVar("T")
 
@@ -24,7 +25,9 @@ class Meter:
         self._reset()
 
     def _reset(self) -> None:
-        self._start, self._examples, self._waited = time.perf_counter(), 0, 0.0
+        self._start = time.perf_counter()
+        self._examples = 0
+        self._waited = 0.0
         self._flops = 0
 
     def timing(self, items: Iterable[T]) -> Iterator[T]:
@@ -60,10 +63,6 @@ class Meter:
 
     def close(self) -> None:
         self._bar.close()
-
-
-Tallies = dict[tuple[str, ...], list[float]]
-"""Values to average, under their place in a line of the log, such as ("task_loss", "vcr")."""
 
 
 def mean_figures(ranks: Iterable[Tallies]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import ofax
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
-from trainer.config import TrainConfig
+from trainer.settings.config import TrainConfig
 
 _SET_BY_FLAGS = {
     "train_batch_size": "--batch-size",

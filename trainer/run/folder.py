@@ -2,13 +2,15 @@
 
 import importlib.metadata
 import json
+import logging
 import math
 import os
 import platform
 import re
 import subprocess
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +20,22 @@ from ofax.common.text import parse_json, read_json_object
 from ofax.errors import OfaxError, abridge
 from ofax.measures.fingerprint import differ
 from ofax.tracking.store import SWEEP_FILE
-from trainer.config import MAY_CHANGE, VAL_ROWS, TrainConfig
+from trainer.settings.config import TrainConfig
+from trainer.settings.stored import differences, keeping_defaults
 
 FORMAT_VERSION = 1
 CACHE = "tower-cache"
 STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
-_BEFORE_THEY_EXISTED = {"val_rows": 0, "train_connector": True, "frozen_fp32": True}
-"""What runs did before a setting was added, where that is not its default."""
 
 
 class RunFolder:
     """Only the first rank writes here, checkpoints aside."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.model, self.checkpoints = path, path / "model", path / "checkpoints"
+        self.path = path
+        self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
 
     @property
     def in_sweep(self) -> bool:
@@ -61,11 +64,18 @@ class RunFolder:
         return self.model.exists() or any(self.checkpoints.glob("step-*"))
 
     def with_kept_defaults(self, config: TrainConfig) -> TrainConfig:
-        """A run keeps the behaviour that it began with, whatever the defaults are now."""
-        stored = {**_BEFORE_THEY_EXISTED, **self.settings()}
-        defaults = stored if self.has_progress() else {"val_rows": VAL_ROWS}
-        unset = (name for name in _BEFORE_THEY_EXISTED if getattr(config, name) is None)
-        return config.implying(**{name: defaults.get(name) for name in unset})
+        return keeping_defaults(config, self.settings()) if self.has_progress() else config
+
+    @contextmanager
+    def keeping_messages(self) -> Iterator[None]:
+        """In train.log, while the block lasts."""
+        with closing(logging.FileHandler(self.path / "train.log")) as handler:
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            log.addHandler(handler)
+            try:
+                yield
+            finally:
+                log.removeHandler(handler)
 
     def check(self, config: TrainConfig, data: Mapping[str, Any]) -> bool:
         """Refuses a folder that holds another run. Says whether it holds this one.
@@ -78,26 +88,26 @@ class RunFolder:
         started = (self.path / "run.json").exists()
         if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
-        differences = self._differences(config, data) if started else []
-        if differences and self.has_progress():
-            going_on = (
-                f"\nIts learning rate follows its length, so a run cannot be lengthened. To train "
-                f"on from its weights, give --model {self.path} and a new --out."
-            )
-            raise OfaxError(
-                f"{self.path} holds a run that differs from this one:{abridge(differences)}\n"
+        differing = self._differences(config, data) if started else []
+        if differing and self.has_progress():
+            message = (
+                f"{self.path} holds a run that differs from this one:{abridge(differing)}\n"
                 "Restore those to resume it, or give another --out to start a new run."
-                + going_on
-                * (self.model.exists() and config.max_steps != self.settings()["max_steps"])
             )
-        return started and not differences
+            if self.model.exists() and config.max_steps != self.settings()["max_steps"]:
+                message += (
+                    "\nIts learning rate follows its length, so a run cannot be lengthened. To "
+                    f"train on from its weights, give --model {self.path} and a new --out."
+                )
+            raise OfaxError(message)
+        return started and not differing
 
     def open(self, config: TrainConfig, data: Mapping[str, Any]) -> None:
         """Starts a run here, or goes on with the one that `config` describes."""
         if not self.check(config, data):
             identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "finished": False}
             write_json(self.path / "run.json", {**identity, **data})
-        write_json(self.path / "config.json", config.model_dump(mode="json"))
+        write_json(self.path / "config.json", config.as_json())
         if not self.info()["finished"]:
             self.update(versions=_versions(), commit=_commit())
 
@@ -140,27 +150,15 @@ class RunFolder:
         return hardware
 
     def _differences(self, config: TrainConfig, data: Mapping[str, Any]) -> list[str]:
-        now, info = config.model_dump(mode="json"), self.info()
-        # A setting that a later release added had its default in the stored run.
-        defaults = TrainConfig.model_validate({"task": config.task}).model_dump(mode="json")
-        before = {**defaults, **_BEFORE_THEY_EXISTED, **self.settings()}
-        if before["precision"] == "auto":  # The user may overrule what the hardware chose.
-            del now["precision"]
-        # These two decide what a sampled output earns.
-        free = MAY_CHANGE - ({"max_new_tokens", "bertscore_model"} if config.reward else set())
-        differences = [
-            f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
-            for name, value in now.items()
-            if name not in free and before[name] != value
-        ]
+        info = self.info()
+        found = differences(config, self.settings())
         if info["gradient_clipping"] != data["gradient_clipping"]:
-            differences.append(f"gradient_clipping was {info['gradient_clipping']}")
-        return differences + [
-            f"the {name} data has changed (its fingerprint was "
-            f"{str(info['splits'].get(name))[:12]})"
-            for name in sorted({*data["splits"], *info["splits"]})
-            if info["splits"].get(name) != data["splits"].get(name) and not name.endswith("/test")
-        ]
+            found.append(f"gradient_clipping was {info['gradient_clipping']}")
+        for name in sorted({*data["splits"], *info["splits"]}):
+            before = info["splits"].get(name)
+            if before != data["splits"].get(name) and not name.endswith("/test"):
+                found.append(f"the {name} data has changed (its fingerprint was {before!s:.12})")
+        return found
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         return self.rows_from(name, 0)[0]
@@ -209,7 +207,7 @@ def _versions() -> dict[str, str]:
 
 def _commit() -> str | None:
     """The commit of ofax's own checkout, if it runs from one."""
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return None
     command = ["git", "-C", os.fspath(root), "describe", "--always", "--dirty", "--abbrev=40"]

@@ -29,11 +29,11 @@ from ofax.models.answering import parse_output
 from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Output, Search
 from ofax.records import Prompt
-from trainer.config import TrainConfig
 from trainer.distributed.ranks import Ranks
-from trainer.meter import Tallies
-from trainer.objectives.base import Objective, StepRefused, WholeModel
-from trainer.objectives.rewards import Reward, open_rewards
+from trainer.objectives.base import Objective, StepRefused, Tallies, WholeModel
+from trainer.objectives.reward.rewards import Reward, open_rewards
+from trainer.objectives.reward.settings import RewardSettings
+from trainer.settings.config import TrainConfig
 
 _SHOWN = 4
 
@@ -45,21 +45,25 @@ def advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class SelfCritical(Objective):
-    def __init__(self, model: Backbone, config: TrainConfig) -> None:
+    def __init__(self, model: Backbone, config: TrainConfig, settings: RewardSettings) -> None:
         super().__init__(model, config)
-        self.samples, self.likelihood_weight = config.sampling()
+        self.samples = settings.samples
+        self.likelihood_weight = settings.likelihood_weight
+        self._weights = settings.weights()
         self._rewards: dict[str, Reward] = {}
         self._tallies: Tallies = {}
         self._shown: list[dict[str, Any]] = []
         self._has_taught = False
 
     def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
-        self._rewards = open_rewards(self.settings, train, ranks)
+        self._rewards = open_rewards(self._weights, self.config, train, ranks)
 
     def prepare(self, step: Step, ranks: Ranks, whole_model: WholeModel) -> list[Batch]:
         with whole_model() as model, model.inference():
             drawn = [self._draw(model, batch, step.number, ranks) for batch in step.batches]
-        self._tallies, self._shown, problem = defaultdict(list), [], None
+        self._tallies = defaultdict(list)
+        self._shown = []
+        problem = None
         try:
             rewards = list(map(self._judge, step.batches, drawn))
         except OfaxError as error:
@@ -84,9 +88,9 @@ class SelfCritical(Objective):
     def _draw(self, model: Backbone, batch: Batch, step: int, ranks: Ranks) -> list[Output]:
         """An output's seed follows from its place in the step, whichever rank has that."""
         places = (row * ranks.count + ranks.rank for row in batch.rows)
-        keys = itertools.product([self.settings.seed], [step], places, range(self.samples))
+        keys = itertools.product([self.config.seed], [step], places, range(self.samples))
         seeds = [int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) for key in keys]
-        with autocast(self.settings.precision, ranks.device):
+        with autocast(self.config.precision, ranks.device):
             return model.generate(batch.to(ranks.device), Search(model.max_new_tokens, seeds=seeds))
 
     def _judge(self, batch: Batch, outputs: Sequence[Output]) -> NDArray[np.float64]:
@@ -96,8 +100,9 @@ class SelfCritical(Objective):
             (prompt.example, parse_output(self.model, prompt, output))
             for prompt, output in zip(prompts, outputs, strict=True)
         ]
-        totals, tallies = np.zeros(len(said)), self._tallies
-        for name, weight in self.settings.reward_weights().items():
+        totals = np.zeros(len(said))
+        tallies = self._tallies
+        for name, weight in self._weights.items():
             values = self._rewards[name](said)
             totals += [weight * (value or 0.0) for value in values]
             tallies["rewards", label_of(name)] += (v for v in values if v is not None)
@@ -115,7 +120,9 @@ class SelfCritical(Objective):
         self, batch: Batch, outputs: Sequence[Output], rewards: NDArray[np.float64]
     ) -> Batch:
         """The batch whose targets are each prompt's outputs, and then its taught reply."""
-        remaining, replies, weights = iter(outputs), [], []
+        remaining = iter(outputs)
+        replies = []
+        weights = []
         taught = batch.targets.split(list(batch.lengths))
         for prompt, target, own in zip(batch.prompts, taught, advantages(rewards), strict=True):
             for advantage, output in zip(own.tolist(), remaining, strict=False):
@@ -123,7 +130,7 @@ class SelfCritical(Objective):
                 weights += [(advantage, 0.0)] * len(replies[-1])
             replies.append(self._taught(prompt, target.tolist()))
             share = self.likelihood_weight * self.samples
-            weights += [(share, self.settings.label_smoothing)] * len(replies[-1])
+            weights += [(share, self.config.label_smoothing)] * len(replies[-1])
         return dataclasses.replace(
             batch,
             inputs={**batch.inputs, "replies": replies, "weights": torch.tensor(weights)},
@@ -132,13 +139,12 @@ class SelfCritical(Objective):
 
     def _taught(self, prompt: Prompt, target: list[int]) -> list[int]:
         """A row that merely lacks an explanation must not teach the model to give none."""
-        lacking = self.settings.explanations and prompt.target and not prompt.target.explanation
+        lacking = self.config.explanations and prompt.target and not prompt.target.explanation
         return target[:-1] if lacking and target[1:] else target
 
-    def forward(self, batch: Batch) -> Tensor:
-        with autocast(self.settings.precision, batch.targets.device):
-            logits = self.model.reply_logits(batch, batch.inputs["replies"])
-        log_probs, (weights, smoothing) = logits.float().log_softmax(1), batch.inputs["weights"].T
+    def losses(self, batch: Batch) -> Tensor:
+        log_probs = self.model.reply_logits(batch, batch.inputs["replies"]).float().log_softmax(1)
+        weights, smoothing = batch.inputs["weights"].T
         chosen = log_probs.gather(1, batch.targets[:, None])[:, 0]
         return -weights * chosen.lerp(log_probs.mean(1), smoothing)
 
@@ -146,16 +152,20 @@ class SelfCritical(Objective):
         return len(batch.rows) * self.samples
 
     def tally(self, batches: Sequence[Batch], losses: Sequence[float]) -> Tallies:
-        remaining, share = iter(losses), self.likelihood_weight * self.samples
-        for batch in batches if share else ():
+        share = self.likelihood_weight * self.samples
+        if not share:
+            return self._tallies
+        remaining = iter(losses)
+        for batch in batches:
             for place, reply in enumerate(batch.inputs["replies"]):
-                own, (row, turn) = (
-                    [next(remaining) / share for _ in reply],
-                    divmod(place, self.samples + 1),
-                )
-                if turn == self.samples:
+                own = [next(remaining) / share for _ in reply]
+                row, turn = divmod(place, self.samples + 1)
+                if turn == self.samples:  # The target reply follows the samples.
                     self._tallies["task_loss", batch.prompts[row].example.task] += own
         return self._tallies
+
+    def progress(self, loss: float) -> str:
+        return f"reward {np.mean(self._tallies['reward',]):.3f}"
 
     def notes(self) -> dict[str, Any]:
         return {"samples": self._shown}

@@ -26,9 +26,9 @@ from ofax.common.files import open_for_writing, partial_folder, publish_folder, 
 from ofax.errors import OfaxError
 from ofax.models.store import save_weightless
 from ofax.models.tensors import write_tensors
-from trainer import checkpoint
+from trainer.checkpoints import files as checkpoint
+from trainer.checkpoints.frozen import frozen_tensors
 from trainer.engine import Engine
-from trainer.frozen import frozen_tensors
 
 _GRACE_SECONDS = 60
 """How long a job that is failing still waits for the other ranks' share of a checkpoint."""
@@ -42,14 +42,19 @@ class Saver:
         self._frozen = resumed.state.files[checkpoint.FROZEN] if resumed else None
         """On the first rank, the checksum that the shared frozen weights were written with."""
         self._frozen_is_damaged = False
-        self._engine, self._ranks, self._root, self._keep = engine, engine.ranks, root, keep
-        self._thread, self._abandoned = ThreadPoolExecutor(1), threading.Event()
+        self._engine = engine
+        self._ranks = engine.ranks
+        self._root = root
+        self._keep = keep
+        self._thread = ThreadPoolExecutor(1)
+        self._abandoned = threading.Event()
         self._writing: Future[None] | None = None
 
     def save(self, step: int, *, in_background: bool) -> None:
         """Every rank calls it. A host without room for a copy waits for the disk instead."""
         self.finish()
-        ranks, partial = self._ranks, partial_folder(self._root / f"step-{step}")
+        ranks = self._ranks
+        partial = partial_folder(self._root / f"step-{step}")
         ranks.on_first(lambda: checkpoint.clear_scraps(self._root))
         key = ranks.on_first(lambda: uuid.uuid4().hex)
         with self._naming_failures(step):
@@ -58,7 +63,8 @@ class Saver:
         self._newest = self._root / f"step-{step}"
         size = sum(leaf.nbytes for leaf in tree_leaves(files) if isinstance(leaf, Tensor))
         room = psutil.virtual_memory().available > 2 * size * ranks.on_this_machine
-        if copied := in_background and room:
+        copied = in_background and room
+        if copied:
             files = tree_map_only(Tensor, lambda t: t.detach().to("cpu", copy=True), files)
         scale = self._engine.loss_scale
         state = checkpoint.State(
@@ -102,7 +108,8 @@ class Saver:
 
     def _deepspeed_files(self, partial: Path) -> dict[str, Any]:
         """What DeepSpeed would write on this rank, by the files' names."""
-        deepspeed, files = self._engine.deepspeed, {}
+        deepspeed = self._engine.deepspeed
+        files = {}
 
         def collect(state_dict: Any, path: str) -> None:
             files[Path(path).name] = state_dict
@@ -154,7 +161,8 @@ class Saver:
     def _write(
         self, partial: Path, files: dict[str, Any], state: checkpoint.State, key: str, linked: bool
     ) -> None:
-        ranks, names = self._ranks, list(files)
+        ranks = self._ranks
+        names = list(files)
         with self._naming_failures(state.step):
             for name in names:
                 with open_for_writing(partial / name) as file:

@@ -2,63 +2,68 @@
 
 import itertools
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ofax.common.console import log
+from ofax.evaluation.folder import differences
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
 from ofax.evaluation.score import SCORES, read_scores
+from ofax.jobs.generating import generate, score_folders, settings_of
 from ofax.predict import Predictor
-from trainer.config import TrainConfig
+from ofax.results import Scores
 from trainer.data import open_data
 from trainer.distributed.ranks import Ranks, join
-from trainer.evaluate import differences, generate, score_folders, settings_of
 from trainer.hardware.plan import advice_on_memory_errors
 from trainer.loop import fit
-from trainer.registration import headline, log_figures, register_run
-from trainer.result import Run
-from trainer.run_folder import RunFolder
+from trainer.run.doubts import doubts
+from trainer.run.folder import RunFolder
+from trainer.run.registration import headline, log_figures, register_run
+from trainer.run.result import Run
+from trainer.run.tracking import mlflow_command
+from trainer.settings.config import TrainConfig
 
 
-def train(config: TrainConfig) -> Run:
+def train_test_and_register(config: TrainConfig) -> Run:
     """Every rank calls this."""
     if config.data is None:
         log.info(
             "No --data, so this runs the demo's drawn data and model. For real data: "
             f"deepspeed trainer/main.py --task {config.task} --data SHARDS (or: ofax train ...)"
         )
-    ranks, folder = join(), RunFolder(config.run_folder)
+    ranks = join()
+    folder = RunFolder(config.run_folder)
     with advice_on_memory_errors(config, ranks):
         result = fit(config)
     if not result.finished:
         why = f"on {signal.Signals(result.signal).name} " if result.signal else ""
         again = "The same command" if result.signal else "The same command without --stop-after"
         log.info(f"Paused {why}at step {result.step:,}. {again} resumes {folder.path}.")
-        return Run(folder.path, result.step, False, result.signal)
+        return Run(folder.path, result.step, finished=False, signal=result.signal)
     scores = _test(config, folder, ranks) if config.test else None
-    registers = config.register_as if ranks.first else None
-    registered = register_run(folder, registers).uri if registers else None
-    return Run(folder.path, result.step, True, 0, scores, registered)
+    if not ranks.first:
+        return Run(folder.path, result.step, finished=True)
+    registered = register_run(folder, config.register_as).uri if config.register_as else None
+    log.info(f"The curves are in MLflow: {mlflow_command(folder)}")
+    for warning in doubts(folder):
+        log.warning(warning)
+    return Run(folder.path, result.step, finished=True, scores=scores, registered=registered)
 
 
-def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any] | None:
+def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Scores | None:
     tests = open_data(config).held_out("test")
     outs = {folder.evaluation(task, "test"): {task: dataset} for task, dataset in tests.items()}
-
     asking = config.asking(folder.model, folder.choices()["precision"])
     predictor = Predictor.load(asking, with_digest=True)
 
-    def is_done(out: Path) -> bool:
-        """What earlier weights, or other test rows, gave in this folder is set aside."""
-        if differing := differences(out, settings_of(predictor, outs[out])):
-            free = (out.with_name(f"{out.name}.earlier-{number}") for number in itertools.count(1))
-            kept = out.rename(next(path for path in free if not path.exists()))
-            log.warning(f"{out} differed in {' and '.join(differing)}, and is now {kept}.")
-        return (out / REPORT).exists()
+    def set_stale_results_aside() -> None:
+        for out, datasets in outs.items():
+            _set_aside_if_stale(out, settings_of(predictor, datasets))
 
-    if ranks.on_first(lambda: all(list(map(is_done, outs)))):
+    ranks.on_first(set_stale_results_aside)
+    if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
         return _saved_scores(outs) if ranks.first else None
     log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
@@ -67,12 +72,21 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> dict[str, Any
         return None
     scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), str(folder.model))
     log_figures(folder, {"test": headline(scores)})
-    return scores
+    return cast(Scores, scores)
 
 
-def _saved_scores(outs: Iterable[Path]) -> dict[str, Any]:
+def _set_aside_if_stale(out: Path, settings: Mapping[str, Any]) -> None:
+    """Keeps what earlier weights, or other test rows, gave in this folder."""
+    differing = differences(out, settings)
+    if differing:
+        names = (out.with_name(f"{out.name}.earlier-{number}") for number in itertools.count(1))
+        kept = out.rename(next(path for path in names if not path.exists()))
+        log.warning(f"{out} differed in {' and '.join(differing)}, and is now {kept}.")
+
+
+def _saved_scores(outs: Iterable[Path]) -> Scores:
     saved = [read_scores(out / SCORES) for out in outs]
     merged = {
         key: {k: v for own in saved for k, v in own[key].items()} for key in ("tasks", "data")
     }
-    return saved[0] | merged
+    return cast(Scores, saved[0] | merged)

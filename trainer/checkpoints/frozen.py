@@ -16,8 +16,8 @@ from ofax.models.base import Backbone
 from ofax.models.loading import load_model
 from ofax.models.tensors import write_tensors
 from ofax.models.vlm.weights import whole
-from trainer.config import TrainConfig
-from trainer.run_folder import RunFolder
+from trainer.run.folder import RunFolder
+from trainer.settings.config import TrainConfig
 
 
 def frozen_tensors(

@@ -1,0 +1,33 @@
+"""An evaluation's folder, and the settings that its predictions were made with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ofax.common.files import read_versioned
+from ofax.evaluation.predictions import PREDICTIONS
+from ofax.evaluation.score import SCORES, read_scores
+
+FORMAT_VERSION = 1
+SETTINGS = "evaluation.json"
+PARTS = ".parts"
+"""Holds the predictions so far, until all are there."""
+_UNRECORDED = {"max_new_tokens": 200}
+"""What a folder without these settings was made with."""
+
+
+def made_with(out: Path) -> dict[str, Any]:
+    """The settings that a folder's predictions come from. Empty if they are unknown."""
+    if not (out / SETTINGS).exists():
+        return {}
+    return {**_UNRECORDED, **read_versioned(out / SETTINGS, FORMAT_VERSION)}
+
+
+def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:
+    """In what the predictions in `out`, if it has any, differ from those that `settings` give."""
+    before = made_with(out)
+    if (out / SCORES).exists():
+        read_scores(out / SCORES)  # A later release's is not to be overwritten.
+    if not ((out / PREDICTIONS).exists() or (out / PARTS).exists()):
+        return []
+    return [name for name, value in settings.items() if before.get(name) != value]

@@ -1,0 +1,1 @@
+"""Writing checkpoints, finding the newest whole one, and resuming from it."""

@@ -1,0 +1,1 @@
+"""Training on rewards: the settings, what a sampled output earns, and the self-critical loss."""

@@ -1,0 +1,51 @@
+"""What a training job came to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from ofax.results import Scores, StepLine, ValidationLine
+from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished or paused run. Only the first rank's has the scores and the registered version."""
+
+    folder: Path
+    step: int
+    finished: bool
+    signal: int = 0
+    """The number of the signal that paused it, if one did."""
+    scores: Scores | None = None
+    """On the test splits, with --test."""
+    registered: str | None = None
+    """The models:/ name of its version, if this job registered one."""
+
+    @property
+    def model(self) -> Path:
+        return RunFolder(self.folder).model
+
+    @property
+    def history(self) -> list[StepLine]:
+        """The lines of metrics.jsonl."""
+        return cast(list[StepLine], RunFolder(self.folder).rows(STEPS))
+
+    @property
+    def validations(self) -> list[ValidationLine]:
+        """The lines of validation.jsonl."""
+        return cast(list[ValidationLine], RunFolder(self.folder).rows(VALIDATIONS))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from ofax.evaluation.plots import training_plots
+        from ofax.evaluation.tables import score_tables, validation_table
+        from ofax.pages import render_fragment
+
+        tables = [validation_table(self.validations[-1])] if self.validations else []
+        return render_fragment(
+            "run",
+            heading=f"{self.folder}: {'finished ' if self.finished else ''}at step {self.step:,}",
+            curves=training_plots(self.history, self.validations) if self.history else {},
+            tables=tables + (score_tables(self.scores) if self.scores else []),
+        )

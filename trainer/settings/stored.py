@@ -1,0 +1,43 @@
+"""Compares settings with those that a run or a sweep was stored with, by any release."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ofax.common.config import Formerly, MayChangeOnResume, fact, marked
+from trainer.settings.config import TrainConfig
+
+
+def may_change() -> set[str]:
+    return marked(TrainConfig.fields(), MayChangeOnResume)
+
+
+def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """With the values that the stored run had for the settings that later releases added."""
+    filled = dict(stored)
+    for name, field in TrainConfig.fields().items():
+        formerly = fact(field, Formerly)
+        if formerly and name not in stored:
+            filled[name] = formerly.value
+        elif stored.get(name) is None and not field.is_required():
+            filled[name] = list(field.default) if field.default == () else field.default
+    return filled
+
+
+def keeping_defaults(config: TrainConfig, stored: Mapping[str, Any]) -> TrainConfig:
+    """A run keeps the behaviour that it began with, whatever the defaults are now."""
+    before = as_it_ran(stored)
+    changed = [name for name, field in TrainConfig.fields().items() if fact(field, Formerly)]
+    return config.settle(**{name: before[name] for name in changed if not config.stated(name)})
+
+
+def differences(config: TrainConfig, stored: Mapping[str, Any]) -> list[str]:
+    """What keeps `config` from resuming the stored run."""
+    before = as_it_ran(stored)
+    free = may_change() - config.objective_settings.also_reads
+    if before["precision"] == "auto":  # The user may overrule what the hardware chose.
+        free.add("precision")
+    return [
+        f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
+        for name, value in config.as_json().items()
+        if name not in free and before[name] != value
+    ]
