@@ -26,7 +26,7 @@ def test_every_library_that_is_imported_is_declared():
     declared = {canonicalize_name(requirement.name) for requirement in DECLARED}
     providers = importlib.metadata.packages_distributions()
 
-    libraries = imported - sys.stdlib_module_names - set(OURS)
+    libraries = imported - sys.stdlib_module_names - {*OURS, "IPython"}  # Only inside a notebook.
 
     assert {
         name for name in libraries if not declared & set(map(canonicalize_name, providers[name]))

@@ -10,7 +10,7 @@ from ofax.records import Target
 from ofax.tasks import COMBINED, get_task
 from sharding.writer import shard_task
 from tests.helpers import SAMPLES, flags, lines, ofax, run, settings
-from trainer import evaluate
+from ofax.jobs import generating
 from trainer.data import open_data
 
 pytestmark = pytest.mark.xdist_group("evaluate")
@@ -61,7 +61,7 @@ def test_an_interrupted_evaluation_goes_on_and_predictions_outlast_the_scorer(
         return predict(self, examples, size)
 
     monkeypatch.setattr(Predictor, "predict", counting)
-    monkeypatch.setattr(evaluate, "score", lambda *_: 1 / 0)
+    monkeypatch.setattr(generating, "score", lambda *_, **__: 1 / 0)
 
     assert ofax(*command(trained, shards, tmp_path)) == 130
     assert not (tmp_path / "predictions.jsonl").exists()

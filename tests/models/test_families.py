@@ -130,7 +130,7 @@ def test_max_pixels_limits_a_pictures_tokens_and_stays_with_the_model(tmp_path, 
     limited = ofax.export(base, out=tmp_path / "limited", max_pixels=32 * 32)
 
     assert (tokens(base), tokens(limited)) == (16, 4)  # A token covers 16 x 16 pixels.
-    with pytest.raises(OfaxError, match="Leave out --max-pixels"):
+    with pytest.raises(OfaxError, match="Leave out `max_pixels`"):
         ofax.load(save_tiny_vlm(tmp_path / "gemma", "gemma3"), max_pixels=1024)
 
 

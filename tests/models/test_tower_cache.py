@@ -158,7 +158,7 @@ def test_a_cache_that_would_do_nothing_says_so_and_the_server_takes_none(
     assert helpers.ofax("serve", "--model", tiny_qwen, "--cache-dir", tmp_path) == 2
 
     message = capsys.readouterr().err
-    assert "--cache-dir does nothing" in message and "--cache-gb does nothing" in message
+    assert "`cache_dir` does nothing" in message and "`cache_gb` does nothing" in message
 
 
 @given(fitting=st.integers(1, 30), order=st.randoms(), shuffle=st.booleans())

@@ -79,7 +79,7 @@ def test_the_cases_give_their_other_fields(shard):
 
 
 def test_a_row_without_a_picture_is_named_or_counted(shard):
-    with pytest.raises(ofax.OfaxError, match=r"(?s)line 2: The row has no picture.*--skip-bad"):
+    with pytest.raises(ofax.OfaxError, match=r"(?s)line 2: The row has no picture.*`skip_bad`"):
         shard(CASES / "text-only-rows/rows.jsonl")
 
     shard([{"question": "Why?", "answer": "so"}, BALL | {"answer": "a"}], skip_bad=True)
@@ -100,6 +100,7 @@ def test_a_row_without_a_picture_is_named_or_counted(shard):
             "navy",
             "It looks black because of the shade.",
         ),
+        ("Green. It looks like grass.", "green", "It looks like grass."),
         ("St. Louis because of the arch", "st. louis", "of the arch"),
         ("3.5 because it says so", "3.5", "it says so"),
         (

@@ -114,7 +114,8 @@ def test_inductor_keeps_every_random_operation_of_a_layer_as_it_is():
     inputs = torch.ones(2, 8, 16), torch.zeros(2, 8, 8), torch.ones(2, 8, dtype=torch.bool)
 
     def random_operations(decompositions):
-        graph = make_fx(lambda *each: layer.compute(*each), decompositions)(*inputs).graph
+        trace = make_fx(lambda *x: layer.compute(*x), decompositions, "fake", True)
+        graph = trace(*inputs).graph
         operations = [node.target for node in graph.nodes if hasattr(node.target, "tags")]
         return [each for each in operations if torch.Tag.nondeterministic_seeded in each.tags]
 
