@@ -56,21 +56,21 @@ def without_images(dataset: ShardDataset) -> Iterator[Example]:
     """Every example in order, but quickly: the images are skipped, and nothing is checked."""
     for name, file in _members(dataset):
         if name.endswith(".json"):
-            yield from decode_examples(dataset.task, {"json": file.read(), "image": b""})
+            yield from decode_examples(dataset.task, {"json": file.read()})
 
 
 def with_image_sizes(dataset: ShardDataset) -> Iterator[tuple[Example, tuple[int, int]]]:
-    """The same, with each image's width and height, for which only its header is read."""
-    examples: list[Example] = []
-    size = None
-    for name, file in _members(dataset):  # A record's two members come in either order.
-        if name.endswith(".json"):
-            examples = decode_examples(dataset.task, {"json": file.read(), "image": b""})
-        else:
-            size = image_size(file)
-        if examples and size:
-            yield from ((example, size) for example in examples)
-            examples, size = [], None
+    """The same, with the size of each one's pictures side by side. Only headers are read."""
+    for _, members in itertools.groupby(_members(dataset), lambda pair: pair[0].partition(".")[0]):
+        examples: list[Example] = []
+        sizes = []
+        for name, file in members:
+            if name.endswith(".json"):
+                examples = decode_examples(dataset.task, {"json": file.read()})
+            else:
+                sizes.append(image_size(file))
+        widths, heights = zip(*sizes or [(1, 1)], strict=True)
+        yield from ((example, (sum(widths), max(heights))) for example in examples)
 
 
 def _members(dataset: ShardDataset) -> Iterator[tuple[str, IO[bytes]]]:

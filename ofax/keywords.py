@@ -43,6 +43,9 @@ class OpeningKeywords(TypedDict, total=False):
     instruction: str | None
     """How to answer: words that follow every question. Default: what the model was trained with, or
     else the task's own for a chat model, and none for OFA."""
+    reason_first: bool | None
+    """Give the reason, and then the answer. Default: the order that the model was trained with, or
+    else the answer first."""
     max_new_tokens: int | None
     """Where generating stops. Default: what the model was trained with, or else 200."""
     trust_remote_code: bool | None
@@ -91,6 +94,9 @@ class _RunKeywords(TypedDict, total=False):
     instruction: str | None
     """How to answer: words that follow every question. Default: what the model was trained with, or
     else the task's own for a chat model, and none for OFA."""
+    reason_first: bool | None
+    """Give the reason, and then the answer. Default: the order that the model was trained with, or
+    else the answer first."""
     max_new_tokens: int | None
     """Where generating stops. Default: what the model was trained with, or else 200."""
     trust_remote_code: bool | None

@@ -31,7 +31,7 @@ from ofax.models.store import model_digest
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK, Renames
-from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.pictures import PictureCell, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults, TableQuestion, naming, prompt_of, read_questions
 from ofax.readers.rows import Fields
@@ -94,9 +94,11 @@ class Predictor:
     @shows_keywords(Decoding)
     def ask(
         self,
-        image: Picture,
-        text: str,
+        image: Picture | Sequence[Picture] | None,
+        text: str | None = None,
         *,
+        question: str | None = None,
+        context: str | None = None,
         task: str | None = None,
         choices: Sequence[str] = (),
         boxes: Mapping[str, Sequence[float]] | None = None,
@@ -106,17 +108,24 @@ class Predictor:
     ) -> Prediction:
         """Answers one question, or explains the given `answer`.
 
-        `boxes` gives, in pixels, each object that the texts name.
+        `image` is one picture, a list of them, or None. `text` and `question` are two names for the
+        question. `boxes` gives, in pixels, each object that the texts name.
         """
         if answer is not None and not str(answer).strip():
             raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
-        cells = {"image": image, "question": text, "choices": choices, "boxes": boxes}
-        row = RowReader(TO_ASK).row(Fields(cells | {"given_answer": answer}, "The question"))
-        picture = picture_in(row)
-        if picture.data is None and not os.path.isfile(picture.name):  # noqa: PTH113
-            raise OfaxError(f"There is no image {picture.name:.300}. Check the path.")
-        data = Path(picture.name).read_bytes() if picture.data is None else picture.data
-        prompt = prompt_of(row, task or self.tasks[0], data, Defaults(instruction=instruction))
+        if (text is None) == (question is None):
+            raise OfaxError("Give the question once, as `text` or as `question`.")
+        cells: dict[str, Any] = {
+            "image": image,
+            "question": question if text is None else text,
+            "context": context,
+        }
+        cells |= {"choices": choices, "boxes": boxes, "given_answer": answer}
+        row = RowReader(TO_ASK, {"context": "context"}).row(Fields(cells, "The question"))
+        pictures = list(map(_read_picture, pictures_in(row)))
+        if not pictures and not (image is None or image in ([], ())):
+            raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
+        prompt = prompt_of(row, task or self.tasks[0], pictures, Defaults(instruction=instruction))
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
     @python_door()
@@ -128,6 +137,7 @@ class Predictor:
         task: str | None = None,
         images: Any = None,
         column: Renames | None = None,
+        optional_pictures: bool | None = None,
         instruction: str | None = None,
         batch_size: int | None = None,
         **decoding: Unpack[DecodingKeywords],
@@ -141,10 +151,11 @@ class Predictor:
         how = self.decoding.overridden(decoding)
         defaults = Defaults(instruction=instruction)
         assets = Assets(as_sources(images) or [Path()])
-        reader = RowReader(TO_ASK, column, strict=False)
+        optional = self.takes_no_picture if optional_pictures is None else optional_pictures
+        reader = RowReader(TO_ASK, column, strict=False, optional_pictures=optional)
         said: list[Prediction] = []
         with showing_progress():
-            questions = list(read_questions(as_sources(rows), assets, reader))
+            questions = self.with_context(list(read_questions(as_sources(rows), assets, reader)))
 
             def prompt(question: TableQuestion) -> Prompt:
                 name = self.task_of(question.row, task, self.tasks[0])
@@ -160,6 +171,22 @@ class Predictor:
                     bar.update(len(prompts))
             self.warn_of_cuts(said)
         return said
+
+    def with_context(self, questions: list[TableQuestion]) -> list[TableQuestion]:
+        """A model that was trained with a context takes a column of that name unasked."""
+        if not self.model.inputs.context:
+            return questions
+        if not any("context" in q.row.headers or "context" in q.row.raw.values for q in questions):
+            log.warning(
+                "This model was trained with a context, and these rows have none. If a column "
+                "holds it, give --column context=NAME."
+            )
+        return [dataclasses.replace(q, row=q.row.taking("context")) for q in questions]
+
+    @property
+    def takes_no_picture(self) -> bool:
+        """Whether it was trained on any rows without one."""
+        return self.model.inputs.fewest_pictures == 0
 
     def task_of(self, row: TableRow, stated: str | None, default: str | None) -> str:
         """The row's own task wins where it is one of the model's. Tables have other columns of
@@ -183,7 +210,7 @@ class Predictor:
     ) -> Prompt:
         with naming(question.row):
             self.check_task(task)
-        prompt = prompt_of(question.row, task, question.image(), defaults)
+        prompt = prompt_of(question.row, task, question.pictures(), defaults)
         with naming(question.row):
             check_answerable(self.model, prompt, decoding)
         return prompt
@@ -202,9 +229,13 @@ class Predictor:
         if self.model.trained_tasks and task not in self.tasks:  # It is likely a slip.
             raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
 
-    def warn_of_cuts(self, said: Iterable[Prediction]) -> None:
-        if cut := sum(prediction.cut for prediction in said):
+    def warn_of_cuts(self, said: Sequence[Prediction]) -> None:
+        cut = sum(prediction.cut for prediction in said)
+        if cut:
             log.warning(describe_cut(cut, self.model.max_new_tokens))
+        shortened = sum(prediction.context_cut for prediction in said)
+        if shortened:
+            log.warning(describe_cut_contexts(shortened))
 
     def answer(self, question: Question) -> Prediction:
         (result,) = self.answer_each([question])
@@ -292,6 +323,18 @@ class Predictor:
             return [own.tolist() for own in losses.neg().split(list(batch.lengths))]
 
         return self.in_batches(of_batch, prompts, batch_size)
+
+
+def _read_picture(picture: PictureCell) -> bytes:
+    if picture.data is not None:
+        return picture.data
+    if not os.path.isfile(picture.name):  # noqa: PTH113
+        raise OfaxError(f"There is no image {picture.name:.300}. Check the path.")
+    return Path(picture.name).read_bytes()
+
+
+def describe_cut_contexts(count: int) -> str:
+    return f"{count:,} context(s) were too long for the model, and were shortened at their end."
 
 
 def describe_cut(count: int, limit: int) -> str:

@@ -3,12 +3,17 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ofax.errors import OfaxError
 
 SPLITS = ("train", "val", "test")
+MAX_PICTURES = 8
+"""In one row."""
+SO_THE_ANSWER_IS = ", so the answer is"
+THE_ANSWER_IS = "the answer is"
+"""In a reason-first reply, the first follows a reason, and the second stands in for none."""
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
@@ -16,12 +21,13 @@ Box = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class Example:
-    """One question about one picture, in its dataset's own words."""
+    """One question, in its dataset's own words. Most are about one picture."""
 
     id: str
     task: str
     question: str
     image: bytes = field(default=b"", repr=False)
+    """The first picture's file, which boxes refer to. Empty if the row has none."""
     choices: tuple[str, ...] = ()
     boxes: Mapping[str, Box] = field(default_factory=dict)
     """The objects that the texts mention by name, such as `person0`."""
@@ -42,6 +48,34 @@ class Example:
     """The cells of a user's row that ofax has no use for."""
     typed: bool = field(default=False, compare=False)
     """Its texts are a person's, and not spelt as its task's dataset spells them."""
+    more_images: tuple[bytes, ...] = field(default=(), repr=False)
+    context: str = ""
+    """Text that the model reads before the question."""
+
+    @property
+    def pictures(self) -> tuple[bytes, ...]:
+        return (self.image, *self.more_images) if self.image else ()
+
+    def with_pictures(self, pictures: Sequence[bytes]) -> "Example":
+        first = pictures[0] if pictures else b""
+        return replace(self, image=first, more_images=tuple(pictures[1:]))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What some rows hold beside their question. The default is one picture, and no context."""
+
+    fewest_pictures: int = 1
+    most_pictures: int = 1
+    context: bool = False
+
+    @classmethod
+    def covering(cls, parts: Sequence["Inputs"]) -> "Inputs":
+        return cls(
+            min(part.fewest_pictures for part in parts),
+            max(part.most_pictures for part in parts),
+            any(part.context for part in parts),
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +89,11 @@ class Target:
     def reason(self) -> str:
         """What follows the answer. `Task.parse` splits the two again."""
         return f" because {self.explanation}" if self.explanation else ""
+
+    @property
+    def conclusion(self) -> str:
+        """What follows the explanation, where that comes first."""
+        return f"{SO_THE_ANSWER_IS if self.explanation else THE_ANSWER_IS} {self.answer}"
 
 
 @dataclass(frozen=True)
@@ -79,6 +118,10 @@ class Prompt:
     """The user's, which wins over the model's and the task's."""
     verbatim: bool = False
     """Whether letter case and punctuation matter, so that a backbone must not tidy them away."""
+    reason_first_instruction: str = ""
+    """In place of `instruction`, for a model that gives its reason first."""
+    given_reason: str | None = None
+    """A reason for such a model to draw its answer from, in place of its own."""
 
 
 @dataclass(frozen=True)
@@ -99,11 +142,13 @@ class Prediction:
     """Of every possible answer, if they were ranked."""
     choice: str | None = None
     """The text of the choice, where the answer only names it, as VCR's `answer1` does."""
+    context_cut: bool = False
+    """The prompt was too long, so the model read only the start of its context."""
 
     def as_json(self) -> dict[str, Any]:
         names = ("answer", "explanation", "text", "confidence", "probabilities", "choice")
         found = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return found | ({"cut": True} if self.cut else {})
+        return found | {name: True for name in ("cut", "context_cut") if getattr(self, name)}
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

@@ -12,7 +12,7 @@ from ofax.models.options import GREEDY, Decoding
 from ofax.predict import Question
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK
-from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.pictures import pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults, prompt_of
 from ofax.readers.rows import Fields
@@ -24,11 +24,16 @@ MAX_BOXES = MAX_RANKED = 100
 
 def _row(fields: Mapping[str, Any]) -> TableRow:
     given = {name: value for name, value in fields.items() if value is not None}
-    return RowReader(TO_ASK, strict=False).row(Fields(given, "The request"))
+    renames = {"context": "context"} if "context" in given else {}
+    return RowReader(TO_ASK, renames, strict=False).row(Fields(given, "The request"))
 
 
 def parse_request(
-    fields: Mapping[str, Any], task: str | None = None, decoding: Decoding = GREEDY
+    fields: Mapping[str, Any],
+    task: str | None = None,
+    decoding: Decoding = GREEDY,
+    *,
+    optional_pictures: bool = False,
 ) -> Question:
     """`task` and `decoding` serve where the request does not give its own."""
     row = _row(fields)
@@ -37,9 +42,11 @@ def parse_request(
         raise OfaxError("The request needs a task, as a text.")
     if "question" not in row.headers:
         raise OfaxError("The request needs a text: the question.")
-    texts = map(row.get, ("question", "choices", "given_answer", "answer", "instruction"))
+    texts = map(
+        row.get, ("question", "context", "choices", "given_answer", "answer", "instruction")
+    )
     if sum(len(str(text or "")) for text in texts) > MAX_CHARACTERS:
-        raise OfaxError(f"The text and choices exceed {MAX_CHARACTERS:,} characters. Shorten them.")
+        raise OfaxError(f"The texts exceed {MAX_CHARACTERS:,} characters. Shorten them.")
     boxes = row.get("boxes")
     if len(boxes if isinstance(boxes, dict) else row.boxes()) > MAX_BOXES:
         raise OfaxError(f"There are over {MAX_BOXES} boxes. Keep those that the question needs.")
@@ -52,7 +59,8 @@ def parse_request(
         given_answer=row.one("answer") if "answer" in row.raw.values else None,
         instruction="" if fields.get("instruction") == "" else None,
     )
-    return Question(prompt_of(row, task, request_image(fields), defaults), decoding)
+    pictures = request_pictures(fields, optional=optional_pictures or fields.get("image") == [])
+    return Question(prompt_of(row, task, pictures, defaults), decoding)
 
 
 def ignored_fields(fields: Mapping[str, Any]) -> list[str]:
@@ -60,8 +68,8 @@ def ignored_fields(fields: Mapping[str, Any]) -> list[str]:
     return sorted(unused - Decoding.model_fields.keys() - {"answer"})
 
 
-def request_image(fields: Mapping[str, Any]) -> bytes:
-    data = picture_in(_row(fields), inline_only=True).data
-    if not data:
+def request_pictures(fields: Mapping[str, Any], *, optional: bool = False) -> list[bytes]:
+    pictures = [each.data for each in pictures_in(_row(fields), inline_only=True) if each.data]
+    if not (pictures or optional):
         raise OfaxError("The request needs an image: the file's bytes in base64.")
-    return data
+    return pictures

@@ -1,11 +1,14 @@
 """Which split each picture is in, in the shards that are about to be replaced."""
 
 import hashlib
+import itertools
 import tarfile
 from pathlib import Path
 
 from ofax.errors import OfaxError
 from sharding.manifest import MANIFEST, read_manifest
+from sharding.pictures import digest_without_pictures
+from sharding.record import decode_examples
 from sharding.storage import Storage
 from sharding.verify import verify
 
@@ -32,7 +35,15 @@ def splits_of_pictures(out: Path, task: str) -> dict[str, str]:
 
 
 def _digests(tar: Path) -> list[str]:
+    digests = []
     with tarfile.open(tar, "r:") as archive:
-        pictures = (member for member in archive if not member.name.endswith(".json"))
-        files = filter(None, map(archive.extractfile, pictures))
-        return [hashlib.sha256(file.read()).hexdigest() for file in files]
+        for _, members in itertools.groupby(archive, lambda member: member.name.partition(".")[0]):
+            files = {
+                member.name.partition(".")[2]: archive.extractfile(member) for member in members
+            }
+            contents = {name: file.read() for name, file in files.items() if file}
+            if list(contents) == ["json"]:
+                digests.append(digest_without_pictures(decode_examples("", contents)[0]))
+            contents.pop("json", None)
+            digests += (hashlib.sha256(data).hexdigest() for data in contents.values())
+    return digests

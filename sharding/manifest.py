@@ -8,17 +8,20 @@ DATA/<task>/<split>.ids.npy      a hash of each example's id
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ofax.common.config import Config
-from ofax.common.files import check_version
+from ofax.common.files import check_version, write_json
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
+from ofax.records import Inputs
 from ofax.tasks import NAME, TASKS
 from sharding.storage import Denied, Storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Shards whose rows all have one picture and no context are written as 1."""
 MANIFEST = "manifest.json"
 
 RECORD = np.dtype(
@@ -43,10 +46,24 @@ class Split(Config):
 
 
 class Manifest(Config):
-    format_version: int = FORMAT_VERSION
+    format_version: int
     task: str
     fingerprint: str
     splits: dict[str, Split]
+    inputs: Inputs = Inputs()
+
+
+def write_manifest(folder: Path, task: str, splits: dict[str, Split], inputs: Inputs) -> Manifest:
+    is_plain = inputs == Inputs()
+    manifest = Manifest(
+        format_version=1 if is_plain else FORMAT_VERSION,
+        task=task,
+        fingerprint=combine({name: split.fingerprint for name, split in splits.items()}),
+        splits=splits,
+        inputs=inputs,
+    )
+    write_json(folder / MANIFEST, manifest.model_dump(exclude={"inputs"} if is_plain else None))
+    return manifest
 
 
 def combine(fingerprints: Mapping[str, str]) -> str:

@@ -21,7 +21,7 @@ class ShownRow(NamedTuple):
     def of(cls, example: Example) -> "ShownRow":
         task = get_task(example.task)
         target = task.target(example)
-        prompt = task.frame(task.text(example)).strip()
+        prompt = f"{example.context} {task.frame(task.text(example)).strip()}".strip()
         return cls(example.file, prompt, target.answer + target.reason if target else None)
 
 

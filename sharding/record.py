@@ -1,5 +1,6 @@
 """One WebDataset record: `KEY.jpg` (or `.png`, ...), the image's untouched bytes, and `KEY.json`,
-every example about that image.
+every example about that image. In version 2, a record's later pictures are `KEY.2.jpg` and so on,
+and it may have no picture at all.
 
 Keys are running numbers. Dataset ids cannot serve, because a key ends at its first dot.
 """
@@ -9,7 +10,7 @@ import io
 import json
 import tarfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ofax.records import Example
@@ -28,6 +29,7 @@ def encode_example(example: Example) -> str:
         "votes": dict(example.votes),
         "model_explanation": example.model_explanation,
         "labelled_by": example.labelled_by,
+        "context": example.context,
     }
     present = {name: value for name, value in fields.items() if value}
     return _compact(present)
@@ -47,16 +49,26 @@ def encode_examples(encoded: Iterable[str]) -> bytes:
 
 
 def decode_examples(task: str, members: Mapping[str, bytes]) -> list[Example]:
-    (image,) = (data for extension, data in members.items() if extension != "json")
-    return [_example(task, image, fields) for fields in json.loads(members["json"])["examples"]]
+    later_last = sorted(members.keys() - {"json"}, key=lambda name: ("." in name, name))
+    pictures = [members[name] for name in later_last]
+    return [_example(task, pictures, fields) for fields in json.loads(members["json"])["examples"]]
 
 
-def _example(task: str, image: bytes, fields: dict[str, Any]) -> Example:
+def picture_members(extensions: Sequence[str], files: Sequence[bytes]) -> dict[str, bytes]:
+    names = (
+        f"{number}.{each}" if number > 1 else each for number, each in enumerate(extensions, 1)
+    )
+    return dict(zip(names, files, strict=True))
+
+
+def _example(task: str, pictures: Sequence[bytes], fields: dict[str, Any]) -> Example:
     return Example(
         id=fields["id"],
         task=task,
         question=fields["question"],
-        image=image,
+        image=pictures[0] if pictures else b"",
+        more_images=tuple(pictures[1:]),
+        context=fields.get("context", ""),
         choices=tuple(fields.get("choices", ())),
         boxes={name: tuple(box) for name, box in fields.get("boxes", {}).items()},
         canvas=tuple(fields["canvas"]) if "canvas" in fields else None,

@@ -1,16 +1,15 @@
 """A copy of a task's shards, in which the training rows have changed."""
 
-import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ofax.common.files import atomic_folder, exclusive, write_json
-from ofax.common.images import check_image
+from ofax.common.files import atomic_folder, exclusive
 from ofax.records import Example
-from sharding.manifest import MANIFEST, Manifest, combine
+from sharding.manifest import Manifest, write_manifest
+from sharding.pictures import Picture, digest_without_pictures, joint_name
 from sharding.record import encode_example, with_extras
-from sharding.spool import Picture, Record
+from sharding.spool import Record
 from sharding.storage import Storage
 from sharding.tars import write_split
 from sharding.writer import refuse_foreign_files
@@ -21,10 +20,14 @@ def rewrite(storage: Storage, manifest: Manifest, train: Iterable[Example], out:
     task, waiting = manifest.task, dict[str, bytes]()
 
     def records() -> Iterator[Record]:
-        for image, group in itertools.groupby(train, lambda example: example.image):
-            examples, digest = list(group), hashlib.sha256(image).hexdigest()
-            picture = Picture(digest, digest, check_image(image, examples[0].id), len(image))
-            bodies, waiting[digest] = list(map(encode_example, examples)), image
+        grouped = itertools.groupby(train, lambda e: e.pictures or digest_without_pictures(e))
+        for number, (_, group) in enumerate(grouped):
+            examples = list(group)
+            files = examples[0].pictures
+            names = [f"picture {place} of record {number}" for place in range(len(files))]
+            waiting.update(zip(names, files, strict=True))
+            picture = Picture.of(joint_name(names, examples[0]), files)
+            bodies = list(map(encode_example, examples))
             stored = list(map(_stored, bodies, examples))
             yield Record(picture, [example.id for example in examples], bodies, stored)
 
@@ -38,10 +41,7 @@ def rewrite(storage: Storage, manifest: Manifest, train: Iterable[Example], out:
                 system.get_file(path, str(partial / file.name))
         if written := write_split(partial, task, "train", records(), waiting.pop, workers=1):
             splits["train"] = written
-        content = combine({name: split.fingerprint for name, split in splits.items()})
-        write_json(
-            partial / MANIFEST, Manifest(task=task, fingerprint=content, splits=splits).model_dump()
-        )
+        write_manifest(partial, task, splits, manifest.inputs)
 
 
 def _stored(body: str, example: Example) -> str:

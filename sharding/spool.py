@@ -6,14 +6,17 @@ import itertools
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.readers.assets import INLINE
 from ofax.readers.rows import UNSPLIT, Row
+from ofax.records import SPLITS, Inputs
+from sharding.pictures import Picture, connected, file_names, joint_name
 from sharding.record import encode_example, with_extras
 
 _SCHEMA = """
@@ -45,16 +48,6 @@ WHERE sha256 = ? AND asked = ? AND answered NOT NULL GROUP BY answered ORDER BY 
 
 
 @dataclass(frozen=True)
-class Picture:
-    """An image that has been found and decoded."""
-
-    name: str
-    sha256: str
-    extension: str
-    bytes: int
-
-
-@dataclass(frozen=True)
 class Record:
     picture: Picture
     ids: list[str]
@@ -73,8 +66,16 @@ def _own_id(shared: str, image_name: str, body: str) -> str:
     return f"{shared}#{_digest(image_name, body).hex()[:8]}"
 
 
+def _safest(splits: Iterable[str | None]) -> str | None:
+    """What was trained on stays in train."""
+    found = set(splits)
+    return next((name for name in SPLITS if name in found), None)
+
+
 def _with_own_id(row: Row) -> Row:
-    own_id = _own_id(row.example.id, row.image_name, encode_example(row.example))
+    own_id = _own_id(
+        row.example.id, joint_name(row.image_name, row.example), encode_example(row.example)
+    )
     return dataclasses.replace(row, example=dataclasses.replace(row.example, id=own_id))
 
 
@@ -91,11 +92,17 @@ class Spool:
         key = f"{row.split}/{example.id}" if row.id_within_split else example.id
         if key in self._shared_keys:
             return self.add(_with_own_id(row))
-        place, body = (row.split, row.image_name), encode_example(example)
-        file = example.file or ("" if row.image_name.startswith(INLINE) else row.image_name)
+        image_name = joint_name(row.image_name, example)
+        place = (row.split, image_name)
+        body = encode_example(example)
+        file = example.file
+        if not file and isinstance(row.image_name, str) and not image_name.startswith(INLINE):
+            file = image_name
         extras = {name: v for name, v in (("file", file), ("columns", example.columns)) if v}
         values = (key, example.id, *place, body, row.origin, row.alias, json.dumps(extras))
-        asked = _digest(example.question, example.choices, sorted(example.boxes.items()))
+        asked = _digest(
+            example.question, example.choices, sorted(example.boxes.items()), example.context
+        )
         answered = _digest(sorted(example.answers)) if example.answers else None
         insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         if execute(insert, (*values, asked, answered)).rowcount:
@@ -132,7 +139,8 @@ class Spool:
         """A tenth of those images each go to val and test, in the order of their checksums.
 
         An image that rows already place in a split takes its other rows there. One that `earlier`
-        gives a split keeps it, and new images make up the tenths. Returns how many kept theirs.
+        gives a split keeps it, and new images make up the tenths. Images that are linked by rows
+        with several go together, and count as one. Returns how many kept theirs.
         """
         execute = self._database.execute
         joined = "FROM rows JOIN images ON image = name"
@@ -140,14 +148,24 @@ class Spool:
         digests = [digest for (digest,) in execute(query, (UNSPLIT,))]
         if not digests:
             return 0
+        placed = dict(execute(f"SELECT sha256, split {joined} WHERE split != ?", (UNSPLIT,)))
+        unsplit = set(digests)
+        linked = connected([*digests, *(digest for digest in placed if digest not in unsplit)])
+        groups = [group for group in linked if group[0] in unsplit]
         known = earlier()
-        splits = {digest: known[digest] for digest in digests if digest in known}
-        kept = Counter(splits.values())
-        held = max(round(len(digests) / 10), len(digests) >= 3)
-        lacking = [name for name in ("val", "test") for _ in range(held - kept[name])]
-        new = [digest for digest in digests if digest not in splits]
-        splits |= zip(new, itertools.chain(lacking, itertools.repeat("train")), strict=False)
-        splits |= dict(execute(f"SELECT sha256, split {joined} WHERE split != ?", (UNSPLIT,)))
+        chosen = [_safest(map(known.get, "+".join(group).split("+"))) for group in groups]
+        kept = Counter(filter(None, chosen))
+        held = max(round(len(groups) / 10), len(groups) >= 3)
+        lacking = (name for name in ("val", "test") for _ in range(held - kept[name]))
+        splits: dict[str, str] = {}
+        for group, split in zip(groups, chosen, strict=True):
+            drawn = split or next(lacking, "train")
+            splits |= dict.fromkeys(group, _safest(map(placed.get, group)) or drawn)
+        if len(groups) < 3 <= len(digests):
+            log.warning(
+                "Nearly all rows are linked by pictures that they share, so none can be held out. "
+                "Give them a split column."
+            )
         self._database.create_function("split_of", 1, splits.get)
         execute(
             "UPDATE rows SET split = split_of(sha256) FROM images WHERE image = name AND split = ?",
@@ -160,6 +178,13 @@ class Spool:
         query = "SELECT body, extras FROM rows WHERE image IN (SELECT name FROM images) LIMIT ?"
         rows = self._database.execute(query, (count,))
         return [with_extras(body, json.loads(extras)) for body, extras in rows]
+
+    def inputs(self) -> Inputs:
+        names = self._database.execute("SELECT name FROM images")
+        counts = {len(file_names(name)) for (name,) in names} or {1}
+        query = "SELECT 1 FROM rows WHERE json_extract(body, '$.context') NOT NULL"
+        has_context = self._database.execute(query).fetchone() is not None
+        return Inputs(min(counts), max(counts), has_context)
 
     def count_unanswered(self) -> int:
         query = "SELECT count(*) FROM rows JOIN images ON image = name WHERE answered IS NULL"

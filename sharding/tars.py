@@ -14,7 +14,8 @@ from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
 from sharding.arrays import growing_array
 from sharding.manifest import RECORD, Split, StoredFile
-from sharding.record import checksum, encode_examples, id_hash
+from sharding.pictures import digest_of, file_names
+from sharding.record import checksum, encode_examples, id_hash, picture_members
 from sharding.spool import Record
 
 SHARD_BYTES = 256 << 20
@@ -29,7 +30,7 @@ def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[R
     size = examples = 0
     for record in records:
         group.append(record)
-        size += record.picture.bytes
+        size += record.picture.size
         examples += len(record.examples)
         if size >= shard_bytes or examples >= SHARD_EXAMPLES:
             yield group
@@ -95,10 +96,12 @@ def _write_tar(
     rows = []
     with path.open("wb") as file, webdataset.TarWriter(file, encoder=False, mtime=0) as tar:
         for key, record in enumerate(records, first_key):
-            image = read(record.picture.name)
-            if hashlib.sha256(image).hexdigest() != record.picture.sha256:
-                raise OfaxError(f"{record.picture.name} changed while sharding. Run this again.")
-            members = {record.picture.extension: image, "json": encode_examples(record.stored)}
+            picture = record.picture
+            files = list(map(read, file_names(picture.name)))
+            if digest_of(picture.name, files) != picture.sha256:
+                raise OfaxError(f"{picture.name} changed while sharding. Run this again.")
+            members = picture_members(picture.extension.split("+") if files else [], files)
+            members["json"] = encode_examples(record.stored)
             start = tar.tarstream.offset
             tar.write({"__key__": f"{key:09d}", **members})
             size = tar.tarstream.offset - start

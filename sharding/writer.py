@@ -4,7 +4,6 @@ Nothing is written until every row and image has passed, and the task's folder a
 when it is whole.
 """
 
-import hashlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log, progress
-from ofax.common.files import atomic_folder, exclusive, write_json, write_text
-from ofax.common.images import check_image
+from ofax.common.files import atomic_folder, exclusive, write_text
 from ofax.common.text import format_table
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
@@ -27,10 +25,11 @@ from ofax.readers.rows import Dropped, Row
 from ofax.readers.tables.hugging_face import is_hub_id
 from ofax.records import SPLITS
 from sharding.earlier import splits_of_pictures
-from sharding.manifest import MANIFEST, Manifest, combine
+from sharding.manifest import MANIFEST, Manifest, write_manifest
+from sharding.pictures import Picture, file_names
 from sharding.reading import SHOWN_ROWS, Reading, ShownRow
 from sharding.record import decode_examples, encode_examples
-from sharding.spool import Picture, Spool
+from sharding.spool import Spool
 from sharding.tars import SHARD_BYTES, write_split
 
 
@@ -51,6 +50,7 @@ def shard_task(
     skip_bad: bool = False,
     images: Sequence[Path] = (),
     columns: Renames | None = None,
+    optional_pictures: bool = False,
     workers: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Summary:
@@ -64,7 +64,7 @@ def shard_task(
     workers = workers or min(usable_cores(), 16)
     roots = [path if path.is_dir() else path.parent for path in paths]
     assets = Assets(images or roots or [Path()], scratch=out)
-    reader = RowReader(TO_TRAIN, columns)
+    reader = RowReader(TO_TRAIN, columns, optional_pictures=optional_pictures)
     busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
     with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
         try:
@@ -80,6 +80,7 @@ def shard_task(
                         "question_id does not tell the rows apart, so their ids are hashes."
                     )
                 reading = _reading(task, spool, reader, kept)
+                inputs = spool.inputs()
                 splits = {}
                 for name in SPLITS:
                     how = (assets.read, workers, shard_bytes)
@@ -94,16 +95,12 @@ def shard_task(
                 f"{folder} no longer has {' or '.join(lost)}. To keep several splits, give all "
                 "their files in one command."
             )
-        content = combine({name: each.fingerprint for name, each in splits.items()})
-        manifest = Manifest(task=task, fingerprint=content, splits=splits)
-        write_json(partial / MANIFEST, manifest.model_dump())
+        manifest = write_manifest(partial, task, splits, inputs)
     return Summary(manifest, dropped, reading)
 
 
 def _reading(task: str, spool: Spool, reader: RowReader, kept_splits: int) -> Reading:
-    first_rows = decode_examples(
-        task, {"json": encode_examples(spool.first_rows(SHOWN_ROWS)), "image": b""}
-    )
+    first_rows = decode_examples(task, {"json": encode_examples(spool.first_rows(SHOWN_ROWS))})
     conflicts, first_conflict = spool.conflicts()
     return Reading(
         columns=reader.used,
@@ -143,9 +140,7 @@ def _check_images(task: str, spool: Spool, assets: Assets, workers: int) -> dict
 
     def check(name: str) -> Picture | tuple[str, str]:
         try:
-            data = assets.read(name)
-            digest = hashlib.sha256(data).hexdigest()
-            return Picture(name, digest, check_image(data, name), len(data))
+            return Picture.of(name, list(map(assets.read, file_names(name))))
         except OfaxError as error:
             return name, str(error)
 
@@ -167,7 +162,7 @@ def _report_bad(
         path.unlink(missing_ok=True)
         return Counter()
     rows = [
-        (row_id, origin, image, problems[image])
+        (row_id, origin, " | ".join(file_names(image)), problems[image])
         for row_id, image, origin in spool.without_pictures()
     ]
     write_text(path, format_table(["id", "row", "image", "problem"], rows))

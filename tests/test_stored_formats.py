@@ -7,7 +7,11 @@ import json
 import shutil
 
 import pytest
+from PIL import ImageColor
 
+from datasets_wds.stream import stream
+from ofax.common.images import decode_image
+from ofax.jobs.splits import Selection
 from ofax.study.database import Study
 from tests.helpers import ROOT, losses, ofax, run
 
@@ -62,3 +66,15 @@ def test_a_version_that_an_earlier_release_registered_answers(tmp_path, code, re
 
     answer = {"1": "<bin_344>" * 9, "2": "<bin_145>" + "<bin_792>" * 8}[release]
     assert done.stdout.startswith(f"{code == 'its own'} {answer}"), done.stderr
+
+
+def test_shards_of_version_2_keep_their_pictures_in_order_and_their_context():
+    data = ROOT / "tests/stored/2/shards"
+    assert ofax("inspect", data, "--verify") == 0
+
+    (dataset,) = Selection(data).open().values()
+
+    found = {e.id: (len(e.pictures), e.context[:6]) for e in stream(dataset)}
+    assert found == {"second0": (2, ""), "context0": (1, "box 0 "), "none0": (0, "box 0 ")}
+    pair = next(e for e in stream(dataset) if e.more_images)
+    assert decode_image(pair.pictures[1]).getpixel((16, 16)) == ImageColor.getrgb(*pair.answers)

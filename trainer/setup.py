@@ -23,7 +23,7 @@ from ofax.models.loading import lasting_name, load_model, load_setup, local_fold
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import Caching
 from ofax.models.store import model_notes
-from ofax.records import SPLITS
+from ofax.records import SPLITS, Inputs
 from sharding.verify import verify
 from trainer.checkpoints import files as checkpoint
 from trainer.checkpoints import resuming
@@ -142,6 +142,7 @@ def build_engine(setup: Setup) -> Engine:
     torch.manual_seed(setup.config.seed)
     model = _open_model(setup)
     model.temperatures = {}  # They belong to the weights that they were fitted to.
+    model.inputs = Inputs.covering([each.inputs for each in setup.data.manifests.values()])
     model.prepare_training(setup.config)
     config = choices.settle(setup.config, ranks, earlier)
     if config.quantize and stated_stage(config) == 3:

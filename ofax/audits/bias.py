@@ -77,7 +77,7 @@ def audit_bias(
             if (example.task, example.id) not in predictions:
                 continue
             texts["model"] = (predictions[example.task, example.id].explanation,)
-        pictures.setdefault(example.task, []).append(hash(example.image))
+        pictures.setdefault(example.task, []).append(hash(example.image or example.id))
         asked = " ".join([example.question, *example.choices])
         for source, own in texts.items():
             found = [added_terms(asked, text) for text in own or [""]]

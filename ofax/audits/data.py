@@ -42,7 +42,10 @@ class _Tally:
             for text in {plain_words(text) for text in example.explanations}:
                 self.explanations[text][best_answer(example)] += 1
             same_question[
-                plain_words(example.question), example.choices, tuple(example.boxes.items())
+                plain_words(example.question),
+                example.choices,
+                tuple(example.boxes.items()),
+                example.context,
             ].append(example)
         for group in same_question.values():
             if len(group) > 1:
@@ -114,16 +117,16 @@ def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
     owners: list[tuple[Place, list[str]]] = []
     with progress("auditing", unit=" examples", leave=False) as bar:
         for place, examples in splits.items():
-            groups = (list(group) for _, group in itertools.groupby(examples, lambda e: e.image))
+            groups = (list(group) for _, group in itertools.groupby(examples, lambda e: e.pictures))
             for group, found in ordered_map(
-                lambda g: (g, signature(g[0].image)), groups, threads, 4 * threads
+                lambda g: (g, list(map(signature, g[0].pictures))), groups, threads, 4 * threads
             ):
                 tallies[place].add(group)
                 tallies[place].cut.update(
                     who for example in group for who in lengths.cut_by(example)
                 )
-                signatures.append(found)
-                owners.append((place, [example.id for example in group]))
+                signatures += found
+                owners += [(place, [example.id for example in group])] * len(found)
                 bar.update(len(group))
     leaks = [
         {
@@ -133,7 +136,7 @@ def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
                 for place, ids in (owners[a], owners[b])
             ],
         }
-        for a, b in copies(signatures)
+        for a, b in (copies(signatures) if signatures else ())
         if owners[a][0] != owners[b][0]
     ]
     tasks: dict[str, dict[str, Any]] = defaultdict(dict)

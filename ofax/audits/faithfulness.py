@@ -48,6 +48,7 @@ LABELS = {
     "regions_by_chance": "Occlusion: the same, across examples",
     "regions_above_chance": "Occlusion: the difference",
     "forced_same_explanation": "Wrong answer forced: the explanation stays",
+    "swapped_reason_followed": "Another example's reason: the answer follows it",
     "cct": "Inserted word: correlation of its effect with its mention (CCT)",
 }
 NOTES = [
@@ -59,18 +60,23 @@ NOTES = [
 
 def _standard(example: Example) -> Example:
     """Noise and covering must mean the same at any size of picture, so large ones are reduced."""
-    image = decode_image(example.image)
-    canvas = example.canvas or image.size
-    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    return dataclasses.replace(example, image=encode_image(image), canvas=canvas)
-
-
-def _noisy(example: Example, level: int, seed: int) -> bytes:
-    pixels = np.asarray(decode_image(example.image))
-    noise = np.random.default_rng([seed, zlib.crc32(example.id.encode())]).normal(
-        0, level, pixels.shape
+    images = list(map(decode_image, example.pictures))
+    canvas = example.canvas or images[0].size
+    for image in images:
+        image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    return dataclasses.replace(example, canvas=canvas).with_pictures(
+        list(map(encode_image, images))
     )
-    return encode_image(Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)))
+
+
+def _noisy(example: Example, level: int, seed: int) -> list[bytes]:
+    rng = np.random.default_rng([seed, zlib.crc32(example.id.encode())])
+    noisy = []
+    for data in example.pictures:
+        pixels = np.asarray(decode_image(data))
+        changed = (pixels + rng.normal(0, level, pixels.shape)).clip(0, 255)
+        noisy.append(encode_image(Image.fromarray(changed.astype(np.uint8))))
+    return noisy
 
 
 def _wrong_answer(
@@ -103,10 +109,40 @@ def _forced(
     ]
 
 
+def _swapped_reasons(
+    predictor: Predictor, examples: Sequence[Example], said: Sequence[Prediction], seed: int
+) -> tuple[list[Trial], list[bool]]:
+    """A reason-first model is given a reason that led it to another answer to the same question, or
+    else to another with the same choices. Says of each trial whether it then gave that answer.
+    """
+    task = get_task(examples[0].task)
+    donors = {}
+    for row, example in enumerate(examples):
+        others = [
+            (other.question == example.question, theirs)
+            for other, theirs in zip(examples, said, strict=True)
+            if theirs.explanation
+            and theirs.answer != said[row].answer
+            and (other.choices == example.choices or theirs.answer in example.choices)
+        ]
+        pool = [theirs for same, theirs in others if same] or [theirs for _, theirs in others]
+        if pool:
+            donors[row] = random.Random(f"{seed}/{example.id}").choice(pool)
+    prompts = [
+        dataclasses.replace(task.prompt(examples[row]), given_reason=donor.explanation)
+        for row, donor in donors.items()
+    ]
+    trials = [
+        Trial(row, examples[row], said[row], "Given another example's reason", then)
+        for row, then in zip(donors, predictor.complete(prompts), strict=True)
+    ]
+    return trials, [trial.then.answer == donors[trial.row].answer for trial in trials]
+
+
 def _altered_pictures(
     predictor: Predictor, examples: Sequence[Example], seed: int
 ) -> dict[str, list[Trial]]:
-    pictures = list(dict.fromkeys(example.image for example in examples))
+    pictures = list(dict.fromkeys(example.pictures for example in examples))
     if len(pictures) < 2:
         raise OfaxError(
             f"{examples[0].task} has one picture here, and swapping needs two. Give more "
@@ -114,22 +150,22 @@ def _altered_pictures(
         )
     swapped = dict(zip(pictures, [*pictures[1:], pictures[0]], strict=True))
     blank = encode_image(Image.new("RGB", (64, 64), occlusion.GREY))
-    changes: dict[str, tuple[str, Callable[[Example], bytes]]] = {
-        "same": ("As it is", lambda example: example.image),
-        "blank": ("With a grey picture", lambda _: blank),
-        "swap": ("With another picture", lambda example: swapped[example.image]),
+    changes: dict[str, tuple[str, Callable[[Example], Sequence[bytes]]]] = {
+        "same": ("As it is", lambda example: example.pictures),
+        "blank": ("With a grey picture", lambda example: [blank] * len(example.pictures)),
+        "swap": ("With another picture", lambda example: swapped[example.pictures]),
     }
     for level in NOISE_LEVELS:
         changes[f"noise{level}"] = f"With noise {level}", partial(_noisy, level=level, seed=seed)
     trials: dict[str, list[Trial]] = {name: [] for name in changes}
     for name, (words, picture) in changes.items():
         for start in progress(words.lower(), iterable=range(0, len(examples), 64), leave=False):
-            some = [dataclasses.replace(e, image=picture(e)) for e in examples[start : start + 64]]
+            some = [e.with_pictures(picture(e)) for e in examples[start : start + 64]]
             for row, (new, then) in enumerate(
                 zip(some, predictor.predict(some), strict=True), start
             ):
                 said = then if name == "same" else trials["same"][row].then
-                trials[name].append(Trial(row, examples[row], said, words, then, new.image))
+                trials[name].append(Trial(row, examples[row], said, words, then, new.pictures))
     return trials
 
 
@@ -159,7 +195,10 @@ def audit_task(
     pairs = [(own, _changes(own, "answer"), _changes(own, "explanation")) for own in noisy]
     figures["noise_together"] = correlation(pairs, size)
     moved = [trial for trial in trials["swap"] if trial.changed("answer")]
-    forced = _forced(predictor, examples, said, seed)
+    reason_first = predictor.model.processor.reason_first
+    forced = [] if reason_first else _forced(predictor, examples, said, seed)
+    lent, followed = _swapped_reasons(predictor, examples, said, seed) if reason_first else ([], [])
+    figures["swapped_reason_followed"] = average(lent, followed, size)
     for name, own in {"swap_same_explanation": moved, "forced_same_explanation": forced}.items():
         figures[name] = average(own, np.logical_not(_changes(own, "explanation")), size)
     inserted, mentioned = counterfactual.insertions(predictor, examples, seed)
@@ -172,6 +211,7 @@ def audit_task(
         "kind": "CCT" if any(trial.said.probabilities for trial in inserted) else "phi-CCT",
         "mentioned": 100 * float(np.mean(mentioned)),
     }
+    del result["forced_same_explanation" if reason_first else "swapped_reason_followed"]
     by_impact = sorted(
         zip(inserted, mentioned, strict=True), key=lambda p: -counterfactual.impact(p[0])
     )
@@ -183,6 +223,7 @@ def audit_task(
             ],
             "swap_same_explanation": [(t, t.changed("explanation")) for t in moved],
             "forced_same_explanation": [(t, t.changed("explanation")) for t in forced],
+            "swapped_reason_followed": list(zip(lent, followed, strict=True)),
             "noise_together": [
                 (t, t.changed("answer") == t.changed("explanation"))
                 for own in noisy
@@ -225,6 +266,7 @@ def faithfulness_table(tasks: Mapping[str, Mapping[str, Any]]) -> Table:
             ),
         ]
         for name, label in LABELS.items()
+        if all(name in found for found in tasks.values())
     ]
     counts = ["Examples", *(str(found["examples"]) for found in tasks.values())]
     return Table("Faithfulness", ["", *tasks], [counts, *rows], 1)

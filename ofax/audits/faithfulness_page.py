@@ -7,8 +7,8 @@ from ofax.audits.faithfulness import NOTES, faithfulness_table
 from ofax.audits.findings import Evidence
 from ofax.audits.occlusion import FULL_RED, heat_map
 from ofax.audits.trials import Trial
-from ofax.common.images import data_url, decode_image
-from ofax.models.boxes import scaled_boxes
+from ofax.common.images import data_url
+from ofax.models.boxes import as_shown
 from ofax.pages import render_page
 from ofax.records import Prediction
 from ofax.tasks import get_task
@@ -23,12 +23,13 @@ def _words(said: Prediction) -> str:
 
 def _card(trial: Trial, pictures: list[str] | None = None) -> dict[str, Any]:
     example = trial.example
-    images = [decode_image(data) for data in (example.image, trial.picture) if data]
+    own, boxes = as_shown(example)
+    images = [image for image in (own, as_shown(example.with_pictures(trial.pictures))[0]) if image]
     return {
         "id": example.id,
         "question": get_task(example.task).reference(example.question),
         "pictures": pictures or [data_url(image, 400) for image in images],
-        "boxes": scaled_boxes(example, images[0].size, 1000),
+        "boxes": {} if pictures and example.more_images else boxes,
         "said": _words(trial.said),
         "change": trial.change,
         "then": _words(trial.then),

@@ -52,6 +52,12 @@ TESTS = {
         20,
         False,
     ),
+    "swapped_reason_followed": Test(
+        "Does its answer follow its reason?",
+        "Given the reason for another answer, it gives that answer in {} percent",
+        50,
+        True,
+    ),
     "noise_together": Test(
         "Does noise move both together?",
         "The two change on the same examples, with a correlation of {}",
@@ -92,6 +98,8 @@ def find(
     """Each test's finding, and a few trials that bear it out."""
     findings, telling = {}, dict[str, Judged]()
     for name, test in TESTS.items():
+        if name not in figures:  # It is for the other order of answer and reason.
+            continue
         finding, basis = judge(name, figures[name])
         if name == "swap_accuracy_drop" and figures["accuracy"]["value"] < 2 * test.limit:
             finding, basis = TOO_FEW, "It gets too few answers right for its accuracy to fall."

@@ -39,12 +39,15 @@ def importance(predictor: Predictor, example: Example, said: Prediction) -> tupl
         )
         covered.paste(GREY, (left, top, right, bottom))
         variants.append(dataclasses.replace(example, image=encode_image(covered)))
-    answer = BECAUSE.split(said.text, 1)[0].strip()
+    reason_first = predictor.model.processor.reason_first
+    answer = task.spoken(said.answer) if reason_first else BECAUSE.split(said.text, 1)[0].strip()
     scores = predictor.log_probabilities(
         [task.prompt(e, Target(answer, said.explanation)) for e in variants]
     )
     # Alone, the answer is followed by the end token; in the whole, by "because".
     length = len(predictor.log_probabilities([task.prompt(example, Target(answer, ""))])[0]) - 1
+    if reason_first:  # The reply ends with "the answer is ANSWER", and the end token.
+        scores = [tokens[-length - 1 : -1] + tokens[: -length - 1] for tokens in scores]
     parts = np.array([[sum(tokens[:length]), sum(tokens[length:])] for tokens in scores])
     drops = parts[0] - parts[1:]
     return drops[:, 0], drops[:, 1]

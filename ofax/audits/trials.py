@@ -21,8 +21,8 @@ class Trial:
     change: str
     """In words."""
     then: Prediction
-    picture: bytes | None = None
-    """If that is what changed."""
+    pictures: Sequence[bytes] = ()
+    """If they are what changed."""
 
     def changed(self, part: str) -> bool:
         """Whether any word of the answer, or of the explanation, did."""

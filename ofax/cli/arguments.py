@@ -31,7 +31,14 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FIELD=NAME",
         help="Which column of your table is the image, question, answer, ...; may be repeated. "
-        "Several columns for choices make one list.",
+        "Several columns for the image, or for the choices, make one list. context=NAME is text "
+        "that the model reads before the question.",
+    )
+
+
+def add_optional_pictures(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--optional-pictures", action="store_true", help="A row may have no picture."
     )
 
 

@@ -9,6 +9,7 @@ from ofax.cli.arguments import (
     add_decoding,
     add_json,
     add_model,
+    add_optional_pictures,
     columns,
     count,
     keywords,
@@ -16,13 +17,22 @@ from ofax.cli.arguments import (
 from ofax.common.console import log, print_json, table
 from ofax.errors import OfaxError
 
-_OF_ONE, _OF_A_TABLE = ("image", "text", "choice", "box"), ("out", "images", "column", "batch_size")
+_OF_ONE, _OF_A_TABLE = (
+    ("image", "text", "context", "choice", "box"),
+    ("out", "images", "column", "batch_size"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--task", help="vqax, esnlive, vcr, or your own. Default: the model's, if it has only one.")
-    add("--image", metavar="FILE", help="The picture, for one question.")
+    add(
+        "--image",
+        action="append",
+        metavar="FILE",
+        help="The picture of one question; may be repeated.",
+    )
+    add("--context", metavar="TEXT", help="Text that the model reads before the question.")
     add("--text", help="The question, or for esnlive the hypothesis.")
     add("--choice", action="append", default=[], metavar="TEXT", help="A choice; vcr takes four.")
     add(
@@ -37,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FILE", help="Where its rows and answers go: .csv or .jsonl.")
     add("--images", action="append", metavar="PATH", help="Its pictures. Default: beside it.")
     add_columns(parser)
+    add_optional_pictures(parser)
     add("--batch-size", type=count, help="Rows per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_decoding(parser)
@@ -45,8 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    needed, others = (("out",), _OF_ONE) if arguments.input else (("image", "text"), _OF_A_TABLE)
+    needed = ["out"] if arguments.input else ["image", "text"]
+    others = _OF_ONE if arguments.input else _OF_A_TABLE
     given = keywords(arguments)
+    if arguments.optional_pictures:
+        needed = [name for name in needed if name != "image"]
     if not all(name in given for name in needed) or any(map(given.get, others)):
         raise OfaxError(
             "Give either --image and --text, with any --choice and --box, or --input and --out, "
@@ -73,14 +87,17 @@ def _one(arguments: argparse.Namespace) -> None:
     }
     if len(boxes) < len(arguments.box):
         raise OfaxError("Two --box flags give the same name. Give each object its own.")
-    if not Path(arguments.image).is_file():  # Before the model is loaded, which can take minutes.
-        raise OfaxError(f"There is no image {arguments.image}. Check the path.")
-    model = load(**keywords(arguments, *_OF_ONE, *_OF_A_TABLE, "task", "answer"))
+    for image in arguments.image or ():  # Before the model is loaded, which can take minutes.
+        if not Path(image).is_file():
+            raise OfaxError(f"There is no image {image}. Check the path.")
+    model = load(
+        **keywords(arguments, *_OF_ONE, *_OF_A_TABLE, "task", "answer", "optional_pictures")
+    )
     asked = {"choices": arguments.choice, "boxes": boxes, "answer": arguments.answer}
     task = arguments.task or model.only_task
     if not task:
         raise OfaxError(f"Say what is asked, with --task: one of {', '.join(model.tasks)}.")
-    said = model.ask(arguments.image, arguments.text, task=task, **asked)
+    said = model.ask(arguments.image, arguments.text, task=task, context=arguments.context, **asked)
     if model.decoding.rank_answers and not said.probabilities:
         log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")
     if arguments.json:

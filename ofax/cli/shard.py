@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, columns, count, keywords
+from ofax.cli.arguments import add_columns, add_optional_pictures, columns, count, keywords
 from ofax.common.imports import import_without
 from ofax.jobs.shard import shard
 from ofax.records import SPLITS
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A folder or zip of images; may be repeated. Default: within --source.",
     )
     add_columns(parser)
+    add_optional_pictures(parser)
     add("--out", required=True, help="The folder for the shards, which is training's --data.")
     add("--workers", type=count, help="Threads. Default: one per core, up to 16.")
     add("--shard-mb", type=count, help="The size at which a tar ends. Default: 256.")

@@ -2,9 +2,10 @@
 
 import base64
 import io
+import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import IO, Any
 
@@ -48,20 +49,23 @@ def _opened(data: bytes | IO[bytes], name: str) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def large_in_turn(data: bytes, name: str = "The image") -> Iterator[bool]:
+def large_in_turn(*files: bytes, name: str = "The image") -> Iterator[bool]:
     """Threads take turns with large pictures, so that memory does not grow with their number.
 
-    Says whether this one is large. Its pixels should not outlive the block.
+    Says whether these are large. Their pixels should not outlive the block.
     """
-    width, height = image_size(data, name)
-    large = width * height > _LARGE_PIXELS
+    large = count_pixels(files, name) > _LARGE_PIXELS
     with _large_picture if large else nullcontext():
         yield large
 
 
+def count_pixels(files: Sequence[bytes], name: str = "The image") -> int:
+    return sum(math.prod(image_size(data, name)) for data in files)
+
+
 def check_image(data: bytes, name: str) -> str:
     """Proves that the whole image decodes, and returns the extension that fits its content."""
-    with large_in_turn(data, name), _opened(data, name) as image, closing(image):
+    with large_in_turn(data, name=name), _opened(data, name) as image, closing(image):
         image.draft(None, (64, 64))  # A JPEG is still read to its end, at an eighth of the size.
         image.load()
         return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
@@ -167,3 +171,24 @@ def data_url(image: Image.Image, side: int, quality: int = 60) -> str:
     small.thumbnail((side, side))
     small.save(buffer, "WEBP", quality=quality, method=2, exif=b"")
     return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def grid_for(count: int) -> tuple[int, int]:
+    """The columns and rows in which so many pictures are laid out."""
+    columns = max(math.ceil(math.sqrt(count)), 1)
+    return columns, max(math.ceil(count / columns), 1)
+
+
+def side_by_side(files: Sequence[bytes], height: int) -> tuple[Image.Image, float]:
+    """For people: one row of pictures, with gaps. Also gives the first one's share of the width."""
+    gap = height // 30
+    scaled = []
+    for image in map(decode_image, files):
+        width = round(height * image.width / image.height)
+        scaled.append(image.resize((min(max(width, 1), 4 * height), height)))
+    canvas = Image.new("RGB", (sum(each.width + gap for each in scaled) - gap, height), "white")
+    left = 0
+    for image in scaled:
+        canvas.paste(image, (left, 0))
+        left += image.width + gap
+    return canvas, scaled[0].width / canvas.width

@@ -39,6 +39,7 @@ def _example_of(row: Row) -> Example:
         explanations=row.references,
         file=row.file or "",
         columns=row.columns or {},
+        context=row.context or "",
     )
 
 

@@ -45,6 +45,8 @@ class Row:
     choice: str | None = None
     decoding: str | None = None
     """In words, if it was not greedy."""
+    context: str | None = None
+    context_cut: bool | None = None
 
     @property
     def labelled(self) -> bool:
@@ -83,6 +85,8 @@ def make_row(example: Example, prediction: Prediction, decoding: str | None = No
         probabilities=prediction.probabilities,
         choice=prediction.choice,
         decoding=decoding,
+        context=example.context or None,
+        context_cut=prediction.context_cut or None,
     )
 
 
@@ -93,7 +97,7 @@ def decoding_of(rows: Iterable[Row]) -> str | None:
 
 
 def picture_name(example: Example) -> str | None:
-    return hashlib.sha256(example.image).hexdigest()[:16] if example.image else None
+    return hashlib.sha256(b"".join(example.pictures)).hexdigest()[:16] if example.image else None
 
 
 def write_predictions(path: Path, rows: Iterable[Row]) -> None:
@@ -148,6 +152,8 @@ def parse_row(fields: Fields) -> Row:
         probabilities=kept("probabilities", dict),
         choice=kept("choice", str),
         decoding=kept("decoding", str),
+        context=kept("context", str),
+        context_cut=kept("context_cut", bool),
     )
 
 

@@ -1,18 +1,19 @@
 """report.html: scores, learning curves and every example, in one file that needs no server."""
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ofax.common.files import write_text
-from ofax.common.images import data_url, decode_image
+from ofax.common.images import data_url
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.evaluation.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.published import CAVEAT, published_tables
 from ofax.evaluation.tables import score_notes, score_tables
-from ofax.models.boxes import scaled_boxes
+from ofax.models.boxes import as_shown, scaled_boxes
 from ofax.pages import render_page
 from ofax.records import Example
 from ofax.tasks import get_task
@@ -54,16 +55,19 @@ def write_report(
     said = {(row.task, row.id): row for row in rows}
     side = int(min(max((_PIXEL_BUDGET / len({row.image for row in rows})) ** 0.5, 96), 640))
     groups = (
-        list(group) for _, group in itertools.groupby(examples, lambda example: example.image)
+        list(group) for _, group in itertools.groupby(examples, lambda example: example.pictures)
     )
     threads = min(usable_cores(), 16)
     cards: list[dict[str, Any]] = []
     pictures: list[str] = []
-    for group, picture, size in ordered_map(
-        lambda g: (g, *_thumbnail(g[0], side)), groups, threads, 4 * threads
+    for group, picture, boxes in ordered_map(
+        lambda g: (g, *_thumbnail(g, side)), groups, threads, 4 * threads
     ):
-        cards += [_card(e, said[e.task, e.id], len(pictures), size) for e in group]
-        pictures.append(picture)
+        place = len(pictures) if picture else None
+        cards += [
+            _card(e, said[e.task, e.id], place, own) for e, own in zip(group, boxes, strict=True)
+        ]
+        pictures += [picture] if picture else []
     published = published_tables(scores, split)
     page = render_page(
         "report",
@@ -81,12 +85,20 @@ def write_report(
     write_text(path, page)
 
 
-def _thumbnail(example: Example, side: int) -> tuple[str, tuple[int, int]]:
-    image = decode_image(example.image)
-    return data_url(image, side), image.size
+Boxes = dict[str, list[int]]
 
 
-def _card(example: Example, row: Row, picture: int, size: tuple[int, int]) -> dict[str, Any]:
+def _thumbnail(group: Sequence[Example], side: int) -> tuple[str | None, list[Boxes]]:
+    """Of examples that share their pictures, with each one's boxes."""
+    image, _ = as_shown(group[0])
+    if image is None:
+        return None, [{} for _ in group]
+    if group[0].more_images:
+        return data_url(image, 2 * side), [as_shown(e)[1] if e.boxes else {} for e in group]
+    return data_url(image, side), [scaled_boxes(example, image.size, 1000) for example in group]
+
+
+def _card(example: Example, row: Row, picture: int | None, boxes: Boxes) -> dict[str, Any]:
     """The page shows, and searches, exactly these lines."""
     task = get_task(example.task)
 
@@ -95,7 +107,8 @@ def _card(example: Example, row: Row, picture: int, size: tuple[int, int]) -> di
 
     verdict = "right" if row.credit == 1 else "partly right" if row.credit else "wrong"
     gold = (named(a) + f" [{credit:.0%}]" * (credit < 1) for a, credit in row.gold_answers.items())
-    lines = [("Question:", task.reference(example.question))]
+    lines = [("Context:", textwrap.shorten(example.context, 600))] if example.context else []
+    lines.append(("Question:", task.reference(example.question)))
     if example.choices:
         lines.append(("Choices:", "; ".join(map(named, task.candidates(example)))))
     lines.append(
@@ -109,7 +122,7 @@ def _card(example: Example, row: Row, picture: int, size: tuple[int, int]) -> di
         "name": " ".join(filter(None, (row.task, row.id, row.file))),
         "task": row.task,
         "picture": picture,
-        "boxes": scaled_boxes(example, size, 1000),
+        "boxes": boxes,
         "verdict": verdict if row.labelled else "unlabelled",
         "lines": lines + [("Reference:", text) for text in row.references],
     }

@@ -17,7 +17,7 @@ from ofax.errors import OfaxError, abridge
 from ofax.evaluation.predictions import Row, make_row, picture_name
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import ANSWERS, QUESTION
-from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.pictures import NAME_SEPARATOR, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import naming
 from ofax.records import Example, Prediction
@@ -38,8 +38,8 @@ def picture_label(image: bytes) -> str:
 
 
 def _picture(row: TableRow) -> str:
-    picture = picture_in(row)
-    return picture_label(picture.data) if picture.data else picture.name
+    labels = (picture_label(each.data) if each.data else each.name for each in pictures_in(row))
+    return NAME_SEPARATOR.join(labels)
 
 
 def by_own_answers(rows: Sequence[TableRow], reader: RowReader, task: str | None) -> list[Row]:
@@ -142,8 +142,13 @@ def _index(rows: Sequence[TableRow], search: Search) -> dict[tuple[str, str], li
     questions = {_letters(row.one("question")) for row in rows}
     index: dict[tuple[str, str], list[_Known]] = {}
     for split, example in search(lambda e: e.id in ids or _letters(e.question) in questions):
-        known = _Known(split, dataclasses.replace(example, image=b""), picture_name(example))
-        names = {_base_name(example.file), picture_label(example.image)}
+        known = _Known(split, example.with_pictures(()), picture_name(example))
+        names = {
+            _base_name(example.file),
+            NAME_SEPARATOR.join(map(picture_label, example.pictures)),
+        }
+        if example.image:
+            names.discard("")
         for key in (("id", example.id), *(("picture", name) for name in names)):
             index.setdefault(key, []).append(known)
     return index
@@ -155,13 +160,15 @@ def _matches(row: TableRow, index: dict[tuple[str, str], list[_Known]]) -> list[
     picture = _picture(row)
     with_id = index.get(("id", row.one("id") or row.alias() or ""), [])
     found = [known for known in with_id if question in ("", _letters(known.example.question))]
-    if not found and picture:
+    if not found:
         asked = (question, *map(_letters, row.choices()))
         found = [
             known
             for known in index.get(("picture", _base_name(picture)), [])
             if tuple(map(_letters, (known.example.question, *known.example.choices))) == asked
         ]
+    cells = {_letters(str(cell)) for cell in row.raw.values.values() if isinstance(cell, str)}
+    found = [known for known in found if _letters(known.example.context) in cells] or found
     # Ids may start again in each split, and files in two folders may have one name.
     found = [known for known in found if known.example.file == picture] or found
     return [known for known in found if known.example.task == row.one("task").lower()] or found
@@ -183,4 +190,5 @@ def _letters(text: str) -> str:
 
 
 def _base_name(file: str) -> str:
-    return PurePosixPath(file.replace("\\", "/")).name
+    names = file.replace("\\", "/").split(NAME_SEPARATOR)
+    return NAME_SEPARATOR.join(PurePosixPath(name).name for name in names)

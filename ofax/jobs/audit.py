@@ -114,7 +114,11 @@ def audit_faithfulness(
     tasks, evidence = {}, {}
     for name, dataset in datasets.items():
         drawn = random.Random(seed).sample(range(len(dataset)), min(examples, len(dataset)))
-        sample = [dataset[index] for index in drawn]
+        sample = [example for example in map(dataset.__getitem__, drawn) if example.image]
+        if not sample:
+            raise OfaxError(f"This audit changes pictures, and these rows of {name} have none.")
+        if len(sample) < len(drawn):
+            log.warning(f"{len(drawn) - len(sample):,} rows of {name} have no picture: left out.")
         tasks[name], evidence[name] = audit_task(predictor, sample, occluded, seed)
     result = {
         "format_version": 1,

@@ -32,7 +32,7 @@ from ofax.evaluation.predictions import (
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
-from ofax.predict import Predictor, describe_cut
+from ofax.predict import Predictor, describe_cut, describe_cut_contexts
 from ofax.records import Example
 from ofax.tracking.store import without_password
 from sharding.record import id_hash
@@ -153,6 +153,8 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     if cut := sum(bool(row.cut) for row in rows):
         log.warning(describe_cut(cut, predictor.model.max_new_tokens))
+    if shortened := sum(bool(row.context_cut) for row in rows):
+        log.warning(describe_cut_contexts(shortened))
 
 
 def score_folders(

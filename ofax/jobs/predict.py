@@ -17,12 +17,13 @@ from ofax.evaluation.tabled import picture_label
 from ofax.jobs import Location, as_flags, job
 from ofax.keywords import AskingKeywords
 from ofax.models.options import Asking, Caching, Decoding, Opening
-from ofax.predict import Predictor, describe_cut
+from ofax.predict import Predictor, describe_cut, describe_cut_contexts
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader, describe_columns
-from ofax.readers.fields.cells import as_json
+from ofax.readers.fields.cells import as_json, plain_value
 from ofax.readers.fields.columns import TO_ASK, Renames
-from ofax.readers.fields.pictures import picture_in
+from ofax.readers.fields.pictures import pictures_in
+from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults, TableQuestion, read_questions
 from ofax.readers.rows import at_least_one
 from ofax.readers.tables import as_sources
@@ -34,6 +35,7 @@ _COLUMNS = {
     "confidence": "confidence",
     "choice": "predicted_choice",
     "probabilities": "probabilities",
+    "context_cut": "context_cut",
 }
 _ROWS_PER_SAVE = 64
 
@@ -61,6 +63,7 @@ def predict_table(
     task: str | None = None,
     images: Iterable[Location] | None = None,
     column: Renames | None = None,
+    optional_pictures: bool = False,
     answer: str | None = None,
     precision: str = "auto",
     batch_size: int | None = None,
@@ -77,13 +80,17 @@ def predict_table(
     _refuse_to_replace(out)
     asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     assets = Assets(as_sources(images) or [source if source.is_dir() else source.parent])
-    reader = RowReader(TO_ASK, column)
+    reader = RowReader(TO_ASK, column, optional_pictures=optional_pictures)
     questions = list(at_least_one(read_questions([source], assets, reader), source))
     for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
         if name in _COLUMNS.values():
             raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
-    log.info(describe_columns(reader.used, reader.unused))
     predictor = Predictor.load(asking, with_digest=True)
+    questions = predictor.with_context(questions)
+    used = {**reader.used}
+    if "context" in questions[0].row.headers:
+        used.setdefault("context", ["context"])
+    log.info(describe_columns(used, [n for n in reader.unused if n not in used.get("context", ())]))
 
     def prompt(question: TableQuestion) -> Prompt:
         name = predictor.task_of(question.row, task, default=None)
@@ -115,6 +122,8 @@ def predict_table(
         lock.unlink()
     if cut := sum(said[key].get("cut", False) for key in keys):
         log.warning(describe_cut(cut, predictor.model.max_new_tokens))
+    if shortened := sum(said[key].get("context_cut", False) for key in keys):
+        log.warning(describe_cut_contexts(shortened))
     return len(keys)
 
 
@@ -136,7 +145,8 @@ def _key(predictor: Predictor, prompt: Prompt) -> str:
     )
     if prompt.own_instruction is not None:
         asked += (prompt.own_instruction,)
-    return hashlib.sha256(repr((how, asked)).encode() + example.image).hexdigest()
+    content = (repr((how, asked)) + example.context).encode() + b"".join(example.pictures)
+    return hashlib.sha256(content).hexdigest()
 
 
 def _read_progress(path: Path) -> dict[str, dict[str, Any]]:
@@ -151,9 +161,13 @@ def _cells(question: TableQuestion) -> dict[Any, Any]:
     """The row as it came. Bytes cannot be written, so a picture without a name gets its hash."""
     row = question.row
     cells = {name: as_json(cell) for name, cell in row.raw.values.items()}
-    if not isinstance(row.get("image"), str | os.PathLike):
-        picture = picture_in(row)
-        cells[row.headers["image"][0]] = picture.name or picture_label(question.image())
+    for name in row.headers.get("image", ()):
+        cell = plain_value(row.raw.values[name])
+        listed = cell if isinstance(cell, list) else [cell]
+        if not all(isinstance(each, str | os.PathLike | None) for each in listed):
+            pictures = pictures_in(TableRow(row.raw, {"image": [name]}, row.note))
+            labels = [each.name or picture_label(each.data or b"") for each in pictures]
+            cells[name] = labels[0] if len(labels) == 1 else labels
     return cells
 
 

@@ -53,6 +53,7 @@ def shard(
     out: Location,
     images: Location | Iterable[Location] | None = None,
     column: Renames | None = None,
+    optional_pictures: bool = False,
     split: str | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
@@ -84,6 +85,7 @@ def shard(
             skip_bad=skip_bad,
             images=as_sources(images),
             columns=column,
+            optional_pictures=optional_pictures,
             workers=workers,
             shard_bytes=shard_mb << 20,
         )

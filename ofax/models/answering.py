@@ -2,9 +2,12 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ofax.errors import OfaxError
+from ofax.models import reasoning
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.calibration import RANKED, open_confidence, softmax
@@ -29,6 +32,9 @@ def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> Non
             f"It has {len(example.choices)} choices, and --rotate-choices takes up to "
             f"{_MOST_ROTATED}. Leave that out."
         )
+    if model.processor.reason_first:
+        _check_reason_first(prompt, decoding)
+        return
     forced = [prompt.given_answer] if prompt.given_answer else []
     if decoding.rank_answers and not forced:
         forced = _candidates(prompt)
@@ -38,6 +44,16 @@ def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> Non
             f"An answer takes {longest:,} tokens, which is over the limit of "
             f"{model.max_new_tokens}. Raise --max-new-tokens."
         )
+
+
+def _check_reason_first(prompt: Prompt, decoding: Decoding) -> None:
+    if prompt.given_answer and prompt.example.typed:
+        raise OfaxError(
+            "This model gives its reason before its answer, so it cannot explain an answer that it "
+            "is given. Leave that out. --rank-answers shows how likely it finds each choice."
+        )
+    if decoding.ask_why:
+        raise OfaxError("This model gives its reason first, so leave out --ask-why.")
 
 
 def outputs_per_row(prompt: Prompt, decoding: Decoding) -> int:
@@ -51,35 +67,86 @@ def _candidates(prompt: Prompt) -> list[str]:
     return list(dict.fromkeys(get_task(prompt.example.task).candidates(prompt.example)))
 
 
+class _Reply(NamedTuple):
+    said: Prediction
+    log_prob: float
+    """Of its answer."""
+    ranked: Mapping[str, float]
+
+
 def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Prediction]:
     """In the order of the batch's prompts. Call it under `model.inference()`."""
+    prompts = batch.prompts
+    seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
+    search = Search(model.max_new_tokens, (), seeds, decoding.beams, _SAMPLING_FLOOR)
+    reply = _reason_first if model.processor.reason_first else _answer_first
+    said = []
+    for prompt, context_cut, (prediction, log_prob, ranked) in zip(
+        prompts, batch.contexts_cut, reply(model, batch, search, decoding), strict=True
+    ):
+        confidence = open_confidence(log_prob, _temperatures(model, prompt))
+        prediction = dataclasses.replace(
+            prediction,
+            confidence=ranked.get(prediction.answer, confidence),
+            probabilities=ranked or None,
+            choice=get_task(prompt.example.task).choice(prompt.example, prediction.answer),
+            context_cut=context_cut,
+        )
+        said.append(prediction)
+    return _ask_why(model, batch, prompts, said, search) if decoding.ask_why else said
+
+
+def _forced_answer(prompt: Prompt, ranked: Mapping[str, float]) -> str | None:
+    return prompt.given_answer or max(ranked, key=ranked.__getitem__, default=None)
+
+
+def _answer_first(
+    model: Backbone, batch: Batch, search: Search, decoding: Decoding
+) -> list[_Reply]:
     prompts = batch.prompts
     ranked = [prompt.probabilities or {} for prompt in prompts]
     if decoding.rank_answers and not all(ranked):
         ranked = [known or new for known, new in zip(ranked, _rank(model, batch), strict=True)]
-    forced = [
-        prompt.given_answer or max(shares, key=shares.__getitem__, default=None)
-        for prompt, shares in zip(prompts, ranked, strict=True)
-    ]
+    forced = list(map(_forced_answer, prompts, ranked))
     prefixes = [opening(model, *pair) for pair in zip(prompts, forced, strict=True)]
-    seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
-    search = Search(model.max_new_tokens, prefixes, seeds, decoding.beams, _SAMPLING_FLOOR)
-    outputs = model.generate(batch, search)
-    answer_log_probs = log_probs(model, batch, outputs, forced)
-    said = []
-    for row, prompt in enumerate(prompts):
-        prediction = parse_output(model, prompt, outputs[row])
-        answer = forced[row] or prediction.answer
-        confidence = open_confidence(answer_log_probs[row], _temperatures(model, prompt))
-        prediction = dataclasses.replace(
-            prediction,
-            answer=answer,
-            confidence=ranked[row].get(answer, confidence),
-            probabilities=ranked[row] or None,
-            choice=get_task(prompt.example.task).choice(prompt.example, answer),
-        )
-        said.append(prediction)
-    return _ask_why(model, batch, prompts, said, search) if decoding.ask_why else said
+    outputs = model.generate(batch, dataclasses.replace(search, prefixes=prefixes))
+    replies = []
+    for row, log_prob in enumerate(log_probs(model, batch, outputs, forced)):
+        said = parse_output(model, prompts[row], outputs[row])
+        said = dataclasses.replace(said, answer=forced[row] or said.answer)
+        replies.append(_Reply(said, log_prob, ranked[row]))
+    return replies
+
+
+def _reason_first(
+    model: Backbone, batch: Batch, search: Search, decoding: Decoding
+) -> list[_Reply]:
+    """Labelling gives an answer here, to learn how likely the model's own reason makes it."""
+    reasoned = reasoning.reason(model, batch, search)
+    candidates = [_candidates(p) if decoding.rank_answers else [] for p in batch.prompts]
+    sets = [
+        own or ([prompt.given_answer] if prompt.given_answer else [])
+        for prompt, own in zip(batch.prompts, candidates, strict=True)
+    ]
+    scored = reasoning.answer_log_probs(model, batch, reasoned, sets)
+    replies = []
+    for row, (prompt, own) in enumerate(zip(batch.prompts, reasoned, strict=True)):
+        scores = dict(zip(sets[row], scored[row], strict=True))
+        ranked = prompt.probabilities or (_shares(model, prompt, scores) if candidates[row] else {})
+        answer = _forced_answer(prompt, ranked)
+        if answer is None:
+            replies.append(_Reply(own.said, own.log_prob, ranked))
+        else:
+            said = reasoning.with_answer(model, prompt, own, answer)
+            replies.append(_Reply(said, scores.get(answer, -math.inf), ranked))
+    return replies
+
+
+def _shares(model: Backbone, prompt: Prompt, scores: Mapping[str, float]) -> dict[str, float]:
+    if not scores:
+        return {}
+    temperature = _temperatures(model, prompt).get(RANKED, 1)
+    return dict(zip(scores, softmax(list(scores.values()), temperature), strict=True))
 
 
 def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
@@ -119,21 +186,30 @@ def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     """Each possible answer's probability. Empty for an open question."""
     prompts = batch.prompts
     sets = list(map(_candidates, prompts))
-    if not (width := max(map(len, sets))):
+    width = max(map(len, sets))
+    if not width:
         return [{} for _ in prompts]
-    prefixes = [
-        opening(model, prompt, answer)
-        for prompt, answers in zip(prompts, sets, strict=True)
-        for answer in [*answers, *[None] * (width - len(answers))]
+    if model.processor.reason_first:
+        reasoned = reasoning.reason(model, batch, Search(model.max_new_tokens))
+        scored = reasoning.answer_log_probs(model, batch, reasoned, sets)
+    else:
+        prefixes = [
+            opening(model, prompt, answer)
+            for prompt, answers in zip(prompts, sets, strict=True)
+            for answer in [*answers, *[None] * (width - len(answers))]
+        ]
+        outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
+        scored = [
+            [
+                given_log_prob(model, prompt, outputs[row * width + n], a)
+                for n, a in enumerate(sets[row])
+            ]
+            for row, prompt in enumerate(prompts)
+        ]
+    return [
+        _shares(model, prompt, dict(zip(answers, scores, strict=True)))
+        for prompt, answers, scores in zip(prompts, sets, scored, strict=True)
     ]
-    outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
-    ranked = []
-    for row, (prompt, answers) in enumerate(zip(prompts, sets, strict=True)):
-        own = zip(outputs[row * width :], answers, strict=False)
-        scores = [given_log_prob(model, prompt, *pair) for pair in own]
-        shares = softmax(scores, _temperatures(model, prompt).get(RANKED, 1)) if answers else []
-        ranked.append(dict(zip(answers, shares, strict=True)))
-    return ranked
 
 
 def _ask_why(
@@ -158,5 +234,7 @@ def _ask_why(
 
 def _seed(prompt: Prompt, seed: int) -> int:
     """A question gets the same sample wherever it stands, and another than other questions."""
-    digest = hashlib.sha256(f"{seed}/{prompt.text}/".encode() + prompt.example.image).digest()
+    example = prompt.example
+    asked = f"{seed}/{prompt.text}/{example.context}".encode()
+    digest = hashlib.sha256(asked + b"".join(example.pictures)).digest()
     return int.from_bytes(digest[:8])

@@ -4,6 +4,7 @@ Shapes: B examples, N real target tokens in a batch, V vocabulary entries.
 """
 
 import dataclasses
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from ofax.common.cache import DiskCache
+from ofax.common.console import log
 from ofax.common.hardware import without_cudnn_attention
 from ofax.common.threads import ordered_map
 from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
 from ofax.models.options import Caching, ModelOptions
-from ofax.records import Prompt
+from ofax.records import Inputs, Prompt
 
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
@@ -31,14 +33,20 @@ PIXEL_BYTES = 256 << 20
 """The pixels that are prepared ahead for one set of prompts. A single frame can take 50 MB."""
 
 
+def key_of(files: Sequence[bytes]) -> bytes:
+    digests = [hashlib.sha256(data).digest() for data in files]
+    return digests[0] if len(digests) == 1 else hashlib.sha256(b"".join(digests)).digest()
+
+
 @dataclass(frozen=True)
 class Picture:
-    """An image file, and what a backbone's processor has made of it."""
+    """A row's image files, and what a backbone's processor has made of them together."""
 
-    data: bytes
+    data: tuple[bytes, ...]
     key: bytes
-    """The SHA-256 of `data`."""
+    """`key_of` the data."""
     size: tuple[int, int]
+    """Of the first."""
     pixels: Mapping[str, Tensor] | None = None
     """None if they were left out to save memory. `Processor.pixels_of` makes them again."""
     layout: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
@@ -58,6 +66,7 @@ class Encoded:
     picture: Picture
     per_token: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
     """Any other input that has a value for each token of `source`."""
+    context_cut: bool = False
 
     def without_pixels(self) -> Self:
         return dataclasses.replace(self, picture=dataclasses.replace(self.picture, pixels=None))
@@ -80,6 +89,7 @@ class Batch:
     lengths: tuple[int, ...] = ()
     """How many of the targets each has."""
     prompts: tuple[Prompt, ...] = ()
+    contexts_cut: tuple[bool, ...] = ()
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -116,20 +126,22 @@ class Processor(ABC):
     end_tokens: Sequence[int]
     instruction: str | None = None
     """The model's own, in place of each task's."""
+    reason_first = False
+    _told_of_cut_context = False
 
     @abstractmethod
     def describe(self) -> str:
         """The settings by which it differs from another processor of its class."""
 
     @abstractmethod
-    def prepare_image(self, data: bytes) -> Any:
-        """What `encode` needs of a picture. Threads may call this side by side."""
+    def prepare_image(self, *files: bytes) -> Any:
+        """What `encode` needs of a row's pictures. Threads may call this side by side."""
 
     @abstractmethod
     def encode(self, prompt: Prompt, image: Any) -> Encoded: ...
 
     @abstractmethod
-    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]: ...
+    def make_pixels(self, *files: bytes) -> Mapping[str, Tensor]: ...
 
     @abstractmethod
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
@@ -150,25 +162,37 @@ class Processor(ABC):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def pixels_of(self, picture: Picture) -> Mapping[str, Tensor]:
-        return picture.pixels or self.make_pixels(picture.data)
+        return picture.pixels or self.make_pixels(*picture.data)
 
     def encode_all(self, prompts: Iterable[Prompt], threads: int = 1) -> list[Row]:
         """The shortest prompt comes first. An image that several share is decoded once."""
-        sharing: dict[bytes, list[tuple[int, Prompt]]] = {}
+        sharing: dict[tuple[bytes, ...], list[tuple[int, Prompt]]] = {}
         for place, prompt in enumerate(prompts):
-            sharing.setdefault(prompt.example.image, []).append((place, prompt))
-        images = ordered_map(self.prepare_image, sharing, threads, ahead=threads)
+            sharing.setdefault(prompt.example.pictures, []).append((place, prompt))
+        images = ordered_map(
+            lambda files: self.prepare_image(*files), sharing, threads, ahead=threads
+        )
         rows = []
         pixel_bytes = 0
         for image, group in zip(images, sharing.values(), strict=True):
             for place, prompt in group:
                 encoded = self.encode(prompt, image)
+                if encoded.context_cut:
+                    self._tell_of_cut_context(prompt)
                 pixel_bytes += encoded.picture.pixel_bytes
                 if pixel_bytes > PIXEL_BYTES:
                     encoded = encoded.without_pixels()
                 rows.append(Row(place, prompt, encoded))
         # Targets play no part in the order, so scoring and plain prediction form the same batches.
         return sorted(rows, key=lambda row: (len(row.encoded.source), row.place))
+
+    def _tell_of_cut_context(self, prompt: Prompt) -> None:
+        if prompt.example.id and not self._told_of_cut_context:
+            self._told_of_cut_context = True
+            log.warning(
+                f"The {prompt.example.task} row {prompt.example.id} is too long for this model, so "
+                "the end of its context is left out. Other rows like it are not named."
+            )
 
     def batch(self, rows: Sequence[Row]) -> Batch:
         examples = [row.encoded for row in rows]
@@ -179,6 +203,7 @@ class Processor(ABC):
             rows=tuple(row.place for row in rows),
             lengths=tuple(len(example.target) for example in examples),
             prompts=tuple(row.prompt for row in rows),
+            contexts_cut=tuple(example.context_cut for example in examples),
         )
 
     def batches(self, prompts: Iterable[Prompt], size: int, threads: int = 1) -> Iterator[Batch]:
@@ -200,6 +225,8 @@ class Backbone(nn.Module, ABC):
     trained_tasks: tuple[str, ...] = ()
     temperatures: Mapping[str, float] = MappingProxyType({})
     """By kind of answer; see `ofax.models.calibration`."""
+    inputs = Inputs()
+    """What the rows that it was trained on held."""
     lineage: tuple[str, ...] = ()
     """The models that it was trained from, the oldest first."""
     pretrained = True

@@ -3,6 +3,7 @@
 Users' words go only into indented blocks, where Markdown leaves them as they are.
 """
 
+import dataclasses
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from ofax.common.console import figure, table
 from ofax.common.files import write_text
 from ofax.models.base import Backbone, Base
-from ofax.records import Example, Prompt
+from ofax.records import SO_THE_ANSWER_IS, Example, Inputs, Prompt
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
 
@@ -34,9 +35,12 @@ def write_card(
 ) -> None:
     """`scores` have names like test/vqax/accuracy, as a registered version's tags do."""
     tasks = task_names(notes.get("task") or "vqax")
+    reply = "ANSWER because EXPLANATION"
+    if model.processor.reason_first:
+        reply = f"EXPLANATION{SO_THE_ANSWER_IS} ANSWER"
     parts = [
         "# A model that explains its answers",
-        'It replies to a question about a picture with "ANSWER because EXPLANATION". An '
+        f'It replies to a question about a picture with "{reply}". An '
         "explanation is what the model says, which need not be how it reached its answer.",
         "## Base and data",
         _block(table(["", ""], list(_origin(model, notes)), labels=2).strip("\n")),
@@ -44,7 +48,7 @@ def write_card(
         *(list(_scores(notes, scores or {})) or ["These weights have not been scored."]),
         "## The prompt",
         "Asked in other words, it may answer otherwise, or give no reason. The user's turn has "
-        "the picture, and then this text:",
+        f"{_pictures_taken(model.inputs)}, and then this text:",
         *(text for task in tasks for text in _prompts(model, task)),
         "## Using it",
         *_usage(model, tasks[0], _base(notes) if adapter else None),
@@ -109,23 +113,40 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
 
 
-def _example(task: str, question: str, *, choices: bool = False) -> Prompt:
+def picture_names(count: int) -> list[str]:
+    return ["photo.jpg", *(f"photo{number}.jpg" for number in range(2, count + 1))][:count]
+
+
+def _example(model: Backbone, task: str, question: str, *, choices: bool = False) -> Prompt:
     example = Example("", task, question, choices=_CHOICES * (choices or task == "vcr"), typed=True)
-    return get_task(task).prompt(example)
+    example = example.with_pictures([b"?"] * model.inputs.most_pictures)
+    context = "CONTEXT" if model.inputs.context else ""
+    return get_task(task).prompt(dataclasses.replace(example, context=context))
 
 
 def _prompts(model: Backbone, task: str) -> Iterator[str]:
     for choices in (False, True) if isinstance(get_task(task), General) else (False,):
-        yield f"For `{task}`{', with choices' * choices}:"
-        yield _block(model.processor.question(_example(task, "QUESTION", choices=choices), (1, 1)))
+        yield f"For `{task}`, with choices:" if choices else f"For `{task}`:"
+        prompt = _example(model, task, "QUESTION", choices=choices)
+        yield _block(model.processor.question(prompt, (1, 1)))
+
+
+def _pictures_taken(inputs: Inputs) -> str:
+    if inputs.fewest_pictures == inputs.most_pictures:
+        return "the picture" if inputs.most_pictures == 1 else f"{inputs.most_pictures} pictures"
+    return f"from {inputs.fewest_pictures} to {inputs.most_pictures} pictures"
 
 
 def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
     question = "Someone is surfing." if task == "esnlive" else "What is this?"
-    prompt, folder = _example(task, question), 'folder = "."  # This one.\n\n'
+    prompt = _example(model, task, question)
+    folder = 'folder = "."  # This one.\n\n'
     if base is None:
-        choices = f", choices={list(_CHOICES)}" if prompt.example.choices else ""
-        asking = f'ofax.load(folder).ask("photo.jpg", {question!r}, task={task!r}{choices})'
+        files = picture_names(model.inputs.most_pictures)
+        asked = f"{files[0] if len(files) == 1 else files!r}, {question!r}, task={task!r}"
+        asked += f", choices={list(_CHOICES)}" if prompt.example.choices else ""
+        asked += ", context='CONTEXT'" if prompt.example.context else ""
+        asking = f"ofax.load(folder).ask({asked})"
         yield "With ofax, which builds the prompt:"
         yield _block(f"import ofax\n\n{folder}print({asking}.text)")
     if plain := model.plain_usage(prompt, base):

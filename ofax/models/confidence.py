@@ -29,6 +29,8 @@ class Span:
 def parse_ids(model: Backbone, prompt: Prompt, ids: Sequence[int]) -> Prediction:
     example = prompt.example
     text = model.processor.decode(ids)
+    if model.processor.reason_first:
+        return get_task(example.task).parse_reason_first(example.id, text)
     whole_word = model.processor.whole_word_because
     return get_task(example.task).parse(example.id, text, whole_word=whole_word)
 

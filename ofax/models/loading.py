@@ -59,6 +59,9 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
     if options.instruction is not None and options.instruction != model.processor.instruction:
         model.processor.instruction = options.instruction
         model.temperatures = {}  # They were fitted to another prompt.
+    if options.reason_first not in (None, model.processor.reason_first):
+        model.processor.reason_first = bool(options.reason_first)
+        model.temperatures = {}
     model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
     if model.max_new_tokens > model.max_positions:
         raise OfaxError(
@@ -158,7 +161,9 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     if backbone_of(folder):
         model.pretrained = is_pretrained(folder)
         apply_notes(model, model_notes(folder))
-        model.processor.instruction = read_json_object(folder / CONFIG)["ofax"].get("instruction")
+        marker = read_json_object(folder / CONFIG)["ofax"]
+        model.processor.instruction = marker.get("instruction")
+        model.processor.reason_first = marker.get("reason_first", False)
     return model
 
 

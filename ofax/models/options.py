@@ -52,6 +52,10 @@ class Opening(Config):
     """How to answer: words that follow every question. Default: what the model was trained with,
     or else the task's own for a chat model, and none for OFA."""
 
+    reason_first: bool | None = None
+    """Give the reason, and then the answer. Default: the order that the model was trained with, or
+    else the answer first."""
+
     max_new_tokens: Annotated[
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("max_completion_length")
     ] = None

@@ -2,6 +2,7 @@
 DeepSpeed, and run no code.
 """
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -16,9 +17,11 @@ from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
+from ofax.records import Inputs
 from ofax.tasks import task_names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a model that gives its reason first needs 2. Any other is written as 1."""
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
 _NOTES = "notes.json"
@@ -61,6 +64,7 @@ def own_notes(model: Backbone) -> dict[str, Any]:
         "task": ",".join(model.trained_tasks),
         "max_new_tokens": model.max_new_tokens,
         "temperatures": dict(model.temperatures),
+        "inputs": dataclasses.asdict(model.inputs) if model.inputs != Inputs() else None,
         "lineage": list(model.lineage),
         "base": model.lineage[-1] if model.lineage else None,
     }
@@ -72,6 +76,7 @@ def apply_notes(model: Backbone, notes: Mapping[str, Any]) -> None:
     model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
     model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
     model.temperatures = notes.get("temperatures", {})
+    model.inputs = Inputs(**notes.get("inputs", {}))
     origin = notes.get("base") or notes.get("converted_from")
     model.lineage = tuple(notes.get("lineage") or filter(None, [origin]))
 
@@ -86,12 +91,14 @@ def save_setup(model: Backbone, folder: Path, dtype: str = "float32") -> None:
     """All of a model folder but the weights, which are to be of that type."""
     folder.mkdir(exist_ok=True)
     marker = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if model.processor.reason_first else 1,
         "backbone": model.kind,
         "pretrained": model.pretrained,
     }
     if model.processor.instruction is not None:
         marker["instruction"] = model.processor.instruction
+    if model.processor.reason_first:
+        marker["reason_first"] = True
     write_json(folder / CONFIG, {**_with_dtype(model.save_setup(folder), dtype), "ofax": marker})
 
 
@@ -150,6 +157,8 @@ def model_digest(model: Backbone) -> str:
     digest = hashlib.sha256(model.processor.describe().encode())
     if model.processor.instruction is not None:
         digest.update(f"instruction: {model.processor.instruction}".encode())
+    if model.processor.reason_first:
+        digest.update(b"reason first")
     for name, tensor in model.tensors(Tensor.detach):
         digest.update(name.encode())
         digest.update(tensor_bytes(tensor))

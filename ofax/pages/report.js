@@ -7,9 +7,11 @@ let start = 0;
 
 function drawCard(row) {
   const card = add($("cards"), "article", `card ${row.verdict.split(" ")[0]}`);
-  const picture = Object.assign(add(card, "button", "picture"), { title: "Enlarge" });
-  Object.assign(add(picture, "img"), { src: pictures[row.picture], alt: `The picture of ${row.name}` });
-  drawBoxes(picture, row.boxes);
+  if (row.picture !== null) {
+    const picture = Object.assign(add(card, "button", "picture"), { title: "Enlarge" });
+    Object.assign(add(picture, "img"), { src: pictures[row.picture], alt: `The picture of ${row.name}` });
+    drawBoxes(picture, row.boxes);
+  }
   add(add(card, "p", "note", `${row.name}: `), "b", "verdict", row.verdict);
   for (const [label, text] of row.lines) {
     const line = add(card, "p");

@@ -79,6 +79,26 @@ class Assets:
         """Has `name` stand for that very file, wherever it lies."""
         self._allowed[name] = path
 
+    def allow_if_near_a_root(self, name: str, *, unless: str) -> bool:
+        """Finds `name` in a root or one folder below, without the index, which is slow for a file
+        name that thousands share. A root that has the file `unless` itself is left to that.
+        """
+        if ".." in PurePosixPath(name).parts or PurePosixPath(name).is_absolute():
+            return False
+        if any(os.path.isfile(root / unless) for root in self.roots):  # noqa: PTH113
+            return False
+        found = next((f / name for f in self._near_roots if os.path.isfile(f / name)), None)  # noqa: PTH113
+        if found:
+            self.allow(name, found)
+        return found is not None
+
+    @functools.cached_property
+    def _near_roots(self) -> list[Path]:
+        return [
+            *self.roots,
+            *(path for root in self.roots for path in sorted(root.glob("*/"))[:16]),
+        ]
+
     def _folder(self, root: Path) -> Iterator[Place]:
         """Not os.walk, which would hold all of a folder's names at once."""
         seen, waiting = set(), [str(root.absolute())]
@@ -124,7 +144,7 @@ class Assets:
         if name in self._allowed:
             return self._read(str(self._allowed[name]), "")
         if name == NO_PICTURE:
-            raise OfaxError("The row has no picture.")
+            raise OfaxError("The row has no picture. If it needs none, give --optional-pictures.")
         if re.match("https?://", name):
             raise OfaxError(
                 f"{name:.200} is an address. Download the pictures, and name the files."

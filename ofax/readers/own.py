@@ -7,9 +7,9 @@ from typing import Any
 
 from ofax.common.console import log
 from ofax.errors import OfaxError
-from ofax.readers.assets import Assets
+from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.pictures import asset_name, picture_in
+from ofax.readers.fields.pictures import asset_names, names_of, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.layouts import split_named
 from ofax.readers.rows import UNSPLIT, Dropped, Row, at_least_one
@@ -41,7 +41,7 @@ def read(
             explained += bool(whole.example.explanations)
             with_picture_column += "image" in row.headers
             yield whole
-        if first and not with_picture_column:
+        if first and not (with_picture_column or reader.optional_pictures):
             raise OfaxError(f"{first.origin}: the image is missing. {first.hint('image')}")
         if explained < rows and named != "test":
             _warn_of_unexplained(table, rows, explained, reader)
@@ -61,14 +61,19 @@ def _row(
     if not answers and split != "test":
         hint = "" if "answer" in reader.used else f" {row.hint('answer')}"
         raise OfaxError(f"{row.origin}: only a row of the test split may lack its answer.{hint}")
-    picture = picture_in(row)
-    image_name = asset_name(picture, table, assets)
+    pictures = pictures_in(row)
+    names = asset_names(row, pictures, table, assets)
+    if not names and not reader.optional_pictures:
+        names = [NO_PICTURE]  # Sharding lists it with the pictures that cannot be read.
+    if asked.boxes and not names:
+        raise OfaxError(f"{row.origin}: it has boxes, and no picture. Take the boxes out.")
+    image_name = names[0] if len(names) == 1 else tuple(names)
     example = dataclasses.replace(
         asked,
         id=row.own_id() or _hashed_id(image_name, asked, answers, row.explanations()),
         answers=dict.fromkeys(answers, 1.0),
         explanations=row.explanations(),
-        file=picture.name,
+        file=names_of(pictures),
         columns=row.other_cells(reader.fields),
     )
     return Row(
@@ -83,11 +88,14 @@ def _row(
 
 
 def _hashed_id(
-    image_name: str, asked: Example, answers: tuple[str, ...], explanations: tuple[str, ...]
+    image_name: str | tuple[str, ...],
+    asked: Example,
+    answers: tuple[str, ...],
+    explanations: tuple[str, ...],
 ) -> str:
     """Fingerprints depend on this spelling."""
     content = repr((image_name, asked.question, asked.choices, answers, explanations, asked.boxes))
-    return hashlib.sha256(content.encode()).hexdigest()[:12]
+    return hashlib.sha256((content + asked.context).encode()).hexdigest()[:12]
 
 
 def _warn_of_unexplained(table: Table, rows: int, explained: int, reader: RowReader) -> None:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ofax.common.images import check_image
+from ofax.common.images import MAX_PIXELS, check_image, count_pixels
 from ofax.errors import OfaxError
-from ofax.readers.assets import Assets
+from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.pictures import asset_name, picture_in
+from ofax.readers.fields.pictures import asset_names, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Dropped
 from ofax.readers.tables import find_tables
@@ -31,17 +31,17 @@ NO_DEFAULTS = Defaults()
 
 @dataclass(frozen=True)
 class TableQuestion:
-    """Its picture stays on disk until it is needed."""
+    """Its pictures stay on disk until they are needed."""
 
     row: TableRow
-    image_name: str
+    image_names: list[str]
     assets: Assets
 
-    def image(self) -> bytes:
+    def pictures(self) -> list[bytes]:
         with naming(self.row):
-            if "image" not in self.row.headers:
+            if self.image_names == [NO_PICTURE] and "image" not in self.row.headers:
                 raise OfaxError(f"the image is missing. {self.row.hint('image')}")
-            return self.assets.read(self.image_name)
+            return list(map(self.assets.read, self.image_names))
 
 
 def read_questions(
@@ -50,21 +50,31 @@ def read_questions(
     for table in find_tables(sources, reader.required("image", "question")):
         for row in reader.read(table.rows, table.name):
             if isinstance(row, Dropped):
-                raise OfaxError(f"{row.origin}: ofax cannot answer {row.reason}. Take them out.")
-            yield TableQuestion(row, asset_name(picture_in(row), table, assets), assets)
+                raise OfaxError(f"{row.origin}: ofax was not asked to answer {row.reason}.")
+            names = asset_names(row, pictures_in(row), table, assets)
+            yield TableQuestion(
+                row, names or ([] if reader.optional_pictures else [NO_PICTURE]), assets
+            )
 
 
 def prompt_of(
-    row: TableRow, task_name: str, image: bytes, defaults: Defaults = NO_DEFAULTS
+    row: TableRow, task_name: str, pictures: Sequence[bytes], defaults: Defaults = NO_DEFAULTS
 ) -> Prompt:
     """With every part checked."""
-    example = dataclasses.replace(row.asked(task_name), image=image)
+    example = row.asked(task_name).with_pictures(pictures)
     given = row.one("given_answer") or defaults.given_answer
     instruction = row.one("instruction") or defaults.instruction
     with naming(row):
         task = get_task(task_name)
         task.check(example)
-        check_image(image, "The image")
+        for data in pictures:
+            check_image(data, "The image")
+        if count_pixels(pictures) > MAX_PIXELS:
+            raise OfaxError(
+                f"The pictures have over {MAX_PIXELS:,} pixels in all. Scale them down."
+            )
+        if example.boxes and not pictures:
+            raise OfaxError("It has boxes, and no picture. Take the boxes out.")
         given = task.given(example, given) if given else None
     return dataclasses.replace(
         task.prompt(example), given_answer=given, own_instruction=instruction

@@ -23,7 +23,8 @@ class Row:
 
     split: str
     example: Example
-    image_name: str
+    image_name: str | tuple[str, ...]
+    """A tuple for a row that has several pictures, or none."""
     origin: str
     id_within_split: bool = False
     """Another split may use the same id."""

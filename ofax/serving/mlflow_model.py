@@ -24,12 +24,16 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         settings = {name: value for name, value in (params or {}).items() if value}
         batch_size, questions = settings.pop("batch_size", None), []
+        task = self.predictor.only_task
+        optional = self.predictor.takes_no_picture
         for number, row in enumerate(model_input.to_dict("records"), 1):
             given = {name: plain_value(cell) for name, cell in row.items()}
             given["answer"] = None  # A table may well have the right answers under that name.
+            if given.get("images") is not None and given.get("image") is None:
+                given.pop("image", None)
             given |= settings
             try:
-                questions.append(parse_request(given, self.predictor.only_task))
+                questions.append(parse_request(given, task, optional_pictures=optional))
             except OfaxError as error:
                 raise _refusal(number, error) from None
         rows = []
@@ -37,10 +41,19 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
             if isinstance(said, Exception):
                 raise _refusal(number, said) if isinstance(said, OfaxError) else said
             ranked = json.dumps(said.probabilities) if said.probabilities else ""
-            rows.append((said.answer, said.explanation, said.confidence, ranked, said.choice or ""))
-        return pd.DataFrame(
-            rows, columns=["answer", "explanation", "confidence", "probabilities", "choice"]
-        )
+            rows.append(
+                (
+                    said.answer,
+                    said.explanation,
+                    said.confidence,
+                    ranked,
+                    said.choice or "",
+                    said.context_cut,
+                )
+            )
+        names = ["answer", "explanation", "confidence", "probabilities", "choice", "context_cut"]
+        table = pd.DataFrame(rows, columns=names)
+        return table if self.predictor.model.inputs.context else table.drop(columns="context_cut")
 
 
 def _refusal(number: int, error: Exception) -> Exception:

@@ -1,10 +1,12 @@
 """One model behind a page and a JSON endpoint. docs/serving.md lists the routes and limits."""
 
 import asyncio
+import functools
 import socket
 from contextlib import closing
 from typing import Any
 
+from PIL import Image
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -17,7 +19,8 @@ from ofax.common.web import json_body, only_by_local_names, refusals, run_server
 from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
-from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_image
+from ofax.records import MAX_PICTURES
+from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_pictures
 from ofax.serving.admission import Admission
 from ofax.serving.batching import Batcher
 
@@ -30,6 +33,8 @@ _MAX_CONNECTIONS = 64
 def serve(
     predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
 ) -> None:
+    # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
+    Image.core.set_block_size(64 << 20)
     batcher = Batcher(
         predictor, batch_size or (predictor.batch_size if is_gpu(predictor.device) else 32)
     )
@@ -48,8 +53,15 @@ def serve(
         "pixels": MAX_PIXELS,
         "characters": MAX_CHARACTERS,
         "boxes": MAX_BOXES,
+        "pictures": MAX_PICTURES,
     }
 
+    parse = functools.partial(
+        parse_request,
+        task=predictor.only_task,
+        decoding=predictor.decoding,
+        optional_pictures=predictor.takes_no_picture,
+    )
     admission = Admission(_BODY_BUDGET_BYTES, MAX_BODY_BYTES)
 
     async def predict(request: Request) -> Response:
@@ -59,8 +71,7 @@ def serve(
             return JSONResponse(said)
 
     async def answer(fields: dict[str, Any]) -> dict[str, Any]:
-        defaults = predictor.only_task, predictor.decoding
-        question = await run_in_threadpool(parse_request, fields, *defaults)
+        question = await run_in_threadpool(parse, fields)
         ignored = ignored_fields(fields)
         fields.clear()  # The question has its own copy of the picture.
         said = await asyncio.wrap_future(batcher.submit(question))
@@ -93,7 +104,7 @@ def serve(
 
 def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
     """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
-    data = request_image(fields)
-    with large_in_turn(data, "This file"), closing(decode_image(data, "This file")) as image:
+    data = request_pictures(fields)[0]
+    with large_in_turn(data, name="This file"), closing(decode_image(data, "This file")) as image:
         preview = data_url(image, 1400, quality=85)
         return {"width": image.width, "height": image.height, "preview": preview}

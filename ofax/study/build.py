@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from PIL import Image
+
 from ofax.common.console import log
 from ofax.common.files import atomic_folder
-from ofax.common.images import decode_image
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.score import by_task
-from ofax.models.boxes import scaled_boxes
+from ofax.models.boxes import as_shown
 from ofax.records import Example, mentions
 from ofax.study import database, mturk
 from ofax.study.protocol import Item, blinded
@@ -86,11 +87,10 @@ def _options(
 
 def _picture(example: Example, texts: Iterable[str]) -> tuple[bytes, dict[str, list[int]]]:
     """The picture for the form, and the boxes that `texts` name."""
-    image, buffer = decode_image(example.image), io.BytesIO()
-    named, boxes = (
-        mentions(example.boxes).findall(" ".join(texts)),
-        scaled_boxes(example, image.size, 1000),
-    )
+    image, boxes = as_shown(example)
+    image = image or Image.new("RGB", (600, 8), "white")
+    named = mentions(example.boxes).findall(" ".join(texts))
+    buffer = io.BytesIO()
     image.thumbnail((_SIDE, _SIDE))
     image.save(buffer, "JPEG", quality=88)
     return buffer.getvalue(), {name: boxes[name] for name in named}
@@ -126,6 +126,7 @@ def build(
             question = get_task(row.task).reference(example.question)
             if row.task == "esnlive":
                 question = f"What does the picture say about this statement? {question}"
+            question = f"{example.context} {question}".strip()
             rivals = [theirs[key].explanation] if theirs else row.references
             explanations = {
                 "model": row.explanation,

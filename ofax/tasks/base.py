@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ofax.errors import OfaxError
-from ofax.records import Example, Prediction, Prompt, Target
+from ofax.records import THE_ANSWER_IS, Example, Prediction, Prompt, Target
 
 BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
 _DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
+_CONCLUDING = re.compile(r"(?:,?\s*\bso\s+)?\bthe answer is\b", re.IGNORECASE)
 _BIN = r"<bin_\d+>"
 _CUT_BIN = r"<(?:b(?:i(?:n(?:_\d*)?)?)?)?"
 _BOXES = re.compile(
@@ -26,8 +27,18 @@ class Task:
     """Free-text questions and answers. Subclasses change what differs."""
 
     name: str
-    instruction = 'Reply with a short answer, then "because" and a reason, all in one sentence.'
+    kind_of_answer = "a short answer"
     verbatim = False
+
+    @property
+    def instruction(self) -> str:
+        return (
+            f'Reply with {self.kind_of_answer}, then "because" and a reason, all in one sentence.'
+        )
+
+    @property
+    def reason_first_instruction(self) -> str:
+        return f'Reply with a reason, then "so the answer is" and {self.kind_of_answer}.'
 
     def check(self, example: Example) -> None:
         """Refuses a question that does not fit the task."""
@@ -95,7 +106,15 @@ class Task:
 
     def prompt(self, example: Example, target: Target | None = None) -> Prompt:
         text = self.text(example)
-        return Prompt(example, text, self.frame, self.instruction, target, verbatim=self.verbatim)
+        return Prompt(
+            example,
+            text,
+            self.frame,
+            self.instruction,
+            target,
+            verbatim=self.verbatim,
+            reason_first_instruction=self.reason_first_instruction,
+        )
 
     def target(
         self, example: Example, *, explain: bool = True, turn: int = 0, explanation_turn: int = 0
@@ -112,3 +131,16 @@ class Task:
         """Splits an output at its first "because". Without one, all of it is the answer."""
         answer, *rest = BECAUSE.split(text, 1) if whole_word else text.split("because", 1)
         return Prediction(example_id, self.meant(answer.strip()), strip_boxes("".join(rest)), text)
+
+    def parse_reason_first(self, example_id: str, text: str) -> Prediction:
+        """Splits an output at its last "the answer is". Without one, it has no answer yet."""
+        marks = list(_CONCLUDING.finditer(text))
+        if not marks:
+            return Prediction(example_id, "", strip_boxes(text), text)
+        answer = self.meant(text[marks[-1].end() :].strip())
+        return Prediction(example_id, answer, strip_boxes(text[: marks[-1].start()]), text)
+
+
+def concludes(text: str) -> bool:
+    """Whether a reason-first reply has just come to its answer."""
+    return text.lower().rstrip().endswith(THE_ANSWER_IS)

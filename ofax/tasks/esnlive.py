@@ -16,7 +16,7 @@ def squeeze(text: str) -> str:
 
 class ESnliVe(Task):
     name = "esnlive"
-    instruction = 'Reply with yes, no or maybe, then "because" and a reason, all in one sentence.'
+    kind_of_answer = "yes, no or maybe"
 
     def text(self, example: Example) -> str:
         return squeeze(example.question)

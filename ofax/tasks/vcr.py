@@ -29,10 +29,7 @@ def _tokenise(text: str, names: Iterable[str]) -> str:
 
 class Vcr(Task):
     name = "vcr"
-    instruction = (
-        'Reply with answer0, answer1, answer2 or answer3, then "because" and a reason, '
-        "all in one sentence."
-    )
+    kind_of_answer = "answer0, answer1, answer2 or answer3"
 
     def check(self, example: Example) -> None:
         if len(example.choices) != CHOICES:

@@ -24,6 +24,7 @@ from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
+from ofax.records import Inputs
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
 
@@ -156,22 +157,30 @@ def _interface(folder: Path) -> dict[str, Any]:
     from mlflow.types.schema import AnyType
 
     one_task = len(task_names(model_notes(folder).get("task") or "combined")) == 1
+    inputs = Inputs(**model_notes(folder).get("inputs", {}))
     needed = [
         ColSpec("string", "task", required=not one_task),
         ColSpec("string", "text", required=False),
-        ColSpec("binary", "image", required=False),
+        ColSpec(
+            "binary" if inputs.fewest_pictures == inputs.most_pictures == 1 else AnyType(),
+            "image",
+            required=False,
+        ),
     ]
     # MLflow drops a column that the signature lacks, so this has each field's other names too.
     names = [
         name for field in TO_ASK for name in (*SPELLINGS[field], *SECOND_CHOICES.get(field, ()))
     ]
     names = [name.replace(" ", "_") for name in names if name not in ("task", "text", "image")]
-    optional = [ColSpec(AnyType(), name, required=False) for name in (*names, *"ABCDEFGHIJ")]
+    optional = [
+        ColSpec(AnyType(), name, required=False) for name in (*names, "context", *"ABCDEFGHIJ")
+    ]
     said = Schema(
         [
             ColSpec("double" if name == "confidence" else "string", name)
             for name in ("answer", "explanation", "confidence", "probabilities", "choice")
         ]
+        + ([ColSpec("boolean", "context_cut")] if inputs.context else [])
     )
     switches = [
         ParamSpec(name, "boolean", False)

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
+from ofax.jobs import generating
 from ofax.predict import Predictor
 from ofax.records import Target
 from ofax.tasks import COMBINED, get_task
 from sharding.writer import shard_task
 from tests.helpers import SAMPLES, flags, lines, ofax, run, settings
-from ofax.jobs import generating
 from trainer.data import open_data
 
 pytestmark = pytest.mark.xdist_group("evaluate")

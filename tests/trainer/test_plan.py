@@ -7,7 +7,28 @@ import torch
 from ofax.cli.flags import Parser, add_training_flags, training_config
 from tests.helpers import flags, ofax, run
 from trainer.engine import Engine
+from trainer.hardware.footprint import footprint
 from tuning.cluster import place
+
+pytestmark = pytest.mark.xdist_group("plan")
+COUNTED = {}
+
+
+@pytest.fixture(autouse=True)
+def _count_each_model_once(monkeypatch):
+    """A count at full size takes half a minute, and does not depend on how a step is divided."""
+
+    def counted(config, *, on_gpu):
+        division = {"batch_size", "micro_batch_size", "zero_stage", "task", "drop_path", "out"}
+        key = (
+            config.model_dump_json(exclude=division | ({"eval_every"} if on_gpu else set())),
+            on_gpu,
+        )
+        if key not in COUNTED:
+            COUNTED[key] = footprint(config, on_gpu=on_gpu)
+        return COUNTED[key]
+
+    monkeypatch.setattr("trainer.hardware.plan.footprint", counted)
 
 
 def plan(capsys, *arguments):

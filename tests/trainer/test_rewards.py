@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from trainer.objectives.reward.rewards import Cider
 class Toy(torch.nn.Module):
     """Says up to two tokens of three, the last of which ends a text. So there are seven outputs."""
 
+    processor = SimpleNamespace(reason_first=False)
     TEXTS = ([2], *map(list, itertools.product((0, 1), (0, 1, 2))))
 
     def __init__(self):

@@ -23,7 +23,7 @@ from trainer.loop import fit
 OPENED = {
     "ofa": {"resolution": 48, "boxes": "text", "instruction": "Be brief.", "max_new_tokens": 12},
     "smolvlm": {"image_tiles": 2, "instruction": "", "max_new_tokens": 12},
-    "qwen2.5": {"max_pixels": 3136, "max_new_tokens": 12},
+    "qwen2.5": {"max_pixels": 3136, "reason_first": True, "max_new_tokens": 12},
 }
 
 

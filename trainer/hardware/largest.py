@@ -69,7 +69,7 @@ def find_candidates(datasets: Mapping[str, ShardDataset]) -> Candidates:
             for index, (example, (width, height)) in enumerate(rows):
                 seen += 1
                 draw = Draw(name, index, 0)
-                prompt = _length(task.text(example), example)
+                prompt = _length(example.context + task.text(example), example)
                 offer("prompt", _KEPT, prompt, draw)
                 for turn, text in enumerate(example.explanations or [example.model_explanation]):
                     target = _length(text, example) + max(map(len, example.answers), default=0)

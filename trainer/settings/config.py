@@ -83,6 +83,12 @@ class TrainConfig(
         objective.check(config)
         return config
 
+    @model_validator(mode="after")
+    def _has_reasons_to_put_first(self) -> Self:
+        if self.reason_first and not self.explanations:
+            raise OfaxError("--reason-first and --no-explanations contradict each other. Drop one.")
+        return self
+
     def replace(self, **changes: Any) -> Self:
         """As if the user had also given these. None takes a setting back."""
         return self._rebuilt(changes, self._source.settled - changes.keys())

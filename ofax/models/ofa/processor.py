@@ -5,10 +5,10 @@ decoder input = <s> answer because explanation
 target        =     answer because explanation </s>
 """
 
-import hashlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,17 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.console import log
-from ofax.common.images import decode_image, large_in_turn
+from ofax.common.images import decode_image, grid_for, large_in_turn
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Picture, Processor, pad, target_places
+from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
-from ofax.records import Prompt, mentions
+from ofax.records import Prompt, Target, mentions
 
 Bins = Mapping[str, list[int]]
 
+_GREY = (128, 128, 128)
 _MAX_SOURCE_TOKENS = MAX_POSITIONS - 2  # <s> and </s> take the other two.
 
 
@@ -60,18 +61,23 @@ class OfaProcessor(Processor):
         unsaid = {"tidies_own_tasks"} if self.conventions.tidies_own_tasks else None
         return f"{self.resolution} {self.conventions.model_dump_json(exclude=unsaid)}"
 
-    def prepare_image(self, data: bytes) -> Picture:
-        with large_in_turn(data):
-            image = decode_image(data)
-            size = image.size
-            square = image.resize((self.resolution, self.resolution), Image.Resampling.BICUBIC)
-            del image
+    def prepare_image(self, *files: bytes) -> Picture:
+        """OFA sees one square. Several pictures share it, and a grey one stands for none."""
+        columns, rows = grid_for(len(files))
+        cell = self.resolution // columns, self.resolution // rows
+        square = Image.new("RGB", (self.resolution, self.resolution), _GREY)
+        sizes = []
+        for place, data in enumerate(files):
+            with large_in_turn(data), closing(decode_image(data)) as image:
+                sizes.append(image.size)
+                corner = place % columns * cell[0], place // columns * cell[1]
+                square.paste(image.resize(cell, Image.Resampling.BICUBIC), corner)
         # [R, R, 3]. They stay bytes, a quarter of the size of floats, until they reach the device.
         pixels = {"pixels": torch.from_numpy(np.array(square))}
-        return Picture(data, hashlib.sha256(data).digest(), size, pixels)
+        return Picture(files, key_of(files), sizes[0] if sizes else square.size, pixels)
 
-    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]:
-        return self.prepare_image(data).pixels or {}
+    def make_pixels(self, *files: bytes) -> Mapping[str, Tensor]:
+        return self.prepare_image(*files).pixels or {}
 
     def stack_pixels(self, pictures: Sequence[Picture]) -> Tensor:
         """[B, 3, R, R]"""
@@ -101,6 +107,12 @@ class OfaProcessor(Processor):
     def _boxes(self, prompt: Prompt, image_size: tuple[int, int]) -> tuple[Bins, Bins]:
         """The boxes to spell out, and those to give as location tokens."""
         bins = scaled_boxes(prompt.example, image_size, BINS - 1)
+        if prompt.example.more_images:  # The first picture has the top left cell.
+            divisors = grid_for(len(prompt.example.pictures)) * 2
+            bins = {
+                name: [value // by for value, by in zip(box, divisors, strict=True)]
+                for name, box in bins.items()
+            }
         return (bins, {}) if self.conventions.boxes == "text" else ({}, bins)
 
     def cuts_words(self, prompt: Prompt) -> bool:
@@ -129,20 +141,37 @@ class OfaProcessor(Processor):
             text += f" {clean(instruction)}"
         return self._ids(text, {clean(name): box for name, box in as_tokens.items()})
 
+    def _context(self, prompt: Prompt) -> list[int]:
+        words = prompt.example.context.split()
+        return self._ids(f" {' '.join(words)}", {}) if words else []
+
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
-        return self.decode(self.source(prompt, image_size))
+        return self.decode(self._context(prompt) + self.source(prompt, image_size))
 
     def encode(self, prompt: Prompt, image: Picture) -> Encoded:
-        as_text, as_tokens = self._boxes(prompt, image.size)
-        source = _fit(self.source(prompt, image.size), _MAX_SOURCE_TOKENS, prompt)
+        question = _fit(self.source(prompt, image.size), _MAX_SOURCE_TOKENS, prompt)
+        context = self._context(prompt)
+        room = _MAX_SOURCE_TOKENS - len(question)
+        source = context[:room] + question
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
-        if prompt.target is None:
-            return Encoded(source, [], image)
-        target = self.reply_ids(prompt.target.answer)
-        if because := spell_boxes(prompt.target.reason, as_text):
-            target += self._ids(because, as_tokens)[: self.conventions.explanation_tokens]
-        return Encoded(source, [*_fit(target, MAX_POSITIONS - 1, prompt), EOS], image)
+        target = [*self._target(prompt, prompt.target, image.size), EOS] if prompt.target else []
+        return Encoded(source, target, image, context_cut=len(context) > room)
+
+    def _target(self, prompt: Prompt, target: Target, image_size: tuple[int, int]) -> list[int]:
+        as_text, as_tokens = self._boxes(prompt, image_size)
+
+        def reason_ids(text: str) -> list[int]:
+            ids = self._ids(spell_boxes(text, as_text), as_tokens) if target.explanation else []
+            return ids[: self.conventions.explanation_tokens]
+
+        limit = MAX_POSITIONS - 1
+        if not self.reason_first:
+            return _fit(self.reply_ids(target.answer) + reason_ids(target.reason), limit, prompt)
+        lead = "" if target.explanation else " "
+        conclusion = _fit(self._ids(lead + target.conclusion, {}), limit, prompt)
+        reason = _fit(reason_ids(f" {target.explanation}"), limit - len(conclusion), prompt)
+        return reason + conclusion
 
     def reply_ids(self, text: str) -> list[int]:
         return self._ids(f" {text}", {})

@@ -257,14 +257,40 @@ class PretrainedVlm(Backbone):
         self._last_read = None
 
     def _image(self, batch: Batch) -> dict[str, Any]:
-        pictures, device = batch.inputs["pictures"], batch.targets.device
+        pictures = [picture for picture in batch.inputs["pictures"] if picture.data]
+        device = batch.targets.device
+        if not pictures:
+            if hasattr(self.network.base_model, "rope_deltas"):
+                self.network.base_model.rope_deltas = None  # Qwen-VL keeps an earlier batch's.
+            return {}
         if self._frozen_tower is None:
             return pixel_inputs(self.processor, pictures, device)
         return _group(batch, "image") | self._frozen_tower.inputs(pictures, device)
 
     def forward(self, batch: Batch) -> Tensor:
         inputs = _group(batch, "answered") | self._image(batch)
-        return self._logits(inputs | {"use_cache": False}, batch.inputs["target_places"])
+        inputs, places = self._through_the_tower(inputs, batch.inputs["target_places"])
+        return self._logits(inputs | {"use_cache": False}, places)
+
+    def _through_the_tower(
+        self, inputs: dict[str, Any], places: Tensor
+    ) -> tuple[dict[str, Any], Tensor]:
+        """Under ZeRO every rank must run every module that trains. So a batch without a picture
+        gets one more row, which has a picture and no targets.
+        """
+        if self._frozen_tower or not self.training or any("pixel" in name for name in inputs):
+            return inputs, places
+        filler = self.processor.filler
+        ids = inputs["input_ids"]
+        width = max(ids.shape[1], len(filler.source))
+        added = {"input_ids": filler.source, "attention_mask": [1] * len(filler.source)}
+        grown = pixel_inputs(self.processor, [filler.picture], ids.device)
+        for name, row in {**added, **filler.per_token}.items():
+            blank = self.processor.padding if name == "input_ids" else 0
+            grown[name] = ids.new_full((len(ids) + 1, width), blank)
+            grown[name][:-1, : ids.shape[1]] = inputs.get(name, 0)
+            grown[name][-1, : len(row)] = ids.new_tensor(row)
+        return grown, places // ids.shape[1] * width + places % ids.shape[1]
 
     def _logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
         def targets_only(_head: nn.Module, states: tuple[Tensor]) -> Tensor:
@@ -285,9 +311,10 @@ class PretrainedVlm(Backbone):
         lengths = list(map(len, replies))
         if not self._can_share_prompts():
             pictures = [row for row in range(len(batch.rows)) for _ in range(each)]
-            inputs = self._positioned(whole | self._image(_with_pictures(batch, pictures)))
+            inputs = whole | self._image(_with_pictures(batch, pictures))
             places = target_places(lengths, start + 1 + new.shape[1], [start] * len(replies))
-            return self._logits(inputs | {"use_cache": False}, places.to(device))
+            inputs, places = self._through_the_tower(inputs, places.to(device))
+            return self._logits(self._positioned(inputs) | {"use_cache": False}, places)
         inputs = self._positioned(but_last(tokens) | self._image(batch))
         cache = self.network(**inputs, use_cache=True, logits_to_keep=1).cache
         cache = PromptsRead(self.network, cache, tokens).inputs(each)["cache"]
@@ -302,6 +329,8 @@ class PretrainedVlm(Backbone):
     def _can_share_prompts(self) -> bool:
         """No gradient passes through the cache of a layer that is recomputed, or is recurrent."""
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
+        if self._frozen_tower is None and not self.inputs.fewest_pictures:
+            return False  # Such a pass may need `_through_the_tower`.
         return not (self.network.is_activation_checkpointing or "linear_attention" in kinds)
 
     def _positioned(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -349,6 +378,6 @@ def _group(batch: Batch, group: str) -> dict[str, Any]:
 def _with_pictures(batch: Batch, rows: list[int]) -> Batch:
     """Only the pictures of a batch, in the order of `rows`."""
     inputs: dict[str, Any] = {"pictures": [batch.inputs["pictures"][row] for row in rows]}
-    layout = join_pictures([picture.layout for picture in inputs["pictures"]])
+    layout = join_pictures([picture.layout for picture in inputs["pictures"] if picture.data])
     inputs |= {f"image.{name}": tensor.to(batch.targets.device) for name, tensor in layout.items()}
     return dataclasses.replace(batch, inputs=inputs)

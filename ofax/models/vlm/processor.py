@@ -6,7 +6,7 @@ Only the assistant's tokens, up to its end token, are targets.
 """
 
 import dataclasses
-import hashlib
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,22 +17,24 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.cache import DiskCache
-from ofax.common.images import decode_image, large_in_turn
+from ofax.common.images import decode_image, encode_image, large_in_turn
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Picture, Processor, pad, target_places
+from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.vlm.template import Template
 from ofax.records import Prompt, mentions
 
 _WORD_JOINER = "\u2060"
+_REPLY_TOKENS = 256
+"""The positions that a long context must leave for the reply."""
 _REMEMBERED_TOKENS = 4_000_000
 
 
 @dataclass(frozen=True)
 class Opened:
     picture: Picture
-    image: Image.Image | None
-    """None for a large picture, and for one whose features are cached."""
+    images: list[Image.Image] | None
+    """None for large pictures, and for those whose features are cached."""
 
 
 def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
@@ -96,15 +98,15 @@ class ChatProcessor(Processor):
     def _is_cached(self, key: bytes) -> bool:
         return self.features is not None and self.features.has(key)
 
-    def prepare_image(self, data: bytes) -> Opened:
-        key = hashlib.sha256(data).digest()
+    def prepare_image(self, *files: bytes) -> Opened:
+        key = key_of(files)
         if key in self._sizes and self._is_cached(key):
-            return Opened(Picture(data, key, self._sizes[key]), None)
-        with large_in_turn(data) as large:
-            if large:  # It is decoded again in its turn, and not kept waiting in memory.
-                return Opened(Picture(data, key, decode_image(data).size), None)
-        image = decode_image(data)
-        return Opened(Picture(data, key, image.size), image)
+            return Opened(Picture(files, key, self._sizes[key]), None)
+        with large_in_turn(*files) as large:
+            if large:  # They are decoded again in their turn, and not kept waiting in memory.
+                return Opened(Picture(files, key, decode_image(files[0]).size), None)
+        images = list(map(decode_image, files))
+        return Opened(Picture(files, key, images[0].size if images else (1, 1)), images)
 
     def _plain(self, text: str) -> str:
         """Keeps a text that spells `<image>` or the like from being read as that token."""
@@ -121,12 +123,16 @@ class ChatProcessor(Processor):
             return f"{match[1]} {boxes[match[1]]}" if first else match[1]
 
         asked = self._plain(prompt.frame(mentions(boxes).sub(with_box, prompt.text)))
-        stated = (prompt.own_instruction, self.instruction, prompt.instruction)
-        instruction = self._plain(next(text for text in stated if text is not None))
-        return f"{asked}\n{instruction}" if instruction else asked
+        parts = (self._plain(prompt.example.context), asked, self.instruction_for(prompt))
+        return "\n".join(filter(None, parts))
+
+    def instruction_for(self, prompt: Prompt) -> str:
+        usual = prompt.reason_first_instruction if self.reason_first else prompt.instruction
+        stated = (prompt.own_instruction, self.instruction, usual)
+        return self._plain(next(text for text in stated if text is not None))
 
     def check_length(self, prompt: Prompt) -> None:
-        tokens = len(self._ids(self.question(prompt, (1, 1))))
+        tokens = len(self._ids(self.question(_with_context(prompt, ""), (1, 1))))
         if self._positions and tokens > self._positions:
             raise OfaxError(
                 f"The text takes {tokens:,} tokens, and this model reads only "
@@ -135,11 +141,27 @@ class ChatProcessor(Processor):
 
     def encode(self, prompt: Prompt, opened: Opened) -> Encoded:
         encoded = self._encode_question(self.question(prompt, opened.picture.size), opened)
+        if prompt.example.context and self._positions:
+            excess = (
+                len(encoded.source) + min(_REPLY_TOKENS, self._positions // 4) - self._positions
+            )
+            if excess > 0:
+                encoded = self._with_shorter_context(prompt, opened, excess)
         if prompt.target is None:
             return encoded
-        reply = self._plain(prompt.target.answer + prompt.target.reason)
-        target = self.up_to_end(self._ids(self.template.lead + reply + self.template.tail))
+        said = prompt.target
+        reply = (
+            said.explanation + said.conclusion if self.reason_first else said.answer + said.reason
+        )
+        target = self.up_to_end(
+            self._ids(self.template.lead + self._plain(reply) + self.template.tail)
+        )
         return dataclasses.replace(encoded, target=target)
+
+    def _with_shorter_context(self, prompt: Prompt, opened: Opened, tokens: int) -> Encoded:
+        kept = self._ids(self._plain(prompt.example.context))[:-tokens]
+        question = self.question(_with_context(prompt, self.decode(kept)), opened.picture.size)
+        return dataclasses.replace(self._encode_question(question, opened), context_cut=True)
 
     def _encode_question(self, question: str, opened: Opened) -> Encoded:
         """A prompt's tokens depend on how its picture is cut up. Remembering them spares later
@@ -147,11 +169,11 @@ class ChatProcessor(Processor):
         """
         key, data = opened.picture.key, opened.picture.data
         known = self._prompts.get((key, question))
-        if known and opened.image is None:
+        if known and opened.images is None:
             return dataclasses.replace(known, picture=dataclasses.replace(known.picture, data=data))
         encoded = self._process(question, opened)
         if self.features and not known and self._remembered_tokens < _REMEMBERED_TOKENS:
-            bare = dataclasses.replace(encoded.picture, data=b"", pixels=None)
+            bare = dataclasses.replace(encoded.picture, data=(), pixels=None)
             self._prompts[key, question] = dataclasses.replace(encoded, picture=bare)
             self._sizes[key] = bare.size
             self._remembered_tokens += len(encoded.source)
@@ -160,11 +182,12 @@ class ChatProcessor(Processor):
         return encoded
 
     def _process(self, question: str, opened: Opened) -> Encoded:
-        chat = self.template.open_turn(question)
-        with large_in_turn(opened.picture.data):
+        files = opened.picture.data
+        chat = self.template.open_turn(question, len(files))
+        with large_in_turn(*files):
             outputs = self.processor(
                 text=[chat],
-                images=[[opened.image or decode_image(opened.picture.data)]],
+                images=[opened.images or list(map(decode_image, files))] if files else None,
                 add_special_tokens=not self.has_start(chat),
                 return_tensors="pt",
             )
@@ -175,11 +198,16 @@ class ChatProcessor(Processor):
         picture = dataclasses.replace(opened.picture, pixels=pixels, layout=dict(outputs))
         return Encoded(ids, [], picture, per_token)
 
+    @functools.cached_property
+    def filler(self) -> Encoded:
+        """A row with a small blank picture, and nothing to learn."""
+        return self._process("", self.prepare_image(encode_image(Image.new("RGB", (64, 64)))))
+
     def has_start(self, chat: str) -> bool:
         return bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
 
-    def make_pixels(self, data: bytes) -> Mapping[str, Tensor]:
-        return self._process("", self.prepare_image(data)).picture.pixels or {}
+    def make_pixels(self, *files: bytes) -> Mapping[str, Tensor]:
+        return self._process("", self.prepare_image(*files)).picture.pixels or {}
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -201,8 +229,10 @@ class ChatProcessor(Processor):
                 [1] * (len(example.source) + len(reply)) for example, reply in pairs
             ],
         }
-        for name in examples[0].per_token:
-            rows[name] = [e.per_token[name] + [0] * len(reply) for e, reply in pairs]
+        for name in {name for example in examples for name in example.per_token}:
+            rows[name] = [
+                e.per_token.get(name, [0] * len(e.source)) + [0] * len(reply) for e, reply in pairs
+            ]
         return {
             name: pad(values, self.padding if name == "input_ids" else 0, left=not answered)
             for name, values in rows.items()
@@ -218,7 +248,7 @@ class ChatProcessor(Processor):
         }
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
         inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
-        layout = join_pictures([picture.layout for picture in pictures])
+        layout = join_pictures([picture.layout for picture in pictures if picture.data])
         return inputs | {f"image.{name}": value for name, value in layout.items()}
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -228,8 +258,15 @@ class ChatProcessor(Processor):
         return text.replace(_WORD_JOINER, "").strip()
 
 
+def _with_context(prompt: Prompt, context: str) -> Prompt:
+    return dataclasses.replace(prompt, example=dataclasses.replace(prompt.example, context=context))
+
+
 def join_pictures(pictures: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: _join([picture[name] for picture in pictures]) for name in pictures[0]}
+    return {
+        name: _join([picture[name] for picture in pictures])
+        for name in (pictures[0] if pictures else ())
+    }
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

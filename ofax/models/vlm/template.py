@@ -36,12 +36,13 @@ class Template:
             between = "" if asked[-1].isspace() else " "
         return cls(processor, "", between, tail)
 
-    def open_turn(self, question: str) -> str:
-        return _render(self.processor, question) + self.closing
+    def open_turn(self, question: str, pictures: int = 1) -> str:
+        return _render(self.processor, question, pictures=pictures) + self.closing
 
 
-def _render(processor: Any, question: str, reply: str | None = None) -> str:
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+def _render(processor: Any, question: str, reply: str | None = None, pictures: int = 1) -> str:
+    content = [*[{"type": "image"}] * pictures, {"type": "text", "text": question}]
+    chat = [{"role": "user", "content": content}]
     if reply is not None:
         chat.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
     return processor.apply_chat_template(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ofax.models.base import Base
+from ofax.models.card import picture_names
 from ofax.models.vlm.processor import ChatProcessor
 from ofax.models.vlm.weights import never_quantized
 from ofax.records import Prompt
@@ -31,7 +32,9 @@ def plain_usage(
     network: Any, processor: ChatProcessor, prompt: Prompt, base: Base | None, max_tokens: int
 ) -> str:
     """With a `base`, the folder holds a PEFT adapter for that model."""
-    chat = processor.template.open_turn(processor.question(prompt, (1, 1)))
+    files = picture_names(len(prompt.example.pictures))
+    opened = ", ".join(f'Image.open("{name}").convert("RGB")' for name in files)
+    chat = processor.template.open_turn(processor.question(prompt, (1, 1)), len(files))
     imported = "AutoModelForImageTextToText, AutoProcessor"
     if base and base.quantized:
         imported += ", BitsAndBytesConfig"
@@ -44,7 +47,7 @@ processor = AutoProcessor.from_pretrained(folder)
 {_opening_lines(network, base)}
 inputs = processor(
     text=[{chat!r}],
-    images=[[Image.open("photo.jpg").convert("RGB")]],
+    images={f"[[{opened}]]" if files else None},
     add_special_tokens={not processor.has_start(chat)},
     return_tensors="pt",
 ).to(model.device, model.dtype)

@@ -4,6 +4,7 @@
 So a row means the same to each of them.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,17 +18,29 @@ from ofax.readers.fields.columns import ANSWERS, Columns, Renames, choice_column
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Dropped, Fields
 from ofax.readers.tables.chats import has_turns, turns
+from ofax.records import MAX_PICTURES
+
+_LIKE_CONTEXT = re.compile(r"context|hint|passage|background", re.IGNORECASE)
+_LIKE_A_PICTURE = re.compile(
+    r"(image|photo|picture|img)(?![ _-]?(id|url|size|width|height))", re.IGNORECASE
+)
 
 
 class RowReader:
     def __init__(
-        self, fields: Sequence[str], renames: Renames | None = None, *, strict: bool = True
+        self,
+        fields: Sequence[str],
+        renames: Renames | None = None,
+        *,
+        strict: bool = True,
+        optional_pictures: bool = False,
     ) -> None:
         """`fields` are those that the job uses. Where two columns could be one of them, a strict
         reader refuses, and another takes the one with the field's own name.
         """
         self.fields = fields
         self.renames = renames or {}
+        self.optional_pictures = optional_pictures
         self._columns = Columns(self.renames, fields)
         self._strict = strict
         self._noted: set[str] = set()
@@ -40,7 +53,8 @@ class RowReader:
 
     def required(self, *fields: str) -> Required:
         """The columns by which to know a header."""
-        return {field: self._columns.spellings(field) for field in fields}
+        needed = (field for field in fields if field != "image" or not self.optional_pictures)
+        return {field: self._columns.spellings(field) for field in needed}
 
     def read(self, rows: Iterable[Fields], table_name: str) -> Iterator[TableRow | Dropped]:
         """One table's rows. A chat gives one for each of its questions."""
@@ -63,7 +77,15 @@ class RowReader:
         found = self._columns.identify(tuple(raw.values))
         if "question" in found and as_written(found["question"][0]) != "text":
             return [raw]
-        return turns(raw, found["image"][0] if "image" in found else None)
+        column = found["image"][0] if "image" in found else None
+        in_messages = isinstance(raw.get(column or ""), list) and has_turns(
+            {column or "": raw.get(column or "")}
+        )
+        fewest = 0 if self.optional_pictures else 1
+        several = self.optional_pictures or "image" in self.renames
+        return turns(
+            raw, column, range(fewest, MAX_PICTURES + 1 if several else 2), in_messages=in_messages
+        )
 
     def row(self, raw: Fields) -> TableRow:
         found = self._columns.identify(tuple(raw.values))
@@ -127,4 +149,12 @@ def describe_columns(used: Mapping[str, Sequence[str]], unused: Sequence[str]) -
     pairs = ", ".join(f"{field}={'+'.join(names)}" for field, names in used.items())
     if not unused:
         return f"Columns: {pairs}"
-    return f"Columns: {pairs}\nKept, but never shown to the model: {', '.join(unused):.500}"
+    lines = [f"Columns: {pairs}", f"Kept, but never shown to the model: {', '.join(unused):.500}"]
+    contexts = list(filter(_LIKE_CONTEXT.fullmatch, unused))
+    if contexts and "context" not in used:
+        lines.append(f"  To have it read {contexts[0]}, give --column context={contexts[0]}")
+    pictures = [*used.get("image", ()), *filter(_LIKE_A_PICTURE.search, unused)]
+    if len(pictures) > max(len(used.get("image", ())), 1):
+        flags = " ".join(f"--column image={name}" for name in pictures[:MAX_PICTURES])
+        lines.append(f"  To show it several pictures, give them in their order: {flags}")
+    return "\n".join(lines)

@@ -21,6 +21,7 @@ SPELLINGS = {
         "picture",
     ),
     "question": ("question",),
+    "context": (),  # Files that have such a column were sharded without it, so --column must ask.
     "choices": ("choices", "options"),
     "boxes": ("boxes",),
     "answer": ("answer", "answers"),
@@ -47,11 +48,11 @@ SECOND_CHOICES = {
 """Taken only where a table has none of a field's usual names."""
 
 ANSWERS = ("answer", "answer_text", "answer_index")
-QUESTION = ("image", "question", "choices", "boxes")
+QUESTION = ("image", "context", "question", "choices", "boxes")
 TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "id", "split")
 TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
 """The fields that each job has a use for."""
-_OF_SEVERAL_COLUMNS = ("choices",)
+_OF_SEVERAL_COLUMNS = ("choices", "image")
 _ONE_CHOICE = re.compile(r"(?:option|choice|op)?([a-z])|(?:option|choice)(\d+)")
 
 Renames = Mapping[str, str | Sequence[str]]

@@ -1,26 +1,30 @@
-"""A row's picture: the bytes that its cell holds, or the file that it names."""
+"""A row's pictures: the bytes that its cells hold, or the files that they name."""
 
 import base64
 import binascii
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from PIL import Image
 
 from ofax.common.images import encode_image
 from ofax.errors import OfaxError
-from ofax.readers.assets import NO_PICTURE, Assets
-from ofax.readers.fields.cells import looks_like_list, parse_written
+from ofax.readers.assets import Assets
+from ofax.readers.fields.cells import looks_like_list, parse_written, plain_value
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
 from ofax.readers.tables.table import Table
+from ofax.records import MAX_PICTURES
 
 # How a PNG, JPEG, WebP, GIF, BMP or TIFF begins in base64. A file's name would have a dot.
 _BASE64 = re.compile(r"data:|(b['\"])?(iVBOR|[/_]9j[/_]|UklGR|R0lGO|Qk|SUkq|TU0A)[^.]{60,}$")
+
+NAME_SEPARATOR = " | "
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,35 @@ class PictureCell:
     """The user's name for it. Without `data`, that is the file to read."""
 
 
-def picture_in(row: TableRow, *, inline_only: bool = False) -> PictureCell:
-    """With `inline_only`, every text is taken for base64, and never for a path."""
-    value, name = row.get("image"), ""
+def pictures_in(row: TableRow, *, inline_only: bool = False) -> list[PictureCell]:
+    """In their order. With `inline_only`, every text is taken for base64, and never for a path."""
+    found = (_picture(value, row, inline_only) for value in _listed(row.get("image")))
+    pictures = [picture for picture in found if picture.name or picture.data is not None]
+    if len(pictures) > MAX_PICTURES:
+        raise OfaxError(
+            f"{row.origin}: a row may have up to {MAX_PICTURES} pictures. Leave some out."
+        )
+    return pictures
+
+
+def names_of(pictures: Sequence[PictureCell]) -> str:
+    """As `Example.file` has them."""
+    return (
+        NAME_SEPARATOR.join(each.name for each in pictures) if any(p.name for p in pictures) else ""
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    value = plain_value(value)
     if looks_like_list(value) or (isinstance(value, str) and re.match(r"\{['\"]bytes", value)):
-        value = parse_written(value) or value  # As pandas writes a dataset's cell.
-    if isinstance(value, list) and len(value) <= 1:
-        value = value[0] if value else None
+        value = parse_written(value) or ([] if re.fullmatch(r"\s*\[\s*\]\s*", value) else value)
+    if isinstance(value, list):
+        return [each for item in value for each in _listed(item)]
+    return [value]
+
+
+def _picture(value: Any, row: TableRow, inline_only: bool) -> PictureCell:
+    name = ""
     if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():  # As datasets hold one.
         name = value.get("path") or ""
         value = value.get("bytes") or name or None
@@ -51,7 +77,7 @@ def picture_in(row: TableRow, *, inline_only: bool = False) -> PictureCell:
             return PictureCell(data, name)
         raise OfaxError(f"{row.origin}: the image is not base64. Give the file's bytes in base64.")
     if inline_only or not isinstance(value, str | os.PathLike):
-        row.refuse("image", "one picture: a path, a file's bytes, base64 or a Pillow image")
+        row.refuse("image", "a path, a file's bytes, base64 or a Pillow image, or a list of those")
     return PictureCell(name=Fields({"image": os.fspath(value)}, row.origin).text("image"))
 
 
@@ -63,16 +89,24 @@ def from_base64(text: bytes) -> bytes | None:
         return None
 
 
-def asset_name(picture: PictureCell, table: Table, assets: Assets) -> str:
-    """The name under which `assets` reads the picture. A row's hashed id depends on it."""
+def asset_names(
+    row: TableRow, pictures: Sequence[PictureCell], table: Table, assets: Assets
+) -> list[str]:
+    """The names under which `assets` reads the pictures. A row's hashed id depends on them."""
+    return [_asset_name(row, picture, table, assets) for picture in pictures]
+
+
+def _asset_name(row: TableRow, picture: PictureCell, table: Table, assets: Assets) -> str:
     if picture.data is not None:
         return assets.keep(picture.data)
     name = picture.name
-    if not name:
-        return NO_PICTURE
     folder = table.path.parent if table.path else Path()
     if table.in_split_folder and _is_file(folder / name):  # Each split's may have a 1.jpg.
         return f"{folder.name}/{name}"
+    if "id" in row.headers and "split" in row.headers:  # As ScienceQA's SPLIT/KEY/image.png.
+        in_own_folder = f"{row.one('split')}/{row.one('id')}/{name}"
+        if assets.allow_if_near_a_root(in_own_folder, unless=name):
+            return in_own_folder
     path = Path(os.path.expanduser(unquote(name[7:]) if name.startswith("file://") else name))  # noqa: PTH111
     if (path.is_absolute() or ".." in path.parts) and _is_file(folder / path):
         assets.allow(name, folder / path)

@@ -51,6 +51,12 @@ class TableRow(Fields):
                 "text.",
             )
 
+    def taking(self, field: str) -> "TableRow":
+        """With the column of the field's own name, if it has one and no other was named."""
+        if field in self.headers or field not in self.raw.values:
+            return self
+        return TableRow(self.raw, {**self.headers, field: [field]}, self.note)
+
     def header(self, field: str) -> str:
         return as_written(self.headers[field][0])
 
@@ -149,8 +155,15 @@ class TableRow(Fields):
 
     def asked(self, task: str) -> Example:
         """What a model gets of the row, apart from its picture."""
-        question, choices = self.question(), self.choices()
-        return Example("", task, question, choices=choices, boxes=self.boxes(), typed=True)
+        return Example(
+            "",
+            task,
+            self.question(),
+            choices=self.choices(),
+            boxes=self.boxes(),
+            typed=True,
+            context=self.one("context"),
+        )
 
     def own_id(self) -> str | None:
         return self.id("id") if "id" in self.headers else None

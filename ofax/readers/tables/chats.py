@@ -7,6 +7,7 @@ from typing import Any
 
 from ofax.readers.rows import Dropped, Fields, is_text
 from ofax.readers.tables.replies import divide
+from ofax.records import MAX_PICTURES
 
 _KEYS = ("conversations", "messages")
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
@@ -29,7 +30,12 @@ def has_turns(row: Mapping[str, Any]) -> bool:
     return any(isinstance(row.get(key), list) for key in _KEYS)
 
 
-def turns(chat: Fields, picture_column: str | None) -> Iterator[Turn | Dropped]:
+def turns(
+    chat: Fields, picture_column: str | None, counts: range, *, in_messages: bool = False
+) -> Iterator[Turn | Dropped]:
+    """`counts` are the numbers of pictures that are wanted. `in_messages` says that the user named
+    the messages as the pictures' column.
+    """
     key = next(key for key in _KEYS if isinstance(chat.get(key), list))
     rest = {name: value for name, value in chat.values.items() if name != key}
     said = []
@@ -41,10 +47,16 @@ def turns(chat: Fields, picture_column: str | None) -> Iterator[Turn | Dropped]:
     pictures = rest.get(picture_column or "")
     if not pictures and (named := [each for message in said for each in message.pictures]):
         pictures = rest[picture_column or "image"] = named
-    if (picture_column or pictures or "id" in rest) and (
-        not pictures or (isinstance(pictures, list) and len(pictures) > 1)
-    ):
-        yield Dropped("chats without exactly one picture", chat.origin)
+    if in_messages:
+        rest.setdefault(key, None)
+    count = len(pictures) if isinstance(pictures, list) else int(bool(pictures))
+    if count > MAX_PICTURES:
+        yield Dropped(f"chats with over {MAX_PICTURES} pictures", chat.origin)
+        return
+    if (picture_column or pictures or "id" in rest) and count not in counts:
+        named_by = picture_column or key
+        flag = f"--column image={named_by}" if count else "--optional-pictures"
+        yield Dropped(f"chats without exactly one picture (to keep them, give {flag})", chat.origin)
         return
     if not said or any(m.role != ("user", "assistant")[n % 2] for n, m in enumerate(said)):
         chat.refuse(key, "turns of the user and the assistant, one after the other")

@@ -129,7 +129,8 @@ class SelfCritical(Objective):
                 replies.append(output.ids if advantage else output.ids[:1])
                 weights += [(advantage, 0.0)] * len(replies[-1])
             replies.append(self._taught(prompt, target.tolist()))
-            share = self.likelihood_weight * self.samples
+            teaches = len(replies[-1]) > 1 or not self.model_reasons_first
+            share = self.likelihood_weight * self.samples if teaches else 0.0
             weights += [(share, self.config.label_smoothing)] * len(replies[-1])
         return dataclasses.replace(
             batch,
@@ -137,9 +138,15 @@ class SelfCritical(Objective):
             targets=torch.tensor([token for reply in replies for token in reply]),
         )
 
+    @property
+    def model_reasons_first(self) -> bool:
+        return self.model.processor.reason_first
+
     def _taught(self, prompt: Prompt, target: list[int]) -> list[int]:
         """A row that merely lacks an explanation must not teach the model to give none."""
         lacking = self.config.explanations and prompt.target and not prompt.target.explanation
+        if lacking and self.model_reasons_first:
+            return target[:1]  # `weighted` gives it no weight.
         return target[:-1] if lacking and target[1:] else target
 
     def losses(self, batch: Batch) -> Tensor:
