@@ -23,6 +23,8 @@ class DecodingKeywords(TypedDict, total=False):
     """Draw each token by its probability, among those at least 1% as likely as the likeliest."""
     seed: int | None
     """Decides what `sample` draws. Default: 0."""
+    min_confidence: float | None
+    """Mark each answer under this confidence as needs_review. `ofax score` finds a value."""
 
 
 class OpeningKeywords(TypedDict, total=False):

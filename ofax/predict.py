@@ -275,9 +275,10 @@ class Predictor:
         decoding: Decoding | None = None,
     ) -> list[Prediction]:
         decoding = decoding or self.decoding
-        return self.in_batches(
+        said = self.in_batches(
             lambda batch: answer_batch(self.model, batch, decoding), prompts, batch_size, decoding
         )
+        return [marked_for_review(prediction, decoding.min_confidence) for prediction in said]
 
     def check(self, prompts: Iterable[Prompt], decoding: Decoding) -> None:
         """Refuses a prompt that cannot be answered, and names its row."""
@@ -323,6 +324,14 @@ class Predictor:
             return [own.tolist() for own in losses.neg().split(list(batch.lengths))]
 
         return self.in_batches(of_batch, prompts, batch_size)
+
+
+def marked_for_review(said: Prediction, min_confidence: float | None) -> Prediction:
+    """An answer without a confidence always needs it."""
+    if min_confidence is None:
+        return said
+    is_sure = said.confidence is not None and said.confidence >= min_confidence
+    return dataclasses.replace(said, needs_review=not is_sure)
 
 
 def _read_picture(picture: PictureCell) -> bytes:

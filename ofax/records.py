@@ -144,9 +144,19 @@ class Prediction:
     """The text of the choice, where the answer only names it, as VCR's `answer1` does."""
     context_cut: bool = False
     """The prompt was too long, so the model read only the start of its context."""
+    needs_review: bool | None = None
+    """Its confidence is under the `min_confidence` that was asked for. None if none was."""
 
     def as_json(self) -> dict[str, Any]:
-        names = ("answer", "explanation", "text", "confidence", "probabilities", "choice")
+        names = (
+            "answer",
+            "explanation",
+            "text",
+            "confidence",
+            "probabilities",
+            "choice",
+            "needs_review",
+        )
         found = {name: value for name in names if (value := getattr(self, name)) is not None}
         return found | {name: True for name in ("cut", "context_cut") if getattr(self, name)}
 

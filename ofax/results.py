@@ -20,6 +20,14 @@ class TaskScores(TypedDict):
     scaled: Figures
     """The unfiltered score times the share of right answers."""
     calibration: NotRequired[Figures]
+    labels: NotRequired[dict[str, dict[str, float]]]
+    """Each answer's precision, recall, f1 and rows, where answers come from one set."""
+    confusion: NotRequired[dict[str, dict[str, int]]]
+    """Rows, by the right answer and then by the one that was given."""
+    by: NotRequired[dict[str, dict[str, dict[str, Any]]]]
+    """By column and value: accuracy, rows, interval and unfiltered."""
+    threshold: NotRequired[dict[str, Any]]
+    review: NotRequired[dict[str, Any]]
     intervals: dict[str, Any]
     """Each figure's 95% interval, nested as the figures are."""
     unlabelled: int
@@ -59,7 +67,10 @@ class Comparison(TypedDict):
     """Each figure has `first`, `second`, `difference` and `interval`."""
     missing: dict[str, str]
     withheld: dict[str, str]
+    seeds: dict[str, int]
+    """How many runs each side has."""
     warnings: list[str]
+    notes: list[str]
 
 
 class TaskLabels(TypedDict):

@@ -16,13 +16,13 @@ import numpy as np
 from PIL import Image
 
 from ofax.audits import counterfactual, occlusion
-from ofax.audits.findings import FEWEST_EXAMPLES, Evidence, find
+from ofax.audits.findings import FEWEST_EXAMPLES, Evidence, conclusion, find
 from ofax.audits.trials import Figure, Trial, average, correlation
 from ofax.common.console import progress
 from ofax.common.images import decode_image, encode_image
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.tables import Table, with_interval
+from ofax.evaluation.formats import Table, with_interval
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
@@ -237,7 +237,10 @@ def audit_task(
             ],
         },
     )
-    return {"examples": size, **result, "findings": findings}, Evidence(telling, maps)
+    summary = conclusion(examples[0].task, result["accuracy"]["value"], findings)
+    return {"examples": size, "conclusion": summary, **result, "findings": findings}, Evidence(
+        telling, maps
+    )
 
 
 def _estimates(figures: Mapping[str, Figure], examples: Sequence[Example]) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """Turns each faithfulness figure into a plain finding, and picks the examples that show it."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ofax.audits.occlusion import Map
 from ofax.audits.trials import Trial
-from ofax.evaluation.tables import with_interval
+from ofax.evaluation.formats import with_interval
 
 HOLDS, WARNING, TOO_FEW = "holds", "warning sign", "too few examples"
 FEWEST_EXAMPLES = 30
+_USABLE_ACCURACY = 10
 _SHOWN = 4
 
 Judged = Sequence[tuple[Trial, bool]]
@@ -92,6 +95,36 @@ def judge(name: str, found: Mapping[str, Any]) -> tuple[str, str]:
     return TOO_FEW if len(good) > 1 else HOLDS if good.pop() else WARNING, basis
 
 
+def _to_settle(name: str, figures: Mapping[str, Any]) -> str:
+    if figures["accuracy"]["value"] < _USABLE_ACCURACY:
+        return "More examples will not settle this. Train the model until it answers rightly."
+    count = figures[name]["examples"]
+    audited = figures["accuracy"]["examples"]
+    if not count:
+        return "No example could be used. It takes a model whose answers vary, and have reasons."
+    if count < FEWEST_EXAMPLES:
+        needed = math.ceil(1.2 * audited * FEWEST_EXAMPLES / count)
+        return f"About {needed:,} examples would give enough: raise --examples."
+    return f"{4 * audited:,} examples would halve the interval: raise --examples."
+
+
+def conclusion(task: str, accuracy: float, findings: Mapping[str, Mapping[str, str]]) -> str:
+    """One sentence."""
+    counts = Counter(found["finding"] for found in findings.values())
+    opening = f"On {task} the model's accuracy is {accuracy:.1f}%"
+    if accuracy < _USABLE_ACCURACY:
+        return f"{opening}, which is too low for these tests to say much about its explanations."
+    if counts[WARNING]:
+        return (
+            f"{opening}, and it fails {counts[WARNING]} of {len(findings)} tests, so its "
+            "explanations should not be taken for its reasons."
+        )
+    if not counts[HOLDS]:
+        return f"{opening}, and none of the {len(findings)} tests is decided."
+    undecided = f", with {counts[TOO_FEW]} undecided" if counts[TOO_FEW] else ""
+    return f"{opening}, and it passes {counts[HOLDS]} of {len(findings)} tests{undecided}."
+
+
 def find(
     figures: Mapping[str, Any], trials: Mapping[str, Judged]
 ) -> tuple[dict[str, dict[str, str]], dict[str, Judged]]:
@@ -101,9 +134,11 @@ def find(
         if name not in figures:  # It is for the other order of answer and reason.
             continue
         finding, basis = judge(name, figures[name])
-        if name == "swap_accuracy_drop" and figures["accuracy"]["value"] < 2 * test.limit:
+        if name == "swap_accuracy_drop" and figures["accuracy"]["value"] < _USABLE_ACCURACY:
             finding, basis = TOO_FEW, "It gets too few answers right for its accuracy to fall."
         findings[name] = {"question": test.question, "finding": finding, "basis": basis}
+        if finding == TOO_FEW:
+            findings[name]["to_settle"] = _to_settle(name, figures)
         alike = [pair for pair in trials[name] if pair[1] == (finding == HOLDS)]
         telling[name] = alike[:_SHOWN] if finding != TOO_FEW else []
     return findings, telling

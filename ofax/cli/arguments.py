@@ -1,9 +1,11 @@
 """Arguments that several commands share."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any
 
-from ofax.cli.flags import add_section
+from ofax.cli.flags import add_section, add_settings
+from ofax.common.signatures import title
 from ofax.evaluation.protocols import METRICS, PROTOCOLS
 from ofax.models.options import Caching, Decoding, ModelOptions, Opening
 from ofax.records import SPLITS
@@ -108,8 +110,31 @@ def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]
     add_json(parser)
 
 
-def add_decoding(parser: argparse.ArgumentParser) -> None:
-    add_section(parser, Decoding)
+def add_decisions(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Where it fails, and when to ask a person").add_argument
+    add(
+        "--by",
+        action="append",
+        metavar="COLUMN",
+        help="Also give the figures for each value of this column of yours; may be repeated.",
+    )
+    add(
+        "--target-accuracy",
+        type=float,
+        metavar="PERCENT",
+        help="Find the confidence above which answers are this accurate, on new rows too.",
+    )
+    add(
+        "--min-confidence",
+        type=float,
+        metavar="P",
+        help="Count the answers under this confidence, and give the accuracy of the rest.",
+    )
+
+
+def add_decoding(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    fields = {name: field for name, field in Decoding.fields().items() if name not in without}
+    add_settings(parser.add_argument_group(title(Decoding)), fields)
 
 
 def add_caching(parser: argparse.ArgumentParser) -> None:

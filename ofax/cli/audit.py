@@ -91,7 +91,7 @@ def _bias(arguments: argparse.Namespace) -> None:
 
 
 def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str) -> None:
-    from ofax.evaluation.tables import with_interval
+    from ofax.evaluation.formats import with_interval
 
     rows = [
         [
@@ -120,7 +120,7 @@ def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str
 
 def _faithfulness(arguments: argparse.Namespace) -> None:
     from ofax.audits.faithfulness import NOTES, faithfulness_table
-    from ofax.evaluation.tables import RENDERERS
+    from ofax.evaluation.formats import RENDERERS
 
     result = audit_faithfulness(**keywords(arguments, "kind"))
     if arguments.json:
@@ -128,7 +128,8 @@ def _faithfulness(arguments: argparse.Namespace) -> None:
     else:
         print(RENDERERS["text"]([faithfulness_table(result["tasks"])], NOTES))
         for task, figures in result["tasks"].items():
+            print(figures["conclusion"])
             for found in figures["findings"].values():
                 print(f"{task}: {found['question']} {found['finding'].capitalize()}.")
-                print(f"  {found['basis']}")
+                print(f"  {found['basis']} {found.get('to_settle', '')}".rstrip())
         print(f"\nThe examples that show it are in {arguments.out / 'faithfulness.html'}")

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from ofax.cli.arguments import add_result_options, keywords
 from ofax.common.console import log, print_json
-from ofax.evaluation.tables import RENDERERS
+from ofax.evaluation.formats import RENDERERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "predictions", type=Path, nargs=2, metavar="PREDICTIONS", help="Two files or folders."
+        "predictions",
+        nargs=2,
+        metavar="PREDICTIONS[,PREDICTIONS...]",
+        help="Two systems: for each of their seeds a file, an evaluation or a tested run.",
     )
     add_result_options(parser, tuple(RENDERERS))
 
@@ -19,9 +22,13 @@ def run(arguments: argparse.Namespace) -> None:
     from ofax.evaluation.compare import render_comparison
     from ofax.jobs.score import compare
 
-    result = compare(*arguments.predictions, **keywords(arguments, "predictions"))
+    first, second = (
+        text if Path(text).exists() else list(filter(None, text.split(",")))
+        for text in arguments.predictions
+    )
+    result = compare(first, second, **keywords(arguments, "predictions"))
     if arguments.json:
-        for warning in result["warnings"]:
+        for warning in result["warnings"] + result["notes"]:
             log.warning(warning)
         print_json(result)
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ofax.cli.arguments import (
     add_caching,
+    add_decisions,
     add_decoding,
     add_json,
     add_model,
@@ -29,9 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, help="Processes, one per GPU. Default: 1.")
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
-    add_decoding(parser)
+    add_decoding(parser, without=["min_confidence"])
     add_caching(parser)
     add_scoring(parser)
+    add_decisions(parser)
     add_json(parser)
 
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, help="Processes, one per GPU. Default: 1.")
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
-    add_decoding(parser)
+    add_decoding(parser, without=["min_confidence"])
     add_caching(parser)
     add_json(parser)
 

@@ -105,6 +105,8 @@ def _one(arguments: argparse.Namespace) -> None:
         return
     answer = f"{said.answer} ({said.choice})" if said.choice else said.answer
     print(f"{answer} because {said.explanation}" if said.explanation else answer)
+    if said.needs_review:
+        log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]
     log.info(
         table(["answer", "probability"], ranked) if ranked else f"Confidence: {said.confidence:.1%}"

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, add_result_options, columns, keywords
+from ofax.cli.arguments import add_columns, add_decisions, add_result_options, columns, keywords
 from ofax.common.console import print_json
-from ofax.evaluation.tables import FORMATS, render_scores
+from ofax.evaluation.formats import FORMATS
+from ofax.evaluation.tables import render_scores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_columns(parser)
     add_result_options(parser, FORMATS)
+    add_decisions(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

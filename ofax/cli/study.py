@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ofax.cli.arguments import add_address, add_json, add_metrics, count, keywords
-from ofax.common.console import print_json
-from ofax.evaluation.tables import RENDERERS
+from ofax.common.console import log, print_json
+from ofax.evaluation.formats import RENDERERS
 from ofax.records import SPLITS
 
 
@@ -107,6 +107,8 @@ def _score(arguments: argparse.Namespace) -> None:
     from ofax.study.score import render_study
 
     result = score_ratings(arguments.ratings, arguments.metrics, arguments.exclude_raters)
+    if arguments.json and result["excluded_ratings"]:
+        log.warning(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
     if arguments.json:
         print_json(result)
     else:

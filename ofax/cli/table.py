@@ -5,8 +5,8 @@ import argparse
 from ofax.cli.arguments import add_result_options, keywords
 from ofax.common.console import print_json
 from ofax.errors import OfaxError
+from ofax.evaluation.formats import FORMATS
 from ofax.evaluation.protocols import VIEWS
-from ofax.evaluation.tables import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -77,6 +77,13 @@ def image_size(data: bytes | IO[bytes], name: str = "The image") -> tuple[int, i
         return image.size
 
 
+def upright_size(data: bytes) -> tuple[int, int]:
+    """As a viewer shows it."""
+    with large_in_turn(data), _opened(data, "The image") as image, closing(image):
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if is_turned else image.size
+
+
 def _with_orientation_only(image: Image.Image) -> Image.Image:
     """Pillow writes the other EXIF fields anew when it turns a picture, and fails on odd ones."""
     image.load()

@@ -46,3 +46,8 @@ def describe_gap(strict: float | None, lenient: float | None) -> str | None:
     if strict is None or lenient is None or lenient - strict < 1:
         return None
     return f"{strict:.1f} strictly and {lenient:.1f} leniently"
+
+
+def credit_under(protocol: str) -> Callable[[Row], float]:
+    """What decides whether a row is shown, and calibrated, as right."""
+    return ACCURACIES["lenient" if protocol == "lenient" else "soft"]

@@ -43,6 +43,13 @@ def describe_model(choice: str | None) -> str:
     return "{}, layer {}".format(*model_and_layer(choice))
 
 
+def identity(choice: str | None) -> str:
+    """Changes with the model. A folder may be filled anew under the same name."""
+    name, layer = model_and_layer(choice)
+    files = sorted(Path(name).glob("*")) if Path(name).is_dir() else []
+    return f"{name}:{layer}:{[(file.name, file.stat().st_mtime_ns) for file in files]}"
+
+
 class BertScore:
     def __init__(self, device: Any = None, choice: str | None = None) -> None:
         from transformers import AutoConfig, AutoModel, AutoTokenizer

@@ -14,11 +14,11 @@ NAMES = {"ece": "ECE", "auroc": "AUROC"}
 BINS = 10
 
 
-def judged(rows: Sequence[Row]) -> tuple[Array, Array] | None:
+def judged(rows: Sequence[Row], credit: Callable[[Row], float]) -> tuple[Array, Array] | None:
     """Each row's confidence, and whether it is right. None unless every row has a confidence."""
     if not rows or any(row.confidence is None for row in rows):
         return None
-    pairs = np.array([(row.confidence, row.credit > 0) for row in rows], float)
+    pairs = np.array([(row.confidence, credit(row) > 0) for row in rows], float)
     return pairs[:, 0], pairs[:, 1]
 
 
@@ -27,8 +27,10 @@ def bins_of(confidence: Array) -> Array:
     return np.eye(BINS)[np.minimum((confidence * BINS).astype(int), BINS - 1)]
 
 
-def calibration(rows: Sequence[Row]) -> dict[str, Callable[[Array], Array]]:
-    found = judged(rows)
+def calibration(
+    rows: Sequence[Row], credit: Callable[[Row], float]
+) -> dict[str, Callable[[Array], Array]]:
+    found = judged(rows, credit)
     return {"ece": _ece(*found), "auroc": _auroc(*found)} if found else {}
 
 

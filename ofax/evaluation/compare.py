@@ -1,14 +1,17 @@
 """Paired differences between two systems: the same rows, resampled in the same way."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import SAMPLES, estimate, forget_samples, interval, resample
+from ofax.evaluation.formats import RENDERERS, Table, highest, number_form, with_interval
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.own import Examples
@@ -16,73 +19,107 @@ from ofax.evaluation.predictions import Row, decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
-from ofax.evaluation.tables import (
-    RENDERERS,
-    Table,
-    describe_method,
-    describe_missing,
-    number_form,
-    with_interval,
-)
+from ofax.evaluation.tables import describe_method, describe_missing
 
 BOTH_RIGHT = "both_right"
 
 
+_ONE_SEED = (
+    "The intervals count the choice of rows, and not the spread between seeds, which can be "
+    "larger. To count it, give each side several runs, as in A1,A2,A3 B1,B2,B3."
+)
+
+
 def compare(
-    first: Results,
-    second: Results,
+    first: Sequence[Results],
+    second: Sequence[Results],
     scoring: Scoring,
     samples: int = SAMPLES,
     examples: Examples | None = None,
 ) -> dict[str, Any]:
-    """Each difference is the second system's figure minus the first's."""
-    protocol, theirs = get_protocol(scoring.protocol), {(r.task, r.id): r for r in second.rows}
-    shared = [row for row in first.rows if (row.task, row.id) in theirs]
+    """Each side is one system's runs. A difference is the second's mean less the first's."""
+    runs = [*first, *second]
+    by_key = [{(row.task, row.id): row for row in run.rows} for run in runs]
+    shared = [row for row in runs[0].rows if all((row.task, row.id) in each for each in by_key)]
     if not shared:
-        raise OfaxError("The two files have no row in common. Compare results on the same split.")
-    withheld, tasks = {**first.withheld, **second.withheld}, {}
-    names = [*METRICS, *scoring.own_names]
+        raise OfaxError("The files have no row in common. Compare results on the same split.")
+    withheld = {view: reason for run in runs for view, reason in run.withheld.items()}
+    tasks = {}
     with closing(Scorer(scoring, examples)) as scorer:
         for task, rows in by_task(shared).items():
-            sides = rows, [theirs[task, row.id] for row in rows]
-            measured = [scorer.measure(side) for side in sides]
-            both = measured[0].kept & measured[1].kept
-            right = measured[0].right & measured[1].right
+            measured = [
+                scorer.measure([each[task, row.id] for row in rows], run.folders.get(task))
+                for run, each in zip(runs, by_key, strict=True)
+            ]
+            kept = np.all([each.kept for each in measured], axis=0)
+            right = np.all([each.right for each in measured], axis=0)
             groups = image_groups(rows)
             drawn = [
                 without(
-                    _draw(m, replace(scorer.refilter(m, both), right=right), groups, samples),
+                    _draw(m, replace(scorer.refilter(m, kept), right=right), groups, samples),
                     withheld,
                 )
                 for m in measured
             ]
+            sides = [_over_seeds(drawn[: len(first)], 0), _over_seeds(drawn[len(first) :], 1)]
             tasks[task] = {
                 "rows": int(measured[0].labelled.sum()),
-                "rows_both_right": int(both.sum()),
-                "accuracy": _difference(drawn, ("accuracies", protocol.accuracy)),
-                "soft_accuracy": _difference(drawn, ("accuracies", "soft")),
-                "lenient_accuracy": _difference(drawn, ("accuracies", "lenient")),
-                **{
-                    view: {name: _difference(drawn, (view, name)) for name in names}
-                    for view in (*VIEWS, BOTH_RIGHT)
-                },
+                "rows_both_right": int(kept.sum()),
+                **_differences(sides, scoring),
             }
-    decodings = [decoding_of(side.rows) for side in (first, second)]
-    differing = (
-        f"The two were decoded differently: the first with {decodings[0] or 'greedy decoding'}, "
-        f"the second with {decodings[1] or 'greedy decoding'}. The difference includes that."
-    )
+    decodings = [decoding_of(row for run in side for row in run.rows) for side in (first, second)]
+    warnings = [
+        warning for each in by_key[1:] for warning in _data_warnings(runs[0].rows, shared, each)
+    ]
+    if decodings[0] != decodings[1]:
+        warnings.append(
+            f"The two were decoded differently: the first with {decodings[0] or 'greedy decoding'}"
+            f", the second with {decodings[1] or 'greedy decoding'}. The difference includes that."
+        )
+    if any(map(_gaps, tasks.values())):
+        warnings.append(LENIENCY)
     return {
         "format_version": FORMAT_VERSION,
-        "protocol": protocol.name,
+        "protocol": scoring.protocol,
         "method": method(scoring, samples),
         "decoding": dict(zip(("first", "second"), decodings, strict=True)),
+        "seeds": {"first": len(first), "second": len(second)},
         "tasks": tasks,
         "missing": scorer.missing,
         "withheld": withheld,
-        "warnings": _data_warnings(first.rows, shared, theirs)
-        + [differing] * (decodings[0] != decodings[1])
-        + [LENIENCY] * any(map(_gaps, tasks.values())),
+        "warnings": list(dict.fromkeys(warnings)),
+        "notes": [_ONE_SEED] if min(len(first), len(second)) == 1 else [],
+    }
+
+
+def _over_seeds(runs: Sequence[dict[Key, Array]], side: int) -> dict[Key, Array]:
+    """The runs' mean, on the rows and on each resampling of them.
+
+    Each resampling also gets an error of that mean, from Student's t. Resampling the few seeds
+    themselves would give far too narrow an interval.
+    """
+    means = {}
+    for key in runs[0]:
+        if all(key in run for run in runs):
+            values = np.array([run[key] for run in runs])
+            means[key] = values.mean(0)
+            if len(runs) > 1:
+                error = values[:, 0].std(ddof=1) / len(runs) ** 0.5
+                draws = np.random.default_rng(side).standard_t(len(runs) - 1, values.shape[1] - 1)
+                means[key][1:] += error * draws
+    return means
+
+
+def _differences(sides: list[dict[Key, Array]], scoring: Scoring) -> dict[str, Any]:
+    names = [*METRICS, *scoring.own_names]
+    return {
+        "accuracy": _difference(sides, ("accuracies", get_protocol(scoring.protocol).accuracy)),
+        "soft_accuracy": _difference(sides, ("accuracies", "soft")),
+        "lenient_accuracy": _difference(sides, ("accuracies", "lenient")),
+        **{
+            view: {name: _difference(sides, (view, name)) for name in names}
+            for view in (*VIEWS, BOTH_RIGHT)
+        },
     }
 
 
@@ -160,14 +197,22 @@ def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
                 label = METRICS.get(name, name)
                 rows.append(_row(label, view.replace("_", " "), entry, number_form(name)))
         rows = [row for row in rows if row[2:4] != ["-", "-"]]
+        best = frozenset(
+            (place, 2 + side)
+            for place, row in enumerate(rows)
+            for side in highest([None if cell == "-" else float(cell) for cell in row[2:4]])
+        )
         counts = f"{found['rows']} rows, {found['rows_both_right']} right in both"
         caption = f"{task}, protocol {result['protocol']}: {counts}"
+        if max(result["seeds"].values()) > 1:
+            caption += ". Means over {first} and {second} seed(s)".format(**result["seeds"])
         for side, decoding in result["decoding"].items():
             caption += f". The {side} was decoded with {decoding}" if decoding else ""
         caption += f". Strict and lenient accuracy disagree: {gaps}" if gaps else ""
         tables.append(
-            Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2)
+            Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2, best)
         )
     return RENDERERS[form](
-        tables, [describe_method(result), *describe_missing(result), *result["warnings"]]
+        tables,
+        [describe_method(result), *describe_missing(result), *result["warnings"], *result["notes"]],
     )

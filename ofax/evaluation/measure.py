@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ofax.evaluation import metrics
-from ofax.evaluation.answers import ACCURACIES
-from ofax.evaluation.bertscore import BertScore
+from ofax.evaluation.answers import ACCURACIES, credit_under
+from ofax.evaluation.bertscore import BertScore, identity
 from ofax.evaluation.bootstrap import forget_samples
 from ofax.evaluation.calibration import calibration
 from ofax.evaluation.java import Meteor, ptb_tokenize
@@ -21,6 +22,7 @@ from ofax.evaluation.metrics import Array, Statistic
 from ofax.evaluation.own import Examples, own_values
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, Scoring, get_protocol
+from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.scripts import needs_unicode_tokens, unicode_tokens
 from ofax.evaluation.unavailable import Unavailable, Unreadable
 from ofax.tasks import TASKS, rules_of
@@ -54,21 +56,24 @@ class Measured:
     """The rows that the protocol's filter keeps, with a reference or without."""
     own: dict[str, Statistic]
     """The user's own metrics. They need no reference, and keep their own scale."""
+    share_right: Statistic
+    """What the scaled view multiplies by."""
 
     def values(self, weights: Array) -> dict[Key, Array]:
         """Every figure, from 0 to 100, for each row of `weights` [samples, rows]."""
         answered = weights * self.labelled
+        share_right = self.share_right(answered)
         found = {("accuracies", name): s(answered) for name, s in self.accuracies.items()}
         found |= {("calibration", name): s(answered) for name, s in self.calibration.items()}
         for name, statistic in self.unfiltered.items():
             found["filtered", name] = self.filtered[name](weights * self.kept)
             found["unfiltered", name] = statistic(weights * self.explained)
-            found["scaled", name] = found["unfiltered", name] * found["accuracies", "any"]
+            found["scaled", name] = found["unfiltered", name] * share_right
         found = {key: 100 * values for key, values in found.items()}
         for name, statistic in self.own.items():
             found["filtered", name] = statistic(weights * self.right)
             found["unfiltered", name] = statistic(weights)
-            found["scaled", name] = found["unfiltered", name] * found["accuracies", "any"] / 100
+            found["scaled", name] = found["unfiltered", name] * share_right
         return found
 
     def forget_thin_samples(self, drawn: Mapping[Key, Array], groups: Sequence[str]) -> None:
@@ -90,6 +95,7 @@ class Scorer:
         self._bertscore_model = scoring.bertscore_model
         self._own = scoring.own
         self._examples = examples
+        self._kept = RowScores(None)
         self._absent = {m: "It was not asked for." for m in METRICS if m not in scoring.metrics}
         self._unread: dict[str, dict[str, str]] = defaultdict(dict)
 
@@ -114,8 +120,15 @@ class Scorer:
         if "_meteor" in vars(self):
             self._meteor.close()
 
-    def measure(self, rows: Sequence[Row]) -> Measured:
-        """Of rows that are all of one task."""
+    def measure(self, rows: Sequence[Row], folder: Path | None = None) -> Measured:
+        """Of rows that are all of one task. An evaluation's `folder` keeps their slow scores."""
+        self._kept = RowScores(folder)
+        try:
+            return self._measure(rows)
+        finally:
+            self._kept.save()
+
+    def _measure(self, rows: Sequence[Row]) -> Measured:
         credits, task = self._credits(rows), rules_of(rows[0].task)
         texts = [task.as_scored(self._explanation(row)) for row in rows]
         references = [row.scored_references or [""] for row in rows]
@@ -140,9 +153,13 @@ class Scorer:
             return compute(*inputs)
 
         def bertscore() -> Statistic:
+            name = f"BERTScore:{identity(self._bertscore_model)}"
             if own:
-                self._bertscore.require_reading(every_reference)
-            return metrics.mean(self._bertscore(texts, references))
+                self._kept.get(f"{name}:reads", [every_reference], self._require_reading)
+            pairs = list(zip(texts, references, strict=True))
+            return metrics.mean(
+                self._kept.get(name, pairs, lambda new: self._bertscore(*zip(*new, strict=True)))
+            )
 
         found: dict[str, Statistic | None] = {}
         if tokens := attempt(_OF_TOKENS, self._tokens, texts, references, by_character):
@@ -169,14 +186,24 @@ class Scorer:
             unfiltered,
             tokens,
             by_character,
-            calibration(rows),
+            calibration(rows, credit_under(self.protocol.name)),
             right,
             {name: metrics.mean(values) for name, values in own_rows.items()},
+            metrics.mean(right) if self.protocol.name == "lenient" else accuracies["any"],
         )
         return self.refilter(every_row, explained & right)
 
     def _meteor_of(self, texts: list[str], references: list[list[str]]) -> Statistic:
-        return metrics.meteor(self._meteor, texts, references)
+        pairs = list(zip(texts, references, strict=True))
+        return metrics.meteor(
+            self._kept.get(
+                "METEOR", pairs, lambda new: [self._meteor.counts(*pair) for pair in new]
+            )
+        )
+
+    def _require_reading(self, corpora: list[list[str]]) -> list[bool]:
+        self._bertscore.require_reading(corpora[0])
+        return [True]
 
     def refilter(self, measured: Measured, kept: NDArray[np.bool_]) -> Measured:
         """The same, with `kept` as the filtered view's rows. Only CIDEr must be computed anew."""
@@ -216,5 +243,6 @@ class Scorer:
             return [*map(unicode_tokens, texts)], [[*map(unicode_tokens, r)] for r in references]
         if not self.protocol.ptb:
             return texts, references
-        tokens = iter(ptb_tokenize([*texts, *itertools.chain.from_iterable(references)]))
+        every_text = [*texts, *itertools.chain.from_iterable(references)]
+        tokens = iter(self._kept.get("PTB tokens", every_text, ptb_tokenize))
         return [next(tokens) for _ in texts], [[next(tokens) for _ in row] for row in references]

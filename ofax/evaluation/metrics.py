@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ofax.evaluation.java import Meteor, java_command
+from ofax.evaluation.java import java_command
 from ofax.evaluation.unavailable import Unavailable, Unreadable
 
 Array = NDArray[np.float64]
@@ -66,9 +66,27 @@ def require_words(references: References, count: int) -> bool:
     return True
 
 
-def meteor(process: Meteor, candidates: Texts, references: References) -> Statistic:
-    counts = [process.counts(c, r) for c, r in zip(candidates, references, strict=True)]
-    return Statistic(np.array(counts), process.scores)
+def meteor(counts: Sequence[Sequence[float]]) -> Statistic:
+    """METEOR 1.5's formula for English, over the counts that its aligner gave for each row. With
+    it here, saved counts need no Java process.
+    """
+    alpha, beta, gamma, delta = 0.85, 0.2, 0.6, 0.75
+    stage_weights = np.array([1.0, 0.6, 0.8, 0.6])  # Exact, stem, synonym and paraphrase.
+
+    def formula(sums: Array) -> Array:
+        lengths, function_words = sums[:, :2], sums[:, 2:4]  # The candidate's, and the reference's.
+        matched = stage_weights @ sums[:, 4:20].reshape(-1, 4, 4)
+        weighted = delta * matched[:, :2] + (1 - delta) * matched[:, 2:]
+        precision, recall = (
+            weighted / (delta * (lengths - function_words) + (1 - delta) * function_words)
+        ).T
+        f_mean = precision * recall / (alpha * precision + (1 - alpha) * recall)
+        chunks, words = sums[:, 20], sums[:, 21:23]
+        is_perfect = (chunks == 1) & (words == lengths).all(1)
+        fragmentation = np.where(is_perfect, 0, chunks / words.mean(1))
+        return np.nan_to_num(f_mean * (1 - gamma * fragmentation**beta))
+
+    return Statistic(np.array(counts), formula)
 
 
 def rouge_l(candidates: Texts, references: References) -> Statistic:

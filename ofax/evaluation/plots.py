@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,7 +56,7 @@ def training_plots(steps: Log, validations: Log) -> Plots:
         with plots.add("Share of prompts without a gradient") as axes:
             axes.plot(*_series(steps, "flat_groups"))
             axes.set_ylim(0, 1.03)
-    with plots.add("Loss on the taught replies") as axes:
+    with plots.add("Loss on the target replies") as axes:
         if not rewarded:
             axes.plot(*_series(steps, "loss"), color="0.45", lw=1, label="training")
         for task in tasks if "task_loss" in steps[-1] and (rewarded or tasks[1:]) else ():
@@ -85,9 +85,9 @@ def training_plots(steps: Log, validations: Log) -> Plots:
     return plots
 
 
-def confidence_plots(rows: Sequence[Row]) -> Plots:
+def confidence_plots(rows: Sequence[Row], credit: Callable[[Row], float]) -> Plots:
     plots, tasks = Plots(), by_task([row for row in rows if row.labelled])
-    found = {task: pair for task, own in tasks.items() if (pair := judged(own))}
+    found = {task: pair for task, own in tasks.items() if (pair := judged(own, credit))}
     if not found:
         return plots
     with plots.add("Reliability", "confidence (a dot's area shows its rows)") as axes:

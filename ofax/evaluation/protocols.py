@@ -1,7 +1,7 @@
 """The published ways of scoring, which give different numbers for the same predictions."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ofax.errors import OfaxError
 from ofax.measures import Function, OwnMeasure, own_measure
@@ -25,6 +25,7 @@ PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
         Protocol("ofax", accuracy="soft", filter="any", ptb=True),
+        Protocol("lenient", accuracy="lenient", filter="lenient", ptb=True),
         Protocol("paper", accuracy="soft", filter="any", ptb=False),
         Protocol("evil", accuracy="soft", filter="any", ptb=False),
         Protocol("nlxgpt", accuracy="any", filter="majority", ptb=True, nlxgpt_rules=True),
@@ -66,6 +67,10 @@ class Scoring:
     metrics: Collection[str] = tuple(METRICS)
     bertscore_model: str | None = None
     own: Sequence[OwnMeasure] = ()
+    by: Sequence[str] = ()
+    """The user's columns by which to slice the figures."""
+    target_accuracy: float | None = None
+    min_confidence: float | None = None
 
     @classmethod
     def of(
@@ -90,6 +95,21 @@ class Scoring:
                 )
         protocol = get_protocol(protocol or cls.protocol).name
         return cls(protocol, tuple(names), bertscore_model, tuple(own.values()))
+
+    def deciding(
+        self,
+        by: str | Sequence[str] | None,
+        target_accuracy: float | None,
+        min_confidence: float | None,
+    ) -> "Scoring":
+        if target_accuracy is not None and not 1 < target_accuracy < 100:
+            raise OfaxError("--target-accuracy is a percentage above 1 and under 100, such as 95.")
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise OfaxError("--min-confidence is a probability. Give a number from 0 to 1.")
+        columns = (by,) if isinstance(by, str) else tuple(by or ())
+        return replace(
+            self, by=columns, target_accuracy=target_accuracy, min_confidence=min_confidence
+        )
 
     @property
     def own_names(self) -> list[str]:

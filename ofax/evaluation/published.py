@@ -5,7 +5,7 @@ from typing import Any
 
 from ofax.common.console import figure
 from ofax.evaluation.answers import describe_gap
-from ofax.evaluation.tables import Table
+from ofax.evaluation.formats import Table
 
 FULL_TEST_ROWS = {"vqax": 1_968, "esnlive": 14_740, "vcr": 26_534}
 

@@ -52,6 +52,8 @@ class Results:
     """Why "accuracies", or a view, cannot be computed."""
     absent: tuple[str, ...] = ()
     """The ids in the data that the file lacks."""
+    folders: Mapping[str, Path] = field(default_factory=dict)
+    """The evaluation that each task's rows came from, if they did."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,17 @@ def read_results(
     lookup = data.examples if data else None
     first = entries[0].values
     if "gold_answers" in first:
-        rows = unique((parse_row(_as_in_json(entry)), entry.origin) for entry in entries)
-        return Results(rows, absent=_absent(rows, lookup) if lookup else ())
+        parsed = [(parse_row(_as_in_json(entry)), entry.origin) for entry in entries]
+        rows = unique(parsed)
+        files = prediction_files(source) if isinstance(source, Path) else []
+        folders = {
+            row.task: file.parent
+            for file in files
+            if file.name == PREDICTIONS
+            for row, origin in parsed
+            if origin.startswith(str(file))
+        }
+        return Results(rows, absent=_absent(rows, lookup) if lookup else (), folders=folders)
     if "references" in first:
         return _bare(list(map(_as_in_json, entries)))
     if "generated_explanation" in first and not renames:

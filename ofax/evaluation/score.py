@@ -1,5 +1,6 @@
 """Rows to scores.json: every task's accuracies, and its filtered, unfiltered and scaled metrics."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,10 +12,11 @@ import numpy as np
 from ofax.common.files import read_versioned
 from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
-from ofax.evaluation.answers import ACCURACIES, majority_candidates
+from ofax.evaluation.answers import ACCURACIES, credit_under, majority_candidates
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.calibration import NAMES
-from ofax.evaluation.measure import Key, Scorer
+from ofax.evaluation.labels import label_figures
+from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import Row, decoding_of
@@ -28,6 +30,8 @@ from ofax.evaluation.protocols import (
     get_protocol,
     own_names,
 )
+from ofax.evaluation.slices import check_columns, slices
+from ofax.evaluation.threshold import find_threshold, review
 from ofax.tasks import rules_of
 
 FORMAT_VERSION = 1
@@ -100,13 +104,22 @@ def score(
     withheld: Mapping[str, str] | None = None,
     samples: int = SAMPLES,
     examples: Examples | None = None,
+    folders: Mapping[str, Path] | None = None,
 ) -> dict[str, Any]:
     if not rows:
         raise OfaxError("There are no predictions to score. Check the file.")
-    protocol, tasks, drawn = get_protocol(scoring.protocol), {}, []
+    check_columns(rows, scoring.by)
+    asks_for_decisions = scoring.by or scoring.target_accuracy or scoring.min_confidence is not None
+    no_answers = (withheld or {}).get("accuracies")
+    if asks_for_decisions and no_answers:
+        raise OfaxError(f"{no_answers} So leave out --by, --target-accuracy and --min-confidence.")
+    protocol = get_protocol(scoring.protocol)
+    tasks = {}
+    drawn = []
     with closing(Scorer(scoring, examples)) as scorer:
         for task, own in by_task(rows).items():
-            measured, groups = scorer.measure(own), image_groups(own)
+            measured = scorer.measure(own, (folders or {}).get(task))
+            groups = image_groups(own)
             drawn.append(without(resample(measured.values, groups, samples, _seed(task)), withheld))
             measured.forget_thin_samples(drawn[-1], groups)
             tasks[task] = {
@@ -125,6 +138,8 @@ def score(
                 **arrange(drawn[-1], protocol, estimate),
                 "intervals": arrange(drawn[-1], protocol, interval),
             }
+            if not no_answers:
+                tasks[task] |= _decisions(own, groups, measured, scoring)
             if protocol.name == "evil":
                 tasks[task]["selection_score"] = _selection_score(tasks[task])
     result = {
@@ -142,6 +157,32 @@ def score(
         intervals = arrange(means, protocol, interval)
         result["combined"] = {**arrange(means, protocol, estimate), "intervals": intervals}
     return result
+
+
+def _decisions(
+    rows: Sequence[Row], groups: Sequence[str], measured: Measured, scoring: Scoring
+) -> dict[str, Any]:
+    """Where the model fails, and when a person should take over."""
+    accuracy = get_protocol(scoring.protocol).accuracy
+    labelled = list(itertools.compress(rows, measured.labelled))
+    found = label_figures(labelled, credit_under(scoring.protocol))
+    if scoring.by:
+        found["by"] = {name: slices(rows, groups, measured, accuracy, name) for name in scoring.by}
+    if scoring.target_accuracy is None and scoring.min_confidence is None:
+        return found
+    if not labelled or any(row.confidence is None for row in labelled):
+        raise OfaxError(
+            f"A threshold needs rows of {rows[0].task} that each have a right answer and a "
+            "confidence from 0 to 1. Leave out --target-accuracy and --min-confidence."
+        )
+    confidence = np.array([row.confidence for row in labelled], float)
+    credit = measured.accuracies[accuracy].counts[measured.labelled, 0]
+    if scoring.target_accuracy is not None:
+        pictures = list(itertools.compress(groups, measured.labelled))
+        found["threshold"] = find_threshold(confidence, credit, pictures, scoring.target_accuracy)
+    if scoring.min_confidence is not None:
+        found["review"] = review(confidence, credit, scoring.min_confidence)
+    return found
 
 
 def _untaught_full_stops(rows: Sequence[Row]) -> int:

@@ -13,13 +13,14 @@ from ofax.common.text import format_table
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.bootstrap import estimate
+from ofax.evaluation.formats import RENDERERS, Table, highest, number_form
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import decoding_of
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import arrange, by_task, without
-from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, number_form
+from ofax.evaluation.tables import describe_unavailable
 
 
 def summarise_systems(
@@ -34,7 +35,9 @@ def summarise_systems(
             decodings: dict[str, set[str]] = defaultdict(set)
             for run in runs:
                 for task, rows in by_task(run.rows).items():
-                    values = scorer.measure(rows).values(np.ones((1, len(rows))))
+                    values = scorer.measure(rows, run.folders.get(task)).values(
+                        np.ones((1, len(rows)))
+                    )
                     scored[task].append(
                         arrange(without(values, run.withheld), scorer.protocol, estimate)
                     )
@@ -104,8 +107,16 @@ def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
         caption += f". {name} was decoded with {found['decoding']}" if found["decoding"] else ""
         accuracies = (found["accuracies"][kind]["mean"] for kind in ("soft", "lenient"))
         caption += f". {name} scores {gap}" if (gap := describe_gap(*accuracies)) else ""
+    columns = zip(
+        *([f["accuracy"], *(f[view][m] for m in ran)] for f in systems.values()), strict=True
+    )
+    best = frozenset(
+        (row, place)
+        for place, column in enumerate(columns, 2)
+        for row in highest([figure["mean"] for figure in column])
+    )
     return Table(
-        caption, ["system", "runs", "accuracy", *(METRICS.get(m, m) for m in ran)], rows, 1
+        caption, ["system", "runs", "accuracy", *(METRICS.get(m, m) for m in ran)], rows, 1, best
     )
 
 

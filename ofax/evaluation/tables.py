@@ -1,37 +1,15 @@
-"""Scores as tables: for the terminal, Markdown, CSV and LaTeX. Each says how it was made."""
+"""Scores as tables. Each says how it was made."""
 
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ofax.common.console import figure, table
+from ofax.common.console import figure
 from ofax.common.text import format_table
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
+from ofax.evaluation.decision_tables import decision_notes, decision_tables
+from ofax.evaluation.formats import RENDERERS, Table, number_form, with_interval
 from ofax.evaluation.protocols import METRICS, VIEWS, own_names
-
-
-@dataclass(frozen=True)
-class Table:
-    caption: str
-    header: list[str]
-    rows: list[list[str]]
-    labels: int
-    """How many columns, from the left, hold names rather than figures."""
-
-
-def with_interval(
-    value: float | None, bounds: list[float] | None, sign: str = "", form: str = ".1f"
-) -> str:
-    if value is None or bounds is None:
-        return "-" if value is None else f"{value:{sign}{form}}"
-    return f"{value:{sign}{form}} [{bounds[0]:{sign}{form}}, {bounds[1]:{sign}{form}}]"
-
-
-def number_form(metric: str) -> str:
-    """A user's own metric may be on any scale."""
-    return ".1f" if metric in METRICS else ".4g"
 
 
 def describe_method(scores: Mapping[str, Any]) -> str:
@@ -112,6 +90,7 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
         *[Table(f"Confidence, {protocol}", ["task", "ECE [95%]", "AUROC [95%]"], sureness, 1)]
         * bool(sureness),
         *_own_tables(results, protocol),
+        *decision_tables(scores["tasks"]),
     ]
 
 
@@ -147,48 +126,26 @@ def validation_table(line: Mapping[str, Any]) -> Table:
     return Table(f"Validation at step {line['step']:,}", header, rows, 1)
 
 
-def _text(tables: list[Table], notes: list[str]) -> str:
-    parts = [f"{t.caption}\n{table(t.header, t.rows, t.labels)}" for t in tables]
-    return "\n\n".join([*parts, "\n".join(notes)]) + "\n"
-
-
-def _markdown(tables: list[Table], notes: list[str]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\|*_<>`&]|\](?=[(\[]))", r"\\\1", " ".join(text.split()))
-
-    parts = []
-    for t in tables:
-        rule = ["---" if index < t.labels else "---:" for index in range(len(t.header))]
-        lines = [f"| {' | '.join(map(escape, row))} |" for row in (t.header, rule, *t.rows)]
-        parts.append(f"**{escape(t.caption)}**\n\n" + "\n".join(lines))
-    return "\n\n".join([*parts, *map(escape, notes)]) + "\n"
-
-
-def _latex(tables: list[Table], notes: list[str]) -> str:
-    named = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
-
-    def escape(text: str) -> str:
-        return re.sub(
-            r"[\\~^&%$#_{}]",
-            lambda m: f"\\{named[m[0]]}{{}}" if m[0] in named else f"\\{m[0]}",
-            " ".join(text.split()),
-        ).replace("±", r"$\pm$")
-
-    parts = []
-    for t in tables:
-        header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (t.header, *t.rows))
-        columns = "l" * t.labels + "r" * (len(t.header) - t.labels)
-        lines = [
-            r"\begin{table*}\centering\small",
-            rf"\begin{{tabular}}{{{columns}}}\hline",
-            header + r" \hline",
-            *rows,
-            r"\hline\end{tabular}",
-            rf"\caption{{{escape(t.caption)}. {escape(notes[0])}}}",
-            r"\end{table*}",
-        ]
-        parts.append("\n".join(lines))
-    return "\n\n".join(parts) + "\n" + "".join(f"% {escape(note)}\n" for note in notes[1:])
+def _decision_lines(tasks: Mapping[str, Any]) -> Iterator[list[Any]]:
+    for task, result in tasks.items():
+        for answer, found in result.get("labels", {}).items():
+            for name, value in found.items():
+                yield [task, f"answer={answer}", name, value, None, None]
+        for column, values in result.get("by", {}).items():
+            for value, found in values.items():
+                view = f"by {column}={value}"
+                yield [task, view, "rows", found["rows"], None, None]
+                yield [
+                    task,
+                    view,
+                    "accuracy",
+                    found["accuracy"],
+                    *(found["interval"] or (None, None)),
+                ]
+        for view in ("threshold", "review"):
+            for name, value in result.get(view, {}).items():
+                if name != "reason":
+                    yield [task, view, name, value, None, None]
 
 
 def _csv(scores: Mapping[str, Any]) -> str:
@@ -206,18 +163,11 @@ def _csv(scores: Mapping[str, Any]) -> str:
         for view in (("accuracies", *VIEWS, "calibration") if result else ())
         for name, value in result.get(view, {}).items()
     ]
+    rows += [[scores["protocol"], *line] for line in _decision_lines(scores["tasks"])]
     header = ["protocol", "task", "view", "metric", "value", "low", "high"]
     if decoding := scores.get("decoding"):
         header, rows = [*header, "decoding"], [[*row, decoding] for row in rows]
     return format_table(header, rows)
-
-
-RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
-    "text": _text,
-    "markdown": _markdown,
-    "latex": _latex,
-}
-FORMATS = (*RENDERERS, "csv")
 
 
 _NOTES = {
@@ -252,7 +202,7 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
             notes.append(f"{task}: filtered CIDEr needs right answers whose references differ.")
         if "selection_score" in result:
             notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
-    return notes
+    return notes + decision_notes(scores["tasks"])
 
 
 def render_scores(scores: Mapping[str, Any], form: str = "text") -> str:

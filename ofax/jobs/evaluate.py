@@ -1,6 +1,7 @@
 """A model over a split, to predictions, scores and a report."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -44,6 +45,8 @@ def evaluate(
     protocol: str | None = None,
     metrics: Metrics | None = None,
     bertscore_model: str | None = None,
+    by: str | Sequence[str] | None = None,
+    target_accuracy: float | None = None,
     **settings: Unpack[AskingKeywords],
 ) -> Scores:
     """Writes predictions.jsonl, scores.json and report.html in `out`, and returns the scores.
@@ -53,7 +56,9 @@ def evaluate(
     check_counts(limit=limit, batch_size=batch_size)
     evaluation = _Evaluation(
         Asking.parse(as_flags({"model": model, "precision": precision, **settings})),
-        Scoring.of(protocol, metrics, bertscore_model),
+        Scoring.of(protocol, metrics, bertscore_model).deciding(
+            by, target_accuracy, settings.get("min_confidence")
+        ),
         os.fspath(data),
         task_names(task),
         split,

@@ -87,7 +87,8 @@ def settings_of(predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> d
         "precision": predictor.precision,
         "max_new_tokens": predictor.model.max_new_tokens,
         "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
-        "decoding": predictor.decoding.model_dump(exclude_defaults=True) or None,
+        "decoding": predictor.decoding.model_dump(exclude_defaults=True, exclude={"min_confidence"})
+        or None,
         "instruction": predictor.model.processor.instruction,
         "temperatures": dict(predictor.model.temperatures) or None,
         "limit": _limit(datasets),
@@ -172,7 +173,12 @@ def score_folders(
             if dataset.task == some[0].task:
                 yield from stream(dataset)
 
-    scores = score([row for own in rows.values() for row in own], scoring, examples=examples_of)
+    scores = score(
+        [row for own in rows.values() for row in own],
+        scoring,
+        examples=examples_of,
+        folders={task: folder for folder, datasets in folders.items() for task in datasets},
+    )
     if limit := next(filter(None, map(_limit, folders.values())), None):
         scores["limit"] = limit
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None

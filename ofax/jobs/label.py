@@ -14,6 +14,8 @@ from ofax.results import Labels
 from ofax.tasks import task_names
 from trainer.distributed.launch import launch
 
+_MIN_CONFIDENCE = 0.5
+
 
 @dataclass(frozen=True)
 class _Labelling:
@@ -33,7 +35,6 @@ def label(
     data: Location,
     task: str,
     out: Location,
-    min_confidence: float = 0.5,
     ranks: int = 1,
     batch_size: int | None = None,
     precision: str = "auto",
@@ -41,9 +42,13 @@ def label(
 ) -> Labels:
     """Writes new shards in `out`, and returns how many labels each filter dropped.
 
-    The same call resumes.
+    A label is kept if the model finds the known answer at least `min_confidence` likely: by
+    default 0.5. The same call resumes.
     """
     check_counts(batch_size=batch_size)
+    min_confidence = settings.pop("min_confidence", None)
+    if min_confidence is None:
+        min_confidence = _MIN_CONFIDENCE
     if not 0 <= min_confidence <= 1:
         raise OfaxError("--min-confidence is a probability. Give a number from 0 to 1.")
     if "://" in os.fspath(out) or Path(out).resolve() == Path(data).resolve():

@@ -36,6 +36,7 @@ _COLUMNS = {
     "choice": "predicted_choice",
     "probabilities": "probabilities",
     "context_cut": "context_cut",
+    "needs_review": "needs_review",
 }
 _ROWS_PER_SAVE = 64
 
@@ -83,7 +84,7 @@ def predict_table(
     reader = RowReader(TO_ASK, column, optional_pictures=optional_pictures)
     questions = list(at_least_one(read_questions([source], assets, reader), source))
     for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
-        if name in _COLUMNS.values():
+        if name in _COLUMNS.values() and (name != "needs_review" or "min_confidence" in settings):
             raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
     predictor = Predictor.load(asking, with_digest=True)
     questions = predictor.with_context(questions)

@@ -32,12 +32,18 @@ def score(
     task: str | None = None,
     split: str | None = None,
     column: Renames | None = None,
+    by: str | Sequence[str] | None = None,
+    target_accuracy: float | None = None,
+    min_confidence: float | None = None,
 ) -> Scores:
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
     how = Scoring.of(protocol, metrics, bertscore_model)
+    how = how.deciding(by, target_accuracy, min_confidence)
     selection = Selection(data, task, split, column)
     results = selection.results(predictions)
-    scores = scoring.score(results.rows, how, results.withheld, examples=selection.examples_of)
+    scores = scoring.score(
+        results.rows, how, results.withheld, examples=selection.examples_of, folders=results.folders
+    )
     if data:
         scores["rows_absent"] = len(results.absent)
     return cast(Scores, scores)
@@ -55,15 +61,18 @@ def compare(
     task: str | None = None,
     split: str | None = None,
 ) -> Comparison:
-    """Scores two systems on the same rows, and gives the second's lead, with intervals."""
-    earlier = _protocols_used([first, second])
+    """Scores two systems on the same rows, and gives the second's lead, with intervals.
+
+    A side may be a list of paths, one for each seed. The intervals then include their spread.
+    """
+    sides = [_seeds(first), _seeds(second)]
+    earlier = _protocols_used([*sides[0], *sides[1]])
     how = Scoring.of(
         protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
     )
     selection = Selection(data, task, split)
-    result = comparing.compare(
-        selection.results(first), selection.results(second), how, examples=selection.examples_of
-    )
+    firsts, seconds = ([selection.results(run) for run in side] for side in sides)
+    result = comparing.compare(firsts, seconds, how, examples=selection.examples_of)
     if len(earlier) > 1:
         result["warnings"].append(
             f"The two were scored under different protocols ({' and '.join(earlier)}), so their "
@@ -89,9 +98,7 @@ def table(
         for name, paths in systems.items()
     }
     for name, paths in listed.items():
-        files = [file.resolve() for path in paths for file in prediction_files(Path(path))]
-        if len(set(files)) < len(files):
-            raise OfaxError(f"{name} lists the same predictions twice. List each run once.")
+        _refuse_repeats(name, paths)
     earlier = _protocols_used([path for paths in listed.values() for path in paths])
     how = Scoring.of(
         protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
@@ -99,6 +106,21 @@ def table(
     selection = Selection(data, task, split)
     runs = {name: list(map(selection.results, paths)) for name, paths in listed.items()}
     return summarise_systems(runs, how, selection.examples_of)
+
+
+def _seeds(side: Predictions) -> list[Predictions]:
+    is_list = isinstance(side, list | tuple) and bool(side)
+    paths = list(side) if is_list else []  # type: ignore[arg-type]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        return [side]
+    _refuse_repeats("A side", paths)
+    return paths
+
+
+def _refuse_repeats(name: str, paths: Iterable[Location]) -> None:
+    files = [file.resolve() for path in paths for file in prediction_files(Path(path))]
+    if len(set(files)) < len(files):
+        raise OfaxError(f"{name} lists the same predictions twice. List each run once.")
 
 
 def _protocols_used(sources: Iterable[Predictions]) -> list[str]:

@@ -8,12 +8,13 @@ from typing import Any
 from ofax.common.text import MissingColumns
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import PREDICTIONS, Row, unique
+from ofax.evaluation.protocols import Scoring
 from ofax.jobs.splits import Selection
 from ofax.study.database import Study, read_study
 from ofax.study.export import read_ratings
 from ofax.study.mturk import read_export
 from ofax.study.protocol import DATASET, SIDES, UNNAMED, Ratings
-from ofax.study.raters import read_excluded
+from ofax.study.raters import replacing_exclusions
 
 
 def build_study(
@@ -67,7 +68,7 @@ def open_study(
         per_rater=per_rater,
         completion_code=completion_code,
         return_url=return_url,
-        excluded=sorted(read_excluded(exclude_raters, opened.ratings()))
+        excluded=sorted(replacing_exclusions(exclude_raters, opened.gathered()))
         if exclude_raters
         else None,
     )
@@ -80,7 +81,8 @@ def score_ratings(
     from ofax.study.score import score_study
 
     ratings = _read(path)
-    return score_study(ratings, metrics, read_excluded(exclude, ratings.rows) if exclude else ())
+    excluded = replacing_exclusions(exclude, ratings) if exclude else ratings.excluded
+    return score_study(ratings, Scoring.of(None, metrics, None), excluded)
 
 
 def _read(path: Path) -> Ratings:

@@ -184,6 +184,9 @@ class Decoding(FixedDecoding):
     seed: int | None = None
     """Decides what --sample draws. Default: 0."""
 
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Mark each answer under this confidence as needs_review. `ofax score` finds a value."""
+
     @model_validator(mode="after")
     def _samples_or_searches(self) -> Self:
         if self.sample and self.beams > 1:

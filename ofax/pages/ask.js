@@ -1,5 +1,8 @@
 const boxes = new Map(); // A name to its corners, in the pixels of the picture as the model sees it.
 let picture = null; // The file in base64, and its sides.
+let others = []; // Any further files, in base64.
+let adding = false; // Whether the file that is being chosen joins the others.
+let rankingChosen = false; // Until then, the page ranks wherever the answers are known.
 let asking = new AbortController();
 let choosing = new AbortController();
 
@@ -10,6 +13,11 @@ function changed() {
   showError();
 }
 
+function choices() {
+  if ($("offering").hidden) return [];
+  return $("choices").value.split("\n").map((line) => line.trim()).filter(Boolean);
+}
+
 function showForm() {
   const task = $("task").value;
   const plain = ["vqax", "esnlive"].includes(task); // These take no choices and no boxes.
@@ -18,6 +26,9 @@ function showForm() {
   $("offered").textContent = task === "vcr" ? "Four choices, one on each line" : "Choices, if any, one on each line";
   $("offering").hidden = plain;
   $("pointing").hidden = plain || !picture;
+  if (!rankingChosen) $("rank_answers").checked = $("rank_answers").dataset.always === "True" || task === "esnlive" || choices().length > 0;
+  $("another").hidden = !picture || others.length + 1 >= $("others").dataset.most;
+  $("clear").hidden = !picture;
   $("rotating").hidden = plain || !$("rank_answers").checked;
   $("seeding").hidden = !$("sample").checked;
   $("searching").hidden = $("sample").checked;
@@ -85,50 +96,91 @@ function dragBox(down) {
   };
 }
 
+// Boxes, and an answer to explain, belong to the pictures that they were given for.
+function removePictures() {
+  picture = null;
+  others = [];
+  boxes.clear();
+  $("given").value = "";
+  $("picture").hidden = true;
+  $("others").replaceChildren();
+  $("chosen").textContent = "";
+  listBoxes();
+}
+
+async function inBase64(file) {
+  if (file.size > $("file").dataset.megabytes * 2 ** 20) throw new Error(`It is over ${$("file").dataset.megabytes} MB. Scale it down.`);
+  return new Promise((onload, onerror) => {
+    const reader = Object.assign(new FileReader(), { onload: () => onload(reader.result), onerror: () => onerror(reader.error) });
+    reader.readAsDataURL(file);
+  });
+}
+
 // The server decodes the file, so that we show, and draw on, just what the model will see.
-async function take(file) {
+async function take(file, besideTheOthers) {
   if (!file) return;
   choosing.abort();
   const { signal } = (choosing = new AbortController());
-  [picture, $("picture").hidden, $("chosen").textContent] = [null, true, `Opening ${file.name}...`];
-  boxes.clear();
-  listBoxes();
+  changed();
+  $("chosen").textContent = `Opening ${file.name}...`;
+  $("ask").disabled = true;
   try {
-    if (file.size > $("file").dataset.megabytes * 2 ** 20) throw new Error(`${file.name} is over ${$("file").dataset.megabytes} MB. Scale it down.`);
-    const image = await new Promise((onload, onerror) => {
-      const reader = Object.assign(new FileReader(), { onload: () => onload(reader.result), onerror: () => onerror(reader.error) });
-      reader.readAsDataURL(file);
-    });
+    const image = await inBase64(file);
     const { width, height, preview } = await post("picture", { image }, signal);
-    [picture, $("photo").src, $("picture").hidden] = [{ image, sides: [width, height] }, preview, false];
-    $("chosen").textContent = file.name;
-    showError();
+    if (besideTheOthers && picture) {
+      others.push(image);
+      Object.assign(add($("others"), "img"), { src: preview, alt: `Picture ${others.length + 1}` });
+    } else {
+      removePictures();
+      picture = { image, sides: [width, height], name: file.name };
+      $("photo").src = preview;
+      $("picture").hidden = false;
+    }
   } catch (error) {
     if (signal.aborted) return;
-    $("chosen").textContent = `${file.name} cannot be used.`;
-    showError(error.message);
+    showError(`${file.name} cannot be used. ${error.message}`);
   }
+  $("ask").disabled = false;
+  $("chosen").textContent = picture ? picture.name + (others.length ? `, and ${others.length} more` : "") : "";
   showForm();
+}
+
+// The browser's own check gives up silently on a field that is out of sight.
+function mistake() {
+  if (!picture && $("others").dataset.optional !== "True") return "Choose a picture first.";
+  const field = [...$("form").elements].find((each) => !each.closest("[hidden]") && !each.checkValidity());
+  if (field) {
+    $("how").open ||= $("how").contains(field);
+    field.focus();
+    return `${field.ariaLabel}: ${field.validationMessage}`;
+  }
+  const isOutside = ([, box]) => box.some((value, index) => value < 0 || value > picture.sides[index % 2]);
+  const outside = $("pointing").hidden ? null : [...boxes].find(isOutside);
+  return outside ? `The box of ${outside[0]} goes outside the picture, which is ${picture.sides.join(" x ")}.` : "";
 }
 
 function request() {
   const sample = $("sample").checked;
-  const body = { task: $("task").value, text: $("text").value, image: picture.image, sample };
+  const body = { task: $("task").value, text: $("text").value, sample };
+  body.image = picture && !others.length ? picture.image : [picture?.image, ...others].filter(Boolean);
+  body.context = $("context").value.trim() || null;
   Object.assign(body, { answer: $("given").value.trim() || null, instruction: $("instruction").value.trim() || null });
   Object.assign(body, { rank_answers: $("rank_answers").checked, ask_why: $("ask_why").checked });
   body.rotate_choices = !$("rotating").hidden && $("rotate_choices").checked;
   Object.assign(body, sample ? { seed: Number($("seed").value), beams: 1 } : { beams: Number($("beams").value) || 1 });
   if ($("offering").hidden) return body;
-  const choices = $("choices").value.split("\n").map((line) => line.trim()).filter(Boolean);
-  return { ...body, choices, boxes: Object.fromEntries(boxes) };
+  return { ...body, choices: choices(), boxes: Object.fromEntries(boxes) };
 }
 
-function say({ answer, choice, explanation, confidence, probabilities, cut }, choices) {
+function say({ answer, choice, explanation, confidence, probabilities, cut, context_cut, needs_review }, { choices, answer: given }) {
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   $("result").replaceChildren();
   add($("result"), "p", "", choice ? `${choice} (${answer})` : answer || "(no answer)").id = "answer";
   add($("result"), "p", "", explanation ? `because ${explanation}` : "It gave no reason.").id = "explanation";
-  add($("result"), "p", "note", `The model finds this answer ${percent(confidence)} likely.`).id = "confidence";
+  if (given) add($("result"), "p", "note caution", "You gave this answer. The model only explained it.").id = "was-given";
+  if (confidence !== undefined) add($("result"), "p", "note", `The model finds this answer ${percent(confidence)} likely.`).id = "confidence";
+  if (needs_review) add($("result"), "p", "caution", "Needs review: the model is not sure enough, so a person should check this.").id = "review";
+  if (context_cut) add($("result"), "p", "note", "The context was too long, so the model read only its start.");
   if (cut) add($("result"), "p", "note", "The reply was cut off at the server's limit on its length.");
   const list = add($("result"), "dl");
   Object.entries(probabilities ?? {}).forEach(([name, share]) => {
@@ -141,13 +193,13 @@ function say({ answer, choice, explanation, confidence, probabilities, cut }, ch
 async function ask(event) {
   event.preventDefault();
   changed();
-  if (!picture) return showError("Choose a picture first.");
+  if (mistake()) return showError(mistake());
   const [{ signal }, body] = [(asking = new AbortController()), request()];
   add($("result"), "p", "note", "Working...");
   add($("result"), "progress");
   try {
     const reply = await post("predict", body, signal);
-    if (!signal.aborted) say(reply, body.choices);
+    if (!signal.aborted) say(reply, body);
   } catch (error) {
     if (signal.aborted) return;
     changed();
@@ -155,15 +207,23 @@ async function ask(event) {
   }
 }
 
-$("choose").addEventListener("click", () => $("file").click());
+for (const id of ["choose", "another"]) {
+  $(id).addEventListener("click", () => {
+    adding = id === "another";
+    $("file").click();
+  });
+}
+$("clear").addEventListener("click", removePictures);
+$("rank_answers").addEventListener("input", () => (rankingChosen = true));
 $("file").addEventListener("change", () => {
-  take($("file").files[0]);
+  take($("file").files[0], adding);
+  adding = false;
   $("file").value = ""; // Or choosing the same file again would be no change.
 });
 document.addEventListener("dragover", (event) => event.preventDefault());
 document.addEventListener("drop", (event) => {
   event.preventDefault();
-  take(event.dataTransfer.files[0]);
+  take(event.dataTransfer.files[0], false);
 });
 $("picture").addEventListener("pointerdown", dragBox);
 $("draw").addEventListener("click", () => setDrawing(!$("picture").classList.contains("drawing")));

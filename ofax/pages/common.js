@@ -58,7 +58,7 @@ function placeLabels(picture) {
   }
 }
 
-// A picture that is a button opens at the window's size. Any click, or Escape, closes it.
+// A picture that is a button opens at the window's size. Any click, Escape or Back closes it.
 document.addEventListener("click", ({ target }) => {
   const small = target.closest("button.picture");
   if (!small) return;
@@ -68,7 +68,12 @@ document.addEventListener("click", ({ target }) => {
   large.style.width = "min(max(92vw, 760px), " + (80 * image.naturalWidth) / image.naturalHeight + "vh)"; // A phone scrolls.
   add(dialog, "button", "", "Close");
   dialog.addEventListener("click", () => dialog.close());
-  dialog.addEventListener("close", () => dialog.remove());
+  history.pushState({ enlarged: true }, "");
+  addEventListener("popstate", () => dialog.close(), { once: true });
+  dialog.addEventListener("close", () => {
+    dialog.remove();
+    if (history.state?.enlarged) history.back();
+  });
   dialog.showModal();
   drawBoxes(large, JSON.parse(small.dataset.boxes ?? "{}"));
 });

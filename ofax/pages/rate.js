@@ -5,6 +5,8 @@ const participant = ["PROLIFIC_PID", "participantId", "workerId", "participant"]
 let rater = null;
 let assignment = null;
 let busy = false;
+let shownAt = 0;
+const DOUBLE_TAP_MS = 500;
 
 function only(part) {
   for (const id of ["welcome", "waiting", "again", "end", "item"]) $(id).hidden = id !== part;
@@ -17,8 +19,9 @@ function option(text, index, answer) {
   return label;
 }
 
-function showEnd({ code, back }) {
-  $("done").textContent = code ? "Thank you. Your completion code is" : "There is nothing left to rate. If a site sent you here, return the task there.";
+function showEnd({ code, back, excluded }) {
+  const why = excluded ? "The researcher has ended your part in this study." : "There is nothing left to rate.";
+  $("done").textContent = code ? "Thank you. Your completion code is" : `${why} If a site sent you here, return the task there.`;
   $("code").textContent = code ?? "";
   Object.assign($("back"), { hidden: !back, href: back });
   only("end");
@@ -40,6 +43,7 @@ async function show(state) {
     assignment = state.assignment;
   }
   only("item");
+  shownAt = performance.now();
   drawBoxes($("picture"), state.boxes);
   $("question").textContent = state.question;
   $("options").replaceChildren(...state.options.map((text, index) => option(text, index, state.answer)));
@@ -97,6 +101,20 @@ async function arrive() {
   $("start").focus({ preventScroll: true });
 }
 
+// The second half of a double tap would land on whatever has just taken the button's place.
+let tapped = { at: -Infinity };
+document.addEventListener(
+  "click",
+  (event) => {
+    if (!event.detail) return; // The keyboard's, or one that a label passes on.
+    const isNear = Math.hypot(event.screenX - tapped.x, event.screenY - tapped.y) < 24;
+    if (isNear && tapped.at < shownAt && event.timeStamp - tapped.at < DOUBLE_TAP_MS) {
+      event.preventDefault();
+      event.stopPropagation();
+    } else tapped = { at: event.timeStamp, x: event.screenX, y: event.screenY };
+  },
+  true,
+);
 $("start").addEventListener("click", () => attempt(() => send("next")));
 $("again").addEventListener("click", () => attempt(arrive));
 $("task").addEventListener("submit", (event) => {

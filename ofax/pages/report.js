@@ -1,5 +1,6 @@
 const PAGE = 24;
-const FILTERS = ["task", "verdict", "search"];
+const COLUMNS = [...document.querySelectorAll("select.column")].map((menu) => menu.id);
+const CONTROLS = ["task", "verdict", "sort", "search", ...COLUMNS];
 const { rows, pictures } = JSON.parse($("data").textContent);
 const all = (selector) => document.querySelectorAll(selector);
 const plain = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
@@ -21,16 +22,26 @@ function drawCard(row) {
 }
 
 function texts(row) {
-  return (row.texts ??= plain([`${row.name}: ${row.verdict}`, ...row.lines.flat()].join(" ")));
+  return (row.texts ??= plain([`${row.name}: ${row.verdict}`, ...row.lines.map(([, text]) => text)].join(" ")));
+}
+
+function matching() {
+  const words = plain($("search").value).split(" ");
+  const allows = (id, value) => ["", value].includes($(id).value);
+  const matches = rows.filter(
+    (row) =>
+      allows("task", row.task) &&
+      allows("verdict", row.verdict) &&
+      COLUMNS.every((id, place) => allows(id, row.cells[place])) &&
+      words.every((word) => !word || texts(row).includes(word)),
+  );
+  const sign = { surest: -1, least: 1 }[$("sort").value];
+  return sign ? matches.sort((one, other) => sign * (one.confidence - other.confidence)) : matches;
 }
 
 // The address holds the filters and the page, so Back, reloading and a shared link all keep them.
 function show(from) {
-  const [task, verdict, search] = FILTERS.map((id) => $(id).value);
-  const sought = plain(search);
-  const matches = rows.filter(
-    (row) => (!task || row.task === task) && (!verdict || row.verdict === verdict) && (!sought || texts(row).includes(sought)),
-  );
+  const matches = matching();
   start = from > 0 && from < matches.length ? from : 0;
   const end = Math.min(start + PAGE, matches.length);
   $("cards").replaceChildren();
@@ -38,13 +49,16 @@ function show(from) {
   all(".count").forEach((count) => (count.textContent = matches.length ? `${start + 1} to ${end} of ${matches.length}` : "No example matches."));
   all(".previous").forEach((button) => (button.disabled = start === 0));
   all(".next").forEach((button) => (button.disabled = end === matches.length));
-  const state = Object.entries({ task, verdict, search, start }).filter(([, value]) => value);
+  const state = [...CONTROLS.map((id) => [id, $(id).value]), ["start", start]].filter(([, value]) => value);
   history.replaceState(null, "", state.length ? `#${new URLSearchParams(state)}` : location.href.split("#")[0]);
 }
 
 function restore() {
   const state = new URLSearchParams(location.hash.slice(1));
-  for (const id of FILTERS) $(id).value = state.get(id) ?? "";
+  for (const id of CONTROLS) {
+    $(id).value = state.get(id) ?? "";
+    if ($(id).selectedIndex === -1) $(id).value = ""; // The link is from another report.
+  }
   show(Math.floor(state.get("start")));
 }
 
@@ -55,7 +69,11 @@ function turn(pages, button) {
   $("cards").querySelector("button").focus({ preventScroll: true });
 }
 
-for (const id of FILTERS) $(id).addEventListener("input", () => show(0));
+$("to-examples").addEventListener("click", (event) => {
+  event.preventDefault(); // The address is the filters'.
+  $("examples").scrollIntoView();
+});
+for (const id of CONTROLS) $(id).addEventListener("input", () => show(0));
 all(".previous").forEach((button) => button.addEventListener("click", () => turn(-1, button)));
 all(".next").forEach((button) => button.addEventListener("click", () => turn(1, button)));
 for (const event of ["pageshow", "hashchange"]) addEventListener(event, restore);

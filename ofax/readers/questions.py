@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ofax.common.images import MAX_PIXELS, check_image, count_pixels
+from ofax.common.images import MAX_PIXELS, check_image, count_pixels, upright_size
 from ofax.errors import OfaxError
 from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
@@ -14,7 +14,7 @@ from ofax.readers.fields.pictures import asset_names, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Dropped
 from ofax.readers.tables import find_tables
-from ofax.records import Prompt
+from ofax.records import Example, Prompt
 from ofax.tasks import get_task
 
 
@@ -73,12 +73,25 @@ def prompt_of(
             raise OfaxError(
                 f"The pictures have over {MAX_PIXELS:,} pixels in all. Scale them down."
             )
-        if example.boxes and not pictures:
-            raise OfaxError("It has boxes, and no picture. Take the boxes out.")
+        _check_boxes(example)
         given = task.given(example, given) if given else None
     return dataclasses.replace(
         task.prompt(example), given_answer=given, own_instruction=instruction
     )
+
+
+def _check_boxes(example: Example) -> None:
+    """One that only juts out is trimmed."""
+    if not example.boxes:
+        return
+    if not example.image:
+        raise OfaxError("It has boxes, and no picture. Take the boxes out.")
+    width, height = upright_size(example.image)
+    for name, (left, top, right, bottom) in example.boxes.items():
+        if left >= width or top >= height or right <= 0 or bottom <= 0:
+            raise OfaxError(
+                f"The box of {name} lies outside the picture, which is {width} x {height}."
+            )
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def serve(
     predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
 ) -> None:
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
-    Image.core.set_block_size(64 << 20)
+    Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
     batcher = Batcher(
         predictor, batch_size or (predictor.batch_size if is_gpu(predictor.device) else 32)
     )
@@ -46,6 +46,9 @@ def serve(
         untrained=[task for task in predictor.tasks if task not in trained],
         decoding=predictor.decoding,
         max_beams=MAX_BEAMS,
+        max_pictures=MAX_PICTURES,
+        inputs=predictor.model.inputs,
+        reason_first=predictor.model.processor.reason_first,
         max_image_mb=_MAX_IMAGE_MB,
     )
     limits = {

@@ -133,8 +133,8 @@ def build(
                 "reference": rng.choice(_unlike(row.explanation, rivals)),
             }
             name = f"{secrets.token_hex(12)}.jpg"
-            # Boxes that only the dataset's explanation names would tell which one that is.
-            picture, boxes = _picture(example, [question, *options])
+            # Either side's boxes are drawn alike, so that they do not tell which side is which.
+            picture, boxes = _picture(example, [question, *options, *explanations.values()])
             (folder / "images" / name).write_bytes(picture)
             items[key] = Item(
                 *key, question, options, right, explanations, list(row.references), name, boxes

@@ -66,11 +66,20 @@ ORDER BY taken, random() LIMIT 1
 """
 
 
+_FINISHED, _SENT_AWAY = 1, -1
+"""In the column `finished`. Someone who was sent away has no code, and may try again."""
+
+
 class Rater(NamedTuple):
     code: str
     rated: int
     finished: bool
     participant: str | None
+    sent_away: bool
+
+    @classmethod
+    def of(cls, code: str, rated: int, ending: int | None, participant: str | None) -> "Rater":
+        return cls(code, rated, ending == _FINISHED, participant, ending == _SENT_AWAY)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,11 +161,26 @@ class Study:
         )
         with closing(sqlite3.connect(self.path, timeout=60)) as database:
             row = database.execute(query, (rater,)).fetchone()
-        return row and Rater(*row)
+        return row and Rater.of(*row)
 
-    def finish(self, rater: str) -> None:
+    def raters(self) -> list[Rater]:
+        """All who have opened the form, in the order in which they came."""
+        query = (
+            "SELECT code, count(rating), finished, participant FROM raters "
+            "LEFT JOIN assignments ON rater = token GROUP BY token ORDER BY raters.rowid"
+        )
+        with closing(sqlite3.connect(self.path, timeout=60)) as database:
+            return [Rater.of(*row) for row in database.execute(query)]
+
+    @property
+    def items_per_rater(self) -> int:
+        """The most that one may be given."""
+        return min(self.settings.get("per_rater", len(self.items)), len(self.items))
+
+    def end(self, rater: str, *, with_code: bool) -> None:
         with self._transaction() as database:
-            database.execute("UPDATE raters SET finished = 1 WHERE token = ?", (rater,))
+            ending = _FINISHED if with_code else _SENT_AWAY
+            database.execute("UPDATE raters SET finished = ? WHERE token = ?", (ending, rater))
 
     def _find(
         self, database: sqlite3.Connection, condition: str, *values: str
@@ -185,6 +209,7 @@ class Study:
             database.execute(
                 "INSERT INTO assignments VALUES (?, ?, ?, ?, ?, NULL, NULL, NULL)", new
             )
+            database.execute("UPDATE raters SET finished = 0 WHERE token = ?", (rater,))
             return self._find(database, "id = ?", new[0])
 
     @contextmanager
@@ -259,7 +284,12 @@ class Study:
     def gathered(self) -> Ratings:
         names = {"model": "model", "reference": self.settings.get("against", DATASET)}
         name = self.settings.get("name") or self.path.resolve().parent.name
-        return Ratings(name, self.settings.get("names", names), self.ratings())
+        return Ratings(
+            name,
+            self.settings.get("names", names),
+            self.ratings(),
+            frozenset(self.settings.get("excluded", ())),
+        )
 
 
 def read_study(path: Path) -> Ratings:

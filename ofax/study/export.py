@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ofax.common.text import format_table, from_cell, parse_json, read_table
 from ofax.errors import OfaxError
 from ofax.study.protocol import SHORTCOMINGS, SIDES, UNNAMED, VERDICTS, Judgement, Rating, Ratings
+from ofax.study.raters import is_among
 
 _NEEDED = (
     *("task", "id", "rater_code", "answered_right", "preference", "model_explanation"),
@@ -14,12 +16,13 @@ _NEEDED = (
 )
 _OPTIONAL = (
     *("participant", "seconds", "reference_explanation", "references"),
-    *("study", "model_name", "reference_name"),
+    *("study", "model_name", "reference_name", "excluded", "status"),
 )
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
-def format_ratings(ratings: Ratings) -> str:
+def format_ratings(ratings: Ratings, excluded: Collection[str], statuses: Mapping[str, str]) -> str:
+    """`statuses` are by rater's code."""
     rows = [
         [
             *(r.task, r.example, r.rater, r.answered_right, r.preference, r.explanation),
@@ -30,6 +33,7 @@ def format_ratings(ratings: Ratings) -> str:
             ),
             *(r.participant, r.seconds, r.other_explanation, json.dumps(r.references)),
             *(ratings.study, *(ratings.names[side] for side in SIDES)),
+            *(is_among(r, excluded), statuses.get(r.rater)),
         ]
         for r in ratings.rows
     ]
@@ -37,18 +41,26 @@ def format_ratings(ratings: Ratings) -> str:
 
 
 def read_ratings(path: Path) -> Ratings:
-    rows, sources = [], set()
+    rows = []
+    sources = set()
+    excluded = set()
     for line, raw in read_table(
         path, *({n: (n,) for n in names} for names in (_NEEDED, _OPTIONAL))
     ):
         cells = dict.fromkeys(_OPTIONAL, "") | {k: from_cell(v.strip()) for k, v in raw.items()}
         rows.append(_rating(cells, f"{path}, line {line}"))
+        if cells["excluded"].lower() not in ("", *_TRUTH):
+            raise OfaxError(f"{path}, line {line}: excluded must be true, false or empty.")
+        if _TRUTH.get(cells["excluded"].lower()):
+            excluded.add(rows[-1].participant or rows[-1].rater)
         sources.add((cells["model_name"], cells["reference_name"]))
         if len(sources) > 1:
             raise OfaxError(f"{path}, line {line} is about other models. Score each study alone.")
     named = dict(zip(SIDES, sources.pop(), strict=True)) if sources else {}
     names = {side: named.get(side) or UNNAMED[side] for side in SIDES}
-    return Ratings(cells["study"] or path.stem if rows else path.stem, names, rows)
+    return Ratings(
+        cells["study"] or path.stem if rows else path.stem, names, rows, frozenset(excluded)
+    )
 
 
 def _rating(cells: dict[str, str], origin: str) -> Rating:

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ofax.evaluation.tables import Table
+from ofax.evaluation.formats import Table
 from ofax.pages import render_page
 from ofax.study.database import ATTEMPTS, Study
+from ofax.study.participants import participant_table, participants
 from ofax.study.raters import AGREEMENT, describe_raters, is_among, rater_table
 
 
@@ -34,6 +35,7 @@ def progress(study: Study, excluded: Collection[str]) -> dict[str, Any]:
         "tasks": tasks,
         "export": "ratings.csv",
         "ratings_by_completion_code": Counter(rating.rater for rating in gathered.rows),
+        "participants": participants(study, excluded),
         "by_rater": describe_raters(gathered.rows, excluded),
     }
 
@@ -46,7 +48,11 @@ def progress_page(found: Mapping[str, Any], due: int) -> str:
         f"task wrong, or is excluded. An item is given up after {ATTEMPTS * due} ratings in all.",
         AGREEMENT,
     ]
-    tables = [Table("Items", header, rows, 1), rater_table(found["by_rater"])]
+    tables = [
+        Table("Items", header, rows, 1),
+        participant_table(found["participants"]),
+        rater_table(found["by_rater"]),
+    ]
     return render_page(
         "progress", title=f"Progress of {found['study']}", found=found, tables=tables, notes=notes
     )

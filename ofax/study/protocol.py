@@ -79,6 +79,8 @@ class Ratings:
     names: Mapping[str, str]
     """Of each side."""
     rows: list[Rating]
+    excluded: frozenset[str] = frozenset()
+    """The ids and codes of the raters whom the study has stored as excluded."""
 
 
 DATASET = "the dataset"

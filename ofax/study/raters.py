@@ -10,8 +10,8 @@ from typing import Any
 from ofax.common.console import figure, log
 from ofax.common.text import field_key, from_cell, read_lines
 from ofax.errors import OfaxError, abridge
-from ofax.evaluation.tables import Table
-from ofax.study.protocol import SIDES, VERDICTS, Rating
+from ofax.evaluation.formats import Table
+from ofax.study.protocol import SIDES, VERDICTS, Rating, Ratings
 
 AGREEMENT = (
     "A rater's agreement is how often their verdict is on the same side, yes or no, as another "
@@ -89,3 +89,15 @@ def rater_table(raters: Sequence[Mapping[str, Any]], most: int | None = None) ->
     shown = f" ({len(rows)} of {len(raters)}; --json has all)" if len(rows) < len(raters) else ""
     header = ["rater", "ratings", "task accuracy", "seconds", "agreement"]
     return Table(f"Raters, the least accurate first{shown}", header, rows, 1)
+
+
+def replacing_exclusions(path: Path, gathered: Ratings) -> set[str]:
+    """A file of exclusions takes the place of the stored ones, and says whom that lets back in."""
+    excluded = read_excluded(path, gathered.rows)
+    still_out = {
+        name for r in gathered.rows if is_among(r, excluded) for name in (r.rater, r.participant)
+    }
+    back = sorted(gathered.excluded - excluded - still_out)
+    if back:
+        log.warning(f"{path} replaces the stored exclusions, and lets back in:{abridge(back, 50)}")
+    return excluded

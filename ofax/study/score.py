@@ -15,11 +15,12 @@ import numpy as np
 from ofax.common.console import figure
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.evaluation.formats import RENDERERS, Table, with_interval
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.metrics import Statistic, mean
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.protocols import METRICS, Scoring
-from ofax.evaluation.tables import RENDERERS, Table, describe_unavailable, with_interval
+from ofax.evaluation.tables import describe_unavailable
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating, Ratings
 from ofax.study.raters import AGREEMENT, describe_raters, is_among, rater_table
 
@@ -59,6 +60,14 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
     statistics |= {
         ("preference", p): mean([(r.preference or "blank") == p for r in kept]) for p in PREFERENCES
     }
+    pairs = [[rating.judgements[side].verdict for side in SIDES] for rating in kept]
+    leads = [
+        [VERDICTS[ours] - VERDICTS[theirs], 1] if ours and theirs else [0, 0]
+        for ours, theirs in pairs
+    ]
+    statistics["difference", "rating"] = Statistic(
+        np.array(leads, float), lambda sums: sums[:, 0] / sums[:, 1]
+    )
     examples = [(rating.task, rating.example) for rating in kept]
     drawn = (
         resample(lambda w: {k: 100 * s(w) for k, s in statistics.items()}, examples, SAMPLES)
@@ -76,6 +85,7 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
         }
         return {
             **sides,
+            "difference": summary(drawn.get(("difference", "rating"))),
             "preference": {p: summary(drawn.get(("preference", p))) for p in PREFERENCES},
         }
 
@@ -90,7 +100,9 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
     }
 
 
-def _correlations(ratings: Sequence[Rating], scorer: Scorer) -> dict[str, float | None]:
+def _correlations(
+    ratings: Sequence[Rating], scorer: Scorer, own: Sequence[str]
+) -> dict[str, float | None]:
     """Spearman's, over examples, between each metric and the model's mean rating."""
     from scipy.stats import spearmanr
 
@@ -99,20 +111,21 @@ def _correlations(ratings: Sequence[Rating], scorer: Scorer) -> dict[str, float 
         _verdicts(kept, "model"),
         {(rating.task, rating.example): rating for rating in kept},
     )
-    found: dict[str, float | None] = dict.fromkeys(METRICS)
+    found: dict[str, float | None] = dict.fromkeys([*METRICS, *own])
     if len({fmean(values) for values in human.values()}) > 1:
         rows = [
             Row(key[1], key[0], "", texts[key].explanation, {}, texts[key].references)
             for key in human
         ]
-        for name, statistic in scorer.measure(rows).unfiltered.items():
+        measured = scorer.measure(rows)
+        for name, statistic in (measured.unfiltered | measured.own).items():
             if np.ptp(values := statistic.formula(statistic.counts)):
                 found[name] = float(spearmanr(values, [fmean(v) for v in human.values()]).statistic)
     return found
 
 
 def score_study(
-    gathered: Ratings, metrics: Collection[str] = METRICS, excluded: Collection[str] = ()
+    gathered: Ratings, scoring: Scoring, excluded: Collection[str] = ()
 ) -> dict[str, Any]:
     """The figures at the top are over all tasks' ratings together."""
     if not (ratings := [rating for rating in gathered.rows if not is_among(rating, excluded)]):
@@ -127,10 +140,13 @@ def score_study(
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
         )
     tasks = {}
-    with closing(Scorer(Scoring(metrics=metrics))) as scorer:
+    with closing(Scorer(scoring)) as scorer:
         for task in dict.fromkeys(rating.task for rating in ratings):
             own = [rating for rating in ratings if rating.task == task]
-            tasks[task] = {**_summary(own), "metric_correlations": _correlations(own, scorer)}
+            tasks[task] = {
+                **_summary(own),
+                "metric_correlations": _correlations(own, scorer, scoring.own_names),
+            }
     return {
         **_summary(ratings),
         "study": gathered.study,
@@ -146,11 +162,18 @@ def score_study(
 def render_study(result: Mapping[str, Any], form: str = "text") -> str:
     rated, preferred, faults, tracked = [], [], [], []
     names = result["names"]
-    for task, found in result["tasks"].items():
+    overall = {"all": result} if len(result["tasks"]) > 1 else {}
+    for task, found in [*result["tasks"].items(), *overall.items()]:
         bounds = found["intervals"]
         sides = [with_interval(found[side]["rating"], bounds[side]["rating"]) for side in SIDES]
         rated.append(
-            [task, f"{found['kept']} of {found['total']}", *sides, figure(found["agreement"], 2)]
+            [
+                task,
+                f"{found['kept']} of {found['total']}",
+                *sides,
+                with_interval(found["difference"], bounds["difference"], "+"),
+                figure(found["agreement"], 2),
+            ]
         )
         preferred.append(
             [
@@ -168,11 +191,15 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
                 strict=True,
             )
             faults.append([task, names[side], *(with_interval(*pair) for pair in pairs)])
-        tracked.append(
-            [task, *(figure(value, 2) for value in found["metric_correlations"].values())]
-        )
+        if "metric_correlations" in found:
+            tracked.append([task, *(figure(v, 2) for v in found["metric_correlations"].values())])
     tables = [
-        Table("Ratings", ["task", "kept", *map(names.get, SIDES), "agreement"], rated, 1),
+        Table(
+            "Ratings",
+            ["task", "kept", *map(names.get, SIDES), "paired difference", "agreement"],
+            rated,
+            1,
+        ),
         Table(
             "Preferences, in percent",
             ["task", *(names.get(p, p) for p in PREFERENCES)],
@@ -187,7 +214,13 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
         ),
         Table(
             f"Spearman's correlation with the ratings of {names['model']}, protocol ofax",
-            ["task", *METRICS.values()],
+            [
+                "task",
+                *(
+                    METRICS.get(name, name)
+                    for name in next(iter(result["tasks"].values()))["metric_correlations"]
+                ),
+            ],
             tracked,
             1,
         ),
@@ -195,6 +228,9 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
     ]
     notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
     notes.append("Agreement needs two raters of one item, and a correlation values that vary.")
+    notes.append(
+        f"The paired difference is {names['model']} less {names['reference']}, within each rating."
+    )
     notes.append(AGREEMENT)
     if result["excluded_ratings"]:
         notes.append(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")

@@ -1,8 +1,8 @@
 """Hosts a study's form. The browser never learns whose explanation is whose, nor the right answer.
 
 /rate/RATER_KEY/          the form; under it POST join, next, answer and rate, and GET images/
-/results/RESULTS_KEY/     progress: a page for browsers, else JSON; under it progress.json and
-                          ratings.csv
+/results/RESULTS_KEY/     progress: a page for browsers, else JSON; under it progress.json,
+                          ratings.csv and participants.csv
 """
 
 import re
@@ -14,6 +14,7 @@ from urllib.parse import quote
 from pydantic import Field, StrictInt
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
@@ -24,6 +25,7 @@ from ofax.errors import OfaxError
 from ofax.pages import render_page
 from ofax.study.database import Rater, Study
 from ofax.study.export import format_ratings
+from ofax.study.participants import format_participants, participants
 from ofax.study.progress import progress, progress_page
 from ofax.study.protocol import SHORTCOMINGS, VERDICTS, Judgement
 
@@ -75,9 +77,7 @@ def _known(study: Study, token: str) -> Rater:
 
 
 def _count(study: Study, rater: Rater) -> dict[str, int]:
-    """The total is the most that they may be given."""
-    total = min(study.settings.get("per_rater", len(study.items)), len(study.items))
-    return {"rated": rater.rated, "total": total}
+    return {"rated": rater.rated, "total": study.items_per_rater}
 
 
 def _join(study: Study, sent: _Join) -> dict[str, Any]:
@@ -113,15 +113,15 @@ def _act(
         study.rate(
             sent.rater, sent.assignment, [j.checked() for j in sent.judgements], sent.preferred
         )
-    count = _count(study, rater := _known(study, sent.rater))
-    done = (
-        rater.finished
-        or rater.rated >= count["total"]
-        or {*excluded} & {rater.code, rater.participant}
-    )
-    if done or (assignment := study.next_for(sent.rater, excluded)) is None:
-        if rater.rated and not rater.finished:  # A code that was given is never taken back.
-            study.finish(sent.rater)
+    rater = _known(study, sent.rater)
+    count = _count(study, rater)
+    if not rater.finished and {*excluded} & {rater.code, rater.participant}:
+        return count | {"done": True, "code": None, "excluded": True}
+    done = rater.finished or rater.rated >= count["total"]
+    assignment = None if done else study.next_for(sent.rater, excluded)
+    if assignment is None:
+        if not rater.finished:  # A code that was given is never taken back.
+            study.end(sent.rater, with_code=rater.rated > 0)
         return count | _ending(study, rater)
     item = assignment.item
     shown = {
@@ -134,6 +134,16 @@ def _act(
     if assignment.answer is not None:
         shown |= {"explanations": [item.shown(side) for side in assignment.sides]}
     return {**count, "done": False, "answer": assignment.answer, **shown}
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    """A person gets a page, and a program JSON."""
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, "There is no such page.")
+    if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
+        page = render_page("broken", title="This link does not work")
+        return HTMLResponse(page, getattr(error, "status", 400))
+    return refusals[OfaxError](request, error)
 
 
 def create_app(study: Study, excluded: Collection[str] = ()) -> Starlette:
@@ -181,7 +191,13 @@ def create_app(study: Study, excluded: Collection[str] = ()) -> Starlette:
 
     async def export(_: Request) -> Response:
         ratings = await run_in_threadpool(study.gathered)
-        return Response(format_ratings(ratings), media_type="text/csv")
+        found = await run_in_threadpool(participants, study, excluded)
+        statuses = {each["rater_code"]: each["status"] for each in found}
+        return Response(format_ratings(ratings, excluded, statuses), media_type="text/csv")
+
+    async def people(_: Request) -> Response:
+        found = await run_in_threadpool(participants, study, excluded)
+        return Response(format_participants(found), media_type="text/csv")
 
     routes = [
         route("rate", "", form),
@@ -190,5 +206,6 @@ def create_app(study: Study, excluded: Collection[str] = ()) -> Starlette:
         route("results", "", overview),
         route("results", "progress.json", figures),
         route("results", "ratings.csv", export),
+        route("results", "participants.csv", people),
     ]
-    return Starlette(routes=routes, exception_handlers=refusals)
+    return Starlette(routes=routes, exception_handlers={OfaxError: _refuse, HTTPException: _refuse})

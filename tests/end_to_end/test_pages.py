@@ -253,3 +253,86 @@ def test_the_page_never_shows_an_answer_to_something_else(page, port, tmp_path):
     assert not page.is_visible("#untrained")
     page.select_option("#task", "actx")
     assert page.is_visible("#untrained")
+
+
+def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, scenes, tmp_path):
+    image = next(scenes.glob("vqax/images/*")).read_bytes()
+    examples = [
+        Example(
+            f"{n:02}",
+            "mine",
+            "Is the old weld sound?",
+            image,
+            answers={"ab"[n % 2]: 1},
+            columns={"site": MARKUP if n < 5 else "b"},
+        )
+        for n in range(30)
+    ]
+    rows = [
+        make_row(e, Prediction("", "a", "so", "", confidence=1 - (30 - n) * 1e-5))
+        for n, e in enumerate(examples)
+    ]
+    scores = score(rows, Scoring("paper", ()).deciding("site", 90, 0.5))
+    write_report(tmp_path / "r.html", scores, rows, examples, "test")
+    page.set_viewport_size({"width": 375, "height": 700})
+
+    page.goto(f"{(tmp_path / 'r.html').as_uri()}#task=gone&verdict=wrong&sort=surest")
+
+    assert page.input_value("#task") == "" and page.inner_text("#task :checked") == "All tasks"
+    assert "mine 29" in page.inner_text(".card") and "99.999" in page.inner_text(".card")
+    for words in ("precision", "the worst first", "confidence from", "rows to review"):
+        assert words in page.inner_text("main")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.click("#to-examples")
+    assert page.locator("#examples").bounding_box()["y"] < 50
+    page.select_option("#column0", MARKUP)
+    for sought, count in (("sound old", 2), ("question", 0), ("", 2)):
+        page.fill("#search", sought)
+        assert page.locator(".card").count() == count
+    page.click(".card .picture")
+    page.go_back()
+    page.wait_for_selector("dialog", state="detached")
+    assert page.locator(".card").count() == 2 and page.title() != "ran"
+
+
+def test_the_page_ranks_choices_and_keeps_nothing_out_of_sight(page, port, scenes, tmp_path):
+    first, second = sorted(scenes.glob("vqax/images/*"))[:2]
+    (tmp_path / "notes.png").write_text("No picture.")
+    page.goto(f"http://127.0.0.1:{port}/")
+
+    def choose(button, file):
+        with page.expect_file_chooser() as chooser, page.expect_response("**/picture"):
+            page.click(button)
+            chooser.value.set_files(file)
+        page.wait_for_selector("#ask:enabled")
+
+    def ask():
+        page.click("#ask")
+        page.wait_for_selector("#answer, #error:not(:empty)")
+        return page.inner_text("#error") or page.inner_text("#result")
+
+    choose("#choose", first)
+    page.select_option("#task", "vcr")
+    page.fill("#text", "What colour is person0?")
+    page.fill("#choices", "red.\ngreen.\nblue.\nyellow.")
+    page.click("#typed")
+    assert ask() and page.locator("#result dt").count() == 4
+    page.click("summary")
+    page.fill("#given", "green")
+    assert "You gave this answer" in ask() and page.inner_text("#answer") == "green. (answer1)"
+    page.fill("#beams", "99")
+    page.click("summary")
+    assert "Beams" in ask() and page.is_visible("#beams")
+    page.fill("#beams", "1")
+    page.fill("#boxes input >> nth=2", "5000")
+    assert "outside the picture" in ask()
+    choose("#choose", tmp_path / "notes.png")
+    assert page.is_visible("#photo") and page.locator(".tag").count() == 1
+    choose("#choose", second)
+    assert page.input_value("#given") == "" and not page.locator(".tag").count()
+    choose("#another", first)
+    page.fill("#context", "It is late.")
+    with page.expect_request("**/predict") as request:
+        assert "likely" in ask()
+    sent = request.value.post_data_json
+    assert (len(sent["image"]), sent["context"]) == (2, "It is late.")

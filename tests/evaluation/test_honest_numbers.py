@@ -32,7 +32,7 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
     untuned = answered(["baseball"] + ["Baseball."] * 13 + ["golf"] * 2)
     tuned = answered(["baseball"] * 12 + ["golf"] * 4)
 
-    compared = compare(Results(untuned), Results(tuned), ANSWERS)
+    compared = compare([Results(untuned)], [Results(tuned)], ANSWERS)
 
     found = compared["tasks"]["vqax"]
     assert (found["accuracy"]["difference"], found["lenient_accuracy"]["difference"]) == (

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from ofax.evaluation.protocols import Scoring
 from ofax.study.export import format_ratings
 from ofax.study.protocol import UNNAMED, Judgement, Rating, Ratings, blinded
 from ofax.study.score import agreement, score_study
@@ -83,7 +84,7 @@ def test_intervals_resample_examples_and_metrics_are_ranked_against_ratings():
         )
 
     found = score_study(
-        Ratings("", UNNAMED, [rating(e, r) for e in range(100) for r in range(5)]), ["bertscore"]
+        Ratings("", UNNAMED, [rating(e, r) for e in range(100) for r in range(5)]), Scoring(metrics=["bertscore"])
     )
 
     # 2 x 1.96 x 50 / sqrt(100 examples), not of 500 ratings
@@ -109,7 +110,7 @@ def gathered(study="first", against="small"):
 
 
 def test_the_studys_own_csv_scores_names_both_models_and_raters_can_be_excluded(tmp_path, capsys):
-    (tmp_path / "ratings.csv").write_text(format_ratings(gathered()), encoding="utf-16")
+    (tmp_path / "ratings.csv").write_text(format_ratings(gathered(), (), {}), encoding="utf-16")
     (tmp_path / "out.txt").write_text("Participant id\r\nCY\r\nnever-came\r\n")
     command = ("study", "score", tmp_path / "ratings.csv", "--metrics")
 
@@ -118,7 +119,7 @@ def test_the_studys_own_csv_scores_names_both_models_and_raters_can_be_excluded(
     assert ofax(*command, "--exclude-raters", tmp_path / "out.txt") == 0
     shown, warnings = capsys.readouterr()
 
-    assert found == json.loads(json.dumps(score_study(gathered(), ())))
+    assert found == json.loads(json.dumps(score_study(gathered(), Scoring(metrics=()))))
     assert (found["kept"], found["model"]["rating"]) == (10, pytest.approx(80))
     figures = [
         found["by_rater"][0][n] for n in ("participant", "task_accuracy", "seconds", "agreement")
@@ -131,7 +132,7 @@ def test_the_studys_own_csv_scores_names_both_models_and_raters_can_be_excluded(
 def test_a_second_study_is_logged_beside_the_first(trained, runs):
     run = shutil.copytree(trained, runs / "a")
     for name, against in (("first", "small"), ("second", "the dataset")):
-        (runs / "ratings.csv").write_text(format_ratings(gathered(name, against)))
+        (runs / "ratings.csv").write_text(format_ratings(gathered(name, against), (), {}))
         assert ofax("study", "score", runs / "ratings.csv", "--log-to", run, "--metrics") == 0
 
     client = connect(f"sqlite:///{runs}/mlflow.db")

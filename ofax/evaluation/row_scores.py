@@ -1,0 +1,54 @@
+"""Keeps each row's slow scores beside an evaluation's predictions.
+
+An entry's key is a hash of the metric and of the very texts that it scored. So no edit of the
+predictions, and no other metric, can be given a stale score.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ofax.common.console import log
+from ofax.common.files import read_versioned, write_text
+from ofax.errors import OfaxError
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+ROW_SCORES = ".row-scores.json"
+
+
+class RowScores:
+    """Without a folder, or where it cannot be read or written, everything is computed anew."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder / ROW_SCORES if folder else None
+        self._entries: dict[str, Any] = {}
+        self._changed = False
+        if self._path and self._path.is_file():
+            with suppress(OfaxError, OSError, KeyError, TypeError, ValueError):
+                self._entries = dict(read_versioned(self._path, FORMAT_VERSION)["entries"])
+
+    def get(
+        self, metric: str, rows: Sequence[T], compute: Callable[[list[T]], Sequence[Any]]
+    ) -> list[Any]:
+        """`compute` gets the rows that are not known, and gives a JSON value for each."""
+        keys = [hashlib.sha256(json.dumps([metric, row]).encode()).hexdigest()[:24] for row in rows]
+        unknown = {
+            key: row for key, row in zip(keys, rows, strict=True) if key not in self._entries
+        }
+        if unknown:
+            if len(unknown) > 1:
+                log.info(f"Scoring {len(unknown):,} texts: {metric.partition(':')[0]}")
+            self._entries |= zip(unknown, compute(list(unknown.values())), strict=True)
+            self._changed = True
+        return [self._entries[key] for key in keys]
+
+    def save(self) -> None:
+        if self._path and self._changed:
+            content = {"format_version": FORMAT_VERSION, "entries": self._entries}
+            with suppress(OSError):
+                write_text(self._path, json.dumps(content))
