@@ -216,13 +216,16 @@ class _RunKeywords(TypedDict, total=False):
     profile: bool | None
     """Record three steps in RUN/trace.json, for Perfetto or chrome://tracing."""
     reward: Measures | None
-    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, or a function of
-    your own as FILE.py:FUNCTION or package.module:FUNCTION."""
+    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, judge, or a
+    function of your own as FILE.py:FUNCTION or package.module:FUNCTION."""
     samples: int | None
     """Outputs drawn for each prompt. Default: 8."""
     likelihood_weight: float | None
     """The weight of the loss on the target reply, which holds the model near its start. Default:
     0.1."""
+    judge: str | None
+    """The model behind the reward judge, which rates each explanation by its picture. It may be
+    openai:NAME."""
 
 
 class TrainKeywords(_RunKeywords, total=False):

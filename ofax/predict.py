@@ -5,8 +5,9 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import torch
 from PIL import Image
@@ -26,7 +27,7 @@ from ofax.models.answering import (
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.loading import load_model, open_cache
-from ofax.models.options import GREEDY, Asking, Decoding, ModelOptions
+from ofax.models.options import GREEDY, REMOTE, Asking, Decoding, ModelOptions
 from ofax.models.store import model_digest
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader
@@ -36,7 +37,7 @@ from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults, TableQuestion, naming, prompt_of, read_questions
 from ofax.readers.rows import Fields
 from ofax.readers.tables import as_sources
-from ofax.records import Example, Prediction, Prompt
+from ofax.records import Example, Inputs, Prediction, Prompt
 from ofax.tasks import NAME, TASKS, get_task
 
 T = TypeVar("T")
@@ -59,6 +60,20 @@ class Question:
         return outputs_per_row(self.prompt, self.decoding)
 
 
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What jobs need to know of a model, wherever it runs."""
+
+    trained_tasks: Sequence[str]
+    inputs: Inputs
+    max_new_tokens: int
+    instruction: str | None
+    reason_first: bool
+    temperatures: Mapping[str, float]
+    is_local: bool = True
+    """Only such a model can rank answers, or score a text that it is given."""
+
+
 class Predictor:
     """Safe to share between threads, which take turns."""
 
@@ -73,8 +88,12 @@ class Predictor:
         self._turn = threading.Lock()
 
     @classmethod
-    def load(cls, model: str | Asking, *, with_digest: bool = False) -> Self:
+    def load(cls, model: str | Asking, *, with_digest: bool = False) -> "Predictor":
         asking = Asking(ModelOptions(model=model)) if isinstance(model, str) else model
+        if asking.options.model.startswith(REMOTE):
+            from ofax.remote import RemotePredictor
+
+            return RemotePredictor(asking)
         device = local_device()
         precision = choose_precision(asking.precision, device)
         backbone = load_model(asking.options)
@@ -84,6 +103,22 @@ class Predictor:
         predictor.digest = digest
         open_cache(backbone, asking.caching, precision, device)
         return predictor
+
+    @property
+    def traits(self) -> Traits:
+        model, processor = self.model, self.model.processor
+        return Traits(
+            model.trained_tasks,
+            model.inputs,
+            model.max_new_tokens,
+            processor.instruction,
+            processor.reason_first,
+            model.temperatures,
+        )
+
+    def remembering(self, folder: Path) -> AbstractContextManager[None]:
+        """Replies that cost a request are kept in `folder` until the block has ended well."""
+        return nullcontext()
 
     @property
     def batch_size(self) -> int:
@@ -174,7 +209,7 @@ class Predictor:
 
     def with_context(self, questions: list[TableQuestion]) -> list[TableQuestion]:
         """A model that was trained with a context takes a column of that name unasked."""
-        if not self.model.inputs.context:
+        if not self.traits.inputs.context:
             return questions
         if not any("context" in q.row.headers or "context" in q.row.raw.values for q in questions):
             log.warning(
@@ -186,14 +221,14 @@ class Predictor:
     @property
     def takes_no_picture(self) -> bool:
         """Whether it was trained on any rows without one."""
-        return self.model.inputs.fewest_pictures == 0
+        return self.traits.inputs.fewest_pictures == 0
 
     def task_of(self, row: TableRow, stated: str | None, default: str | None) -> str:
         """The row's own task wins where it is one of the model's. Tables have other columns of
         that name, so any other gives way to a stated task, or to the model's only one.
         """
         own = row.one("task").lower()
-        if own in self.tasks or (NAME.fullmatch(own) and not self.model.trained_tasks):
+        if own in self.tasks or (NAME.fullmatch(own) and not self.traits.trained_tasks):
             return own
         task = stated or self.only_task or own or default
         if not task:
@@ -212,27 +247,27 @@ class Predictor:
             self.check_task(task)
         prompt = prompt_of(question.row, task, question.pictures(), defaults)
         with naming(question.row):
-            check_answerable(self.model, prompt, decoding)
+            self.check_one(prompt, decoding)
         return prompt
 
     @property
     def tasks(self) -> list[str]:
         """Those that the model was trained on, and then the other built-in ones."""
-        return list(dict.fromkeys([*self.model.trained_tasks, *TASKS]))
+        return list(dict.fromkeys([*self.traits.trained_tasks, *TASKS]))
 
     @property
     def only_task(self) -> str | None:
         """The task that a question need not name."""
-        return self.tasks[0] if len(self.model.trained_tasks) == 1 else None
+        return self.tasks[0] if len(self.traits.trained_tasks) == 1 else None
 
     def check_task(self, task: str) -> None:
-        if self.model.trained_tasks and task not in self.tasks:  # It is likely a slip.
+        if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
             raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
 
     def warn_of_cuts(self, said: Sequence[Prediction]) -> None:
         cut = sum(prediction.cut for prediction in said)
         if cut:
-            log.warning(describe_cut(cut, self.model.max_new_tokens))
+            log.warning(describe_cut(cut, self.traits.max_new_tokens))
         shortened = sum(prediction.context_cut for prediction in said)
         if shortened:
             log.warning(describe_cut_contexts(shortened))
@@ -275,20 +310,26 @@ class Predictor:
         decoding: Decoding | None = None,
     ) -> list[Prediction]:
         decoding = decoding or self.decoding
-        said = self.in_batches(
+        said = self._answers(prompts, batch_size, decoding)
+        return [marked_for_review(prediction, decoding.min_confidence) for prediction in said]
+
+    def _answers(
+        self, prompts: Sequence[Prompt], batch_size: int | None, decoding: Decoding
+    ) -> list[Prediction]:
+        return self.in_batches(
             lambda batch: answer_batch(self.model, batch, decoding), prompts, batch_size, decoding
         )
-        return [marked_for_review(prediction, decoding.min_confidence) for prediction in said]
+
+    def check_one(self, prompt: Prompt, decoding: Decoding) -> None:
+        check_answerable(self.model, prompt, decoding)
 
     def check(self, prompts: Iterable[Prompt], decoding: Decoding) -> None:
         """Refuses a prompt that cannot be answered, and names its row."""
         for prompt in prompts:
             try:
-                check_answerable(self.model, prompt, decoding)
+                self.check_one(prompt, decoding)
             except OfaxError as error:
-                example = prompt.example
-                place = f"The {example.task} row {example.id}: " if example.id else ""
-                raise OfaxError(f"{place}{error}") from None
+                raise OfaxError(f"{prompt.example.place}{error}") from None
 
     def in_batches(
         self,

@@ -56,6 +56,11 @@ class Example:
     def pictures(self) -> tuple[bytes, ...]:
         return (self.image, *self.more_images) if self.image else ()
 
+    @property
+    def place(self) -> str:
+        """To put before an error. A typed question has no id."""
+        return f"The {self.task} row {self.id}: " if self.id else ""
+
     def with_pictures(self, pictures: Sequence[bytes]) -> "Example":
         first = pictures[0] if pictures else b""
         return replace(self, image=first, more_images=tuple(pictures[1:]))

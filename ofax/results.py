@@ -84,6 +84,8 @@ class Labels(TypedDict):
     labeller: str
     min_confidence: float
     tasks: dict[str, TaskLabels]
+    judge: NotRequired[str]
+    min_judged: NotRequired[float]
 
 
 class StepLine(TypedDict):

@@ -195,9 +195,10 @@ def audit_task(
     pairs = [(own, _changes(own, "answer"), _changes(own, "explanation")) for own in noisy]
     figures["noise_together"] = correlation(pairs, size)
     moved = [trial for trial in trials["swap"] if trial.changed("answer")]
-    reason_first = predictor.model.processor.reason_first
+    reason_first = predictor.traits.reason_first
     forced = [] if reason_first else _forced(predictor, examples, said, seed)
-    lent, followed = _swapped_reasons(predictor, examples, said, seed) if reason_first else ([], [])
+    can_lend = reason_first and predictor.traits.is_local
+    lent, followed = _swapped_reasons(predictor, examples, said, seed) if can_lend else ([], [])
     figures["swapped_reason_followed"] = average(lent, followed, size)
     for name, own in {"swap_same_explanation": moved, "forced_same_explanation": forced}.items():
         figures[name] = average(own, np.logical_not(_changes(own, "explanation")), size)

@@ -39,7 +39,7 @@ def importance(predictor: Predictor, example: Example, said: Prediction) -> tupl
         )
         covered.paste(GREY, (left, top, right, bottom))
         variants.append(dataclasses.replace(example, image=encode_image(covered)))
-    reason_first = predictor.model.processor.reason_first
+    reason_first = predictor.traits.reason_first
     answer = task.spoken(said.answer) if reason_first else BECAUSE.split(said.text, 1)[0].strip()
     scores = predictor.log_probabilities(
         [task.prompt(e, Target(answer, said.explanation)) for e in variants]

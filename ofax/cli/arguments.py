@@ -95,6 +95,11 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
         help=f"Only these of {', '.join(METRICS)}, and any functions of your own, as "
         "FILE.py:FUNCTION or package.module:FUNCTION.",
     )
+    add_judge(parser, "Add the measure judge: this model rates each explanation by its picture.")
+
+
+def add_judge(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--judge", metavar="MODEL", help=f"{purpose} It may be openai:NAME.")
 
 
 def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:

@@ -5,7 +5,15 @@ new shards with the explanations that pass. The same command resumes after an in
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_caching, add_decoding, add_json, add_model, count, keywords
+from ofax.cli.arguments import (
+    add_caching,
+    add_decoding,
+    add_json,
+    add_judge,
+    add_model,
+    count,
+    keywords,
+)
 from ofax.common.console import log, print_json
 from ofax.jobs.label import label
 
@@ -21,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="Keep a label only if the model finds the known answer this likely. Default: 0.5.",
     )
+    add_judge(parser, "Keep a label only if this model finds it true of the picture.")
+    add("--min-judged", type=float, metavar="N", help="The least rating to keep. Default: 50.")
     add("--ranks", type=count, help="Processes, one per GPU. Default: 1.")
     add("--batch-size", type=count, help="Examples per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
@@ -43,8 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"{task}: {lacking:,} of {found['rows']:,} training rows had no explanation, and "
             f"{found['labelled']:,} are now model-labelled."
         )
-        for name, reason in FILTERS.items():
-            print(f"  dropped {dropped[name]:,}: {reason}")
+        for name, number in dropped.items():
+            print(f"  dropped {number:,}: {FILTERS[name]}")
         if 2 * dropped["unlikely"] > lacking:
             log.warning(
                 "An untuned model may spell answers in its own way, and so find yours unlikely. "

@@ -108,6 +108,7 @@ def _one(arguments: argparse.Namespace) -> None:
     if said.needs_review:
         log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]
-    log.info(
-        table(["answer", "probability"], ranked) if ranked else f"Confidence: {said.confidence:.1%}"
-    )
+    if ranked:
+        log.info(table(["answer", "probability"], ranked))
+    elif said.confidence is not None:
+        log.info(f"Confidence: {said.confidence:.1%}")

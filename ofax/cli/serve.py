@@ -1,4 +1,4 @@
-"""Serves a page to drop a picture on and ask, and the JSON endpoint POST /predict."""
+"""Serves a page to drop a picture on, POST /predict, and OpenAI's chat protocol under /v1."""
 
 import argparse
 

@@ -74,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="Participants' ids or raters' codes, one to a line, whose ratings do not count.",
         )
     add_metrics(score)
+    score.add_argument("--data", help="Shards with the rated rows' pictures, for --judge.")
     add_json(score)
 
 
@@ -106,7 +107,13 @@ def _score(arguments: argparse.Namespace) -> None:
     from ofax.jobs.study import log_study, score_ratings
     from ofax.study.score import render_study
 
-    result = score_ratings(arguments.ratings, arguments.metrics, arguments.exclude_raters)
+    result = score_ratings(
+        arguments.ratings,
+        arguments.metrics,
+        arguments.exclude_raters,
+        arguments.judge,
+        arguments.data,
+    )
     if arguments.json and result["excluded_ratings"]:
         log.warning(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
     if arguments.json:

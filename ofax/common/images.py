@@ -172,6 +172,20 @@ def encode_image(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
+def portable(data: bytes) -> tuple[str, bytes]:
+    """A media type and a file in which any other program sees what `decode_image` sees."""
+    with _opened(data, "The image") as image:
+        is_plain = image.mode == "RGB" and not image.has_transparency_data and not image.getexif()
+        if is_plain and image.format in ("JPEG", "PNG"):
+            return f"image/{image.format.lower()}", data
+        is_photo = image.format in ("JPEG", "MPO")
+    if not is_photo:
+        return "image/png", encode_image(decode_image(data))
+    buffer = io.BytesIO()
+    decode_image(data).save(buffer, "JPEG", quality=95, exif=b"")
+    return "image/jpeg", buffer.getvalue()
+
+
 def data_url(image: Image.Image, side: int, quality: int = 60) -> str:
     """A small copy, to put in a page."""
     small, buffer = image.copy(), io.BytesIO()

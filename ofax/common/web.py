@@ -2,8 +2,9 @@
 
 import asyncio
 import ipaddress
+import secrets
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvicorn
@@ -32,12 +33,24 @@ class Refusal(OfaxError):
         self.status = status
 
 
-def _refuse(_request: Request, error: Exception) -> Response:
-    message = without_flags(str(error)).encode(errors="replace").decode()
-    return JSONResponse({"error": message}, getattr(error, "status", 400))
+def refusing(form: Callable[[str, int], Response]) -> dict[Any, Callable[..., Response]]:
+    """An app's exception handlers, which put a message and a status into that form."""
+
+    def refuse(_request: Request, error: Exception) -> Response:
+        message = without_flags(str(error)).encode(errors="replace").decode()
+        return form(message, getattr(error, "status", 400))
+
+    return {OfaxError: refuse}
 
 
-refusals = {OfaxError: _refuse}
+refusals = refusing(lambda message, status: JSONResponse({"error": message}, status))
+
+
+def require_key(request: Request, key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
+    if key and not (scheme.lower() == "bearer" and is_right):
+        raise Refusal(401, "This server needs its API key, as a bearer token. Check the key.")
 
 
 async def json_body(request: Request, limit: int) -> dict[str, Any]:
@@ -93,10 +106,14 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def only_by_local_names(app: ASGIApp, listener: socket.socket) -> ASGIApp:
     """On loopback, keeps a site from reaching a server without keys by pointing its DNS here."""
     address = listener.getsockname()[0]
-    if not ipaddress.ip_address(address).is_loopback:
+    if not is_loopback(listener):
         return app
     return TrustedHostMiddleware(app, ["localhost", address, f"[{address}]"])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ofax.common.console import table
-from ofax.evaluation.protocols import METRICS
+from ofax.evaluation.protocols import JUDGE, METRICS
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def with_interval(
 
 def number_form(metric: str) -> str:
     """A user's own metric may be on any scale."""
-    return ".1f" if metric in METRICS else ".4g"
+    return ".1f" if metric in (*METRICS, JUDGE) else ".4g"
 
 
 def _text(tables: list[Table], notes: list[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +18,18 @@ from ofax.evaluation.bertscore import BertScore, identity
 from ofax.evaluation.bootstrap import forget_samples
 from ofax.evaluation.calibration import calibration
 from ofax.evaluation.java import Meteor, ptb_tokenize
+from ofax.evaluation.judged import judged
 from ofax.evaluation.metrics import Array, Statistic
 from ofax.evaluation.own import Examples, own_values
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, Scoring, get_protocol
+from ofax.evaluation.protocols import JUDGE, METRICS, Scoring, get_protocol
 from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.scripts import needs_unicode_tokens, unicode_tokens
 from ofax.evaluation.unavailable import Unavailable, Unreadable
 from ofax.tasks import TASKS, rules_of
+
+if TYPE_CHECKING:
+    from ofax.judge import Judge
 
 T = TypeVar("T")
 _BLEUS = ("bleu1", "bleu2", "bleu3", "bleu4")
@@ -94,6 +98,7 @@ class Scorer:
         self.protocol = get_protocol(scoring.protocol)
         self._bertscore_model = scoring.bertscore_model
         self._own = scoring.own
+        self._judge_name = scoring.judge
         self._examples = examples
         self._kept = RowScores(None)
         self._absent = {m: "It was not asked for." for m in METRICS if m not in scoring.metrics}
@@ -115,6 +120,12 @@ class Scorer:
     @cached_property
     def _bertscore(self) -> BertScore:
         return BertScore(choice=self._bertscore_model)
+
+    @cached_property
+    def _judge(self) -> "Judge":
+        from ofax.judge import Judge  # It imports torch, which scoring saved rows seldom needs.
+
+        return Judge(str(self._judge_name))
 
     def close(self) -> None:
         if "_meteor" in vars(self):
@@ -177,6 +188,9 @@ class Scorer:
         labelled = np.array([row.labelled for row in rows])
         right = credits[self.protocol.filter] > 0
         own_rows = own_values(self._own, rows, self._examples)
+        own_means = {name: metrics.mean(values) for name, values in own_rows.items()}
+        if self._judge_name:
+            own_means[JUDGE] = judged(self._judge, rows, self._examples, self._kept)
         every_row = Measured(
             accuracies,
             labelled,
@@ -188,7 +202,7 @@ class Scorer:
             by_character,
             calibration(rows, credit_under(self.protocol.name)),
             right,
-            {name: metrics.mean(values) for name, values in own_rows.items()},
+            own_means,
             metrics.mean(right) if self.protocol.name == "lenient" else accuracies["any"],
         )
         return self.refilter(every_row, explained & right)

@@ -1,5 +1,6 @@
 """The published ways of scoring, which give different numbers for the same predictions."""
 
+import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -43,6 +44,7 @@ METRICS = {
     "spice": "SPICE",
     "bertscore": "BERTScore",
 }
+JUDGE = "judge"
 VIEWS = ("filtered", "unfiltered", "scaled")
 
 NO_EXPLANATIONS = "The rows hold no explanations."
@@ -71,10 +73,16 @@ class Scoring:
     """The user's columns by which to slice the figures."""
     target_accuracy: float | None = None
     min_confidence: float | None = None
+    judge: str | None = None
+    """The model behind the measure `judge`."""
 
     @classmethod
     def of(
-        cls, protocol: str | None, metrics: Metrics | None, bertscore_model: str | None
+        cls,
+        protocol: str | None,
+        metrics: Metrics | None,
+        bertscore_model: str | None,
+        judge: str | os.PathLike[str] | None = None,
     ) -> "Scoring":
         """From a caller's choices, checked before any work is done. None is the default."""
         if isinstance(metrics, str) or callable(metrics):
@@ -88,13 +96,22 @@ class Scoring:
                 own[measure.name] = measure
             elif metric in METRICS:
                 names.append(str(metric))
+            elif metric == JUDGE:
+                if not judge:
+                    raise OfaxError("The metric judge needs a model. Give --judge MODEL.")
             else:
                 raise OfaxError(
                     f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}, or give "
                     "FILE.py:FUNCTION."
                 )
         protocol = get_protocol(protocol or cls.protocol).name
-        return cls(protocol, tuple(names), bertscore_model, tuple(own.values()))
+        return cls(
+            protocol,
+            tuple(names),
+            bertscore_model,
+            tuple(own.values()),
+            judge=os.fspath(judge) if judge else None,
+        )
 
     def deciding(
         self,
@@ -113,15 +130,19 @@ class Scoring:
 
     @property
     def own_names(self) -> list[str]:
-        return [measure.label for measure in self.own]
+        return [measure.label for measure in self.own] + [JUDGE] * bool(self.judge)
 
 
 def _check_own(measure: OwnMeasure, taken: Collection[str]) -> None:
-    if measure.label in (*METRICS, *taken):
+    if measure.label in (*METRICS, JUDGE, *taken):
         raise OfaxError(f"Two metrics are called {measure.label}. Rename the function.")
     measure.function  # noqa: B018  Reading it now shows a mistake before any work is done.
 
 
 def own_names(figures: Iterable[str]) -> list[str]:
-    """Those of a view's figures that come from the user's own functions."""
+    """Those of a view's figures that come from the user's own functions, or from a judge."""
     return [name for name in figures if name not in METRICS]
+
+
+def describe_judge(model: str) -> str:
+    return f"The figures of judge are model-judged, by {model}, from 0 to 100. No person gave them."

@@ -33,7 +33,12 @@ class RowScores:
                 self._entries = dict(read_versioned(self._path, FORMAT_VERSION)["entries"])
 
     def get(
-        self, metric: str, rows: Sequence[T], compute: Callable[[list[T]], Sequence[Any]]
+        self,
+        metric: str,
+        rows: Sequence[T],
+        compute: Callable[[list[T]], Sequence[Any]],
+        *,
+        quiet: bool = False,
     ) -> list[Any]:
         """`compute` gets the rows that are not known, and gives a JSON value for each."""
         keys = [hashlib.sha256(json.dumps([metric, row]).encode()).hexdigest()[:24] for row in rows]
@@ -41,7 +46,7 @@ class RowScores:
             key: row for key, row in zip(keys, rows, strict=True) if key not in self._entries
         }
         if unknown:
-            if len(unknown) > 1:
+            if len(unknown) > 1 and not quiet:
                 log.info(f"Scoring {len(unknown):,} texts: {metric.partition(':')[0]}")
             self._entries |= zip(unknown, compute(list(unknown.values())), strict=True)
             self._changed = True

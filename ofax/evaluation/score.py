@@ -91,6 +91,7 @@ def method(scoring: Scoring, samples: int) -> dict[str, Any]:
         "tokens": "PTB" if protocol.ptb else "untokenised",
         "bertscore": bertscore.describe_model(scoring.bertscore_model),
         "bootstrap_samples": samples,
+        **({"judge": scoring.judge} if scoring.judge else {}),
     }
 
 

@@ -17,7 +17,7 @@ from ofax.evaluation.formats import RENDERERS, Table, highest, number_form
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import decoding_of
-from ofax.evaluation.protocols import METRICS, VIEWS, Scoring
+from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, describe_judge
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import arrange, by_task, without
 from ofax.evaluation.tables import describe_unavailable
@@ -51,6 +51,7 @@ def summarise_systems(
             summary[name] = {
                 task: _over_runs(found)
                 | {"protocol": scoring.protocol, "decoding": decodings[task].pop() or None}
+                | ({"judge": scoring.judge} if scoring.judge else {})
                 for task, found in scored.items()
             }
     for tasks in summary.values():
@@ -98,6 +99,7 @@ def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
     rows = []
     caption = f"{task}, protocol {first['protocol']}, {view} explanations"
     caption += "" if first["same_rows"] else ". The runs do not all hold the same rows"
+    caption += f". {describe_judge(first['judge']).rstrip('.')}" if "judge" in first else ""
     if not ran and any(f["runs"] for s in systems.values() for f in s["unfiltered"].values()):
         caption += ". No explanation passed the filter: see --view unfiltered"
     for name, found in systems.items():
@@ -129,7 +131,7 @@ def render_systems(summary: Mapping[str, Any], form: str, view: str = "filtered"
                 found["protocol"],
                 found["decoding"] or "greedy",
                 group,
-                metric,
+                f"judge, model-judged by {found['judge']}" if metric == "judge" else metric,
                 *f.values(),
             ]
             for name, tasks in summary.items()

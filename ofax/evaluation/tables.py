@@ -9,14 +9,15 @@ from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
 from ofax.evaluation.decision_tables import decision_notes, decision_tables
 from ofax.evaluation.formats import RENDERERS, Table, number_form, with_interval
-from ofax.evaluation.protocols import METRICS, VIEWS, own_names
+from ofax.evaluation.protocols import METRICS, VIEWS, describe_judge, own_names
 
 
 def describe_method(scores: Mapping[str, Any]) -> str:
     method = scores["method"]
+    judge = f" {describe_judge(method['judge'])}" if "judge" in method else ""
     return (
         f"Protocol {scores['protocol']}: {method['accuracy']} accuracy, {method['filter']} filter, "
-        f"{method['tokens']} text, BERTScore from {method['bertscore']}."
+        f"{method['tokens']} text, BERTScore from {method['bertscore']}.{judge}"
     )
 
 
@@ -89,12 +90,12 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
         ),
         *[Table(f"Confidence, {protocol}", ["task", "ECE [95%]", "AUROC [95%]"], sureness, 1)]
         * bool(sureness),
-        *_own_tables(results, protocol),
+        *_own_tables(results, protocol, scores["method"].get("judge")),
         *decision_tables(scores["tasks"]),
     ]
 
 
-def _own_tables(results: Mapping[str, Any], protocol: str) -> list[Table]:
+def _own_tables(results: Mapping[str, Any], protocol: str, judge: str | None) -> list[Table]:
     def cell(result: Mapping[str, Any], view: str, name: str) -> str:
         return with_interval(
             result[view][name], result["intervals"][view][name], "", number_form(name)
@@ -106,9 +107,9 @@ def _own_tables(results: Mapping[str, Any], protocol: str) -> list[Table]:
         for name in own_names(result["unfiltered"])
     ]
     header = ["task", "metric", *(f"{view} [95%]" for view in VIEWS)]
-    return (
-        [Table(f"Your own metrics, as the rows' mean, {protocol}", header, rows, 2)] if rows else []
-    )
+    caption = f"Your own metrics, as the rows' mean, {protocol}"
+    caption += f". {describe_judge(judge)}" if judge else ""
+    return [Table(caption, header, rows, 2)] if rows else []
 
 
 def validation_table(line: Mapping[str, Any]) -> Table:
@@ -167,6 +168,9 @@ def _csv(scores: Mapping[str, Any]) -> str:
     header = ["protocol", "task", "view", "metric", "value", "low", "high"]
     if decoding := scores.get("decoding"):
         header, rows = [*header, "decoding"], [[*row, decoding] for row in rows]
+    if judge := scores["method"].get("judge"):
+        header = [*header, "model_judged_by"]
+        rows = [[*row, judge if row[3] == "judge" else None] for row in rows]
     return format_table(header, rows)
 
 

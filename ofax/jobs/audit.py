@@ -111,7 +111,10 @@ def audit_faithfulness(
     asking = Asking.parse(as_flags(settings))
     predictor = Predictor.load(asking, with_digest=True)
     seed = abs(seed)
-    tasks, evidence = {}, {}
+    if not predictor.traits.is_local:
+        log.warning("A model behind an address cannot score a text, so no regions are covered.")
+        occluded = 0
+    samples, tasks, evidence = {}, {}, {}
     for name, dataset in datasets.items():
         drawn = random.Random(seed).sample(range(len(dataset)), min(examples, len(dataset)))
         sample = [example for example in map(dataset.__getitem__, drawn) if example.image]
@@ -119,7 +122,10 @@ def audit_faithfulness(
             raise OfaxError(f"This audit changes pictures, and these rows of {name} have none.")
         if len(sample) < len(drawn):
             log.warning(f"{len(drawn) - len(sample):,} rows of {name} have no picture: left out.")
-        tasks[name], evidence[name] = audit_task(predictor, sample, occluded, seed)
+        samples[name] = sample
+    with predictor.remembering(out / ".replies"):
+        for name, sample in samples.items():
+            tasks[name], evidence[name] = audit_task(predictor, sample, occluded, seed)
     result = {
         "format_version": 1,
         "about": describe_source(asking.options.model, predictor.digest, datasets),

@@ -45,6 +45,7 @@ def evaluate(
     protocol: str | None = None,
     metrics: Metrics | None = None,
     bertscore_model: str | None = None,
+    judge: Location | None = None,
     by: str | Sequence[str] | None = None,
     target_accuracy: float | None = None,
     **settings: Unpack[AskingKeywords],
@@ -56,7 +57,7 @@ def evaluate(
     check_counts(limit=limit, batch_size=batch_size)
     evaluation = _Evaluation(
         Asking.parse(as_flags({"model": model, "precision": precision, **settings})),
-        Scoring.of(protocol, metrics, bertscore_model).deciding(
+        Scoring.of(protocol, metrics, bertscore_model, judge).deciding(
             by, target_accuracy, settings.get("min_confidence")
         ),
         os.fspath(data),

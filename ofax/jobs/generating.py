@@ -8,7 +8,7 @@ import itertools
 import math
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
 from ofax.predict import Predictor, describe_cut, describe_cut_contexts
-from ofax.records import Example
+from ofax.records import Example, Prediction
 from ofax.tracking.store import without_password
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
@@ -46,8 +46,10 @@ def generate(
     out: Path,
     ranks: Ranks,
     batch_size: int | None = None,
+    predict: Callable[[Predictor, Sequence[Example], int | None], list[Prediction]] | None = None,
 ) -> None:
     """Writes `out/predictions.jsonl`, with every example once. Every rank calls it."""
+    predict = predict or type(predictor).predict
     with ExitStack() as stack:
 
         def claim() -> dict[str, NDArray[np.bool_]]:
@@ -57,6 +59,7 @@ def generate(
             return {task: np.array([row is None for row in saved[task]]) for task in datasets}
 
         lacking = ranks.on_first(claim)
+        stack.enter_context(predictor.remembering(out / ".replies"))
         if done := sum(int((~mask).sum()) for mask in lacking.values()):
             log.info(f"{done:,} of {sum(map(len, datasets.values())):,} rows are done, in {out}.")
         todo = [
@@ -72,7 +75,7 @@ def generate(
             with progress(f"{task}: generating", count, unit=" examples", leave=False) as bar:
                 for mask, read in zip(wanted, read_chunks(dataset, mine), strict=True):
                     examples = list(itertools.compress(read, mask))
-                    said = zip(examples, predictor.predict(examples, batch_size), strict=True)
+                    said = zip(examples, predict(predictor, examples, batch_size), strict=True)
                     rows = (make_row(*pair, predictor.decoding.describe()) for pair in said)
                     write_predictions(out / PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
@@ -85,12 +88,12 @@ def settings_of(predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> d
     return {
         "model": predictor.digest,
         "precision": predictor.precision,
-        "max_new_tokens": predictor.model.max_new_tokens,
+        "max_new_tokens": predictor.traits.max_new_tokens,
         "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
         "decoding": predictor.decoding.model_dump(exclude_defaults=True, exclude={"min_confidence"})
         or None,
-        "instruction": predictor.model.processor.instruction,
-        "temperatures": dict(predictor.model.temperatures) or None,
+        "instruction": predictor.traits.instruction,
+        "temperatures": dict(predictor.traits.temperatures) or None,
         "limit": _limit(datasets),
     }
 
@@ -153,7 +156,7 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
     if predictor.decoding.rank_answers and not any(row.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     if cut := sum(bool(row.cut) for row in rows):
-        log.warning(describe_cut(cut, predictor.model.max_new_tokens))
+        log.warning(describe_cut(cut, predictor.traits.max_new_tokens))
     if shortened := sum(bool(row.context_cut) for row in rows):
         log.warning(describe_cut_contexts(shortened))
 

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream, without_images
 from ofax.audits.data import best_answer, is_stock, plain_words
+from ofax.common.console import log
 from ofax.common.files import write_text
 from ofax.common.text import format_table
+from ofax.evaluation.judged import judged
 from ofax.evaluation.predictions import Row
+from ofax.evaluation.row_scores import RowScores
+from ofax.judge import Judge
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction, Prompt
 from ofax.tasks import get_task
@@ -23,6 +27,7 @@ FILTERS = {
     "empty": "the explanation is empty",
     "cut": "it was cut off by --max-new-tokens",
     "stock": "it is a stock phrase",
+    "judged": "the judge rates it under --min-judged",
 }
 """A row counts under the first that drops it."""
 
@@ -36,21 +41,27 @@ def _prompt(example: Example) -> Prompt:
     return dataclasses.replace(prompt, given_answer=best_answer(example))
 
 
-class Labeller(Predictor):
-    def check_rows(self, dataset: ShardDataset) -> None:
-        """Refuses a row that cannot be labelled, before any is."""
-        for example in filter(lacks_explanation, without_images(dataset)):
-            self.check([_prompt(example)], self.decoding)
+def check_rows(labeller: Predictor, datasets: Iterable[ShardDataset]) -> None:
+    """Refuses a row that cannot be labelled, before any is."""
+    for dataset in datasets:
+        lacking = filter(lacks_explanation, without_images(dataset))
+        labeller.check(map(_prompt, lacking), labeller.decoding)
 
-    def predict(
-        self, examples: Sequence[Example], batch_size: int | None = None
-    ) -> list[Prediction]:
-        """A row that needs no label gets an empty prediction, without a confidence."""
-        prompts = list(map(_prompt, filter(lacks_explanation, examples)))
-        said = iter(self.complete(prompts, batch_size))
-        return [
-            next(said) if lacks_explanation(e) else Prediction(e.id, "", "", "") for e in examples
-        ]
+
+def explain(
+    labeller: Predictor, examples: Sequence[Example], batch_size: int | None = None
+) -> list[Prediction]:
+    """A row that needs no label gets an empty prediction."""
+    prompts = list(map(_prompt, filter(lacks_explanation, examples)))
+    said = iter(labeller.complete(prompts, batch_size))
+    return [next(said) if lacks_explanation(e) else Prediction(e.id, "", "", "") for e in examples]
+
+
+@dataclasses.dataclass(frozen=True)
+class Filters:
+    min_confidence: float
+    judge: Judge | None
+    min_judged: float
 
 
 def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str]:
@@ -61,7 +72,7 @@ def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str
     found = {}
     for row in rows:
         fails = {
-            "unlikely": not (row.confidence or 0.0) >= min_confidence,
+            "unlikely": row.confidence is not None and not row.confidence >= min_confidence,
             "empty": not plain_words(row.explanation),
             "cut": row.cut,
             "stock": is_stock(uses[plain_words(row.explanation)], len(rows)),
@@ -71,17 +82,30 @@ def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str
     return found
 
 
+def saved_in(out: Path, task: str) -> Path:
+    """The folder of all that the labeller said, from which a later call filters anew."""
+    return out / f".labels-{task}"
+
+
 def write_labelled(
     dataset: ShardDataset,
     manifest: Manifest,
     said: Sequence[Row],
     labeller: str,
-    min_confidence: float,
+    filters: Filters,
     out: Path,
 ) -> dict[str, Any]:
     """Writes the task's new shards, and a list of what was dropped. Returns the counts."""
-    rows = {row.id: row for row in said if row.confidence is not None}
-    dropped = reasons_to_drop(list(rows.values()), min_confidence)
+    rows = {row.id: row for row in said if row.answer or row.confidence is not None}
+    if any(row.confidence is None for row in rows.values()):
+        log.warning(f"{dataset.task}: the labeller gives no confidence, so that filter is skipped.")
+    dropped = reasons_to_drop(list(rows.values()), filters.min_confidence)
+    if filters.judge and (left := [row for row in rows.values() if row.id not in dropped]):
+        kept = RowScores(saved_in(out, dataset.task))
+        ratings = judged(filters.judge, left, lambda _: stream(dataset), kept).counts
+        for row, (rating, has_picture) in zip(left, ratings, strict=True):
+            if has_picture and rating < filters.min_judged:
+                dropped[row.id] = "judged"
 
     def labelled() -> Iterator[Example]:
         for example in stream(dataset):
@@ -102,7 +126,7 @@ def write_labelled(
         "rows": len(dataset),
         "without_explanation": len(rows),
         "labelled": len(rows) - len(dropped),
-        "dropped": {name: counts[name] for name in FILTERS},
+        "dropped": {name: counts[name] for name in FILTERS if filters.judge or name != "judged"},
     }
 
 

@@ -100,7 +100,8 @@ def predict_table(
     checking = progress("checking", iterable=questions, leave=False)
     keys = [_key(predictor, prompt(question)) for question in checking]
     saved = out.with_name(f".{out.name}.progress")
-    with exclusive(lock := saved.with_suffix(".lock"), f"Another job is writing {out}."):
+    lock, replies = saved.with_suffix(".lock"), saved.with_suffix(".replies")
+    with exclusive(lock, f"Another job is writing {out}."), predictor.remembering(replies):
         said = _read_progress(saved)
         if done := sum(key in said for key in keys):
             log.info(f"{done:,} of {len(keys):,} rows were answered before.")
@@ -122,7 +123,7 @@ def predict_table(
         saved.unlink()
         lock.unlink()
     if cut := sum(said[key].get("cut", False) for key in keys):
-        log.warning(describe_cut(cut, predictor.model.max_new_tokens))
+        log.warning(describe_cut(cut, predictor.traits.max_new_tokens))
     if shortened := sum(said[key].get("context_cut", False) for key in keys):
         log.warning(describe_cut_contexts(shortened))
     return len(keys)
@@ -135,7 +136,7 @@ def _refuse_to_replace(out: Path) -> None:
 
 def _key(predictor: Predictor, prompt: Prompt) -> str:
     """All that decides an answer. So a saved one is never taken for another model's or row's."""
-    model, example = predictor.model, prompt.example
+    model, example = predictor.traits, prompt.example
     how = (predictor.digest, predictor.precision, predictor.decoding, model.max_new_tokens)
     asked: tuple[Any, ...] = (
         dict(model.temperatures),

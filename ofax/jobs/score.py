@@ -28,6 +28,7 @@ def score(
     protocol: str | None = None,
     metrics: Metrics | None = None,
     bertscore_model: str | None = None,
+    judge: Location | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
@@ -37,7 +38,7 @@ def score(
     min_confidence: float | None = None,
 ) -> Scores:
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
-    how = Scoring.of(protocol, metrics, bertscore_model)
+    how = Scoring.of(protocol, metrics, bertscore_model, judge)
     how = how.deciding(by, target_accuracy, min_confidence)
     selection = Selection(data, task, split, column)
     results = selection.results(predictions)
@@ -57,6 +58,7 @@ def compare(
     protocol: str | None = None,
     metrics: Metrics | None = None,
     bertscore_model: str | None = None,
+    judge: Location | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
@@ -68,7 +70,7 @@ def compare(
     sides = [_seeds(first), _seeds(second)]
     earlier = _protocols_used([*sides[0], *sides[1]])
     how = Scoring.of(
-        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
+        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model, judge
     )
     selection = Selection(data, task, split)
     firsts, seconds = ([selection.results(run) for run in side] for side in sides)
@@ -88,6 +90,7 @@ def table(
     protocol: str | None = None,
     metrics: Metrics | None = None,
     bertscore_model: str | None = None,
+    judge: Location | None = None,
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
@@ -101,7 +104,7 @@ def table(
         _refuse_repeats(name, paths)
     earlier = _protocols_used([path for paths in listed.values() for path in paths])
     how = Scoring.of(
-        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model
+        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model, judge
     )
     selection = Selection(data, task, split)
     runs = {name: list(map(selection.results, paths)) for name, paths in listed.items()}

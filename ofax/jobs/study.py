@@ -10,6 +10,7 @@ from ofax.errors import OfaxError
 from ofax.evaluation.predictions import PREDICTIONS, Row, unique
 from ofax.evaluation.protocols import Scoring
 from ofax.jobs.splits import Selection
+from ofax.records import Example
 from ofax.study.database import Study, read_study
 from ofax.study.export import read_ratings
 from ofax.study.mturk import read_export
@@ -76,13 +77,30 @@ def open_study(
 
 
 def score_ratings(
-    path: Path, metrics: Collection[str], exclude: Path | None = None
+    path: Path,
+    metrics: Collection[str],
+    exclude: Path | None = None,
+    judge: str | None = None,
+    data: str | None = None,
 ) -> dict[str, Any]:
     from ofax.study.score import score_study
 
     ratings = _read(path)
     excluded = replacing_exclusions(exclude, ratings) if exclude else ratings.excluded
-    return score_study(ratings, Scoring.of(None, metrics, None), excluded)
+    scoring = Scoring.of(None, metrics, None, judge)
+    if judge and not data:
+        raise OfaxError("The judge needs the pictures. Give --data: the shards that were rated.")
+    return score_study(ratings, scoring, excluded, rated_examples(ratings, data) if data else ())
+
+
+def rated_examples(ratings: Ratings, data: str) -> list[Example]:
+    """Those that the data holds, in whichever split."""
+    rated = {(rating.task, rating.example) for rating in ratings.rows}
+    found = [e for _, e in Selection(data).search(lambda e: (e.task, e.id) in rated)]
+    if len({(example.task, example.id) for example in found}) == len(found):
+        return found
+    in_one_split = Selection(data).examples({key: None for _, key in rated})  # Ids start again.
+    return [example for example in in_one_split if (example.task, example.id) in rated]
 
 
 def _read(path: Path) -> Ratings:

@@ -18,7 +18,7 @@ from ofax.models.download import download, published_checkpoint
 from ofax.models.ofa.config import NAMES, PUBLISHED, SIZES
 from ofax.models.ofa.convert import import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
-from ofax.models.options import Caching, ModelOptions
+from ofax.models.options import REMOTE, Caching, ModelOptions
 from ofax.models.store import CONFIG, apply_notes, backbone_of, is_pretrained, model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import PretrainedVlm
@@ -73,6 +73,11 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
 def _open(options: ModelOptions) -> Backbone:
     """Random weights come only when asked for, never because others could not be had."""
     name, path = options.model, Path(options.model).expanduser()
+    if name.startswith(REMOTE):
+        raise OfaxError(
+            f"{name} is behind an address, so ofax can ask it, and cannot train, export or serve "
+            "it. Give a model folder or a Hugging Face id."
+        )
     if not options.from_scratch:
         _refuse_ambiguous(name)
     if not options.pretrained:

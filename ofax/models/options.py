@@ -20,6 +20,8 @@ from ofax.errors import OfaxError
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 MAX_BEAMS = 16
+REMOTE = "openai:"
+"""Starts the name of a model behind an address."""
 
 _OFA = OnlyFor("ofa")
 _TRANSFORMERS = OnlyFor("transformers")
@@ -120,7 +122,8 @@ class ModelChoice(Config):
 
     model: Annotated[str, Essential, ElsewhereCalled("model_name_or_path")] = "large"
     """A size (nano, tiny, medium, base, large, huge), a named checkpoint such as large-caption,
-    a model folder, a .pt file or its URL, a Hugging Face id, or models:/name@alias."""
+    a model folder, a .pt file or its URL, a Hugging Face id, or models:/name@alias. One that is
+    only asked may be openai:NAME, behind OPENAI_BASE_URL."""
 
     from_scratch: bool = False
     """Start from random weights of that size, not the published ones. nano always does."""

@@ -9,6 +9,7 @@ function add(parent, tag, className = "", text = "") {
 // Gives the reply's JSON, or throws an error in words for people.
 async function post(address, body, signal) {
   const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
+  if ($("api_key")) request.headers.Authorization = "Bearer " + $("api_key").value.trim();
   const response = await fetch(address, request).catch(() => {
     throw new Error("The server did not answer. Nothing is lost: try again in a moment.");
   });

@@ -53,7 +53,7 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
             )
         names = ["answer", "explanation", "confidence", "probabilities", "choice", "context_cut"]
         table = pd.DataFrame(rows, columns=names)
-        return table if self.predictor.model.inputs.context else table.drop(columns="context_cut")
+        return table if self.predictor.traits.inputs.context else table.drop(columns="context_cut")
 
 
 def _refusal(number: int, error: Exception) -> Exception:

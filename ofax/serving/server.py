@@ -1,9 +1,11 @@
-"""One model behind a page and a JSON endpoint. docs/serving.md lists the routes and limits."""
+"""One model behind a page, a JSON endpoint and OpenAI's protocol. See docs/serving.md."""
 
 import asyncio
 import functools
+import os
 import socket
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
 from PIL import Image
@@ -11,16 +13,28 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
+from ofax.common.console import log
 from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
-from ofax.common.web import json_body, only_by_local_names, refusals, run_server, unless_hung_up
+from ofax.common.web import (
+    is_loopback,
+    json_body,
+    only_by_local_names,
+    refusals,
+    refusing,
+    require_key,
+    run_server,
+    unless_hung_up,
+)
+from ofax.errors import OfaxError
 from ofax.models.options import MAX_BEAMS
 from ofax.pages import render_page
 from ofax.predict import Predictor
 from ofax.records import MAX_PICTURES
 from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_pictures
+from ofax.serving import chat
 from ofax.serving.admission import Admission
 from ofax.serving.batching import Batcher
 
@@ -33,12 +47,17 @@ _MAX_CONNECTIONS = 64
 def serve(
     predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
 ) -> None:
+    if not predictor.traits.is_local:
+        raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
+    key = os.environ.get("OFAX_API_KEY", "").strip()
+    if not key and not is_loopback(listener):
+        log.warning("Anyone who reaches this address can ask the model. Set OFAX_API_KEY.")
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
     batcher = Batcher(
         predictor, batch_size or (predictor.batch_size if is_gpu(predictor.device) else 32)
     )
-    trained = list(predictor.model.trained_tasks)
+    trained = list(predictor.traits.trained_tasks)
     page = render_page(
         "ask",
         title=f"Ask {name}",
@@ -47,9 +66,10 @@ def serve(
         decoding=predictor.decoding,
         max_beams=MAX_BEAMS,
         max_pictures=MAX_PICTURES,
-        inputs=predictor.model.inputs,
-        reason_first=predictor.model.processor.reason_first,
+        inputs=predictor.traits.inputs,
+        reason_first=predictor.traits.reason_first,
         max_image_mb=_MAX_IMAGE_MB,
+        needs_key=bool(key),
     )
     limits = {
         "body_bytes": MAX_BODY_BYTES,
@@ -67,11 +87,27 @@ def serve(
     )
     admission = Admission(_BODY_BUDGET_BYTES, MAX_BODY_BYTES)
 
-    async def predict(request: Request) -> Response:
+    @asynccontextmanager
+    async def admitted(request: Request) -> AsyncIterator[dict[str, Any]]:
+        require_key(request, key)
         async with admission.room_for(request):
-            fields = await json_body(request, MAX_BODY_BYTES)
+            yield await json_body(request, MAX_BODY_BYTES)
+
+    async def predict(request: Request) -> Response:
+        async with admitted(request) as fields:
+            return JSONResponse(await unless_hung_up(request, answer(fields)))
+
+    async def complete_chat(request: Request) -> Response:
+        async with admitted(request) as body:
+            fields, stream = chat.as_fields(body), body.get("stream") is True
+            fields["task"] = fields.get("task") or predictor.tasks[0]
+            body.clear()
             said = await unless_hung_up(request, answer(fields))
-            return JSONResponse(said)
+            return chat.as_completion(said, name, stream=stream)
+
+    def models(request: Request) -> Response:
+        require_key(request, key)
+        return JSONResponse(chat.listed_model(name))
 
     async def answer(fields: dict[str, Any]) -> dict[str, Any]:
         question = await run_in_threadpool(parse, fields)
@@ -81,11 +117,15 @@ def serve(
         return said.as_json() | ({"ignored": ignored} if ignored else {})
 
     async def picture(request: Request) -> Response:
-        async with admission.room_for(request):
-            fields = await json_body(request, MAX_BODY_BYTES)
+        async with admitted(request) as fields:
             return JSONResponse(await run_in_threadpool(_as_the_model_sees_it, fields))
 
+    of_openai = [
+        Route("/models", models),
+        Route("/chat/completions", complete_chat, methods=["POST"]),
+    ]
     routes = [
+        Mount("/v1", Starlette(routes=of_openai, exception_handlers=refusing(chat.as_error))),
         Route("/", lambda _: HTMLResponse(page)),
         Route(
             "/health",

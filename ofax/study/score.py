@@ -17,10 +17,12 @@ from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.formats import RENDERERS, Table, with_interval
 from ofax.evaluation.measure import Scorer
-from ofax.evaluation.metrics import Statistic, mean
+from ofax.evaluation.metrics import Array, Statistic, mean
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import METRICS, Scoring
+from ofax.evaluation.protocols import JUDGE, METRICS, Scoring
 from ofax.evaluation.tables import describe_unavailable
+from ofax.records import Example
+from ofax.study.judge import following, judge_table
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating, Ratings
 from ofax.study.raters import AGREEMENT, describe_raters, is_among, rater_table
 
@@ -100,34 +102,47 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
     }
 
 
+def _beside_raters(
+    ratings: Sequence[Rating], scorer: Scorer, answers: Mapping[tuple[str, str], str]
+) -> tuple[Array, dict[str, Array]]:
+    """Each example's mean rating of the model, and each metric's value for it."""
+    kept = [rating for rating in ratings if rating.answered_right and rating.references]
+    verdicts = _verdicts(kept, "model")
+    texts = {(rating.task, rating.example): rating for rating in kept}
+    human = np.array([fmean(values) for values in verdicts.values()])
+    if len(set(human)) < 2:
+        return human, {}
+    rows = [
+        Row(key[1], key[0], answers.get(key, ""), texts[key].explanation, {}, texts[key].references)
+        for key in verdicts
+    ]
+    measured = scorer.measure(rows)
+    statistics = measured.unfiltered | measured.own
+    with np.errstate(invalid="ignore"):  # A judge has no figure for a row without a picture.
+        return human, {name: each.formula(each.counts) for name, each in statistics.items()}
+
+
 def _correlations(
-    ratings: Sequence[Rating], scorer: Scorer, own: Sequence[str]
+    human: Array, values: Mapping[str, Array], own: Sequence[str]
 ) -> dict[str, float | None]:
-    """Spearman's, over examples, between each metric and the model's mean rating."""
     from scipy.stats import spearmanr
 
-    kept = [rating for rating in ratings if rating.answered_right and rating.references]
-    human, texts = (
-        _verdicts(kept, "model"),
-        {(rating.task, rating.example): rating for rating in kept},
-    )
-    found: dict[str, float | None] = dict.fromkeys([*METRICS, *own])
-    if len({fmean(values) for values in human.values()}) > 1:
-        rows = [
-            Row(key[1], key[0], "", texts[key].explanation, {}, texts[key].references)
-            for key in human
-        ]
-        measured = scorer.measure(rows)
-        for name, statistic in (measured.unfiltered | measured.own).items():
-            if np.ptp(values := statistic.formula(statistic.counts)):
-                found[name] = float(spearmanr(values, [fmean(v) for v in human.values()]).statistic)
-    return found
+    return {
+        name: float(spearmanr(values[name], human).statistic)
+        if np.ptp(values.get(name, 0))
+        else None
+        for name in [*METRICS, *own]
+        if name != JUDGE
+    }
 
 
 def score_study(
-    gathered: Ratings, scoring: Scoring, excluded: Collection[str] = ()
+    gathered: Ratings,
+    scoring: Scoring,
+    excluded: Collection[str] = (),
+    examples: Sequence[Example] = (),
 ) -> dict[str, Any]:
-    """The figures at the top are over all tasks' ratings together."""
+    """The figures at the top are over all tasks' ratings together. A judge needs `examples`."""
     if not (ratings := [rating for rating in gathered.rows if not is_among(rating, excluded)]):
         raise OfaxError(
             "Every rater is excluded." if gathered.rows else "There are no ratings yet."
@@ -139,13 +154,20 @@ def score_study(
         raise OfaxError(
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
         )
-    tasks = {}
-    with closing(Scorer(scoring)) as scorer:
+    # A study holds only rows that the model answered rightly.
+    answers = {
+        (e.task, e.id): max(e.answers, key=e.answers.__getitem__, default="") for e in examples
+    }
+    tasks, judged = {}, {}
+    with closing(Scorer(scoring, lambda _: examples)) as scorer:
         for task in dict.fromkeys(rating.task for rating in ratings):
             own = [rating for rating in ratings if rating.task == task]
+            human, values = _beside_raters(own, scorer, answers)
+            if JUDGE in values:
+                judged[task] = human, values
             tasks[task] = {
                 **_summary(own),
-                "metric_correlations": _correlations(own, scorer, scoring.own_names),
+                "metric_correlations": _correlations(human, values, scoring.own_names),
             }
     return {
         **_summary(ratings),
@@ -156,6 +178,9 @@ def score_study(
         "tasks": tasks,
         "by_rater": describe_raters(gathered.rows, excluded),
         "missing": scorer.missing,
+        **(
+            {"judge": {"model": scoring.judge, "tasks": following(judged)}} if scoring.judge else {}
+        ),
     }
 
 
@@ -224,8 +249,10 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
             tracked,
             1,
         ),
-        rater_table(result["by_rater"], most=30),
     ]
+    if "judge" in result:
+        tables.append(judge_table(result["judge"]["model"], result["judge"]["tasks"]))
+    tables.append(rater_table(result["by_rater"], most=30))
     notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
     notes.append("Agreement needs two raters of one item, and a correlation values that vary.")
     notes.append(

@@ -140,6 +140,13 @@ class Task:
         answer = self.meant(text[marks[-1].end() :].strip())
         return Prediction(example_id, answer, strip_boxes(text[: marks[-1].start()]), text)
 
+    def answer_span(self, text: str, *, reason_first: bool) -> tuple[int, int]:
+        """Where in an output its answer starts and ends."""
+        if not reason_first:
+            return 0, len(BECAUSE.split(text, 1)[0].rstrip())
+        starts = [mark.end() for mark in _CONCLUDING.finditer(text)]
+        return starts[-1] if starts else len(text), len(text.rstrip())
+
 
 def concludes(text: str) -> bool:
     """Whether a reason-first reply has just come to its answer."""

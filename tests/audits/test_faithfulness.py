@@ -12,14 +12,19 @@ from ofax.audits.faithfulness import LABELS, audit_task
 from ofax.audits.findings import judge
 from ofax.audits.trials import Trial, correlation
 from ofax.common.images import decode_image, encode_image
-from ofax.records import Example, Prediction
+from ofax.predict import Traits
+from ofax.records import Example, Inputs, Prediction
 from ofax.tasks import get_task
 from sharding.writer import shard_task
 from tests.helpers import ofax
 
+ANSWER_FIRST = Traits((), Inputs(), 200, None, False, {})
+
 
 class Scripted:
     """Answers by the brightness of one cell of the picture, and explains by that of a given one."""
+
+    traits = ANSWER_FIRST
 
     def __init__(self, cell, heeds_answer):
         self.cell, self.heeds_answer = cell, heeds_answer
@@ -102,6 +107,8 @@ def test_changes_that_both_grow_with_the_noise_are_not_taken_for_changing_togeth
 
 class Wordy:
     """Says no if the question has a word with an e near its start, and explains as it is told."""
+
+    traits = ANSWER_FIRST
 
     def __init__(self, explain):
         self.explain = explain
@@ -199,7 +206,9 @@ def test_the_page_opens_with_findings_and_a_handful_of_examples_gives_none(
     page.goto((tmp_path / "faithfulness.html").as_uri())
 
     assert [found["cct"]["kind"] for found in tasks.values()] == ["phi-CCT", "CCT"]
-    assert not any(found[name]["interval"] for found in tasks.values() for name in LABELS.keys() & found.keys())
+    assert not any(
+        found[name]["interval"] for found in tasks.values() for name in LABELS.keys() & found.keys()
+    )
     assert page.locator(".finding .verdict").all_inner_texts() == ["Too few examples"] * 10
     assert str(trained) in page.inner_text("dl") and str(shards) in page.inner_text("dl")
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

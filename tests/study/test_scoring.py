@@ -84,7 +84,8 @@ def test_intervals_resample_examples_and_metrics_are_ranked_against_ratings():
         )
 
     found = score_study(
-        Ratings("", UNNAMED, [rating(e, r) for e in range(100) for r in range(5)]), Scoring(metrics=["bertscore"])
+        Ratings("", UNNAMED, [rating(e, r) for e in range(100) for r in range(5)]),
+        Scoring(metrics=["bertscore"]),
     )
 
     # 2 x 1.96 x 50 / sqrt(100 examples), not of 500 ratings

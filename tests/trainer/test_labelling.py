@@ -1,7 +1,9 @@
 """A model's explanations are taught, marked as its own, and never scored against."""
 
 import csv
+import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -9,10 +11,11 @@ import pytest
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.evaluation.predictions import Row, make_row
-from ofax.jobs.labelling import Labeller, reasons_to_drop
+from ofax.jobs.labelling import explain, reasons_to_drop
 from ofax.records import Prediction
 from ofax.tasks import get_task
 from sharding.writer import shard_task
+from tests.chat_server import chat_server, completion, question_in
 from tests.helpers import ofax, run, settings
 from trainer.data import open_data
 
@@ -34,7 +37,7 @@ def sparse(scenes, tmp_path):
 def test_labelling_resumes_marks_its_work_and_leaves_held_out_rows_alone(
     trained, sparse, tmp_path, monkeypatch, capsys
 ):
-    out, predict, seen = tmp_path / "labelled", Labeller.predict, []
+    out, predict, seen = tmp_path / "labelled", explain, []
     command = ("label", "--model", trained, "--data", sparse, "--task=vqax", "--out", out)
 
     def interrupted(self, examples, size):
@@ -43,7 +46,7 @@ def test_labelling_resumes_marks_its_work_and_leaves_held_out_rows_alone(
             raise KeyboardInterrupt
         return predict(self, examples, size)
 
-    monkeypatch.setattr(Labeller, "predict", interrupted)
+    monkeypatch.setattr("ofax.jobs.labelling.explain", interrupted)
     assert ofax(*command) == 130 and not (out / "vqax").exists()
     assert ofax(*command, "--min-confidence=0.01", "--json") == 0
 
@@ -102,3 +105,41 @@ def test_two_ranks_write_the_shards_of_one(trained, sparse, tmp_path):
     assert done.returncode == 0, done.stderr
     one, two = ((tmp_path / name / "vqax/manifest.json").read_text() for name in ("one", "two"))
     assert one == two
+
+
+def test_a_labeller_behind_an_address_is_told_the_answer_and_a_judge_filters(
+    sparse, tmp_path, monkeypatch, capsys
+):
+    numbers = itertools.count()
+
+    def reply(request):
+        question = question_in(request)
+        if request["model"] == "critic":
+            return completion("90" if "seen early" in question else "10")
+        answer, number = re.search('The right answer is "(.*)"', question)[1], next(numbers)
+        return completion(f"{answer} because seen {'early' if number < 3 else 'late'} {number}")
+
+    with chat_server(reply, monkeypatch):
+        models = ("--model=openai:teacher", "--judge=openai:critic")
+        assert (
+            ofax(
+                "label",
+                *models,
+                "--data",
+                sparse,
+                "--task=vqax",
+                "--out",
+                tmp_path / "out",
+                "--json",
+            )
+            == 0
+        )
+
+    printed = capsys.readouterr()
+    counts = json.loads(printed.out)["tasks"]["vqax"]
+    assert (counts["labelled"], counts["dropped"]["judged"], counts["dropped"]["unlikely"]) == (
+        3,
+        5,
+        0,
+    )
+    assert "no confidence, so that filter is skipped" in printed.err

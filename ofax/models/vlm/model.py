@@ -22,6 +22,7 @@ from ofax.models.options import Caching, ModelOptions
 from ofax.models.vlm import weights
 from ofax.models.vlm.cpu import use_plain_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
+from ofax.models.vlm.instructing import with_instructions, without_instructions
 from ofax.models.vlm.processor import (
     ChatProcessor,
     check_tokenizer,
@@ -32,7 +33,8 @@ from ofax.models.vlm.processor import (
 from ofax.models.vlm.recompute import recomputing_gates
 from ofax.models.vlm.usage import plain_usage
 from ofax.models.vlm.vision import FrozenTower, pixel_inputs, takes_features
-from ofax.records import Prompt
+from ofax.records import Example, Prompt
+from ofax.tasks import get_task
 
 
 class NeedsOwnCode(OfaxError):
@@ -120,6 +122,7 @@ class PretrainedVlm(Backbone):
             raise OfaxError(f"{name} has no chat template. Use its instruction-tuned version.")
         if network.get_encoder(modality="image") is network:
             raise OfaxError(f"transformers finds no vision tower in {name}. Use another model.")
+        processor.chat_template = without_instructions(processor.chat_template)
         check_tokenizer(processor.tokenizer, network.get_input_embeddings().num_embeddings, folder)
         if options.image_tiles or not hasattr(network.config, "ofax"):  # Ours keep their own.
             tiles = options.image_tiles or 1
@@ -129,7 +132,12 @@ class PretrainedVlm(Backbone):
         return cls(network, processor)
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
-        self.processor.processor.save_pretrained(folder)
+        saved = copy.copy(self.processor.processor)
+        tasks = self.trained_tasks or (() if self.processor.instruction is None else ("any",))
+        prompts = (get_task(task).prompt(Example("", task, "")) for task in tasks)
+        instructions = list(map(self.processor.instruction_for, prompts))
+        saved.chat_template = with_instructions(saved.chat_template, instructions)
+        saved.save_pretrained(folder)
         generation = copy.deepcopy(self.network.generation_config)
         # Many bases list only the end of a text, and training teaches the end of a turn.
         generation.eos_token_id = list(dict.fromkeys(self.processor.end_tokens))

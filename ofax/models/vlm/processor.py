@@ -20,9 +20,9 @@ from ofax.common.cache import DiskCache
 from ofax.common.images import decode_image, encode_image, large_in_turn
 from ofax.errors import OfaxError
 from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
-from ofax.models.boxes import scaled_boxes
+from ofax.models.boxes import text_with_boxes
 from ofax.models.vlm.template import Template
-from ofax.records import Prompt, mentions
+from ofax.records import Prompt
 
 _WORD_JOINER = "\u2060"
 _REPLY_TOKENS = 256
@@ -115,14 +115,7 @@ class ChatProcessor(Processor):
         )
 
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
-        boxes, named = scaled_boxes(prompt.example, image_size, 100), set()
-
-        def with_box(match: re.Match[str]) -> str:
-            first = match[1] not in named
-            named.add(match[1])
-            return f"{match[1]} {boxes[match[1]]}" if first else match[1]
-
-        asked = self._plain(prompt.frame(mentions(boxes).sub(with_box, prompt.text)))
+        asked = self._plain(text_with_boxes(prompt, image_size))
         parts = (self._plain(prompt.example.context), asked, self.instruction_for(prompt))
         return "\n".join(filter(None, parts))
 

@@ -14,9 +14,11 @@ from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.scripts import unicode_tokens
 from ofax.evaluation.unavailable import Unavailable
+from ofax.judge import Judge
 from ofax.records import Example, Prediction
 from ofax.tasks import TASKS, get_task
 from trainer.distributed.ranks import Ranks
+from trainer.objectives.reward.settings import RewardSettings
 from trainer.settings.config import TrainConfig
 
 Said = Sequence[tuple[Example, Prediction]]
@@ -27,7 +29,7 @@ _END = "<end>"
 
 
 def open_rewards(
-    names: Iterable[str], config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks
+    settings: RewardSettings, config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks
 ) -> dict[str, Reward]:
     """Every rank calls it."""
 
@@ -38,10 +40,13 @@ def open_rewards(
             return ranks.on_first(lambda: Cider.of(train))
         if name == "bertscore":
             return _bertscore(config, train, ranks)
+        if name == "judge":
+            judge = Judge(str(settings.judge))
+            return lambda said: [rating and rating / 100 for rating in judge(said)]
         own = config.functions[name]
         return lambda said: list(itertools.starmap(own, said))
 
-    return {name: opened(name) for name in names}
+    return {name: opened(name) for name in settings.weights()}
 
 
 def accuracy(said: Said) -> list[float | None]:

@@ -49,6 +49,7 @@ class SelfCritical(Objective):
         super().__init__(model, config)
         self.samples = settings.samples
         self.likelihood_weight = settings.likelihood_weight
+        self._settings = settings
         self._weights = settings.weights()
         self._rewards: dict[str, Reward] = {}
         self._tallies: Tallies = {}
@@ -56,7 +57,7 @@ class SelfCritical(Objective):
         self._has_taught = False
 
     def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
-        self._rewards = open_rewards(self._weights, self.config, train, ranks)
+        self._rewards = open_rewards(self._settings, self.config, train, ranks)
 
     def prepare(self, step: Step, ranks: Ranks, whole_model: WholeModel) -> list[Batch]:
         with whole_model() as model, model.inference():

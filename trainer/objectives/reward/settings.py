@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ofax.models.base import Backbone
     from trainer.settings.config import TrainConfig
 
-BUILT_IN = ("accuracy", "cider", "bertscore")
+BUILT_IN = ("accuracy", "cider", "bertscore", "judge")
 
 _ONE_POLICY = {"dropout": 0.0, "drop_path": 0.0, "batch_norm": "frozen"}
 """The model that is scored must be the very one that drew the outputs."""
@@ -39,14 +39,18 @@ class RewardSettings(ObjectiveSettings):
     reward: Annotated[
         tuple[str, ...], BeforeValidator(_one_or_several), ElsewhereCalled("reward_funcs")
     ] = ()
-    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, or a function of
-    your own as FILE.py:FUNCTION or package.module:FUNCTION."""
+    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, judge, or a
+    function of your own as FILE.py:FUNCTION or package.module:FUNCTION."""
 
     samples: Annotated[int, Field(ge=2, le=64), ElsewhereCalled("num_generations")] = 8
     """Outputs drawn for each prompt."""
 
     likelihood_weight: NonNegativeFloat = 0.1
     """The weight of the loss on the target reply, which holds the model near its start."""
+
+    judge: str | None = None
+    """The model behind the reward judge, which rates each explanation by its picture. It may be
+    openai:NAME."""
 
     def build(self, model: Backbone, config: TrainConfig) -> Objective:
         from trainer.objectives.reward.self_critical import SelfCritical
@@ -60,6 +64,10 @@ class RewardSettings(ObjectiveSettings):
         return [name for name in self.weights() if name not in BUILT_IN]
 
     def check(self, config: TrainConfig) -> None:
+        if ("judge" in self.weights()) != bool(self.judge):
+            raise OfaxError(
+                "The reward judge and --judge MODEL go together. Give both, or neither."
+            )
         if not self.reward:
             raise OfaxError("--samples and --likelihood-weight need a --reward, such as accuracy.")
         if len(set(map(label_of, self.weights()))) < len(self.reward):

@@ -1,0 +1,83 @@
+"""A model looks at the picture, and says from 0 to 100 how far an explanation is true of it and
+supports the answer. docs/evaluation.md says how far that follows people.
+"""
+
+import re
+from collections.abc import Sequence
+
+from ofax.errors import OfaxError
+from ofax.models.base import Batch
+from ofax.models.options import Asking
+from ofax.predict import Predictor
+from ofax.records import Example, Prediction, Prompt, Target
+from ofax.remote import RemotePredictor
+from ofax.tasks import rules_of
+
+_CLAIM = "Question: {question} Answer: {answer}, because {explanation}."
+_YES_OR_NO = "Is this reason true of the picture, and does it support the answer? Answer yes or no."
+_A_NUMBER = (
+    "How far is this reason true of the picture, and does it support the answer? Reply with one "
+    "number alone, from 0 (not at all) to 100 (fully)."
+)
+_RATING = re.compile(r"\W*(?:(yes)|(no)|(100|\d\d?(?:\.\d+)?))\b", re.IGNORECASE)
+
+
+class Judge:
+    """A local model's figure is its odds of "Yes" against "No", as a percentage. A server need not
+    give probabilities, so a model behind one is asked for the number.
+    """
+
+    def __init__(self, model: str | Asking) -> None:
+        self.name = model if isinstance(model, str) else model.options.model
+        self.predictor = Predictor.load(model, with_digest=True)
+        if self.predictor.traits.reason_first:
+            raise OfaxError(f"{self.name} gives a reason first, so it cannot judge. Use its base.")
+
+    def __call__(self, said: Sequence[tuple[Example, Prediction]]) -> list[float | None]:
+        """None for a row without a picture. No explanation at all gets 0."""
+        found: list[float | None] = [0.0 if example.image else None for example, _ in said]
+        places = [n for n, (e, p) in enumerate(said) if e.image and p.explanation.strip()]
+        prompts = [self.prompt(*said[place]) for place in places]
+        if isinstance(self.predictor, RemotePredictor):
+            ratings = self.predictor.side_by_side(self._stated, prompts)
+        else:
+            ratings = self.predictor.in_batches(self._from_odds, prompts)
+        for place, rating in zip(places, ratings, strict=True):
+            found[place] = rating
+        return found
+
+    def prompt(self, example: Example, said: Prediction) -> Prompt:
+        task = rules_of(example.task)
+        is_possible = said.answer in task.candidates(example)
+        spoken = task.spoken(said.answer) if is_possible else said.answer
+        claim = _CLAIM.format(
+            question=task.frame(example.question).strip(),
+            answer=task.choice(example, said.answer) or spoken,
+            explanation=said.explanation,
+        )
+        text = f"{claim} {_YES_OR_NO if self.predictor.traits.is_local else _A_NUMBER}"
+        asked = Example(example.id, example.task, text, context=example.context)
+        asked = asked.with_pictures(example.pictures)
+        return Prompt(asked, text, str, "", Target("Yes", ""), own_instruction="")
+
+    def _from_odds(self, batch: Batch) -> list[float]:
+        model = self.predictor.model
+        yes, no = (model.processor.reply_ids(word)[0] for word in ("Yes", "No"))
+        if yes == no:
+            raise OfaxError(f"{self.name} starts Yes and No with one token. Give another --judge.")
+        replies = model(batch).float().split(list(batch.lengths))
+        return [100 * float((reply[0, yes] - reply[0, no]).sigmoid()) for reply in replies]
+
+    def _stated(self, prompt: Prompt) -> float:
+        assert isinstance(self.predictor, RemotePredictor)
+        reply = self.predictor.client.chat(
+            self.predictor.question(prompt), prompt.example.pictures, max_tokens=16, temperature=0
+        )
+        text = reply["choices"][0]["message"].get("content") or ""
+        rating = _RATING.match(text)
+        if not rating:
+            raise OfaxError(
+                f"{self.name} replied {text!r:.100}, which is no number from 0 to 100. Give "
+                "another --judge."
+            )
+        return 100.0 if rating[1] else float(rating[3] or 0)

@@ -1,0 +1,80 @@
+"""OpenAI's chat protocol, translated to the fields of POST /predict and back."""
+
+import json
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+from ofax.errors import OfaxError
+
+_OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
+
+
+def listed_model(name: str) -> dict[str, Any]:
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
+    return {"object": "list", "data": [model]}
+
+
+def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
+    """The last turn is the question. It is about the latest turn's pictures that has any."""
+    if body.get("n") not in (None, 1):
+        raise OfaxError("This server gives one reply to a request. Leave out `n`.")
+    messages = body.get("messages")
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
+        raise OfaxError("The request needs `messages`: a list of turns.")
+    if messages[-1].get("role") != "user":
+        raise OfaxError("The last of the messages must be the user's question.")
+    turns = [_read_turn(turn.get("content")) for turn in messages if turn.get("role") == "user"]
+    fields = {name: value for name, value in body.items() if name not in _OF_THE_ENVELOPE}
+    if len(messages) > 1:
+        fields["earlier messages"] = True  # No model here reads them, and the reply says so.
+    if not fields.get("sample"):  # Clients send a seed as a matter of course.
+        fields["seed without sample"] = fields.pop("seed", None)
+    pictures = next((urls for _, urls in reversed(turns) if urls), None)
+    return fields | {"text": turns[-1][0], "image": pictures}
+
+
+def _read_turn(content: Any) -> tuple[str, list[str]]:
+    texts, urls = [], []
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                if not url.startswith("data:"):
+                    raise OfaxError(
+                        "This server fetches no address. Send a picture as a data: URL."
+                    )
+                urls.append(url)
+            case _:
+                raise OfaxError(
+                    "A message's content must be a text, or parts of text and image_url."
+                )
+    return "\n".join(texts), urls
+
+
+def as_completion(said: Mapping[str, Any], model: str, *, stream: bool) -> Response:
+    """A batch ends as a whole, so a stream holds the reply in one piece."""
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    message = {"role": "assistant", "content": said["text"]}
+    finish = "length" if said.get("cut") else "stop"
+    if not stream:
+        choice = {"index": 0, "message": message, "finish_reason": finish}
+        return JSONResponse({**head, "object": "chat.completion", "choices": [choice], **said})
+    head["object"] = "chat.completion.chunk"
+    chunks = [
+        {**head, "choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}], **said},
+    ]
+    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+    return Response(events, media_type="text/event-stream")
+
+
+def as_error(message: str, status: int) -> Response:
+    code = "invalid_api_key" if status == 401 else None
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    error = {"message": message, "type": kind, "param": None, "code": code}
+    return JSONResponse({"error": error}, status)
