@@ -173,7 +173,8 @@ class RemotePredictor(Predictor):
         }
         reply = self.client.chat(example.question, example.pictures, extra_body=fields)
         names = {field.name for field in dataclasses.fields(Prediction)} - {"id"}
-        return Prediction(example.id, **{name: reply[name] for name in names & reply.keys()})
+        said = Prediction(example.id, **{name: reply[name] for name in names & reply.keys()})
+        return dataclasses.replace(said, choice=get_task(example.task).choice(example, said.answer))
 
 
 def _explaining(said: Prediction, answer: str, spoken: str) -> Prediction:

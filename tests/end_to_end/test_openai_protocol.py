@@ -108,7 +108,7 @@ def test_evaluating_through_the_address_equals_evaluating_the_folder(
 @pytest.fixture(scope="module")
 def exported(tiny_qwen, shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
-    short = {"max_steps": 1, "batch_size": 3, "val_examples": 1, "max_new_tokens": 8}
+    short = {"max_steps": 1, "batch_size": 3, "max_new_tokens": 8}
     library.train(model=tiny_qwen, data=shards, task="vqax,esnlive", out=folder / "run", **short)
     return library.export(folder / "run", out=folder / "model")
 
@@ -145,7 +145,7 @@ def test_transformers_serve_gives_an_exports_own_replies_and_serves_as_a_labelle
         {"image": picture, "question": f"What is {n}?", "answer": "red", "split": "train"}
         for n in range(2)
     ]
-    library.shard(rows, task="mine", out=tmp_path / "data")
+    library.shard(source=rows, task="mine", out=tmp_path / "data")
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
     with started(*command, "--dtype=float32", log=tmp_path / "log", HF_HUB_OFFLINE="1") as server:
         wait_until(lambda: listening(port) or server.poll() is not None)

@@ -32,6 +32,8 @@ assert "/wheel/" in ofax.__file__
 assert (state(), gc.get_threshold()) == before and "RANK" not in os.environ
 assert scores["tasks"]["welds"]["accuracy"] >= 90
 assert said.text == reply["text"] == "no because a crack runs across it"
+assert sum(found["rows"] for found in checked["by"]["line"].values()) == 20
+assert new.needs_review == (new.confidence < threshold)
 """
 
 
@@ -43,16 +45,16 @@ def test_the_tutorial_takes_a_table_to_a_served_model(tmp_path, runs):
     outside, port = {"PYTHONPATH": str(tmp_path / "wheel")}, free_port()
     page = (ROOT / "docs/tutorial.md").read_text().replace("8000", str(port))
     (command,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-    *first, last = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    cells = list(map(nbformat.v4.new_code_cell, [BEFORE, *first, last, AFTER]))
+    *first, request, last = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    cells = list(map(nbformat.v4.new_code_cell, [BEFORE, *first, request, last, AFTER]))
     client = NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=400)
 
     with client.setup_kernel(cwd=str(tmp_path), env=environment(**outside)):
-        for index, cell in enumerate(cells[:-2]):
+        for index, cell in enumerate(cells[:-3]):
             client.execute_cell(cell, index)
         with started(*command.split(), log=runs / "log", cwd=tmp_path, **outside) as server:
             wait_until(lambda: listening(port) or server.poll() is not None)
-            for index in (-2, -1):
+            for index in (-3, -2, -1):
                 client.execute_cell(cells[index], len(cells) + index)
 
     shown = "".join(output.get("text", "") for cell in cells for output in cell.outputs)

@@ -84,9 +84,9 @@ def test_every_table_names_the_judge_and_no_row_is_judged_twice(
 
 def test_a_reply_that_is_no_rating_gets_no_number(monkeypatch):
     example = Example("1", "vqax", "Why?", encode_image(Image.new("RGB", (8, 8))))
-    with chat_server(lambda _: completion("I cannot say"), monkeypatch):
-        with pytest.raises(OfaxError, match=r"row 1: .* no number"):
-            Judge("openai:critic")([(example, Prediction("1", "a", "b", ""))])
+    server = chat_server(lambda _: completion("I cannot say"), monkeypatch)
+    with server, pytest.raises(OfaxError, match=r"row 1: .* no number"):
+        Judge("openai:critic")([(example, Prediction("1", "a", "b", ""))])
 
 
 def test_the_judge_is_a_reward_from_0_to_1(trained, shards, runs, monkeypatch):
@@ -94,7 +94,7 @@ def test_the_judge_is_a_reward_from_0_to_1(trained, shards, runs, monkeypatch):
     with pytest.raises(OfaxError, match="go together"):
         library.train(**asked, reward="judge")
     with chat_server(lambda _: completion("40"), monkeypatch):
-        short = {"max_steps": 1, "batch_size": 2, "samples": 2, "log_every": 1, "val_examples": 2}
+        short = {"max_steps": 1, "batch_size": 2, "samples": 2, "log_every": 1}
         library.train(**asked, **short, reward="accuracy judge", judge="openai:critic")
 
     (line,) = lines(runs / "run" / "metrics.jsonl")

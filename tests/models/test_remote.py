@@ -77,13 +77,13 @@ def test_a_stopped_job_repeats_no_finished_request_and_the_key_is_written_nowher
     turn, answered = itertools.count(), []
 
     def reply(request):
-        if next(turn) == 5:
+        if next(turn) == 3:
             return refusal(401, "The key sk-very-secret has expired.")
         answered.append(json.dumps(request))
         return completion("red because it is red")
 
     command = ["evaluate", "--model=openai:large", "--data", shards, "--task=vqax", "--split=val"]
-    command += ["--out", tmp_path, "--limit=10", "--batch-size=1", "--metrics"]
+    command += ["--out", tmp_path, "--batch-size=1", "--metrics"]
     with chat_server(reply, monkeypatch):
         assert ofax(*command) != 0
         written = b"".join(p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
@@ -92,7 +92,7 @@ def test_a_stopped_job_repeats_no_finished_request_and_the_key_is_written_nowher
     told = capsys.readouterr().err
     assert "has expired" in told and "The vqax row" in told
     assert "very-secret" not in told and b"very-secret" not in written
-    assert len(answered) == len(set(answered)) == len(lines(tmp_path / "predictions.jsonl")) == 10
+    assert len(answered) == len(set(answered)) == len(lines(tmp_path / "predictions.jsonl")) == 6
     assert not (tmp_path / ".replies").exists()
 
 
@@ -116,4 +116,4 @@ def test_the_audit_runs_without_ranking_and_without_covering(shards, tmp_path, m
         )["tasks"]["esnlive"]
 
     assert found["cct"]["kind"] == "phi-CCT" and found["regions_shared"]["value"] is None
-    assert found["swap_answer_changes"]["value"] == 0
+    assert found["swap_accuracy_drop"]["value"] == 0
