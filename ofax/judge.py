@@ -19,7 +19,8 @@ _A_NUMBER = (
     "How far is this reason true of the picture, and does it support the answer? Reply with one "
     "number alone, from 0 (not at all) to 100 (fully)."
 )
-_RATING = re.compile(r"\W*(?:(yes)|(no)|(100|\d\d?(?:\.\d+)?))\b", re.IGNORECASE)
+_RATING = re.compile(r"[*\s]*(100|\d\d?)(?:%|/100)?[*.]*(?:$|\n)")
+"""Not "8/10" or "0.85", which are on other scales."""
 
 
 class Judge:
@@ -73,11 +74,10 @@ class Judge:
         reply = self.predictor.client.chat(
             self.predictor.question(prompt), prompt.example.pictures, max_tokens=16, temperature=0
         )
-        text = reply["choices"][0]["message"].get("content") or ""
-        rating = _RATING.match(text)
+        rating = _RATING.match(reply.text)
         if not rating:
             raise OfaxError(
-                f"{self.name} replied {text!r:.100}, which is no number from 0 to 100. Give "
+                f"{self.name} replied {reply.text!r:.100}, which is no number from 0 to 100. Give "
                 "another --judge."
             )
-        return 100.0 if rating[1] else float(rating[3] or 0)
+        return float(rating[1])

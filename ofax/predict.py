@@ -232,7 +232,7 @@ class Predictor:
             return own
         task = stated or self.only_task or own or default
         if not task:
-            raise OfaxError(f"Say what is asked, with --task: one of {', '.join(self.tasks)}.")
+            raise self.no_task()
         if own and own != task:
             row.note(
                 "another kind of task",
@@ -259,6 +259,10 @@ class Predictor:
     def only_task(self) -> str | None:
         """The task that a question need not name."""
         return self.tasks[0] if len(self.traits.trained_tasks) == 1 else None
+
+    def no_task(self) -> OfaxError:
+        others = "" if self.traits.trained_tasks else ", or a name of your own"
+        return OfaxError(f"Say what is asked, with --task: one of {', '.join(self.tasks)}{others}.")
 
     def check_task(self, task: str) -> None:
         if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.

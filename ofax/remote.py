@@ -2,10 +2,10 @@
 
 import dataclasses
 import hashlib
-import itertools
 import math
+import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ofax.common.console import log
 from ofax.common.images import upright_size
 from ofax.errors import OfaxError
 from ofax.models.boxes import text_with_boxes
@@ -21,10 +22,14 @@ from ofax.models.options import REMOTE, Asking, Decoding
 from ofax.predict import Predictor, Traits
 from ofax.records import Example, Inputs, Prediction, Prompt
 from ofax.tasks import get_task
+from ofax.tasks.vqa_answers import normalise
 
 T = TypeVar("T")
 
 _SIDE_BY_SIDE = 8
+_MAX_NEW_TOKENS = 200
+_MARKUP = re.compile(r"<think>.*?(?:</think>|$)|\*\*", re.DOTALL)
+"""What chat models add to a reply, and is no part of its answer or its reason."""
 _OPENING = {"model", "instruction", "reason_first", "max_new_tokens"}
 _DECODING = {"sample", "seed", "min_confidence"}
 """The settings that the protocol can carry."""
@@ -43,21 +48,24 @@ class RemotePredictor(Predictor):
         self._check_decoding(asking.decoding)
         self.client = ChatClient(options.model.removeprefix(REMOTE))
         self.device, self.precision, self.decoding = torch.device("cpu"), "auto", asking.decoding
-        self._traits = Traits(
-            (),
-            Inputs(),
-            options.max_new_tokens or 200,
-            options.instruction,
-            bool(options.reason_first),
-            {},
-            is_local=False,
-        )
-        known_by = (self.client.address, self.client.model, self._traits)
-        self.digest = hashlib.sha256(repr(known_by).encode()).hexdigest()
+        self._options = options
+        stated = options.model_dump(include=_OPENING - {"max_new_tokens"})
+        self.digest = hashlib.sha256(repr((self.client.address, stated)).encode()).hexdigest()
 
     @property
     def traits(self) -> Traits:
-        return self._traits
+        options, served = self._options, self.client.served_by_ofax
+        return Traits(
+            trained_tasks=served.get("trained_tasks", ()),
+            inputs=Inputs(**served.get("inputs", {})),
+            max_new_tokens=served.get("max_new_tokens")
+            or options.max_new_tokens
+            or _MAX_NEW_TOKENS,
+            instruction=options.instruction,
+            reason_first=served.get("reason_first", bool(options.reason_first)),
+            temperatures={},
+            is_local=False,
+        )
 
     @property
     def batch_size(self) -> int:
@@ -92,8 +100,13 @@ class RemotePredictor(Predictor):
         self, prompts: Sequence[Prompt], batch_size: int | None, decoding: Decoding
     ) -> list[Prediction]:
         self._check_decoding(decoding)
-        ask = self._ask_ofax if self.client.is_ofax else self._ask_in_words
-        return self.side_by_side(lambda prompt: ask(prompt, decoding), prompts, batch_size)
+        ask = self._ask_ofax if self.client.served_by_ofax else self._ask_in_words
+        said = self.side_by_side(lambda prompt: ask(prompt, decoding), prompts, batch_size)
+        if empty := sum(not prediction.text for prediction in said):
+            log.warning(
+                f"{self._name} refused, or said nothing, on {empty:,} of {len(said):,} rows."
+            )
+        return said
 
     def side_by_side(
         self, ask: Callable[[Prompt], T], prompts: Sequence[Prompt], count: int | None = None
@@ -102,7 +115,8 @@ class RemotePredictor(Predictor):
             try:
                 return ask(prompt)
             except OfaxError as error:
-                raise OfaxError(f"{prompt.example.place}{error}") from None
+                place = prompt.example.place or f"The question {prompt.example.question!r:.80}: "
+                raise OfaxError(f"{place}{error}") from None
 
         with ThreadPoolExecutor(count or self.batch_size) as pool:
             return list(pool.map(naming_the_row, prompts))
@@ -115,17 +129,15 @@ class RemotePredictor(Predictor):
             example.pictures,
             max_tokens=self.traits.max_new_tokens,
             **(sampling if decoding.sample else {"temperature": 0}),
-        )["choices"][0]
-        text = (reply["message"].get("content") or "").strip()
-        parse = task.parse_reason_first if self.traits.reason_first else task.parse
-        said = dataclasses.replace(
-            parse(example.id, text), cut=reply.get("finish_reason") == "length"
         )
+        parse = task.parse_reason_first if self.traits.reason_first else task.parse
+        said = parse(example.id, _MARKUP.sub("", reply.text).strip())
+        answer = task.meant(said.answer.removesuffix(","))
+        said = dataclasses.replace(said, answer=answer, text=reply.text, cut=reply.cut)
         if prompt.given_answer:
             said = _explaining(said, prompt.given_answer, task.spoken(prompt.given_answer))
         else:
-            tokens = (reply.get("logprobs") or {}).get("content") or []
-            said = dataclasses.replace(said, confidence=self._confidence(example, tokens))
+            said = dataclasses.replace(said, confidence=self._confidence(example, reply.tokens))
         return dataclasses.replace(said, choice=task.choice(example, said.answer))
 
     def question(self, prompt: Prompt) -> str:
@@ -142,23 +154,29 @@ class RemotePredictor(Predictor):
         )
         return "\n".join(" ".join(part.split()) for part in parts if part)
 
-    def _confidence(self, example: Example, tokens: Sequence[Mapping[str, Any]]) -> float | None:
+    def _confidence(self, example: Example, tokens: Sequence[tuple[str, float]]) -> float | None:
         """The probability of the answer's own tokens. The protocol does not show a text's end."""
-        task, pieces = get_task(example.task), [token["token"] for token in tokens]
-        text = "".join(pieces)
-        start, end = task.answer_span(text, reason_first=self.traits.reason_first)
-        ends = itertools.accumulate(map(len, pieces))
-        own = [
-            token["logprob"]
-            for token, token_end in zip(tokens, ends, strict=True)
-            if token_end > start and token_end - len(token["token"]) < end
-        ]
-        return math.exp(math.fsum(own)) if own and start < end else None
+        text = "".join(piece for piece, _ in tokens)
+        text = _MARKUP.sub(lambda match: " " * len(match[0]), text)
+        start, end = get_task(example.task).answer_span(text, reason_first=self.traits.reason_first)
+        start = end - len(text[start:end].lstrip())
+        own, place = [], 0
+        for piece, log_prob in tokens:
+            if place < end and place + len(piece) > start:
+                own.append(log_prob)
+            place += len(piece)
+        return math.exp(math.fsum(own)) if start < end else None
 
     def _ask_ofax(self, prompt: Prompt, decoding: Decoding) -> Prediction:
         """It spells a row in its own model's way, and has fitted its own confidence."""
-        if self.traits.reason_first:
-            raise self._cannot("reason_first")
+        for name in ("reason_first", "max_new_tokens"):
+            if getattr(self._options, name) not in (None, getattr(self.traits, name)):
+                raise self._cannot(name)
+        if prompt.given_answer and self.traits.reason_first:
+            raise OfaxError(
+                f"{self._name} gives its reason first, so it cannot explain a known answer from "
+                "behind an address. Give its folder as --model."
+            )
         example = prompt.example
         stated = prompt.own_instruction
         fields = {
@@ -171,17 +189,20 @@ class RemotePredictor(Predictor):
             "sample": decoding.sample or None,
             "seed": decoding.seed,
         }
-        reply = self.client.chat(example.question, example.pictures, extra_body=fields)
+        reply = self.client.chat(example.question, example.pictures, extra_body=fields).body
         names = {field.name for field in dataclasses.fields(Prediction)} - {"id"}
         said = Prediction(example.id, **{name: reply[name] for name in names & reply.keys()})
         return dataclasses.replace(said, choice=get_task(example.task).choice(example, said.answer))
 
 
 def _explaining(said: Prediction, answer: str, spoken: str) -> Prediction:
-    """A model that is told the answer may reply with the reason alone."""
-    is_reason = not said.explanation and said.text.strip(' ."').casefold() != spoken.casefold()
-    explanation = said.text if is_reason else said.explanation
-    return dataclasses.replace(said, answer=answer, explanation=explanation)
+    """A model that is told the answer may give the reason alone, or argue for another answer."""
+    if not said.explanation:
+        is_bare = normalise(said.text) == normalise(spoken)
+        return dataclasses.replace(said, answer=answer, explanation="" if is_bare else said.answer)
+    words = f" {normalise(said.answer)} "
+    agrees = not said.answer or any(f" {normalise(each)} " in words for each in (answer, spoken))
+    return dataclasses.replace(said, answer=answer) if agrees else said
 
 
 def _boxes_in_pixels(example: Example) -> dict[str, list[float]]:

@@ -16,6 +16,7 @@ from ofax.cli.arguments import (
 )
 from ofax.common.console import log, print_json
 from ofax.jobs.label import label
+from ofax.models.options import REMOTE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         for name, number in dropped.items():
             print(f"  dropped {number:,}: {FILTERS[name]}")
-        if 2 * dropped["unlikely"] > lacking:
+        if 2 * dropped["unlikely"] > lacking and not arguments.model.startswith(REMOTE):
             log.warning(
                 "An untuned model may spell answers in its own way, and so find yours unlikely. "
                 "Try --rank-answers. A lower --min-confidence filters the saved labels anew."

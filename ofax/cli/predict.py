@@ -96,7 +96,7 @@ def _one(arguments: argparse.Namespace) -> None:
     asked = {"choices": arguments.choice, "boxes": boxes, "answer": arguments.answer}
     task = arguments.task or model.only_task
     if not task:
-        raise OfaxError(f"Say what is asked, with --task: one of {', '.join(model.tasks)}.")
+        raise model.no_task()
     said = model.ask(arguments.image, arguments.text, task=task, context=arguments.context, **asked)
     if model.decoding.rank_answers and not said.probabilities:
         log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")

@@ -16,17 +16,18 @@ from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.own import Examples
 from ofax.evaluation.predictions import Row, decoding_of
-from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, get_protocol
+from ofax.evaluation.protocols import JUDGE, METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
 from ofax.evaluation.tables import describe_method, describe_missing
 
 BOTH_RIGHT = "both_right"
+_PERCENTAGES = {*METRICS, JUDGE} - {"cider", "bertscore"}
 
 
 _ONE_SEED = (
-    "The intervals count the choice of rows, and not the spread between seeds, which can be "
-    "larger. To count it, give each side several runs, as in A1,A2,A3 B1,B2,B3."
+    "For a side with one run, the intervals count the choice of rows, and not the spread between "
+    "seeds, which can be larger. To count it, give each side several runs, as in A1,A2,A3 B1,B2,B3."
 )
 
 
@@ -107,6 +108,10 @@ def _over_seeds(runs: Sequence[dict[Key, Array]], side: int) -> dict[Key, Array]
                 error = values[:, 0].std(ddof=1) / len(runs) ** 0.5
                 draws = np.random.default_rng(side).standard_t(len(runs) - 1, values.shape[1] - 1)
                 means[key][1:] += error * draws
+                if (
+                    key[0] == "accuracies" or key[1] in _PERCENTAGES
+                ):  # The tails of t pass any bound.
+                    means[key][1:] = means[key][1:].clip(0, 100)
     return means
 
 

@@ -51,7 +51,8 @@ def judged(
             bar.update(len(some))
     if not counts[:, 1].any():
         raise OfaxError(
-            f"The judge has no picture for {rows[0].task}. Give --data with these rows."
+            f"The judge has no picture for {rows[0].task}. Give --data: these rows, as "
+            "`ofax shard` wrote them."
         )
     if lacking := int((counts[:, 1] == 0).sum()):
         log.warning(

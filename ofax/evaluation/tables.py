@@ -107,8 +107,8 @@ def _own_tables(results: Mapping[str, Any], protocol: str, judge: str | None) ->
         for name in own_names(result["unfiltered"])
     ]
     header = ["task", "metric", *(f"{view} [95%]" for view in VIEWS)]
-    caption = f"Your own metrics, as the rows' mean, {protocol}"
-    caption += f". {describe_judge(judge)}" if judge else ""
+    whose = f"Figures model-judged by {judge}, and any of your own" if judge else "Your own metrics"
+    caption = f"{whose}, as the rows' mean, {protocol}"
     return [Table(caption, header, rows, 2)] if rows else []
 
 

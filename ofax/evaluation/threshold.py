@@ -76,7 +76,8 @@ def find_threshold(
     if found["confidence"] is None:
         return found | {
             "reason": f"The surest {kept:,} answers are {100 * accuracy:.1f}% right, which is too "
-            f"little, or on too few rows, to promise {percent:g}%."
+            f"little, or on too few rows, to promise {percent:g}%. Look at the surest mistakes in "
+            "the report, whose labels may be wrong, or lower --target-accuracy."
         }
     return found
 

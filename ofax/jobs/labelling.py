@@ -71,8 +71,10 @@ def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str
         uses[plain_words(row.explanation)][row.answer] += 1
     found = {}
     for row in rows:
+        disagrees = bool(row.gold_answers) and row.answer not in row.gold_answers
+        is_unsure = row.confidence is not None and not row.confidence >= min_confidence
         fails = {
-            "unlikely": row.confidence is not None and not row.confidence >= min_confidence,
+            "unlikely": disagrees or is_unsure,
             "empty": not plain_words(row.explanation),
             "cut": row.cut,
             "stock": is_stock(uses[plain_words(row.explanation)], len(rows)),

@@ -7,12 +7,13 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import openai
 
-from ofax.common.files import write_json
+from ofax.common.files import write_text
 from ofax.common.images import portable
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
@@ -20,6 +21,27 @@ from ofax.tracking.store import without_password
 
 _RETRIES = 6
 """The library waits as long as a server asks, or else twice as long each time."""
+_CHECK = "Check OPENAI_BASE_URL, OPENAI_API_KEY and the model's name."
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    cut: bool
+    tokens: list[tuple[str, float]]
+    """With their log-probabilities, if the server gave one for each."""
+    body: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, body: Any) -> Self:
+        choice = body["choices"][0]
+        content = choice["message"].get("content") or ""
+        text = content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+        listed = (choice.get("logprobs") or {}).get("content") or []
+        tokens = [(str(token["token"]), token["logprob"]) for token in listed]
+        is_whole = all(isinstance(value, int | float) and value <= 0 for _, value in tokens)
+        text = text.encode(errors="replace").decode().strip()
+        return cls(text, choice.get("finish_reason") == "length", tokens if is_whole else [], body)
 
 
 class ChatClient:
@@ -42,54 +64,65 @@ class ChatClient:
         self._takes_logprobs = True
 
     @functools.cached_property
-    def is_ofax(self) -> bool:
-        """Whether the server is `ofax serve`, which takes a row's fields as they are."""
+    def served_by_ofax(self) -> Mapping[str, Any]:
+        """What `ofax serve` says of its model. Empty for any other server."""
         with self._explaining_failures():
             try:
                 listed = self._client.with_options(max_retries=1).models.list()
             except openai.APIStatusError:  # Not every server lists its models.
-                return False
-        return any(model.owned_by == "ofax" for model in listed.data or ())
+                return {}
+        models = getattr(listed, "data", None) or ()
+        return next((model.to_dict() for model in models if model.owned_by == "ofax"), {})
 
-    def chat(self, text: str, pictures: Sequence[bytes], **settings: Any) -> dict[str, Any]:
-        """The reply to one turn, as the protocol's JSON."""
+    def chat(self, text: str, pictures: Sequence[bytes], **settings: Any) -> Reply:
+        """The reply to one turn."""
         parts = [{"type": "image_url", "image_url": {"url": _url(each)}} for each in pictures]
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
         request = {"model": self.model, "messages": messages, **settings}
         key = hashlib.sha256(json.dumps([self.address, request]).encode()).hexdigest()
         kept = self.replies / f"{key}.json" if self.replies else None
         if kept and kept.is_file():
-            return read_json_object(kept)
+            return Reply.of(read_json_object(kept))
         with self._explaining_failures():
-            reply = self._send(request)
+            body = self._send(request)
+        try:
+            reply = Reply.of(body)
+        except (AttributeError, LookupError, TypeError):
+            raise self._failure(f"{body}, which is no chat completion", _CHECK) from None
         if kept:
-            write_json(kept, reply)
+            write_text(kept, json.dumps(body))
         return reply
 
-    def _send(self, request: Mapping[str, Any]) -> dict[str, Any]:
+    def _send(self, request: Mapping[str, Any]) -> Any:
         wanted: dict[str, Any] = {"logprobs": True} if self._takes_logprobs else {}
         try:
-            reply = self._client.chat.completions.create(**request, **wanted)
+            return self._client.chat.completions.with_raw_response.create(
+                **request, **wanted
+            ).http_response.json()
         except openai.APIStatusError as error:
             if not wanted or "logprobs" not in error.message:
                 raise
             self._takes_logprobs = False
             return self._send(request)
-        if not getattr(reply, "choices", None):
-            raise OfaxError(f"{self.address} sent no chat completion. Check OPENAI_BASE_URL.")
-        return reply.to_dict(warnings=False)
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
+        except json.JSONDecodeError:
+            raise self._failure("something that is not JSON", _CHECK) from None
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            raise self._failure(error.message, "Correct the row, or take it out.") from None
+        except (openai.RateLimitError, openai.InternalServerError) as error:
+            remedy = "Try again later, or with a lower --batch-size."
+            raise self._failure(error.message, remedy) from None
         except openai.APIError as error:
-            # Some servers repeat a wrong key in their refusal.
-            said = error.message.replace(self._key, "[the key]") if self._key else error.message
-            raise OfaxError(
-                f"{self.address} did not answer for {self.model}: {said:.500}\n"
-                "Check OPENAI_BASE_URL, OPENAI_API_KEY and the model's name, and try again."
-            ) from None
+            raise self._failure(error.message, _CHECK) from None
+
+    def _failure(self, said: str, remedy: str) -> OfaxError:
+        """Some servers repeat a wrong key in their refusal."""
+        said = said.replace(self._key, "[the key]") if self._key else said
+        return OfaxError(f"Asking {self.model} at {self.address} gave: {said:.500}\n{remedy}")
 
 
 def _url(picture: bytes) -> str:

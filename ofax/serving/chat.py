@@ -1,5 +1,6 @@
 """OpenAI's chat protocol, translated to the fields of POST /predict and back."""
 
+import dataclasses
 import json
 import time
 import uuid
@@ -9,13 +10,17 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from ofax.errors import OfaxError
+from ofax.predict import Traits
 
 _OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
 
 
-def listed_model(name: str) -> dict[str, Any]:
+def listed_model(name: str, traits: Traits) -> dict[str, Any]:
+    """With what another ofax needs to know, to ask it."""
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
-    return {"object": "list", "data": [model]}
+    own = dataclasses.asdict(traits)
+    told = ("trained_tasks", "inputs", "max_new_tokens", "reason_first")
+    return {"object": "list", "data": [model | {name: own[name] for name in told}]}
 
 
 def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -101,13 +101,15 @@ def serve(
         async with admitted(request) as body:
             fields, stream = chat.as_fields(body), body.get("stream") is True
             fields["task"] = fields.get("task") or predictor.tasks[0]
+            if fields["image"] is None and not predictor.takes_no_picture:
+                raise OfaxError("The chat needs an image: an image_url part with a data: URL.")
             body.clear()
             said = await unless_hung_up(request, answer(fields))
             return chat.as_completion(said, name, stream=stream)
 
     def models(request: Request) -> Response:
         require_key(request, key)
-        return JSONResponse(chat.listed_model(name))
+        return JSONResponse(chat.listed_model(name, predictor.traits))
 
     async def answer(fields: dict[str, Any]) -> dict[str, Any]:
         question = await run_in_threadpool(parse, fields)

@@ -82,9 +82,10 @@ def test_every_table_names_the_judge_and_no_row_is_judged_twice(
     assert "model-judged, by openai:critic" in (tmp_path / "report.html").read_text()
 
 
-def test_a_reply_that_is_no_rating_gets_no_number(monkeypatch):
+@pytest.mark.parametrize("reply", ["I cannot say", "8/10", "0.85", "-5", "101"])
+def test_a_reply_that_is_no_rating_gets_no_number(reply, monkeypatch):
     example = Example("1", "vqax", "Why?", encode_image(Image.new("RGB", (8, 8))))
-    server = chat_server(lambda _: completion("I cannot say"), monkeypatch)
+    server = chat_server(lambda _: completion(reply), monkeypatch)
     with server, pytest.raises(OfaxError, match=r"row 1: .* no number"):
         Judge("openai:critic")([(example, Prediction("1", "a", "b", ""))])
 

@@ -117,3 +117,31 @@ def test_the_audit_runs_without_ranking_and_without_covering(shards, tmp_path, m
 
     assert found["cct"]["kind"] == "phi-CCT" and found["regions_shared"]["value"] is None
     assert found["swap_accuracy_drop"]["value"] == 0
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Red, because it is",
+        "**Red**, because it is",
+        "<think>blue because no</think>\nRed because it is",
+        [{"type": "text", "text": "Red because it is"}],
+    ],
+)
+def test_a_chat_models_markup_is_no_part_of_its_answer(content, monkeypatch):
+    with chat_server(lambda _: completion(content, [("Red", None)]), monkeypatch):
+        said = library.load("openai:large").ask(PICTURE, "Colour?")
+
+    assert (said.answer, said.explanation, said.confidence) == ("Red", "it is", None)
+
+
+def test_a_reply_that_is_no_completion_is_told_and_not_kept(shards, tmp_path, monkeypatch, capsys):
+    asked = {"model": "openai:x", "data": shards, "task": "vqax", "split": "val", "metrics": []}
+    broken = chat_server(lambda _: refusal(200, "overloaded"), monkeypatch)
+    with broken, pytest.raises(OfaxError, match="overloaded"):
+        library.evaluate(**asked, out=tmp_path / "a")
+    assert not list(tmp_path.rglob(".replies/*"))
+
+    with chat_server(lambda _: completion(None), monkeypatch):
+        library.evaluate(**asked, out=tmp_path / "b")
+    assert "refused, or said nothing, on 6 of 6" in capsys.readouterr().err

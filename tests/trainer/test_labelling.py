@@ -117,6 +117,7 @@ def test_a_labeller_behind_an_address_is_told_the_answer_and_a_judge_filters(
         if request["model"] == "critic":
             return completion("90" if "seen early" in question else "10")
         answer, number = re.search('The right answer is "(.*)"', question)[1], next(numbers)
+        answer = "something else" if number == 7 else f"{answer.title()},"
         return completion(f"{answer} because seen {'early' if number < 3 else 'late'} {number}")
 
     with chat_server(reply, monkeypatch):
@@ -139,7 +140,7 @@ def test_a_labeller_behind_an_address_is_told_the_answer_and_a_judge_filters(
     counts = json.loads(printed.out)["tasks"]["vqax"]
     assert (counts["labelled"], counts["dropped"]["judged"], counts["dropped"]["unlikely"]) == (
         3,
-        5,
-        0,
+        4,
+        1,
     )
     assert "no confidence, so that filter is skipped" in printed.err

@@ -29,6 +29,8 @@ from ofax.readers.tables.table import WAY_OUT, Table
 from ofax.tasks import TASKS
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_JSON = re.compile(r'\s*(?:(?:```|#|//).*\n\s*)*(\[\s*[\[\]{]|\{\s*["}])')
+"""Also after a fence or a comment, so that the error is about that line, and not about a CSV."""
 _NOT_TABLES = re.compile(r"dataset_infos?\.json|~\$.*")  # The second is Excel's lock file.
 
 
@@ -103,7 +105,7 @@ def tables_in_file(path: Path, required: Columns) -> Iterator[Table]:
         opening = text.read(1 << 12)
     if not opening.strip():
         yield Table(str(path), [])
-    elif re.match(r'\s*(\[\s*[\[\]{]|\{\s*["}])', opening):
+    elif _JSON.match(opening):
         yield from json_forms.tables(path, required)
     else:
         yield Table(str(path), _csv_rows(path, required))
