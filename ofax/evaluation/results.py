@@ -52,7 +52,7 @@ class Results:
     """Why "accuracies", or a view, cannot be computed."""
     absent: tuple[str, ...] = ()
     """The ids in the data that the file lacks."""
-    folders: Mapping[str, Path] = field(default_factory=dict)
+    folders: Mapping[str, Path] = field(default_factory=dict, compare=False)
     """The evaluation that each task's rows came from, if they did."""
 
 

@@ -209,7 +209,7 @@ def test_the_page_opens_with_findings_and_a_handful_of_examples_gives_none(
     assert not any(
         found[name]["interval"] for found in tasks.values() for name in LABELS.keys() & found.keys()
     )
-    assert page.locator(".finding .verdict").all_inner_texts() == ["Too few examples"] * 10
+    assert page.locator(".finding .verdict").all_inner_texts() == ["Undecided"] * 10
     assert str(trained) in page.inner_text("dl") and str(shards) in page.inner_text("dl")
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 

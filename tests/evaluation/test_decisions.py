@@ -161,6 +161,8 @@ def test_the_spread_of_seeds_widens_a_comparison(tmp_path, capsys):
     welch = 4.303 * np.std([82, 146, 114], ddof=1) / 3 / 3**0.5
     assert found["difference"] == pytest.approx(76 / 3) and not three["notes"]
     assert np.diff(found["interval"])[0] / 2 == pytest.approx(welch, rel=0.2)
+    two = library.compare(weak[:2], strong[:2], metrics=[])["tasks"]["mine"]["accuracy"]
+    assert max(map(abs, two["interval"])) <= 100
     sides = (",".join(map(str, side)) for side in (weak, strong))
     assert ofax("compare", *sides, "--metrics", "--format=latex") == 0
     latex = capsys.readouterr().out

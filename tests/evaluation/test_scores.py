@@ -117,9 +117,8 @@ def test_odd_texts_and_a_german_locale_move_no_other_row(monkeypatch):
         monkeypatch.setenv(name, "-Duser.language=de -Duser.country=DE")
 
     with closing(Meteor()) as process:
-        ours = metrics.meteor(
-            process, [*ODD, *candidates], [*([text] for text in ODD), *references]
-        )
+        pairs = zip([*ODD, *candidates], [*([text] for text in ODD), *references], strict=True)
+        ours = metrics.meteor([process.counts(*pair) for pair in pairs])
         weights = np.eye(len(ODD) + 4)[len(ODD) :]
         assert ours(weights) == pytest.approx(each)
         assert ours(weights.sum(0, keepdims=True)) == pytest.approx([whole])

@@ -106,8 +106,8 @@ def test_sharding_into_the_raw_files_own_folder_is_refused(scenes):
 def test_a_killed_run_leaves_nothing_that_passes_for_finished(source, tmp_path, capsys):
     out = tmp_path / "out"
     die_at_the_last_moment = (
-        "import os, pathlib, sharding.writer as w;"
-        "w.write_json = lambda *_: os.kill(os.getpid(), 9);"
+        "import os, pathlib, sharding.manifest as m, sharding.writer as w;"
+        "m.write_json = lambda *_: os.kill(os.getpid(), 9);"
         f"w.shard_task('vqax', pathlib.Path({str(source)!r}), pathlib.Path({str(out)!r}))"
     )
 
