@@ -40,6 +40,7 @@ def mlflow_server(folder, port):
         yield server
 
 
+@pytest.mark.long
 def test_from_training_through_an_outage_to_a_served_version(
     trained, shards, scenes, runs, monkeypatch, capsys
 ):

@@ -119,7 +119,10 @@ def test_data_without_a_val_split_is_refused(shards, tmp_path, capsys):
     assert "no val split" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "killed",
+    [pytest.param(False, marks=pytest.mark.long), pytest.param(True, marks=pytest.mark.slow)],
+)
 def test_a_sweep_picks_the_good_rate_even_after_its_drivers_death(shards, runs, killed):
     data, out = shutil.copytree(shards, runs / "data"), runs / "sweep"
     for path in data.glob("*/test*"):

@@ -94,12 +94,13 @@ def test_the_judge_is_a_reward_from_0_to_1(trained, shards, runs, monkeypatch):
     asked = {"model": trained, "data": shards, "task": "vqax", "out": runs / "run"}
     with pytest.raises(OfaxError, match="go together"):
         library.train(**asked, reward="judge")
-    with chat_server(lambda _: completion("40"), monkeypatch):
+    with chat_server(lambda _: completion("40"), monkeypatch) as requests:
         short = {"max_steps": 1, "batch_size": 2, "samples": 2, "log_every": 1}
         library.train(**asked, **short, reward="accuracy judge", judge="openai:critic")
 
     (line,) = lines(runs / "run" / "metrics.jsonl")
-    assert line["rewards"]["judge"] == pytest.approx(0.4)
+    explained = len(requests) / 4  # A draw without a reason earns 0, and is not sent.
+    assert line["rewards"]["judge"] == pytest.approx(0.4 * explained) and explained
 
 
 def test_tasks_are_correlated_apart_and_rows_without_a_picture_are_left_out():
