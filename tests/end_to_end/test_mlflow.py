@@ -7,6 +7,8 @@ import shutil
 import urllib.request
 from contextlib import contextmanager
 
+import pytest
+
 import ofax as library
 from ofax.tracking.store import connect
 from tests.helpers import (
