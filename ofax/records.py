@@ -128,6 +128,11 @@ class Prompt:
     given_reason: str | None = None
     """A reason for such a model to draw its answer from, in place of its own."""
 
+    def instruction_for(self, models_own: str | None, *, reason_first: bool) -> str:
+        """The user's, or else the model's, or else the task's."""
+        usual = self.reason_first_instruction if reason_first else self.instruction
+        return next(text for text in (self.own_instruction, models_own, usual) if text is not None)
+
 
 @dataclass(frozen=True)
 class Prediction:

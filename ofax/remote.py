@@ -143,14 +143,12 @@ class RemotePredictor(Predictor):
     def question(self, prompt: Prompt) -> str:
         """The words that a local chat model would get. A known answer is told, not forced."""
         example, traits = prompt.example, self.traits
-        usual = prompt.reason_first_instruction if traits.reason_first else prompt.instruction
-        stated = (prompt.own_instruction, traits.instruction, usual)
         given = prompt.given_answer and get_task(example.task).spoken(prompt.given_answer)
         parts = (
             example.context,
             text_with_boxes(prompt, upright_size(example.image) if example.boxes else (1, 1)),
             f'The right answer is "{given}".' if given else "",
-            next(text for text in stated if text is not None),
+            prompt.instruction_for(traits.instruction, reason_first=traits.reason_first),
         )
         return "\n".join(" ".join(part.split()) for part in parts if part)
 

@@ -120,9 +120,7 @@ class ChatProcessor(Processor):
         return "\n".join(filter(None, parts))
 
     def instruction_for(self, prompt: Prompt) -> str:
-        usual = prompt.reason_first_instruction if self.reason_first else prompt.instruction
-        stated = (prompt.own_instruction, self.instruction, usual)
-        return self._plain(next(text for text in stated if text is not None))
+        return self._plain(prompt.instruction_for(self.instruction, reason_first=self.reason_first))
 
     def check_length(self, prompt: Prompt) -> None:
         tokens = len(self._ids(self.question(_with_context(prompt, ""), (1, 1))))
