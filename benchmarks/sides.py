@@ -35,6 +35,11 @@ from trainer.setup import build_engine, open_run, start_loader
 
 TOKENS, GENERATED_ROWS, GENERATION_BATCH = 20, 16, 8
 
+Checked = tuple[float, list[list[int]]]
+"""A loss and some generated texts, on which both sides must agree."""
+Turn = tuple[float, dict[str, float]]
+"""A step's seconds, and notes on it."""
+
 
 class Side:
     def __init__(self, config: TrainConfig) -> None:
@@ -74,7 +79,7 @@ class Side:
 class Ours(Side):
     """The product's own path: its loader and worker, and the DeepSpeed engine."""
 
-    def check(self) -> tuple[float, list[list[int]]]:
+    def check(self) -> Checked:
         batch, model = self.check_batch(), self.model.to(self.device)
         with model.inference():
             loss = summed_loss(model(batch), batch.targets, 0.1) / len(batch.targets)
@@ -85,7 +90,10 @@ class Ours(Side):
         self.engine = build_engine(setup)
         self.steps = self.stack.enter_context(start_loader(setup, self.engine))
 
-    def train(self, _step: int) -> tuple[float, dict[str, float]]:
+    def stop_compiling(self) -> None:
+        self.engine.model.set_compiled(False)
+
+    def train(self, _step: int) -> Turn:
         waited, step = self.timed(lambda: next(self.steps))
         engine = self.engine
 
@@ -141,7 +149,7 @@ class Peer(Side):
         return [next(self.processor.batches(group, size)) for group in groups]
 
     @torch.no_grad()
-    def check(self) -> tuple[float, list[list[int]]]:
+    def check(self) -> Checked:
         batch = self.check_batch()
         return peer_loss(self.model, batch).item() / len(batch.targets), peer_generate(
             self.model, batch, TOKENS
@@ -157,7 +165,11 @@ class Peer(Side):
         ]
         self.optimizer = torch.optim.AdamW(self.trained, self.config.lr)
 
-    def train(self, step: int) -> tuple[float, dict[str, float]]:
+    def take_micro_batches_of(self, size: int) -> None:
+        self.config = self.config.replace(micro_batch_size=size)
+        self.optimizer.zero_grad()  # A step that ran out of memory has left some.
+
+    def train(self, step: int) -> Turn:
         batches = self.in_order(self.prompts(step), self.config.micro_size(1))
         tokens = sum(len(batch.targets) for batch in batches)
 

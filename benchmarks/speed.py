@@ -24,7 +24,7 @@ import torch
 
 from benchmarks import peer, serving, trl_peer
 from benchmarks.rows import add_source, shard_source
-from benchmarks.sides import GENERATED_ROWS, TOKENS, Ours, Peer, Side
+from benchmarks.sides import GENERATED_ROWS, TOKENS, Checked, Ours, Peer, Turn
 from benchmarks.turns import Call, line, started
 from ofax.common.hardware import has_native_bf16, local_device
 from ofax.errors import OfaxError
@@ -39,12 +39,10 @@ CASES += ("trl", "rank", "reward", "serve")
 
 class Bench:
     def __init__(self, scratch: Path, repeats: int, precision: str, on_gpu: bool) -> None:
-        self.scratch, self.repeats, self.precision, self.on_gpu = (
-            scratch,
-            repeats,
-            precision,
-            on_gpu,
-        )
+        self.scratch = scratch
+        self.repeats = repeats
+        self.precision = precision
+        self.on_gpu = on_gpu
         self.runs = 0
         self.base_seconds: list[float] = []
 
@@ -71,31 +69,47 @@ class Bench:
     @contextmanager
     def both(self, size: str) -> Iterator[tuple[Call, Call]]:
         with started(Ours, self.config(size)) as ours, started(Peer, self.config(size)) as other:
-            (loss, text), (their_loss, their_text) = ours("check"), other("check")
-            if abs(loss - their_loss) > 1e-3 or text != their_text:
-                raise OfaxError(
-                    f"The two sides disagree: {loss} and {their_loss}; {text} and {their_text}."
-                )
+            _require_agreement(ours("check"), other("check"))
             yield ours, other
 
     def train_at_best(self, size: str) -> Iterator[dict[str, Any]]:
         """The paper's step of 128. Each side has the whole GPU, and so they cannot take turns."""
-        with self.both(size):
-            pass  # They agree.
-        defaults = {"batch_size": 128, "micro_batch_size": None}
-        ours = self.alone(Ours, size, defaults)
-        trials: dict[int, list[tuple[float, dict[str, float]]]] = {}
-        for micro in (4, 8, 16, 32, 64):
-            if not (turns := self.alone(Peer, size, {**defaults, "micro_batch_size": micro})):
+        whole = {"batch_size": 128, "micro_batch_size": None}
+        with started(Ours, self.config(size, **whole, compile=True)) as ours:
+            checked = ours("check")
+            ours("start_training")
+            routes = {"compiled": self.warm_steps(ours, self.repeats)}
+            ours("stop_compiling")
+            routes["not compiled"] = self.warm_steps(ours, self.repeats)
+        with started(Peer, self.config(size, **whole)) as other:
+            _require_agreement(checked, other("check"))
+            other("start_training")
+            best = self.best_micro_batch(other)
+            other("take_micro_batches_of", best)
+            theirs = [seconds for seconds, _ in self.warm_steps(other, self.repeats)]
+        for route, turns in routes.items():
+            figures = line(f"train-{size}, {route}", "s per step", [s for s, _ in turns], theirs)
+            yield {**figures, "notes": {**_median_notes(turns), "the peer's micro-batch": best}}
+
+    def best_micro_batch(self, peer_side: Call) -> int:
+        seconds: dict[int, float] = {}
+        for size in (4, 8, 16, 32, 64):
+            peer_side("take_micro_batches_of", size)
+            if not (turns := self.warm_steps(peer_side, 1)):
                 break
-            trials[micro] = turns
-        if not ours or not trials:
-            raise OfaxError(f"{size} does not fit this GPU on both sides.")
-        best = min(trials, key=lambda micro: median(seconds for seconds, _ in trials[micro]))
-        seconds = [[turn[0] for turn in turns] for turns in (ours, trials[best])]
-        notes = {name: median(turn[1][name] for turn in ours) for name in ours[0][1]}
-        notes["the peer's micro-batch"] = best
-        yield {**line(f"train-{size}", "s per step", *seconds), "notes": notes}
+            seconds[size] = turns[0][0]
+        if not seconds:
+            raise OfaxError("The peer does not fit this GPU. Choose a smaller case.")
+        return min(seconds, key=seconds.__getitem__)
+
+    def warm_steps(self, side: Call, count: int) -> list[Turn]:
+        """After one that is not counted. Empty if memory runs out."""
+        turns = []
+        for step in range(1 + count):
+            if (turn := side("train", step)) is None:
+                return []
+            turns.append(turn)
+        return turns[1:]
 
     def train(self, size: str) -> Iterator[dict[str, Any]]:
         if self.on_gpu:
@@ -109,7 +123,7 @@ class Bench:
                 for step in range(self.repeats * (5 if size == "tiny" else 1))
             ]
             seconds = [[turn[index][0] for turn in turns] for index in (0, 1)]
-            extras = {name: median(turn[0][1][name] for turn in turns) for name in turns[0][0][1]}
+            extras = _median_notes([ours for ours, _ in turns])
             extras["loader examples/s"] = sides[0]("loader_rate")
             yield {**line(f"train-{size}", "s per step", *seconds), "notes": extras}
             if size == "base":
@@ -131,7 +145,9 @@ class Bench:
             variants["bf16"] = {"boxes": "tokens", "precision": "bf16"}
 
         def timed(changes: dict[str, str]) -> list[float]:
-            return [seconds for seconds, _ in self.alone(Ours, "base", changes)]
+            with started(Ours, self.config("base", **changes)) as side:
+                side("start_training")
+                return [side("train", step)[0] for step in range(self.repeats)]
 
         before = self.base_seconds or timed({})
         for name, changes in variants.items():
@@ -165,16 +181,14 @@ class Bench:
     def serve(self) -> Iterator[dict[str, Any]]:
         return serving.compare(self.repeats)
 
-    def alone(self, kind: type[Side], size: str, changes: dict[str, Any]) -> list[Any]:
-        """Each step's seconds and notes. Empty if memory runs out."""
-        with started(kind, self.config(size, **changes)) as side:
-            side("start_training")
-            turns = []
-            for step in range(self.repeats):
-                if (turn := side("train", step)) is None:
-                    return []
-                turns.append(turn)
-            return turns
+
+def _require_agreement(ours: Checked, theirs: Checked) -> None:
+    if abs(ours[0] - theirs[0]) > 1e-3 or ours[1] != theirs[1]:
+        raise OfaxError(f"The two sides disagree on a loss or a text: {ours} and {theirs}.")
+
+
+def _median_notes(turns: list[Turn]) -> dict[str, float]:
+    return {name: median(notes[name] for _, notes in turns) for name in turns[0][1]}
 
 
 def main() -> None:

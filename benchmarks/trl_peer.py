@@ -172,7 +172,7 @@ def compare(scratch: Path, precision: str) -> Iterator[dict[str, Any]]:
 
 
 def _evaluation_seconds(model: Path, config: TrainConfig) -> float:
-    command = [str(Path(sys.executable).with_name("ofax")), "evaluate", f"--model={model}"]
+    command = [sys.executable, "-m", "ofax", "evaluate", f"--model={model}"]
     command += [f"--data={config.data}", "--task=vqax", "--split=test", f"--out={model}-test"]
     command += [f"--cache-dir={config.cache_dir}", f"--precision={config.precision}"]
     began = time.perf_counter()

@@ -77,7 +77,8 @@ def environment(**changes):
     """This process's, without the marks that a job of one rank leaves in it."""
     own = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
     path = f"{BIN}{os.pathsep}{own['PATH']}"
-    return {**own, "PATH": path, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **changes}
+    modules = os.pathsep.join(filter(None, [str(ROOT), own.get("PYTHONPATH")]))
+    return {**own, "PATH": path, "OMP_NUM_THREADS": "1", "PYTHONPATH": modules, **changes}
 
 
 def run(*command, cwd=None, **variables):
