@@ -18,7 +18,7 @@ def test_large_meets_its_counts_and_the_plan(sample):
     )
 
     found = json.loads(done.stdout)
-    assert found["operations_per_micro_batch"] < 5000 and found["operations_per_example"] < 220
+    assert found["operations_per_micro_batch"] <= 4622 and found["operations_per_example"] < 220
     assert (found["device_waits_per_step"], found["eager_blocks"], found["recompiles"]) == (1, 0, 0)
     assert found["reduced_bytes_over_gradient_bytes"] == 1
     assert found["planned_memory_gb"] == pytest.approx(found["counted_memory_gb"], rel=0.1)

@@ -21,6 +21,7 @@ TILED_FROM = 50_000
 """The Q·K from which a CPU is quicker taking a few heads at a time."""
 
 _FAR = -60_000.0  # Still finite in fp16.
+_CHANNELS = 8  # Fused kernels need a head size that is a multiple of it.
 
 
 def attend(
@@ -29,16 +30,15 @@ def attend(
     if on_plain_cpu(q) and attention_mask is not None and bias[0].numel() >= TILED_FROM:
         return TiledAttention.apply(q * scale, k, v, bias, attention_mask.sum(1).tolist())
     mask = bias[None]
-    if (
-        attention_mask is not None and q.shape[2] == 1
-    ):  # One new token: the mask is smaller than the keys.
+    if attention_mask is not None and q.shape[2] == 1:
+        # For one new token, a mask for each example is smaller than the keys.
         mask = mask.masked_fill(~attention_mask[:, None, None], -torch.inf)
     elif attention_mask is not None:
-        # Padding becomes one more channel of q·k, so the mask stays the same for every example.
-        # Seven channels of zeros keep the head size a multiple of 8, as fused kernels need.
-        extra = functional.pad((~attention_mask * _FAR)[:, None, :, None].to(k.dtype), (0, 7))
+        # Padding becomes further channels of q·k, so the mask stays the same for every example.
+        extra = k.new_full((k.shape[0], 1, k.shape[2], _CHANNELS), _FAR / _CHANNELS)
+        extra.masked_fill_(attention_mask[:, None, :, None], 0)
         k = torch.cat([k, extra.expand(-1, k.shape[1], -1, -1)], dim=3)
-        q = functional.pad(q, (0, 8), value=1.0)
+        q = functional.pad(q, (0, _CHANNELS), value=1.0)
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 

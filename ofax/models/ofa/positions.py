@@ -59,6 +59,14 @@ class TextBias(nn.Embedding):
         return self.weight.T.index_select(1, buckets.flatten()).unflatten(1, (length, length))
 
 
+@functools.cache
+def _grid_offsets(grid: int, device: torch.device) -> Tensor:
+    """For each pair of a grid's rows, or of its columns, their offset's place in a table."""
+    with torch.inference_mode(False):
+        places = torch.arange(grid)
+        return (places[:, None] - places + MAX_GRID - 1).flatten().to(device)
+
+
 class ImageBias(nn.Embedding):
     """One layer's table of relative biases between patches. Its last three rows are never used."""
 
@@ -71,8 +79,7 @@ class ImageBias(nn.Embedding):
         A bucket is a row offset and a column offset. Looking up one after the other copies whole
         slices, which is far quicker, and more so backwards, than grid⁴ single lookups.
         """
-        places = torch.arange(grid, device=self.weight.device)
-        offsets = (places[:, None] - places + MAX_GRID - 1).flatten()
+        offsets = _grid_offsets(grid, self.weight.device)
         table = self.weight[: _IMAGE_SPAN**2].T.unflatten(1, (_IMAGE_SPAN, _IMAGE_SPAN))
         pairs = table.index_select(2, offsets).index_select(1, offsets)
         return pairs.view(-1, grid, grid, grid, grid).transpose(2, 3).reshape(-1, grid**2, grid**2)
