@@ -177,6 +177,15 @@ def test_json_comes_in_many_shapes(shard, tmp_path, text):
     assert answers(shard(tmp_path / "rows.json")) == ["teal", "pink"]
 
 
+@pytest.mark.parametrize("opening", ["```json", "# exported on Monday", "// rows"])
+def test_a_line_before_json_rows_is_named_and_not_taken_for_a_csv_header(shard, tmp_path, opening):
+    row = json.dumps({"image": "a.png", "question": "Which?", "answer": "x", "explanation": "so"})
+    (tmp_path / "t.jsonl").write_text(f"{opening}\n{row}\n")
+
+    with pytest.raises(ofax.OfaxError, match=r"t\.jsonl.*line 1\b.*JSON"):
+        shard(tmp_path / "t.jsonl")
+
+
 def test_an_unknown_form_points_to_the_way_that_always_works(shard, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps({"old": ROWS, "new": ROWS}))
 
