@@ -13,7 +13,6 @@ from statistics import fmean
 
 import numpy as np
 
-from ofax.audits.data import best_answer
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.formats import RENDERERS
 from ofax.jobs.study import rated_examples
@@ -30,7 +29,7 @@ SWAPPED = 30
 
 def rate(judge: Judge, examples: list[Example], explanations: list[str]) -> np.ndarray:
     pairs = zip(examples, explanations, strict=True)
-    return np.array(judge([(e, Prediction(e.id, best_answer(e), text, "")) for e, text in pairs]))
+    return np.array(judge([(e, Prediction(e.id, e.best_answer, text, "")) for e, text in pairs]))
 
 
 def main() -> None:

@@ -57,6 +57,10 @@ class Example:
         return (self.image, *self.more_images) if self.image else ()
 
     @property
+    def best_answer(self) -> str:
+        return best_of(self.answers)
+
+    @property
     def place(self) -> str:
         """To put before an error. A typed question has no id."""
         return f"The {self.task} row {self.id}: " if self.id else ""
@@ -169,6 +173,11 @@ class Prediction:
         )
         found = {name: value for name in names if (value := getattr(self, name)) is not None}
         return found | {name: True for name in ("cut", "context_cut") if getattr(self, name)}
+
+
+def best_of(answers: Mapping[str, float]) -> str:
+    """The first answer with the most credit. Empty if there is none."""
+    return max(answers, key=answers.__getitem__, default="")
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

@@ -38,9 +38,9 @@ class _Tally:
         same_question: dict[object, list[Example]] = defaultdict(list)
         for example in examples:
             self.rows += 1
-            self.answers[best_answer(example)] += 1
+            self.answers[example.best_answer] += 1
             for text in {plain_words(text) for text in example.explanations}:
-                self.explanations[text][best_answer(example)] += 1
+                self.explanations[text][example.best_answer] += 1
             same_question[
                 plain_words(example.question),
                 example.choices,
@@ -49,7 +49,8 @@ class _Tally:
             ].append(example)
         for group in same_question.values():
             if len(group) > 1:
-                kind = self.conflicts if len(set(map(best_answer, group))) > 1 else self.duplicates
+                answers = {example.best_answer for example in group}
+                kind = self.conflicts if len(answers) > 1 else self.duplicates
                 kind.append([example.id for example in group])
 
     def summary(self) -> dict[str, Any]:
@@ -80,10 +81,6 @@ def is_stock(uses: Counter[str], rows: int) -> bool:
     `uses` counts a text's rows by their answer.
     """
     return uses.total() >= max(5, rows / 100) and max(uses.values()) <= 0.8 * uses.total()
-
-
-def best_answer(example: Example) -> str:
-    return max(example.answers, key=example.answers.__getitem__, default="")
 
 
 def plain_words(text: str) -> str:

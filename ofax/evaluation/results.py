@@ -28,7 +28,7 @@ from ofax.readers.fields.columns import ANSWERS, Renames
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
 from ofax.readers.tables import find_tables, tables_in_file
-from ofax.records import Example, Prediction
+from ofax.records import Example, Prediction, best_of
 from ofax.tasks import TASKS, get_task
 from ofax.tasks.esnlive import LABELS
 from ofax.tasks.vcr import CHOICES, choice_name
@@ -291,12 +291,7 @@ def _captions(said: list[_Said], lookup: Lookup) -> Results:
     results = _join(said, lookup)
     if results.absent and (not answered or all(row.credit for row in results.rows)):
         # Its maker has filtered it, so every row that is there counts as right.
-        rows = [
-            dataclasses.replace(
-                row, answer=max(row.gold_answers, key=row.gold_answers.__getitem__, default="")
-            )
-            for row in results.rows
-        ]
+        rows = [dataclasses.replace(row, answer=best_of(row.gold_answers)) for row in results.rows]
         withheld = dict.fromkeys(("accuracies", "unfiltered", "scaled"), _ONLY_RIGHT)
         return Results(results.rows if answered else rows, withheld, results.absent)
     withheld = {} if answered else dict.fromkeys(_OF_ANSWERS, _NO_ANSWERS)

@@ -13,6 +13,7 @@ from ofax.evaluation.measure import Measured
 from ofax.evaluation.metrics import Statistic
 from ofax.evaluation.predictions import Row
 from ofax.readers.fields.cells import spelt
+from ofax.records import best_of
 
 BLANK = "(blank)"
 MOST_VALUES = 200
@@ -20,7 +21,7 @@ MOST_VALUES = 200
 
 def cells_of(row: Row) -> dict[str, Any]:
     """The columns by which rows can be sliced."""
-    answer = max(row.gold_answers, key=row.gold_answers.__getitem__, default=None)
+    answer = best_of(row.gold_answers) or None
     return {"question": row.question, "answer": answer, **(row.columns or {})}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream, without_images
-from ofax.audits.data import best_answer, is_stock, plain_words
+from ofax.audits.data import is_stock, plain_words
 from ofax.common.console import log
 from ofax.common.files import write_text
 from ofax.common.text import format_table
@@ -38,7 +38,7 @@ def lacks_explanation(example: Example) -> bool:
 
 def _prompt(example: Example) -> Prompt:
     prompt = get_task(example.task).prompt(example)
-    return dataclasses.replace(prompt, given_answer=best_answer(example))
+    return dataclasses.replace(prompt, given_answer=example.best_answer)
 
 
 def check_rows(labeller: Predictor, datasets: Iterable[ShardDataset]) -> None:

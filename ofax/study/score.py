@@ -155,9 +155,7 @@ def score_study(
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
         )
     # A study holds only rows that the model answered rightly.
-    answers = {
-        (e.task, e.id): max(e.answers, key=e.answers.__getitem__, default="") for e in examples
-    }
+    answers = {(example.task, example.id): example.best_answer for example in examples}
     tasks, judged = {}, {}
     with closing(Scorer(scoring, lambda _: examples)) as scorer:
         for task in dict.fromkeys(rating.task for rating in ratings):

@@ -11,7 +11,6 @@ from nbclient import NotebookClient
 
 import ofax
 from datasets_wds.stream import stream
-from ofax.audits.data import best_answer
 from ofax.cli.keywords import keywords
 from ofax.cli.reference import reference
 from ofax.jobs.splits import Selection
@@ -76,7 +75,7 @@ def test_the_readmes_lines_teach_a_model_to_give_reasons_from_24_rows(
     new = list({e.image: e for e in stream(splits["vqax", "test"])}.values())[:8]
     for example in rows:
         (tmp_path / f"{example.id}.jpg").write_bytes(example.image)
-    cells = [(f"{e.id}.jpg", e.question, best_answer(e), e.explanations[0]) for e in rows]
+    cells = [(f"{e.id}.jpg", e.question, e.best_answer, e.explanations[0]) for e in rows]
     table = pd.DataFrame(cells, columns=["image", "question", "answer", "reason"])
     table.to_csv(tmp_path / "table.csv", index=False)
     (tmp_path / "photo.jpg").write_bytes(new[0].image)
