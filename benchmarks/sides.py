@@ -18,7 +18,14 @@ from benchmarks.peer import peer_generate, peer_loss, peer_model
 from datasets_wds.loader import StepLoader
 from datasets_wds.stream import stream
 from ofax.common.console import configure
-from ofax.common.hardware import autocast, local_device, measure_peak, peak_memory, tune_allocator
+from ofax.common.hardware import (
+    autocast,
+    local_device,
+    measure_peak,
+    peak_memory,
+    reliable_kernels,
+    tune_allocator,
+)
 from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
@@ -149,6 +156,7 @@ class Peer(Side):
         return [next(self.processor.batches(group, size)) for group in groups]
 
     @torch.no_grad()
+    @reliable_kernels()
     def check(self) -> Checked:
         batch = self.check_batch()
         return peer_loss(self.model, batch).item() / len(batch.targets), peer_generate(

@@ -26,15 +26,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_configure(config):
+    """A process keeps the device that it first trained on, so a session has only one."""
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    import torch
-
     for item in items:
         if "sample" in item.fixturenames and "slow" not in item.keywords:
             item.add_marker(pytest.mark.long)
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from trainer.settings.config import resolve
 
@@ -18,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples"
 REFERENCE = ROOT / "tests/reference"
 BIN = Path(sys.executable).parent
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device is in use")
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>bold</b>"
 

@@ -16,7 +16,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from ofax.common.hardware import is_gpu, without_cudnn_attention
+from ofax.common.hardware import is_gpu, reliable_kernels
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Backbone, Batch
 from ofax.models.store import save_model
@@ -135,7 +135,7 @@ class Engine:
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         parts = []
-        with without_cudnn_attention(), self._own_clipping() if self._clips else nullcontext():
+        with reliable_kernels(), self._own_clipping() if self._clips else nullcontext():
             for batch in batches:
                 losses = engine(batch.to(device))
                 engine.backward(losses.sum() * weight, scale_wrt_gas=False)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -35,7 +36,10 @@ def is_gpu(device: torch.device) -> bool:
 def local_device() -> torch.device:
     """This rank's GPU, or the CPU if the machine has none. An unusable GPU is an error."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not (torch.cuda.is_available() or any(GPU_FILES.glob("nvidia[0-9]*"))):
+    # DeepSpeed's launcher overwrites that variable, and has this one of its own.
+    if hidden or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    if not (torch.cuda.is_available() or any(GPU_FILES.glob("nvidia[0-9]*"))):
         return torch.device("cpu")
     return _working_gpu(int(os.environ.get("LOCAL_RANK", "0")))
 
@@ -60,7 +64,7 @@ def _working_gpu(index: int) -> torch.device:
             f"This machine has a GPU, and torch {torch.__version__} (built for CUDA "
             f"{torch.version.cuda}) cannot use it: {reason}\nInstall a build of torch that fits "
             "the GPU and the CUDA version that nvidia-smi shows. Under Slurm, ask for the GPU with "
-            "--gpus-per-node. To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+            "--gpus-per-node. To run on the CPU, set DS_ACCELERATOR=cpu."
         ) from None
     return device
 
@@ -168,18 +172,22 @@ def measure_peak(precision: str, device: torch.device) -> float:
 
 
 @contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """On an H100, torch prefers cuDNN's attention. That builds a new plan for every length, and
-    its backward pass can give NaN for padded batches (pytorch/pytorch#196678).
+def reliable_kernels() -> Iterator[None]:
+    """Turns off two of torch's defaults on a GPU. In training it must surround the backward pass.
 
-    In training this must surround the backward pass too, which recomputes checkpointed layers.
+    - cuDNN's attention builds a new plan for every length, and its backward pass can give NaN for
+      padded batches (pytorch/pytorch#196678).
+    - An fp32 convolution would run in TF32, which has three decimal digits.
     """
-    before = torch.backends.cuda.cudnn_sdp_enabled()
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    attention, precision = torch.backends.cuda.cudnn_sdp_enabled(), convolutions.fp32_precision
     torch.backends.cuda.enable_cudnn_sdp(False)
+    convolutions.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
+        torch.backends.cuda.enable_cudnn_sdp(attention)
+        convolutions.fp32_precision = precision
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:

@@ -131,14 +131,14 @@ class BertScore:
         """Of each pair. Beside a model in training, a GPU may have room only for small batches."""
         from bert_score.utils import bert_cos_score_idf
 
-        from ofax.common.hardware import is_out_of_memory, without_cudnn_attention
+        from ofax.common.hardware import is_out_of_memory, reliable_kernels
 
         markers = (self._tokenizer.cls_token_id, self._tokenizer.sep_token_id)
         weights = defaultdict(lambda: 1.0, dict.fromkeys(markers, 0.0))
         size = _BATCH_SIZE
         while True:
             try:
-                with without_cudnn_attention():
+                with reliable_kernels():
                     scores = bert_cos_score_idf(
                         *(self._model, truths, said, self._tokenizer, weights),
                         batch_size=size,

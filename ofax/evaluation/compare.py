@@ -108,9 +108,8 @@ def _over_seeds(runs: Sequence[dict[Key, Array]], side: int) -> dict[Key, Array]
                 error = values[:, 0].std(ddof=1) / len(runs) ** 0.5
                 draws = np.random.default_rng(side).standard_t(len(runs) - 1, values.shape[1] - 1)
                 means[key][1:] += error * draws
-                if (
-                    key[0] == "accuracies" or key[1] in _PERCENTAGES
-                ):  # The tails of t pass any bound.
+                # The tails of t pass any bound.
+                if key[0] == "accuracies" or key[1] in _PERCENTAGES:
                     means[key][1:] = means[key][1:].clip(0, 100)
     return means
 

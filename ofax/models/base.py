@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ofax.common.cache import DiskCache
 from ofax.common.console import log
-from ofax.common.hardware import without_cudnn_attention
+from ofax.common.hardware import reliable_kernels
 from ofax.common.threads import ordered_map
 from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
 from ofax.models.options import Caching, ModelOptions
@@ -335,7 +335,7 @@ class Backbone(nn.Module, ABC):
         was_training = self.training
         try:
             self.eval()
-            with torch.no_grad(), without_cudnn_attention():
+            with torch.no_grad(), reliable_kernels():
                 yield
         finally:
             self.train(was_training)

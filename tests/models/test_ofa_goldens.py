@@ -7,21 +7,22 @@ import numpy as np
 import pytest
 import torch
 
-from ofax.common.hardware import autocast, has_native_bf16
+from ofax.common.hardware import autocast, has_native_bf16, reliable_kernels
 from ofax.models.ofa.config import SIZES, authors_conventions
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from ofax.models.ofa.model import Ofa
 from ofax.models.options import ModelOptions
-from tests.helpers import REFERENCE
+from tests.helpers import REFERENCE, needs_gpu
 from tests.models.goldens import arrays, golden_batch, greedy, logit_error, seeded_model, unpadded
 from trainer.objectives.likelihood import summed_loss
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
 @pytest.fixture(autouse=True)
-def _no_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def _as_in_training():
+    with reliable_kernels():
+        yield
 
 
 def assert_golden_step(model, batch, golden):

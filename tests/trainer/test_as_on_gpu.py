@@ -121,11 +121,12 @@ def test_the_trial_leaves_a_transformers_model_as_it_was(shards, tiny_qwen, runs
     assert losses(runs / "gpu") == losses(runs / "cpu")
 
 
-def test_no_pass_may_take_cudnns_attention(shards, tiny_qwen, runs, monkeypatch):
+def test_no_pass_may_take_cudnns_attention_or_tf32(shards, tiny_qwen, runs, monkeypatch):
     attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
 
     def noting(*arguments, **options):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        allowed.append(torch.backends.cudnn.conv.fp32_precision == "tf32")
         return attend(*arguments, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
@@ -134,6 +135,7 @@ def test_no_pass_may_take_cudnns_attention(shards, tiny_qwen, runs, monkeypatch)
         fit(settings(shards, runs / "a", model=str(tiny_qwen), **LORA, **how))
 
     assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_training_from_python_leaves_no_weight_in_memory(shards, tiny_qwen, runs, monkeypatch):

@@ -9,7 +9,16 @@ from safetensors.torch import load_file
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.tasks import get_task
-from tests.helpers import EXACT, fit_on_two_ranks, free_port, lines, losses, run, settings
+from tests.helpers import (
+    EXACT,
+    fit_on_two_ranks,
+    free_port,
+    lines,
+    losses,
+    needs_gpu,
+    run,
+    settings,
+)
 from trainer.data import open_data
 from trainer.loop import fit
 
@@ -165,6 +174,7 @@ def test_half_precision_trains_as_fp32_does(shards, runs, plain, precision, stag
 
 
 @pytest.mark.gpu
+@needs_gpu
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_gpu_trains_resumes_and_validates_as_the_plain_loop_on_a_cpu(shards, runs, plain, stage):
     how = {"precision": "auto", "zero_stage": stage, "eval_every": 6, "workers": 2}

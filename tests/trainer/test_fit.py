@@ -238,17 +238,20 @@ def test_an_fp16_overflow_skips_steps_until_the_scale_fits(shards, runs, monkeyp
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_and_no_cpu_run(shards, runs, monkeypatch, capsys):
-    if torch.cuda.is_available():
-        pytest.skip("this machine's GPU works")
+    if hardware.GPU_FILES.joinpath("nvidiactl").exists():
+        pytest.skip("this machine has NVIDIA's driver")
     (runs / "nvidia0").touch()
     monkeypatch.setattr(hardware, "GPU_FILES", runs)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
 
     assert ofax("train", *flags(shards, runs / "a")) == 1
 
     assert re.search(r"cannot use it: .*(NVIDIA driver|with CUDA)", capsys.readouterr().err)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert hardware.local_device().type == "cpu"
+    for name, value in {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}.items():
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            assert hardware.local_device().type == "cpu"
 
 
 def test_deepspeed_probes_for_no_compiler_and_no_library_prints_into_the_json(

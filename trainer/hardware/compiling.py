@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ofax.common.console import log
-from ofax.common.hardware import is_out_of_memory, without_cudnn_attention
+from ofax.common.hardware import is_out_of_memory, reliable_kernels
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
@@ -75,10 +75,8 @@ def compare(model: Backbone, batch: Batch, config: TrainConfig) -> Comparison:
     objective = LossModule(Likelihood(model, config))  # Every objective runs the same layers.
     buffers = [buffer.clone() for buffer in model.buffers()]
     try:
-        with (
-            stock_kernels(),
-            without_cudnn_attention(),
-        ):  # A CPU's own dropout would draw other numbers.
+        # A CPU's own dropout would draw other numbers.
+        with stock_kernels(), reliable_kernels():
             model.set_compiled(True)  # A backbone that cannot be compiled says so at once.
             their_loss, theirs, their_seconds = _measure(objective, batch)
             model.set_compiled(False)

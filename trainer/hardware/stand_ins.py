@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ofax.common.hardware import without_cudnn_attention
+from ofax.common.hardware import reliable_kernels
 from ofax.models.base import Backbone, Batch
 from trainer.objectives.module import LossModule
 from trainer.settings.config import TrainConfig
@@ -52,5 +52,5 @@ def _like(original: Tensor, value: Tensor) -> Tensor:
 def training_pass(model: Backbone, config: TrainConfig, batch: Batch, device: Any) -> None:
     """Forward and backward, at the most that the run's objective could make of this batch."""
     objective = config.objective_settings.build(model, config)
-    with without_cudnn_attention():
+    with reliable_kernels():
         LossModule(objective)(objective.largest(batch).to(device)).sum().backward()
