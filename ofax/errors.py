@@ -16,6 +16,11 @@ def abridge(items: list[str], limit: int = 10) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
+def first_line(error: BaseException) -> str:
+    """A library's reason, to quote in a message."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def check_counts(**counts: int | None) -> None:
     for name, value in counts.items():
         if value is not None and value < 1:

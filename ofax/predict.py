@@ -23,6 +23,7 @@ from ofax.models.answering import (
     check_answerable,
     outputs_per_row,
     ranked_in_rotation,
+    uncalibrated,
 )
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
@@ -86,6 +87,7 @@ class Predictor:
         """Tells this model from any other, if that was asked for when it was loaded."""
         self._batching = Batching(model, device)
         self._turn = threading.Lock()
+        self._warned: set[str] = set()
 
     @classmethod
     def load(cls, model: str | Asking, *, with_digest: bool = False) -> "Predictor":
@@ -190,7 +192,13 @@ class Predictor:
         reader = RowReader(TO_ASK, column, strict=False, optional_pictures=optional)
         said: list[Prediction] = []
         with showing_progress():
-            questions = self.with_context(list(read_questions(as_sources(rows), assets, reader)))
+            questions = list(read_questions(as_sources(rows), assets, reader))
+            if images and questions and "image" not in reader.used:
+                raise OfaxError(
+                    "--images is given, and the rows have no column image. Say which holds the "
+                    "pictures, with --column image=NAME."
+                )
+            questions = self.as_trained(questions)
 
             def prompt(question: TableQuestion) -> Prompt:
                 name = self.task_of(question.row, task, self.tasks[0])
@@ -204,12 +212,22 @@ class Predictor:
                     prompts = list(map(prompt, questions[start : start + step]))
                     said += self.complete(prompts, batch_size, decoding=how)
                     bar.update(len(prompts))
-            self.warn_of_cuts(said)
+            self._warn_of_cuts_in(said)
         return said
 
-    def with_context(self, questions: list[TableQuestion]) -> list[TableQuestion]:
-        """A model that was trained with a context takes a column of that name unasked."""
-        if not self.traits.inputs.context:
+    def as_trained(self, questions: list[TableQuestion]) -> list[TableQuestion]:
+        """Warns where a table seems to lack what the model was trained to read. A model that was
+        trained with a context takes a column of that name unasked.
+        """
+        most = max((len(question.image_names) for question in questions), default=None)
+        trained = self.traits.inputs
+        if self.traits.trained_tasks and most is not None and most < trained.most_pictures:
+            log.warning(
+                f"This model was trained on rows with {trained.most_pictures} picture(s), and "
+                f"these have at most {most}. If other columns hold them, give --column image=NAME "
+                "for each."
+            )
+        if not trained.context:
             return questions
         if not any("context" in q.row.headers or "context" in q.row.raw.values for q in questions):
             log.warning(
@@ -268,13 +286,23 @@ class Predictor:
         if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
             raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
 
-    def warn_of_cuts(self, said: Sequence[Prediction]) -> None:
-        cut = sum(prediction.cut for prediction in said)
-        if cut:
-            log.warning(describe_cut(cut, self.traits.max_new_tokens))
-        shortened = sum(prediction.context_cut for prediction in said)
-        if shortened:
-            log.warning(describe_cut_contexts(shortened))
+    def warn_of_cuts(self, *, outputs: int, contexts: int) -> None:
+        if outputs:
+            log.warning(
+                f"{outputs:,} output(s) were cut off at {self.traits.max_new_tokens:,} tokens. "
+                "Raise --max-new-tokens."
+            )
+        if contexts:
+            log.warning(
+                f"{contexts:,} context(s) were too long for the model, and were shortened at "
+                "their end."
+            )
+
+    def _warn_of_cuts_in(self, said: Sequence[Prediction]) -> None:
+        self.warn_of_cuts(
+            outputs=sum(prediction.cut for prediction in said),
+            contexts=sum(prediction.context_cut for prediction in said),
+        )
 
     def answer(self, question: Question) -> Prediction:
         (result,) = self.answer_each([question])
@@ -294,7 +322,7 @@ class Predictor:
                 for prompt in prompts:
                     self.check_task(prompt.example.task)
                 said = self.complete(prompts, batch_size, decoding=decoding)
-                self.warn_of_cuts(said)
+                self._warn_of_cuts_in(said)
                 results |= zip(rows, said, strict=True)
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the batch's memory.
@@ -314,8 +342,29 @@ class Predictor:
         decoding: Decoding | None = None,
     ) -> list[Prediction]:
         decoding = decoding or self.decoding
+        self._warn_of_the_unfamiliar(prompts, decoding)
         said = self._answers(prompts, batch_size, decoding)
         return [marked_for_review(prediction, decoding.min_confidence) for prediction in said]
+
+    def _warn_of_the_unfamiliar(self, prompts: Sequence[Prompt], decoding: Decoding) -> None:
+        """Each warning comes once, however often the model is asked."""
+        traits = self.traits
+        if not (traits.trained_tasks and traits.is_local):
+            return
+        warnings = []
+        most = traits.inputs.most_pictures
+        if any(len(prompt.example.pictures) > most for prompt in prompts):
+            warnings.append(f"This model was never trained on more than {most} picture(s) a row.")
+        if decoding.min_confidence is not None:
+            warnings += (
+                f"This model's confidence in {kind} answers is not calibrated, so 0.9 need not "
+                "mean nine in ten. Find a threshold for it with --target-accuracy."
+                for kind in uncalibrated(self.model, prompts, decoding)
+            )
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning(warning)
 
     def _answers(
         self, prompts: Sequence[Prompt], batch_size: int | None, decoding: Decoding
@@ -347,15 +396,20 @@ class Predictor:
         places_by_width: dict[int, list[int]] = {}
         for place, prompt in enumerate(prompts):
             places_by_width.setdefault(outputs_per_row(prompt, decoding), []).append(place)
+
+        def rows_at(width: int) -> int:
+            outputs = (batch_size or self.batch_size) * _USUAL_WIDTH
+            return max(outputs // max(width, _USUAL_WIDTH), 1)
+
         results: dict[int, T] = {}
         with self._turn, self.model.inference(), autocast(self.precision, self.device):
             if decoding.rotate_choices:
-                prompts = [ranked_in_rotation(self.model, p, self._batching) for p in prompts]
+                size = rows_at(max(places_by_width, default=1))
+                prompts = ranked_in_rotation(self.model, prompts, self._batching, size)
             # A batch pads every row to its widest, so only rows of one width go together.
             for width, places in places_by_width.items():
-                size = (batch_size or self.batch_size) * _USUAL_WIDTH // max(width, _USUAL_WIDTH)
                 alike = [prompts[place] for place in places]
-                results |= zip(places, self._batching.map(work, alike, size or 1), strict=True)
+                results |= zip(places, self._batching.map(work, alike, rows_at(width)), strict=True)
         return [results[place] for place in range(len(prompts))]
 
     def log_probabilities(
@@ -366,7 +420,7 @@ class Predictor:
         def of_batch(batch: Batch) -> list[list[float]]:
             logits = self.model(batch).float()
             losses = torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")
-            return [own.tolist() for own in losses.neg().split(list(batch.lengths))]
+            return [own.tolist() for own in losses.cpu().neg().split(list(batch.lengths))]
 
         return self.in_batches(of_batch, prompts, batch_size)
 
@@ -385,11 +439,3 @@ def _read_picture(picture: PictureCell) -> bytes:
     if not os.path.isfile(picture.name):  # noqa: PTH113
         raise OfaxError(f"There is no image {picture.name:.300}. Check the path.")
     return Path(picture.name).read_bytes()
-
-
-def describe_cut_contexts(count: int) -> str:
-    return f"{count:,} context(s) were too long for the model, and were shortened at their end."
-
-
-def describe_cut(count: int, limit: int) -> str:
-    return f"{count:,} output(s) were cut off at {limit:,} tokens. Raise --max-new-tokens."

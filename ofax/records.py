@@ -175,6 +175,12 @@ class Prediction:
         return found | {name: True for name in ("cut", "context_cut") if getattr(self, name)}
 
 
+def in_words(answer: str, explanation: str, choice: str | None = None) -> str:
+    """A reply as people are shown it."""
+    named = f"{answer} ({choice})" if choice else answer
+    return named + Target(answer, explanation).reason
+
+
 def best_of(answers: Mapping[str, float]) -> str:
     """The first answer with the most credit. Empty if there is none."""
     return max(answers, key=answers.__getitem__, default="")

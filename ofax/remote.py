@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from ofax.common.config import Config, flag_of
 from ofax.common.console import log
 from ofax.common.images import upright_size
 from ofax.errors import OfaxError
 from ofax.models.boxes import text_with_boxes
 from ofax.models.chat_client import ChatClient
+from ofax.models.decoding import MAX_NEW_TOKENS
 from ofax.models.options import REMOTE, Asking, Decoding
 from ofax.predict import Predictor, Traits
 from ofax.records import Example, Inputs, Prediction, Prompt
@@ -27,7 +29,6 @@ from ofax.tasks.vqa_answers import normalise
 T = TypeVar("T")
 
 _SIDE_BY_SIDE = 8
-_MAX_NEW_TOKENS = 200
 _MARKUP = re.compile(r"<think>.*?(?:</think>|$)|\*\*", re.DOTALL)
 """What chat models add to a reply, and is no part of its answer or its reason."""
 _OPENING = {"model", "instruction", "reason_first", "max_new_tokens"}
@@ -39,13 +40,11 @@ class RemotePredictor(Predictor):
     def __init__(self, asking: Asking) -> None:
         options = asking.options
         self._name = options.model
-        for name in options.model_dump(exclude_defaults=True, exclude=_OPENING):
-            raise self._cannot(name)
-        for name in asking.caching.model_dump(exclude_defaults=True):
-            raise self._cannot(name)
+        self._refuse_all_but(options, _OPENING)
+        self._refuse_all_but(asking.caching, set())
         if asking.precision != "auto":
             raise self._cannot("precision")
-        self._check_decoding(asking.decoding)
+        self._refuse_all_but(asking.decoding, _DECODING)
         self.client = ChatClient(options.model.removeprefix(REMOTE))
         self.device, self.precision, self.decoding = torch.device("cpu"), "auto", asking.decoding
         self._options = options
@@ -58,9 +57,7 @@ class RemotePredictor(Predictor):
         return Traits(
             trained_tasks=served.get("trained_tasks", ()),
             inputs=Inputs(**served.get("inputs", {})),
-            max_new_tokens=served.get("max_new_tokens")
-            or options.max_new_tokens
-            or _MAX_NEW_TOKENS,
+            max_new_tokens=served.get("max_new_tokens") or options.max_new_tokens or MAX_NEW_TOKENS,
             instruction=options.instruction,
             reason_first=served.get("reason_first", bool(options.reason_first)),
             temperatures={},
@@ -72,17 +69,17 @@ class RemotePredictor(Predictor):
         return _SIDE_BY_SIDE
 
     def _cannot(self, setting: str) -> OfaxError:
-        flag = setting.replace("_", "-")
         return OfaxError(
-            f"{self._name} is behind an address, where --{flag} cannot reach. Leave it out."
+            f"{self._name} is behind an address, where {flag_of(setting)} cannot reach. "
+            "Leave it out."
         )
 
-    def _check_decoding(self, decoding: Decoding) -> None:
-        for name in decoding.model_dump(exclude_defaults=True, exclude=_DECODING):
-            raise self._cannot(name)
+    def _refuse_all_but(self, settings: Config, allowed: set[str]) -> None:
+        if others := list(settings.model_dump(exclude_defaults=True, exclude=allowed)):
+            raise self._cannot(others[0])
 
     def check_one(self, prompt: Prompt, decoding: Decoding) -> None:
-        self._check_decoding(decoding)
+        self._refuse_all_but(decoding, _DECODING)
 
     @contextmanager
     def remembering(self, folder: Path) -> Iterator[None]:
@@ -99,7 +96,7 @@ class RemotePredictor(Predictor):
     def _answers(
         self, prompts: Sequence[Prompt], batch_size: int | None, decoding: Decoding
     ) -> list[Prediction]:
-        self._check_decoding(decoding)
+        self._refuse_all_but(decoding, _DECODING)
         ask = self._ask_ofax if self.client.served_by_ofax else self._ask_in_words
         said = self.side_by_side(lambda prompt: ask(prompt, decoding), prompts, batch_size)
         if empty := sum(not prediction.text for prediction in said):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,12 @@ def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[R
         yield group
 
 
+class _Shard(NamedTuple):
+    number: int
+    first_key: int
+    records: list[Record]
+
+
 def write_split(
     folder: Path,
     task: str,
@@ -51,21 +58,23 @@ def write_split(
     groups = _fill_shards(records, shard_bytes)
     if (first := next(groups, None)) is None:
         return None
-    content, shards, images, examples = hashlib.sha256(), [], 0, 0
+    content = hashlib.sha256()
+    shards = []
+    images = examples = 0
     index_path, ids_path = folder / f"{name}.index.npy", folder / f"{name}.ids.npy"
 
-    def numbered() -> Iterator[tuple[int, int, list[Record]]]:
+    def numbered(add_ids: Callable[[Any], object]) -> Iterator[_Shard]:
         first_key = 0
         for number, group in enumerate(itertools.chain([first], groups)):
             for record in group:
                 content.update(record.picture.sha256.encode() + encode_examples(record.examples))
             add_ids([id_hash(example_id) for record in group for example_id in record.ids])
-            yield number, first_key, group
+            yield _Shard(number, first_key, group)
             first_key += len(group)
 
-    def write(job: tuple[int, int, list[Record]]) -> tuple[StoredFile, NDArray[np.void]]:
-        path = folder / f"{name}-{job[0]:06d}.tar"
-        rows = _write_tar(path, *job, read)
+    def write(shard: _Shard) -> tuple[StoredFile, NDArray[np.void]]:
+        path = folder / f"{name}-{shard.number:06d}.tar"
+        rows = _write_tar(path, shard.number, shard.first_key, shard.records, read)
         return _describe(path), rows
 
     with (
@@ -73,7 +82,7 @@ def write_split(
         growing_array(ids_path, np.dtype("<u8")) as add_ids,
         progress(f"{task}: writing {name}", unit=" images") as bar,
     ):
-        for shard, rows in ordered_map(write, numbered(), workers, ahead=workers):
+        for shard, rows in ordered_map(write, numbered(add_ids), workers, ahead=workers):
             shards.append(shard)
             add_rows(rows)
             images, examples = images + len(rows), examples + int(rows["examples"].sum())

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log, progress
+from ofax.common.csv_files import format_table
 from ofax.common.files import atomic_folder, exclusive, write_text
-from ofax.common.text import format_table
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
 from ofax.readers import PUBLISHED, read_task
@@ -83,8 +83,10 @@ def shard_task(
                 inputs = spool.inputs()
                 splits = {}
                 for name in SPLITS:
-                    how = (assets.read, workers, shard_bytes)
-                    if written := write_split(partial, task, name, spool.records(name), *how):
+                    written = write_split(
+                        partial, task, name, spool.records(name), assets.read, workers, shard_bytes
+                    )
+                    if written:
                         splits[name] = written
         except sqlite3.OperationalError as error:
             raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
@@ -173,8 +175,8 @@ def _report_bad(
         return Counter({"rows whose image is missing or undecodable": len(rows)})
     first_rows = {image: f"{origin}: {problem}" for _, origin, image, problem in reversed(rows)}
     raise OfaxError(
-        f"{len(problems):,} images cannot be used, so no shards were written. {path} lists every "
-        "row."
+        f"{len(problems):,} images cannot be used, so no shards were written. {path} lists their "
+        f"{len(rows):,} rows."
         f"{abridge(sorted(first_rows.values()), 20)}\nThey were sought in "
         f"{', '.join(str(root.absolute()) for root in assets.roots)}. "
         "Restore them, name their folder or zip with --images, or go on without with --skip-bad."

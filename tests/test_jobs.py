@@ -171,5 +171,17 @@ def test_two_ranks_from_python_take_a_lambda_as_reward_and_call_back_here(traine
         assert two.history[0][name] == pytest.approx(one.history[0][name], rel=1e-3)
 
 
+@pytest.mark.long
+def test_calling_train_again_on_a_finished_run_gives_the_same_scores(shards, runs):
+    how = {**QUICK, "data": shards, "out": runs / "a", "max_new_tokens": 4, "test": True}
+
+    first = library.train(**how)
+    written = {path: path.stat().st_mtime_ns for path in runs.glob("a/eval/*/scores.json")}
+    again = library.train(**how)
+
+    assert "combined" in first.scores and again.scores == first.scores
+    assert len(written) == 3 and all(path.stat().st_mtime_ns == at for path, at in written.items())
+
+
 def test_a_run_that_was_not_tested_says_how_to_test_it(trained, capsys):
     assert ofax("table", f"mine={trained}") == 1 and "with --test" in capsys.readouterr().err

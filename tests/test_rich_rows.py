@@ -143,6 +143,34 @@ def test_every_door_gives_the_same_answers(reasoner, rich, tmp_path, monkeypatch
     assert list(zip(served.answer, served.explanation, strict=True)) == expected
 
 
+def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp_path, capsys):
+    (row,) = planted.rows("second", 1)
+    for name, data in zip("ab", row["image"], strict=True):
+        (tmp_path / f"{name}.png").write_bytes(data)
+    pair = {"before": "a.png", "after": "b.png", "question": "What is after?"}
+    model = ofax.load(reasoner)
+
+    def warnings(rows, *columns):
+        model.ask_many(rows, images=tmp_path, column={"image": columns})
+        return capsys.readouterr().err
+
+    with pytest.raises(ofax.OfaxError, match="no column image"):
+        model.ask_many([pair], images=tmp_path)
+    assert "picture" not in warnings([pair], "before", "after")
+    assert "with 2 picture(s), and these have at most 1" in warnings([pair], "before")
+    assert "only 1 of the 2 picture" in warnings([pair, pair | {"before": ""}], "before", "after")
+    assert "more than 2 picture(s)" in warnings([pair | {"c": "a.png"}], "before", "after", "c")
+
+
+def test_a_threshold_on_an_uncalibrated_confidence_gets_a_warning(reasoner, capsys):
+    model = ofax.load(reasoner)
+    model.model.temperatures = {"open": 1.0}
+
+    for rank, warned in ((False, 0), (True, 1), (True, 0)):
+        model.ask(None, "Which?", choices=["red", "blue"], rank_answers=rank, min_confidence=0.5)
+        assert capsys.readouterr().err.count("ranked answers is not calibrated") == warned
+
+
 def test_evaluating_labelling_auditing_and_a_study_take_such_rows(reasoner, rich, tmp_path):
     where = {"model": reasoner, "task": "mine"}
     scores = ofax.evaluate(**where, data=rich, split="test", out=tmp_path / "eval", metrics=[])

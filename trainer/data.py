@@ -81,7 +81,8 @@ def open_data(config: TrainConfig) -> Data:
         folder = config.cache_dir or user_caches / "ofax" / "records"
         cache = DiskCache(folder, config.cache_gb, "record", storage.root)
     train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
-    for task, ids in read_exclusions(config.exclude).items() if config.exclude else ():
+    excluded = read_exclusions(config.exclude) if config.exclude else {}
+    for task, ids in excluded.items():
         if task in train:
             train[task].leave_out(ids)
             if not len(train[task]):

@@ -85,11 +85,13 @@ class _Trainer:
         self.config = setup.config
         self.ranks = setup.ranks
         self.folder = setup.folder
-        self.validate = None
+        self.validator = None
         if setup.validation:
-            self.validate = Validator(setup.validation, setup.config, setup.ranks)
+            self.validator = Validator(setup.validation, setup.config, setup.ranks)
         self.skipped: list[int] = []
         self.saved = setup.step
+        self.dismissed = False
+        """The listener has asked for a pause."""
 
     def run(self, steps: Iterator[Step], stop: StopRequest) -> Result:
         config = self.config
@@ -98,15 +100,16 @@ class _Trainer:
         peak = measure_peak(self.engine.precision, self.ranks.device)
         with closing(Meter(self.setup.step, config.max_steps, peak)) as meter:
             steps = meter.timing(steps)
-            # A resumed run may still owe what follows its checkpoint's step.
-            result = self._after(self.setup.step, stop, meter, True) if self.setup.step else None
+            result = None
+            if self.setup.step:  # A resumed run may still owe what follows its checkpoint's step.
+                result = self._after(self.setup.step, stop, meter, interrupted=True)
             while result is None:
                 step = next(steps)
                 interrupted = self._train(step, stop, meter)
-                result = self._after(step.number, stop, meter, interrupted)
+                result = self._after(step.number, stop, meter, interrupted=interrupted)
         self._save(result.step, in_background=False)
         self.saver.finish()
-        if self.validate is None and not result.signal:
+        if self.validator is None and not result.signal:
             if kept := self._kept():
                 log.warning(
                     f"{self.folder.model} stays the best validated model, of step "
@@ -121,35 +124,37 @@ class _Trainer:
         return result
 
     def _after(
-        self, step: int, stop: StopRequest, meter: Meter, interrupted: bool
+        self, step: int, stop: StopRequest, meter: Meter, *, interrupted: bool
     ) -> Result | None:
         """Saves and validates if they are due. Gives a result if the run ends or pauses here."""
         config = self.config
         last = step == config.max_steps
-        going_on = True
-        validates = self.validate if last or _due(step, config.eval_every) else None
+        validates = self.validator is not None and (last or _due(step, config.eval_every))
         self.saver.check()
         with meter.paused():
             if last or (_due(step, config.save_every) and not self.skipped):
                 # First, because validation is long, and may be cut short.
-                self._save(step, in_background=bool(validates) or not last)
-            if validates:
-                if not self.ranks.on_first(lambda: self._validated(step)):
-                    began = time.perf_counter()
-                    result = validates(self.engine, stop.pending)
-                    if result is None:
-                        return Result(step, False, self.ranks.max(stop.pending()))
-                    result["seconds"] = time.perf_counter() - began
-                    self.saver.finish()  # Or a crash could leave a model newer than any checkpoint.
-                    going_on = self._record(
-                        {"step": step, "split": "val", **result, "time": time.time()}
-                    )
-                last = last or self.ranks.on_first(self._out_of_patience)
-        if last:
+                self._save(step, in_background=validates or not last)
+            if validates and not self._validate(step, stop):
+                return Result(step, False, self.ranks.max(stop.pending()))
+        if last or (validates and self.ranks.on_first(self._out_of_patience)):
             return Result(step, True)
         signal = self.ranks.max(stop.pending()) if interrupted or validates else 0
-        pauses = signal or not going_on or step == config.stop_after
+        pauses = signal or self.dismissed or step == config.stop_after
         return Result(step, False, signal) if pauses else None
+
+    def _validate(self, step: int, stop: StopRequest) -> bool:
+        """False if a request to stop cut it short. A resumed run may have done it already."""
+        if self.validator is None or self.ranks.on_first(lambda: self._validated(step)):
+            return True
+        began = time.perf_counter()
+        result = self.validator(self.engine, stop.pending)
+        if result is None:
+            return False
+        result["seconds"] = time.perf_counter() - began
+        self.saver.finish()  # Or a crash could leave a model newer than any checkpoint.
+        self._record({"step": step, "split": "val", **result, "time": time.time()})
+        return True
 
     def _train(self, step: Step, stop: StopRequest, meter: Meter) -> bool:
         """Takes one step, and says whether any rank has been asked to stop."""
@@ -207,8 +212,8 @@ class _Trainer:
         """The kept model's validation. The model itself holds it, so no crash can part the two."""
         return self.ranks.on_first(lambda: model_notes(self.folder.model).get("validation"))
 
-    def _record(self, result: dict[str, Any]) -> bool:
-        """Keeps the model if it is the best so far, and says whether to go on."""
+    def _record(self, result: dict[str, Any]) -> None:
+        """Keeps the model if it is the best so far, and tells the listener."""
         kept = self._kept()
         best = not kept or is_better(result, kept)
         if best:
@@ -216,7 +221,8 @@ class _Trainer:
         if self.ranks.first:
             self._log(VALIDATIONS, result)
             log.info(describe(result, best))
-        return self.ranks.on_first(lambda: self.listener is None or self.listener(result))
+        going_on = self.ranks.on_first(lambda: self.listener is None or self.listener(result))
+        self.dismissed = not going_on
 
     def _out_of_patience(self) -> bool:
         results = self.folder.rows(VALIDATIONS)

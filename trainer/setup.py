@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,17 @@ from ofax.audits.exclusions import read_exclusions
 from ofax.common.cache import DiskCache
 from ofax.common.console import log, owns_process
 from ofax.common.files import exclusive, making_room, write_json
-from ofax.common.hardware import is_gpu, release_memory, tune_allocator
+from ofax.common.hardware import forget_peak, is_gpu, release_memory, tune_allocator
 from ofax.errors import OfaxError
 from ofax.measures.fingerprint import fingerprint
 from ofax.models.base import Backbone
-from ofax.models.loading import lasting_name, load_model, load_setup, local_folder
-from ofax.models.ofa.model import Ofa
 from ofax.models.options import Caching
-from ofax.models.store import model_notes
 from ofax.records import SPLITS, Inputs
 from sharding.verify import verify
 from trainer.checkpoints import files as checkpoint
 from trainer.checkpoints import resuming
 from trainer.checkpoints.frozen import rebuild_frozen
+from trainer.checkpoints.opening import open_model
 from trainer.data import Data, make_demo_data, open_data
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
@@ -140,7 +138,7 @@ def build_engine(setup: Setup) -> Engine:
         earlier["zero_stage"] = saved.state.zero_stage
     release_memory()
     torch.manual_seed(setup.config.seed)
-    model = _open_model(setup)
+    model = open_model(setup.config, setup.folder, saved)
     model.temperatures = {}  # They belong to the weights that they were fitted to.
     model.inputs = Inputs.covering([each.inputs for each in setup.data.manifests.values()])
     model.prepare_training(setup.config)
@@ -164,6 +162,7 @@ def build_engine(setup: Setup) -> Engine:
     if stage < 3:  # ZeRO-3 takes each weight to the device as it divides it.
         model.to(ranks.device)
     compiled = _compile(setup, config, model, earlier)
+    forget_peak(ranks.device)  # The trial fills the device on purpose.
     engine = Engine(model, config, ds_config, ranks)
     if saved:
         resuming.restore(engine, saved)
@@ -208,48 +207,8 @@ def _compile(
     return compiling.adopt(model, first.batches[0], config, ranks)
 
 
-def _open_model(setup: Setup) -> Backbone:
-    """A resume takes every weight from its checkpoint, and so needs only the model's setup. The
-    start model's name may by now mean another model, or none.
-    """
-    config, saved = setup.config, setup.resume_from
-    if saved is None:
-        model = load_model(config)
-        model.lineage = (*model.lineage, lasting_name(config.model))
-        return model
-    if (saved.folder / checkpoint.SETUP).is_dir():
-        model = load_setup(saved.folder / checkpoint.SETUP, config)
-    else:
-        model = _open_without_setup(setup, saved)
-    if not model.lineage:
-        _inherit_again(model, config)
-    return model
-
-
-def _inherit_again(model: Backbone, config: TrainConfig) -> None:
-    """For a checkpoint without notes, which must take them from the start model."""
-    model.lineage = (lasting_name(config.model),)
-    if config.max_new_tokens is None:
-        with suppress(OfaxError), local_folder(config.model) as start:
-            notes = model_notes(start) if start else {}
-            model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
-
-
-def _open_without_setup(setup: Setup, saved: checkpoint.Checkpoint) -> Backbone:
-    config = setup.config
-    if setup.folder.model.is_dir():
-        model = load_setup(setup.folder.model, config)
-    else:
-        log.warning(f"{saved.folder} has no setup, so {config.model} must still be the same model.")
-        model = load_model(config)
-        if isinstance(model, Ofa):
-            model.keep_tidying()
-    model.pretrained = config.pretrained  # The rule by which such a run froze its embeddings.
-    return model
-
-
 def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any], compiled: bool) -> None:
-    config, folder = setup.config, setup.folder
+    folder = setup.folder
     folder.rewind(setup.step)
     write_json(folder.path / "ds_config.json", ds_config)
     hardware = {
@@ -261,13 +220,18 @@ def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any], compi
         "compiled": compiled,
     }
     folder.update(hardware=hardware)
+    _announce(setup, engine, ds_config["gradient_accumulation_steps"], compiled)
+
+
+def _announce(setup: Setup, engine: Engine, passes: int, compiled: bool) -> None:
+    config, folder = setup.config, setup.folder
     log.info(
         f"Model {config.model}: {engine.parameters:,} parameters, of which "
         f"{engine.trained_parameters:,} train.\n"
         f"{config.max_steps:,} steps of {config.batch_size} examples: {setup.ranks.count} "
-        f"{setup.ranks.device.type} rank(s) x {ds_config['gradient_accumulation_steps']} pass(es) "
+        f"{setup.ranks.device.type} rank(s) x {passes} pass(es) "
         f"x {engine.micro_batch_size}, {engine.precision}, ZeRO stage {engine.stage}"
-        f"{', compiled' * compiled}.\n"
+        f"{', compiled' if compiled else ''}.\n"
         f"The mix {'by weights' if config.weights else f'at temperature {config.temperature:g}'}:\n"
         f"{setup.data.describe_mix(config.max_steps * config.batch_size)}"
     )
@@ -280,9 +244,9 @@ def _record_start(setup: Setup, engine: Engine, ds_config: dict[str, Any], compi
         )
     if config.warmup_steps > config.max_steps:
         log.warning("The warm-up outlasts the run, so --lr is never reached. Lower --warmup-steps.")
-    passes = config.max_steps * config.batch_size / setup.data.rows
-    if config.fit_schedule and not config.stated("max_steps") and passes > _MANY_EPOCHS:
-        log.warning(f"This run makes {passes:,.0f} passes over its rows. Give --epochs, such as 3.")
+    epochs = config.max_steps * config.batch_size / setup.data.rows
+    if config.fit_schedule and not config.stated("max_steps") and epochs > _MANY_EPOCHS:
+        log.warning(f"This run makes {epochs:,.0f} passes over its rows. Give --epochs, such as 3.")
     if setup.step:
         log.info(f"Resuming {folder.path} after step {setup.step:,}.")
 

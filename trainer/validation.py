@@ -10,11 +10,13 @@ from typing import Any
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import shuffled
-from ofax.common.console import figure, log, progress, table
+from ofax.common.console import log, progress, table
+from ofax.common.hardware import release_memory
 from ofax.common.threads import ordered_map
 from ofax.evaluation.answers import ACCURACIES, describe_gap
 from ofax.evaluation.bertscore import BertScore
 from ofax.evaluation.predictions import Row, make_row
+from ofax.evaluation.tables import validation_table
 from ofax.evaluation.unavailable import Unavailable
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
@@ -65,6 +67,7 @@ class Validator:
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
             predictor = Predictor(model, engine.precision, self.ranks.device, self.config.decoding)
             mine = {task: self._generate(predictor, task, bar, stopping) for task in self.datasets}
+        release_memory()  # Generating fills torch's cache, and NCCL allocates outside it.
         if self.ranks.max(stopping()):
             return None
         parts = self.ranks.gather(mine)
@@ -165,19 +168,11 @@ def _temperatures(rows: Sequence[Row]) -> dict[str, float]:
     return fitted
 
 
-def _rows(result: Mapping[str, Any]) -> str:
-    whole = f" of {result['sampled_from']:,}" if "sampled_from" in result else ""
-    return f"{result['examples']:,}{whole}"
-
-
 def describe(result: Mapping[str, Any], best: bool) -> str:
-    rows = [
-        [task, _rows(r), figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
-        for task, r in result["tasks"].items()
-    ]
+    figures = validation_table(result)
     verdict = ", the best so far" if best and result["score"] > 0 else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
-    lines = [heading, table(["val", "rows", "loss", "accuracy", "BERTScore"], rows)]
+    lines = [heading, table(["val", *figures.header[1:]], figures.rows)]
     for task, found in result["tasks"].items():
         if gap := describe_gap(found["accuracy"], found["lenient_accuracy"]):
             lines.append(f"{task} scores {gap}.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ofax.common.config import SameInEveryTrial, describe_unknown, marked
+from ofax.common.config import SameInEveryTrial, describe_unknown, flag_of, marked
 from ofax.errors import OfaxError
 from trainer.data import open_data
 from trainer.settings.config import TrainConfig
@@ -22,8 +22,9 @@ def build_space(base: TrainConfig, axes: Mapping[str, Axis]) -> Space:
         config = base.replace(**dict(zip(axes, point, strict=True)))
         for name, reason in without_effect(config).items():
             if len(some_values(axes.get(name, []))) > 1:
-                flag = name.replace("_", "-")
-                raise OfaxError(f"Searching --{flag} would repeat one run: {reason}. Leave it out.")
+                raise OfaxError(
+                    f"Searching {flag_of(name)} would repeat one run: {reason}. Leave it out."
+                )
     stored = stored_settings(base.run_folder)
     if stored is not None:
         base = keeping_defaults(base, stored)

@@ -1,5 +1,6 @@
 """Starts an embedded Ray that talks to nobody, or joins a cluster, and sizes the trials to it."""
 
+import functools
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 import psutil
 
 from ofax.errors import OfaxError
+from trainer.distributed.signals import handling_stop_signals
 from trainer.settings.groups import GPU_WORKERS
 
 SUPERVISOR_CPUS = 0.01
@@ -67,8 +69,9 @@ def private_ray() -> Iterator[dict[str, str]]:
 def ray_session(address: str | None) -> Iterator[Any]:
     """The `ray` module, connected. An embedded Ray's processes have all ended when this does."""
     earlier = set(psutil.Process().children(recursive=True))
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    with private_ray() as private, environment(_TUNE):
+    # Ray sets handlers of its own, and the caller's come back at the end.
+    stop_tidily = functools.partial(handling_stop_signals, signal.default_int_handler)
+    with stop_tidily(), private_ray() as private, environment(_TUNE):
         with environment({} if address else private):
             import ray
 
@@ -87,13 +90,12 @@ def ray_session(address: str | None) -> Iterator[Any]:
                 raise OfaxError(
                     f"Cannot join Ray at {address}: {error}\nCheck --address and RAY_ADDRESS."
                 ) from None
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave as on Ctrl-C, tidily.
         try:
-            yield ray
+            with stop_tidily():
+                yield ray
         finally:
             ours = set(psutil.Process().children(recursive=True)) - earlier
             ray.shutdown()
-            signal.signal(signal.SIGTERM, on_terminate)
             for process in ours:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

@@ -9,7 +9,7 @@ from typing import Any
 
 from ofax.common.cache import delete_cache
 from ofax.common.console import log
-from ofax.common.files import exclusive
+from ofax.common.files import exclusive, is_run
 from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
 from ofax.tracking.store import connect, store_for_run, without_password
@@ -138,7 +138,7 @@ def _search(space: Space, config: SweepConfig, uri: str, tags: Mapping[str, str]
 def _complete_in_mlflow(trial: Trial, tags: Mapping[str, str]) -> None:
     """Tune ends a stopped trial's process abruptly, so its last metrics are sent here."""
     note = trial.note()
-    if (trial.path / "run.json").exists():
+    if is_run(trial.path):
         outcome = {"status": note["status"], "cause": note["cause"]}
         Tracker(trial.run, {**tags, "trial": outcome}).close(
             _MLFLOW_STATUS.get(note["status"], "FAILED")

@@ -34,10 +34,8 @@ class _RecordingAsha(ASHAScheduler):
         )
 
     def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        verdict, ours = (
-            super().on_trial_result(controller, trial, result),
-            Trial.at(self._sweep, trial.config),
-        )
+        verdict = super().on_trial_result(controller, trial, result)
+        ours = Trial.at(self._sweep, trial.config)
         if ours.note()["status"] != folder.RUNNING:  # It is only retelling its history.
             return str(self.CONTINUE)
         if verdict == self.STOP:

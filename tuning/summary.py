@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ofax.common.console import figure, table
-from ofax.common.files import atomic_file, write_json
+from ofax.common.files import atomic_file, is_run, write_json
 from ofax.common.text import read_json_object
 from tuning import folder
 from tuning.folder import Trial
@@ -27,7 +27,7 @@ def _entry(trial: Trial, metric: str) -> dict[str, Any]:
     ]
     failed = note["status"] not in (folder.COMPLETED, folder.STOPPED)
     value, best = max(rated, key=lambda pair: pair[0]) if rated and not failed else (None, None)
-    info = trial.run.info() if (trial.path / "run.json").exists() else {}
+    info = trial.run.info() if is_run(trial.path) else {}
     return {
         **note["point"],
         "score": best and folder.metric_value(best, metric),

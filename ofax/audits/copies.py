@@ -38,13 +38,8 @@ def copies(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
     hashes = np.array([entry.phash for entry in signatures], np.uint64)
     thumbnails = np.array([entry.thumbnail for entry in signatures])
     for index in range(len(hashes) - 1):
-        near = (
-            index
-            + 1
-            + np.flatnonzero(
-                np.bitwise_count(hashes[index + 1 :] ^ hashes[index]) <= _HASH_BITS_APART
-            )
-        )
+        bits_apart = np.bitwise_count(hashes[index + 1 :] ^ hashes[index])
+        near = index + 1 + np.flatnonzero(bits_apart <= _HASH_BITS_APART)
         if len(near):
             pixels = thumbnails[[index, *near]].astype(np.float32)
             pixels -= pixels.mean(axis=1, keepdims=True)

@@ -1,7 +1,6 @@
 """A dataset's leaks, repeats, conflicts, skew, stock explanations, cut prompts."""
 
 import itertools
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 
 from ofax.audits.copies import Signature, copies, signature
 from ofax.common.console import progress
-from ofax.common.threads import ordered_map
+from ofax.common.threads import ordered_map, usable_cores
 from ofax.models.ofa.config import MAX_POSITIONS, SIZES, authors_conventions
 from ofax.models.ofa.processor import OfaProcessor
 from ofax.models.ofa.tokenizer import new_tokenizer
@@ -41,12 +40,9 @@ class _Tally:
             self.answers[example.best_answer] += 1
             for text in {plain_words(text) for text in example.explanations}:
                 self.explanations[text][example.best_answer] += 1
-            same_question[
-                plain_words(example.question),
-                example.choices,
-                tuple(example.boxes.items()),
-                example.context,
-            ].append(example)
+            boxes = tuple(example.boxes.items())
+            asked = (plain_words(example.question), example.choices, boxes, example.context)
+            same_question[asked].append(example)
         for group in same_question.values():
             if len(group) > 1:
                 answers = {example.best_answer for example in group}
@@ -55,15 +51,15 @@ class _Tally:
 
     def summary(self) -> dict[str, Any]:
         top, count = self.answers.most_common(1)[0]
-        share, limit = count / self.rows, 0.5 if len(self.answers) > 2 else 0.75
+        limit = 0.5 if len(self.answers) > 2 else 0.75
+        # Three standard errors, so that a small split is not flagged by chance.
+        margin = 3 * (limit * (1 - limit) / self.rows) ** 0.5
+        is_skewed = count / self.rows - margin > limit
         ranked = sorted(self.explanations.items(), key=lambda pair: -pair[1].total())
         return {
             "rows": self.rows,
             "answers": {answer: 100 * n / self.rows for answer, n in self.answers.most_common(10)},
-            # Three standard errors, so that a small split is not flagged by chance.
-            "skewed_to": top
-            if share - 3 * (limit * (1 - limit) / self.rows) ** 0.5 > limit
-            else None,
+            "skewed_to": top if is_skewed else None,
             "commonest_explanations": {text: uses.total() for text, uses in ranked[:5]},
             "stock_explanations": {
                 text: uses.total() for text, uses in ranked if is_stock(uses, self.rows)
@@ -100,16 +96,15 @@ class _Lengths:
     def cut_by(self, example: Example) -> list[str]:
         prompt = get_task(example.task).prompt(example)
         long = len(prompt.text) > 100 and len(self._ours.source(prompt, (1, 1))) + 2 > MAX_POSITIONS
-        return ["ours"] * long + ["authors"] * self._authors.cuts_words(prompt)
+        cuts = {"ours": long, "authors": self._authors.cuts_words(prompt)}
+        return [whose for whose, is_cut in cuts.items() if is_cut]
 
 
 def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
     """Each split's examples come with those of one picture together, as shards hold them."""
-    tallies, lengths, threads = (
-        {place: _Tally() for place in splits},
-        _Lengths(),
-        min(os.cpu_count() or 1, 16),
-    )
+    tallies = {place: _Tally() for place in splits}
+    lengths = _Lengths()
+    threads = min(usable_cores(), 16)
     signatures: list[Signature] = []
     owners: list[tuple[Place, list[str]]] = []
     with progress("auditing", unit=" examples", leave=False) as bar:
@@ -145,9 +140,8 @@ def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
 def _findings(tasks: Mapping[str, Mapping[str, Any]], leaks: list[dict[str, Any]]) -> list[str]:
     between: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for leak in leaks:
-        between[
-            " and ".join(f"{place['task']} {place['split']}" for place in leak["places"])
-        ].append(leak)
+        places = " and ".join(f"{place['task']} {place['split']}" for place in leak["places"])
+        between[places].append(leak)
     findings = [
         f"{places} share {len(found)} picture(s), {sum(leak['exact'] for leak in found)} exactly; "
         f"see {' and '.join(place['ids'][0] for place in found[0]['places'])}."

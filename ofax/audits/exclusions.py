@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from ofax.common.csv_files import format_table, from_cell, read_table
 from ofax.common.files import write_text
-from ofax.common.text import format_table, from_cell, read_table
 
 
 def write_exclusions(path: Path, rows: Iterable[tuple[str, str]]) -> None:

@@ -85,7 +85,7 @@ def _wrong_answer(
     """One that the same question has elsewhere, if there is one, so that it is not absurd."""
     alike = [other for other in everyone if other.question == example.question]
     for pool in (
-        example.choices * (example.task != "vcr"),
+        () if example.task == "vcr" else example.choices,
         *([a for e in group for a in e.answers] for group in (alike, everyone)),
     ):
         if wrong := sorted(set(pool) - {*example.answers, said.answer}):
@@ -239,9 +239,8 @@ def audit_task(
         },
     )
     summary = conclusion(examples[0].task, result["accuracy"]["value"], findings)
-    return {"examples": size, "conclusion": summary, **result, "findings": findings}, Evidence(
-        telling, maps
-    )
+    report = {"examples": size, "conclusion": summary, **result, "findings": findings}
+    return report, Evidence(telling, maps)
 
 
 def _estimates(figures: Mapping[str, Figure], examples: Sequence[Example]) -> dict[str, Any]:

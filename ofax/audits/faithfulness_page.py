@@ -10,15 +10,14 @@ from ofax.audits.trials import Trial
 from ofax.common.images import data_url
 from ofax.models.boxes import as_shown
 from ofax.pages import render_page
-from ofax.records import Prediction
+from ofax.records import Prediction, in_words
 from ofax.tasks import get_task
 
 _MAPS = 6
 
 
 def _words(said: Prediction) -> str:
-    answer = f"{said.answer} ({said.choice})" if said.choice else said.answer
-    return f"{answer} because {said.explanation}" if said.explanation else answer
+    return in_words(said.answer, said.explanation, said.choice)
 
 
 def _card(trial: Trial, pictures: list[str] | None = None) -> dict[str, Any]:

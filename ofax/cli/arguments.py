@@ -93,7 +93,7 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
         default=list(METRICS),
         metavar="NAME",
         help=f"Only these of {', '.join(METRICS)}, and any functions of your own, as "
-        "FILE.py:FUNCTION or package.module:FUNCTION.",
+        "FILE.py:FUNCTION or package.module:FUNCTION. With no name, only the answers are scored.",
     )
     add_judge(parser, "Add the measure judge: this model rates each explanation by its picture.")
 
@@ -103,6 +103,7 @@ def add_judge(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def add_result_options(parser: argparse.ArgumentParser, formats: tuple[str, ...]) -> None:
+    add_columns(parser)
     add = parser.add_argument
     add("--data", help="Shards with the right answers, for a file that lacks them.")
     add(

@@ -100,7 +100,7 @@ def _print_bias(result: dict[str, Any], shown: list[dict[str, Any]], source: str
             figure(found["references"]),
             figure(found.get("model")),
             with_interval(found.get("difference"), found.get("interval"), "+"),
-            "the model uses more" * found.get("model_uses_more", False),
+            "the model uses more" if found.get("model_uses_more") else "",
         ]
         for task, kinds in result["tasks"].items()
         for kind, found in kinds.items()

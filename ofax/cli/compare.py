@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_result_options, keywords
+from ofax.cli.arguments import add_result_options, columns, keywords
 from ofax.common.console import log, print_json
 from ofax.evaluation.formats import RENDERERS
 
@@ -26,7 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
         text if Path(text).exists() else list(filter(None, text.split(",")))
         for text in arguments.predictions
     )
-    result = compare(first, second, **keywords(arguments, "predictions"))
+    result = compare(
+        first, second, **keywords(arguments, "predictions", "column"), column=columns(arguments)
+    )
     if arguments.json:
         for warning in result["warnings"] + result["notes"]:
             log.warning(warning)

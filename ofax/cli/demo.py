@@ -8,6 +8,7 @@ from ofax.cli.flags import add_training_flags, training_config
 from ofax.cli.train import exit_status
 from ofax.common.console import only_bars_and_warnings, table
 from ofax.jobs.train import start
+from ofax.records import in_words
 from trainer.settings.config import TrainConfig
 
 
@@ -39,30 +40,27 @@ def _show_around(config: TrainConfig) -> None:
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
     from ofax.evaluation.score import SCORES, read_scores
     from ofax.tasks import get_task
-    from ofax.tracking.store import store_for_run, without_password
     from trainer.run.folder import RunFolder
+    from trainer.run.tracking import mlflow_command
 
-    folder, accuracies, answers = RunFolder(config.run_folder), [], []
+    folder = RunFolder(config.run_folder)
+    accuracies = []
+    answers = []
     for task in config.tasks:
         out = folder.evaluation(task, "test")
-        result, row = (
-            read_scores(out / SCORES)["tasks"][task],
-            read_predictions(out / PREDICTIONS)[0],
-        )
+        result = read_scores(out / SCORES)["tasks"][task]
+        row = read_predictions(out / PREDICTIONS)[0]
         accuracies.append([task, f"{result['accuracy']:.1f}", str(result["rows"])])
-        answer = f"{row.answer} ({row.choice})" if row.choice else row.answer
+        reply = in_words(row.answer, row.explanation, row.choice)
         answers.append(f"  {task:8}{get_task(task).reference(row.question or '')}")
-        answers.append(
-            f"  {'':8}{answer} because {row.explanation} [{'right' if row.credit else 'wrong'}]"
-        )
+        answers.append(f"  {'':8}{reply} [{'right' if row.credit else 'wrong'}]")
     picture = max((folder.path / "source/vqax/images").iterdir())
     print(
         f"\n{table(['task', 'test accuracy', 'questions'], accuracies)}\n\n"
         f"Ask it:       ofax predict --model {folder.model} --task vqax --image {picture} "
         '--text "What colour is the shape?"\n'
         f"Read more:    {folder.evaluation('vcr', 'test') / 'report.html'}\n"
-        "Open MLflow:  mlflow ui --backend-store-uri "
-        f"{without_password(store_for_run(folder.path))}\n\n"
+        f"Open MLflow:  {mlflow_command(folder)}\n\n"
         "Three answers about scenes that it has never seen:",
         *answers,
         sep="\n",

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from ofax.common.config import Config, Essential, Fields, closest, marked
+from ofax.common.config import Config, Essential, Fields, closest, flag_of, marked
 from ofax.common.signatures import describe, plain_type, title
 from trainer.settings.config import TrainConfig, resolve
 
@@ -34,11 +34,7 @@ class Parser(argparse.ArgumentParser):
         fields = TrainConfig.fields()
         names = (flag.lstrip("-").replace("-", "_") for flag in self._option_string_actions)
         meant = closest(typed.lstrip("-"), {name: fields.get(name, FieldInfo()) for name in names})
-        return meant and _flag(meant)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        return meant and flag_of(meant)
 
 
 def add_settings(parser: argparse._ActionsContainer, fields: Fields) -> None:
@@ -53,7 +49,7 @@ def add_settings(parser: argparse._ActionsContainer, fields: Fields) -> None:
         elif typing.get_origin(kind) is tuple:
             options |= {"nargs": "+", "action": "extend"}
         text = describe(field).replace("%", "%%")
-        parser.add_argument(_flag(name), help=text, default=argparse.SUPPRESS, **options)
+        parser.add_argument(flag_of(name), help=text, default=argparse.SUPPRESS, **options)
 
 
 def add_section(parser: argparse.ArgumentParser, group: type[Config]) -> None:

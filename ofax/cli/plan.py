@@ -3,12 +3,18 @@ and prints a command that fits.
 """
 
 import argparse
+from typing import TYPE_CHECKING, Any
 
 from ofax.cli.arguments import add_json, count
 from ofax.cli.flags import add_training_flags, given_settings
 from ofax.common.console import print_json, table
 from ofax.errors import OfaxError
 from trainer.settings.config import TrainConfig, read_settings, resolve
+
+if TYPE_CHECKING:
+    from trainer.hardware.plan import Planner
+
+_RANKS_OF_A_MACHINE = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,69 +26,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(own)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     import torch
 
     from ofax.common.hardware import choose_precision, local_device
-    from trainer.hardware.plan import HEADROOM, LAST_RESORTS, Planner, as_flags
+    from trainer.hardware.plan import Planner
 
     if not 0 < arguments.memory_gb < float("inf"):
         raise OfaxError("--memory-gb must be above 0.")
     in_file = read_settings(arguments.config) if arguments.config else {}
     flags = {k: v for k, v in {"task": "combined", "data": "SHARDS"}.items() if not in_file.get(k)}
     flags |= given_settings(arguments, TrainConfig)
-    config, device = resolve(flags, arguments.config), arguments.device or local_device().type
-    planner, assumed = Planner(arguments.ranks, arguments.memory_gb, device == "cuda"), False
+    config = resolve(flags, arguments.config)
+    device = arguments.device or local_device().type
+    assumed = config.precision == "auto" and device == "cuda" and not torch.cuda.is_available()
     if config.precision == "auto":
-        assumed = device == "cuda" and not torch.cuda.is_available()
         flags["precision"] = "bf16" if assumed else choose_precision("auto", torch.device(device))
         config = config.replace(precision=flags["precision"])
-    chosen = planner.choose(config)
-    changes = chosen[0] if chosen else {}
-    config = config.replace(
-        micro_batch_size=changes.get("micro_batch_size", config.micro_batch_size)
-    )
-    needs = planner.by_stage(config)
-    command = None
-    if chosen:
-        settings = {
-            **({"config": arguments.config} if arguments.config else {}),
-            **flags,
-            **chosen[0],
-        }
-        one_machine, several = "ofax train --ranks", "deepspeed --hostfile HOSTS trainer/main.py"
-        start = f"{one_machine} {arguments.ranks}" if arguments.ranks <= 8 else several
-        command = f"{start} {as_flags(settings)}"
-    model, limit = planner.footprint(config).weights, HEADROOM * arguments.memory_gb
+    planner = Planner(arguments.ranks, arguments.memory_gb, on_gpu=device == "cuda")
+    if arguments.config:
+        flags = {"config": arguments.config, **flags}
+    plan = _plan(planner, config, flags)
     if arguments.json:
-        print_json(
-            {
-                "parameters": model.trained + model.frozen,
-                "trained_parameters": model.trained,
-                "stages": {s: {"memory_gb": gib, "fits": gib <= limit} for s, gib in needs.items()},
-                "micro_batch_size": changes.get("micro_batch_size"),
-                "zero_stage": changes.get("zero_stage"),
-                "precision": config.precision,
-                "command": command,
-                "command_memory_gb": chosen and chosen[1],
-            }
-        )
-        return 0
+        print_json(plan)
+        return
+    micro_batch = plan["micro_batch_size"] or config.micro_size(arguments.ranks)
     print(
-        f"{config.model}: {model.trained + model.frozen:,} parameters, of which {model.trained:,} "
-        f"train.\n{arguments.ranks} {device} rank(s), micro-batches of "
-        f"{config.micro_size(arguments.ranks)}, {config.precision}:\n"
+        f"{config.model}: {plan['parameters']:,} parameters, of which "
+        f"{plan['trained_parameters']:,} train.\n{arguments.ranks} {device} rank(s), micro-batches "
+        f"of {micro_batch}, {config.precision}:\n\n{_describe(plan, arguments.memory_gb)}"
     )
-    rows = [[str(s), f"{gib:.1f}", "yes" if gib <= limit else "no"] for s, gib in needs.items()]
-    print(
-        table(
-            ["ZeRO stage", "GiB per rank", f"fits {HEADROOM:.0%} of {arguments.memory_gb:g}"], rows
-        )
-    )
-    if chosen:
-        print(f"\nThis needs about {chosen[1]:.1f} GiB per rank:\n  {command}")
-    else:
-        print(f"\nNo setting fits. {LAST_RESORTS}")
     if assumed:
         print("That assumes bf16. For a GPU without it, such as a T4, plan with --precision fp16.")
-    return 0
+
+
+def _plan(planner: "Planner", config: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:
+    from trainer.hardware.plan import HEADROOM
+
+    choice = planner.choose(config)
+    changes = choice.changes if choice else {}
+    if choice:
+        config = config.replace(micro_batch_size=changes["micro_batch_size"])
+    weights = planner.footprint(config).weights
+    return {
+        "parameters": weights.trained + weights.frozen,
+        "trained_parameters": weights.trained,
+        "stages": {
+            stage: {"memory_gb": gib, "fits": gib <= HEADROOM * planner.memory_gib}
+            for stage, gib in planner.by_stage(config).items()
+        },
+        "micro_batch_size": changes.get("micro_batch_size"),
+        "zero_stage": changes.get("zero_stage"),
+        "precision": config.precision,
+        "command": _command(planner.ranks, flags | changes) if choice else None,
+        "command_memory_gb": choice.gib if choice else None,
+    }
+
+
+def _command(ranks: int, flags: dict[str, Any]) -> str:
+    from trainer.hardware.plan import as_flags
+
+    if ranks <= _RANKS_OF_A_MACHINE:
+        return f"ofax train --ranks {ranks} {as_flags(flags)}"
+    return f"deepspeed --hostfile HOSTS trainer/main.py {as_flags(flags)}"
+
+
+def _describe(plan: dict[str, Any], memory_gb: float) -> str:
+    from trainer.hardware.plan import HEADROOM, LAST_RESORTS
+
+    rows = [
+        [str(stage), f"{found['memory_gb']:.1f}", "yes" if found["fits"] else "no"]
+        for stage, found in plan["stages"].items()
+    ]
+    stages = table(["ZeRO stage", "GiB per rank", f"fits {HEADROOM:.0%} of {memory_gb:g}"], rows)
+    if not plan["command"]:
+        return f"{stages}\n\nNo setting fits. {LAST_RESORTS}"
+    needed = f"This needs about {plan['command_memory_gb']:.1f} GiB per rank:"
+    return f"{stages}\n\n{needed}\n  {plan['command']}"

@@ -16,11 +16,10 @@ from ofax.cli.arguments import (
 )
 from ofax.common.console import log, print_json, table
 from ofax.errors import OfaxError
+from ofax.records import in_words
 
-_OF_ONE, _OF_A_TABLE = (
-    ("image", "text", "context", "choice", "box"),
-    ("out", "images", "column", "batch_size"),
-)
+_OF_ONE = ("image", "text", "context", "choice", "box")
+_OF_A_TABLE = ("out", "images", "column", "batch_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,16 +55,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    needed = ["out"] if arguments.input else ["image", "text"]
+    needed = "out" if arguments.input else "text"
     others = _OF_ONE if arguments.input else _OF_A_TABLE
     given = keywords(arguments)
-    if arguments.optional_pictures:
-        needed = [name for name in needed if name != "image"]
-    if not all(name in given for name in needed) or any(map(given.get, others)):
+    if needed not in given or any(map(given.get, others)):
         raise OfaxError(
             "Give either --image and --text, with any --choice and --box, or --input and --out, "
             "with any --images, --column and --batch-size."
         )
+    if not (arguments.input or arguments.image or arguments.optional_pictures):
+        raise OfaxError("Give the question's --image, or --optional-pictures to ask without one.")
     (_table if arguments.input else _one)(arguments)
 
 
@@ -103,8 +102,7 @@ def _one(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(said.as_json())
         return
-    answer = f"{said.answer} ({said.choice})" if said.choice else said.answer
-    print(f"{answer} because {said.explanation}" if said.explanation else answer)
+    print(in_words(said.answer, said.explanation, said.choice))
     if said.needs_review:
         log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]

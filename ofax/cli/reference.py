@@ -13,20 +13,21 @@ def _parsers(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParse
         yield parser
     for action in steps:
         for choice in action._choices_actions:
-            action.choices[
-                choice.dest
-            ].description = f"{parser.description} This step: {choice.help}."
-            yield action.choices[choice.dest]
+            step = action.choices[choice.dest]
+            step.description = f"{parser.description} This step: {choice.help}."
+            yield step
 
 
 def _spelling(action: argparse.Action) -> str:
     value = ", ".join(map(str, action.choices)) if action.choices and not action.metavar else None
     value = value or str(action.metavar or action.dest.upper())
-    value += "..." * (action.nargs in ("+", "*"))
-    words = [*action.option_strings[:1], *[value] * (action.nargs != 0)]
-    return f"`{' '.join(words)}`" + " (required)" * (
-        action.required and bool(action.option_strings)
-    )
+    if action.nargs in ("+", "*"):
+        value += "..."
+    if not action.option_strings:
+        return f"`{value}`"
+    flag = action.option_strings[0]
+    spelt = f"`{flag}`" if action.nargs == 0 else f"`{flag} {value}`"
+    return f"{spelt} (required)" if action.required else spelt
 
 
 def reference() -> str:
@@ -62,7 +63,8 @@ def reference() -> str:
                 else:
                     shared.setdefault(first, []).append(f"`{action.option_strings[0]}`")
             parts += [f"## {parser.prog}", " ".join((parser.description or "").split())]
-            parts += ["\n".join(["| Argument | Meaning |", "|---|---|", *rows])] * bool(rows)
+            if rows:
+                parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *rows]))
             for first, names in shared.items():
                 listed = ", ".join(names) if len(names) < 30 else "the training flags"
                 parts.append(f"As in [{first}](#{first.replace(' ', '-')}): {listed}.")

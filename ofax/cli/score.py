@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_columns, add_decisions, add_result_options, columns, keywords
+from ofax.cli.arguments import add_decisions, add_result_options, columns, keywords
 from ofax.common.console import print_json
 from ofax.evaluation.formats import FORMATS
 from ofax.evaluation.tables import render_scores
@@ -16,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PREDICTIONS",
         help="A file, an evaluation's folder, or a table that `predict` wrote.",
     )
-    add_columns(parser)
     add_result_options(parser, FORMATS)
     add_decisions(parser)
 

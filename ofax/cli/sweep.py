@@ -5,6 +5,7 @@ and intervals refer to the smallest batch size. The same command resumes an inte
 import argparse
 
 from ofax.cli.flags import add_section, add_training_flags, given_settings
+from ofax.common.config import flag_of
 from ofax.errors import OfaxError
 from trainer.settings.config import TrainConfig
 from tuning.settings import AXES, SweepConfig
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in AXES:
         doubling = " A range doubles from LOW." if name == "batch_size" else ""
         own.add_argument(
-            f"--{name.replace('_', '-')}",
+            flag_of(name),
             dest=f"axis_{name}",
             nargs="+",
             metavar="VALUE",

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ofax.cli.arguments import add_result_options, keywords
+from ofax.cli.arguments import add_result_options, columns, keywords
 from ofax.common.console import print_json
 from ofax.errors import OfaxError
 from ofax.evaluation.formats import FORMATS
@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
         if not (name.strip() and paths):
             raise OfaxError(f"{text!r} is not NAME=PREDICTIONS. Write it as base=runs/a,runs/b.")
         systems.setdefault(name.strip(), []).extend(paths)
-    summary = table(systems, **keywords(arguments, "systems", "view"))
+    summary = table(
+        systems, **keywords(arguments, "systems", "view", "column"), column=columns(arguments)
+    )
     if arguments.json:
         print_json(summary)
     else:

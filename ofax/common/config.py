@@ -63,10 +63,15 @@ def marked(fields: Fields, mark: type) -> set[str]:
     return {name for name, field in fields.items() if mark in field.metadata}
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def closest(name: str, names: Iterable[str] | Fields) -> str | None:
     """The setting that a wrong name was likely meant to be."""
     meant = {each: each for each in names}
-    for each, field in names.items() if isinstance(names, Mapping) else ():
+    fields = names if isinstance(names, Mapping) else {}
+    for each, field in fields.items():
         if other := fact(field, ElsewhereCalled):
             meant[other.name] = each
     matches = difflib.get_close_matches(name.replace("-", "_").lower(), meant, 1)

@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ofax.common.text import read_json_object
+from ofax.common.text import parse_json, read_json_object
 from ofax.errors import OfaxError
 
+RUN_FILE = "run.json"
 _room_makers: list[Callable[[Path], bool]] = []
 
 
@@ -73,6 +74,25 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).is_file()
+
+
+def read_whole_lines(path: Path, offset: int = 0) -> tuple[list[Any], int]:
+    """The rows of a growing JSON Lines file after a byte offset, and where they end.
+
+    A crash can tear the last line, and a power cut can leave zeros in place of unsynced ones.
+    """
+    if not path.exists():
+        return [], offset
+    with path.open("rb") as file:
+        file.seek(offset)
+        data = file.read().partition(b"\0")[0]
+    whole = data[: data.rfind(b"\n") + 1]
+    rows = [parse_json(line.decode(), path) for line in whole.splitlines()]
+    return rows, offset + len(whole)
 
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:

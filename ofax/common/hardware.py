@@ -20,13 +20,19 @@ import torch
 from torch import Tensor
 
 from ofax.common.console import log, owns_process
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GPU_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU, whatever torch can do with it."""
 GPU_TYPES = {"cuda"}
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "_ALLOC_FAILED")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "bad_alloc",
+    "_ALLOC_FAILED",
+    "unable to find an engine",  # cuDNN, when no way to convolve has room for its workspace.
+)
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -59,7 +65,7 @@ def _working_gpu(index: int) -> torch.device:
         device = torch.device("cuda", index)
         torch.ones(1, device=device).sum().item()  # A GPU that is too old fails only at a kernel.
     except (AssertionError, RuntimeError) as error:  # The first is from a build without CUDA.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise OfaxError(
             f"This machine has a GPU, and torch {torch.__version__} (built for CUDA "
             f"{torch.version.cuda}) cannot use it: {reason}\nInstall a build of torch that fits "
@@ -131,6 +137,13 @@ def peak_memory(device: torch.device) -> int:
         return torch.cuda.max_memory_reserved(device)
     # Not getrusage, which a process inherits from the one that started it.
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def forget_peak(device: torch.device) -> None:
+    """`peak_memory` of a GPU then counts from here."""
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 
 FETCH = (
     "On a machine with network that shares this one's cache, run `ofax fetch` with the same flags."
@@ -39,7 +39,7 @@ def hub_folder(repository: str, patterns: Sequence[str], whole: Callable[[Path],
     try:
         return Path(snapshot())
     except Exception as error:  # The client raises its HTTP library's exceptions as well.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise NotFetched(
             f"{repository} is not in the Hugging Face cache, and cannot be downloaded: {reason}\n"
             f"Check the name. {FETCH}"
@@ -56,7 +56,7 @@ def _has_weights(folder: Path) -> bool:
 
 def pretrained_folder(repository: str, *, with_code: bool = False) -> Path:
     """A whole model: its setup, and its weights in one format."""
-    setup = [*SETUP_FILES, *["*.py"] * with_code]
+    setup = [*SETUP_FILES, "*.py"] if with_code else SETUP_FILES
     for weights in _WEIGHTS:
         if _has_weights(folder := hub_folder(repository, [*setup, weights], _has_weights)):
             return folder

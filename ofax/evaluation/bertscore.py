@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.hub import NotFetched, pretrained_folder
+from ofax.errors import first_line
 from ofax.evaluation.unavailable import Unavailable, Unreadable
 
 MODEL = "distilbert/distilbert-base-uncased"
@@ -74,7 +75,7 @@ class BertScore:
             if len(self._tokenizer) < 0.9 * self._model.config.vocab_size:
                 raise ValueError("its tokenizer's files are missing")
         except (OSError, ValueError, NotFetched) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise Unavailable(
                 f"BERTScore cannot load {name} ({reason}). Run `ofax fetch` where there is "
                 f"network, or set {FOLDER_VARIABLE} to a folder with that model."

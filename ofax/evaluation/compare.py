@@ -43,7 +43,10 @@ def compare(
     by_key = [{(row.task, row.id): row for row in run.rows} for run in runs]
     shared = [row for row in runs[0].rows if all((row.task, row.id) in each for each in by_key)]
     if not shared:
-        raise OfaxError("The files have no row in common. Compare results on the same split.")
+        raise OfaxError(
+            "The files have no row in common. Compare results on the same split. A table's rows "
+            "are matched by their ids and --task, or through --data."
+        )
     withheld = {view: reason for run in runs for view, reason in run.withheld.items()}
     tasks = {}
     with closing(Scorer(scoring, examples)) as scorer:
@@ -166,9 +169,8 @@ def _data_warnings(
     def differs(row: Row) -> bool:
         other = second[row.task, row.id]
         pictures = {row.image, other.image} - {None}
-        return (row.gold_answers, row.references) != (other.gold_answers, other.references) or len(
-            pictures
-        ) > 1
+        same_truth = (row.gold_answers, row.references) == (other.gold_answers, other.references)
+        return not same_truth or len(pictures) > 1
 
     warnings = []
     if len(shared) < max(len(first), len(second)):

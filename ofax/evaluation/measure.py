@@ -192,18 +192,20 @@ class Scorer:
         if self._judge_name:
             own_means[JUDGE] = judged(self._judge, rows, self._examples, self._kept)
         every_row = Measured(
-            accuracies,
-            labelled,
-            explained,
-            explained,
-            unfiltered,
-            unfiltered,
-            tokens,
-            by_character,
-            calibration(rows, credit_under(self.protocol.name)),
-            right,
-            own_means,
-            metrics.mean(right) if self.protocol.name == "lenient" else accuracies["any"],
+            accuracies=accuracies,
+            labelled=labelled,
+            explained=explained,
+            kept=explained,
+            unfiltered=unfiltered,
+            filtered=unfiltered,
+            tokens=tokens,
+            by_character=by_character,
+            calibration=calibration(rows, credit_under(self.protocol.name)),
+            right=right,
+            own=own_means,
+            share_right=metrics.mean(right)
+            if self.protocol.name == "lenient"
+            else accuracies["any"],
         )
         return self.refilter(every_row, explained & right)
 

@@ -8,14 +8,14 @@ import numpy as np
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.predictions import Row
 from ofax.measures import OwnMeasure
-from ofax.records import Example, Prediction
+from ofax.records import Example, Prediction, in_words
 
 Examples = Callable[[Sequence[Row]], Iterable[Example]]
 """Given one task's rows, the data's examples that they may be about, with their pictures."""
 
 
 def prediction_of(row: Row) -> Prediction:
-    whole = f"{row.answer} because {row.explanation}" if row.explanation else row.answer
+    whole = in_words(row.answer, row.explanation)
     return Prediction(
         row.id,
         row.answer,
@@ -54,7 +54,8 @@ def own_values(
         for measure in measures:
             values[measure.label][place] = measure(example, prediction_of(rows[place]))
 
-    for example in examples(rows) if measures and examples else ():
+    with_pictures = examples(rows) if measures and examples else ()
+    for example in with_pictures:
         place = waiting.pop((example.task, example.id), None)
         if place is not None:
             columns = {**example.columns, **(rows[place].columns or {})}

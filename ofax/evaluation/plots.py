@@ -37,7 +37,8 @@ def _series(log: Log, *path: str) -> Any:
         value: Any = row
         for name in path:
             value = (value or {}).get(name)
-        points += [(row["step"], value)] * (value is not None)
+        if value is not None:
+            points.append((row["step"], value))
     return np.reshape(points, (-1, 2)).T
 
 
@@ -59,7 +60,8 @@ def training_plots(steps: Log, validations: Log) -> Plots:
     with plots.add("Loss on the target replies") as axes:
         if not rewarded:
             axes.plot(*_series(steps, "loss"), color="0.45", lw=1, label="training")
-        for task in tasks if "task_loss" in steps[-1] and (rewarded or tasks[1:]) else ():
+        by_task = "task_loss" in steps[-1] and (rewarded or len(tasks) > 1)
+        for task in tasks if by_task else ():
             axes.plot(
                 *_series(steps, "task_loss", task),
                 color=colours[task],

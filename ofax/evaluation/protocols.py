@@ -130,7 +130,8 @@ class Scoring:
 
     @property
     def own_names(self) -> list[str]:
-        return [measure.label for measure in self.own] + [JUDGE] * bool(self.judge)
+        labels = [measure.label for measure in self.own]
+        return [*labels, JUDGE] if self.judge else labels
 
 
 def _check_own(measure: OwnMeasure, taken: Collection[str]) -> None:

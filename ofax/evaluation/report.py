@@ -18,7 +18,7 @@ from ofax.evaluation.slices import value_in
 from ofax.evaluation.tables import score_notes, score_tables
 from ofax.models.boxes import as_shown, scaled_boxes
 from ofax.pages import render_page
-from ofax.records import Example
+from ofax.records import Example, in_words
 from ofax.tasks import get_task
 
 REPORT = "report.html"
@@ -86,7 +86,7 @@ def write_report(
         "report",
         title=f"{', '.join(scores['tasks'])}: {split} split",
         tables=[*score_tables(scores), *published],
-        notes=[*score_notes(scores), *[CAVEAT] * bool(published)],
+        notes=[*score_notes(scores), CAVEAT] if published else score_notes(scores),
         about=about or {},
         terms=TERMS,
         training=training_plots(*training) if training and training[0] else None,
@@ -141,14 +141,15 @@ def _card(
 
     earned = credit_of(row)
     verdict = "right" if earned == 1 else "partly right" if earned else "wrong"
-    gold = (named(a) + f" [{credit:.0%}]" * (credit < 1) for a, credit in row.gold_answers.items())
+    gold = (
+        f"{named(answer)} [{credit:.0%}]" if credit < 1 else named(answer)
+        for answer, credit in row.gold_answers.items()
+    )
     lines = [("Context:", textwrap.shorten(example.context, 600))] if example.context else []
     lines.append(("Question:", task.reference(example.question)))
     if example.choices:
         lines.append(("Choices:", "; ".join(map(named, task.candidates(example)))))
-    lines.append(
-        ("Model:", named(row.answer) + f" because {row.explanation}" * bool(row.explanation))
-    )
+    lines.append(("Model:", in_words(named(row.answer), row.explanation)))
     if row.confidence is not None:
         lines.append(("Confidence:", _percent(row.confidence)))
     if row.gold_answers:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from ofax.common.console import log
+from ofax.common.files import is_run
 from ofax.errors import OfaxError, abridge
 from ofax.evaluation import tabled
 from ofax.evaluation.predictions import (
@@ -166,10 +168,21 @@ def _tabled(
         rows = tabled.by_the_data(table, data.search, data.split)
     elif any(comparable):
         rows = tabled.by_own_answers(table, reader, task)
+        if "image" not in reader.used:
+            log.warning(
+                f"{name} has no column image, so intervals and thresholds take each row for a "
+                "picture of its own. If rows share pictures, give --column image=NAME."
+            )
     else:
         raise OfaxError(
             f"{name} lacks the right answers. Give --data the shards that have them, or say which "
             "column does, with --column answer=NAME."
+        )
+    unusable = [row.origin for row in table if tabled.confidence_in(row) is None]
+    if unusable and any(row.one("confidence") for row in table):
+        log.warning(
+            f"{unusable[0]}: the confidence is no number from 0 to 1, so there are no figures on "
+            "confidence."
         )
     if "predicted_answer" not in reader.used or not any(row.gold_answers for row in rows):
         withheld = dict.fromkeys(_OF_ANSWERS, _NO_ANSWERS)
@@ -212,7 +225,7 @@ def prediction_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     tested = sorted(path.glob(f"eval/*-test/{PREDICTIONS}"))
-    if not tested and (path / "run.json").is_file():
+    if not tested and is_run(path):
         raise OfaxError(
             f"The run {path} has not been tested. Run its command again with --test, or give the "
             "folder that `ofax evaluate` wrote."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ofax.common.text import field_key
+from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError
 from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.evaluation.measure import Measured

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ofax.common.console import log
-from ofax.common.text import format_table
+from ofax.common.csv_files import format_table
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import describe_gap
 from ofax.evaluation.bootstrap import estimate
@@ -43,10 +43,10 @@ def summarise_systems(
                     )
                     row_sets[task].add(frozenset(row.id for row in rows))
                     decodings[task].add(decoding_of(rows) or "")
-            for task in (task for task, kinds in decodings.items() if len(kinds) > 1):
+            if mixed := [task for task, kinds in decodings.items() if len(kinds) > 1]:
                 raise OfaxError(
-                    f"The runs of {name} were decoded in different ways on {task}, so they are not "
-                    "repeats of one system. Give each way a name of its own."
+                    f"The runs of {name} were decoded in different ways on {mixed[0]}, so they are "
+                    "not repeats of one system. Give each way a name of its own."
                 )
             summary[name] = {
                 task: _over_runs(found)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ofax.common.console import figure
-from ofax.common.text import format_table
+from ofax.common.csv_files import format_table
 from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
 from ofax.evaluation.decision_tables import decision_notes, decision_tables
@@ -80,19 +80,15 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
         protocol += f", on each task's first {scores['limit']:,} rows"
     if gaps := _gaps(scores):  # In the captions, which no form of a table leaves behind.
         protocol += f". Strict and lenient accuracy disagree: {gaps}"
-    return [
-        Table(f"Answers, {protocol}", ["task", "rows", "accuracy [95%]", *kinds], answers, 1),
-        Table(
-            f"Explanations, {protocol}",
-            ["task", "view", "rows", "refs", *METRICS.values()],
-            explanations,
-            2,
-        ),
-        *[Table(f"Confidence, {protocol}", ["task", "ECE [95%]", "AUROC [95%]"], sureness, 1)]
-        * bool(sureness),
-        *_own_tables(results, protocol, scores["method"].get("judge")),
-        *decision_tables(scores["tasks"]),
-    ]
+    tables = [Table(f"Answers, {protocol}", ["task", "rows", "accuracy [95%]", *kinds], answers, 1)]
+    if any(r[v][m] is not None for r in results.values() for v in VIEWS for m in METRICS):
+        header = ["task", "view", "rows", "refs", *METRICS.values()]
+        tables.append(Table(f"Explanations, {protocol}", header, explanations, 2))
+    if sureness:
+        header = ["task", "ECE [95%]", "AUROC [95%]"]
+        tables.append(Table(f"Confidence, {protocol}", header, sureness, 1))
+    tables += _own_tables(results, protocol, scores["method"].get("judge"))
+    return [*tables, *decision_tables(scores["tasks"])]
 
 
 def _own_tables(results: Mapping[str, Any], protocol: str, judge: str | None) -> list[Table]:
@@ -113,14 +109,12 @@ def _own_tables(results: Mapping[str, Any], protocol: str, judge: str | None) ->
 
 
 def validation_table(line: Mapping[str, Any]) -> Table:
+    def counted(result: Mapping[str, Any]) -> str:
+        whole = f" of {result['sampled_from']:,}" if "sampled_from" in result else ""
+        return f"{result['examples']:,}{whole}"
+
     rows = [
-        [
-            task,
-            str(r["examples"]),
-            figure(r["loss"], 3),
-            figure(r["accuracy"]),
-            figure(r["bertscore"]),
-        ]
+        [task, counted(r), figure(r["loss"], 3), figure(r["accuracy"]), figure(r["bertscore"])]
         for task, r in line["tasks"].items()
     ]
     header = ["task", "rows", "loss", "accuracy", "BERTScore"]
@@ -175,7 +169,7 @@ def _csv(scores: Mapping[str, Any]) -> str:
 
 
 _NOTES = {
-    "unlabelled": "{:,} more row(s) have no right answer. They were predicted, and not scored.",
+    "unlabelled": "{:,} more row(s) have no right answer. Accuracy leaves them out.",
     "cut": "{:,} output(s) were cut off by the limit on their length. Raise --max-new-tokens.",
     "by_character": "its script is not Latin, so n-grams are of Unicode words or of characters.",
     "majority_ties": "in {} rows the majority is a tie, given to the first.",
@@ -204,6 +198,12 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
         ciders = [result[view]["cider"] is not None for view in ("filtered", "unfiltered")]
         if result["kept"] and ciders == [False, True] and "filtered" not in scores["withheld"]:
             notes.append(f"{task}: filtered CIDEr needs right answers whose references differ.")
+        auroc = result["intervals"].get("calibration", {}).get("auroc")
+        if auroc and auroc[1] < 50:
+            notes.append(
+                f"{task}: the model is surer of its wrong answers than of its right ones, so "
+                "--min-confidence would do harm."
+            )
         if "selection_score" in result:
             notes.append(f"{task}: e-ViL's selection score is {figure(result['selection_score'])}.")
     return notes + decision_notes(scores["tasks"])

@@ -1,6 +1,6 @@
 """One function for each thing that a user does. Commands and Python callers both come here.
 
-Keywords are the flags' names. Each job imports torch and the like only once it needs them.
+Keywords are the flags' names. A job that may end without torch imports it only once it needs it.
 """
 
 import functools
@@ -44,8 +44,8 @@ def _check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -
     if function.__code__.co_flags & inspect.CO_VARKEYWORDS:  # Its settings check themselves.
         return
     known = list(inspect.signature(function).parameters)
-    for name in keywords.keys() - known:
-        raise TypeError(f"ofax.{function.__name__}: {describe_unknown(name, known)}")
+    if unknown := sorted(keywords.keys() - known):
+        raise TypeError(f"ofax.{function.__name__}: {describe_unknown(unknown[0], known)}")
 
 
 @contextmanager

@@ -79,7 +79,9 @@ def _on_each_rank(asked: _Evaluation) -> dict[str, Any]:
     from sharding.storage import Storage
     from trainer.distributed.ranks import join
 
-    ranks, storage, datasets = join(), Storage(asked.data), {}
+    ranks = join()
+    storage = Storage(asked.data)
+    datasets = {}
     for task in asked.tasks:
         datasets[task] = ShardDataset(storage, read_manifest(storage, task), asked.split)
         if asked.limit:

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from ofax.common.console import log
-from ofax.common.files import atomic_folder, write_json
+from ofax.common.files import atomic_folder, is_run, write_json
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
@@ -81,7 +81,7 @@ def export(
 
 def _scores(folder: Path) -> Mapping[str, Any]:
     """Those of the run that the folder lies in, or of the registered version that it came from."""
-    if (folder.parent / "run.json").is_file():
+    if is_run(folder.parent):
         return own_scores(RunFolder(folder.parent))
     described = folder.parent.parent / "MLmodel"
     return yaml.safe_load(described.read_text()).get("metadata", {}) if described.is_file() else {}

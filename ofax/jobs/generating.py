@@ -8,7 +8,7 @@ import itertools
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.common.console import log, progress
-from ofax.common.files import exclusive, write_json
+from ofax.common.files import exclusive, is_run, write_json
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, made_with
 from ofax.evaluation.predictions import (
@@ -32,7 +32,7 @@ from ofax.evaluation.predictions import (
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
-from ofax.predict import Predictor, describe_cut, describe_cut_contexts
+from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.tracking.store import without_password
 from sharding.record import id_hash
@@ -155,35 +155,34 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
     shutil.rmtree(out / PARTS)
     if predictor.decoding.rank_answers and not any(row.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
-    if cut := sum(bool(row.cut) for row in rows):
-        log.warning(describe_cut(cut, predictor.traits.max_new_tokens))
-    if shortened := sum(bool(row.context_cut) for row in rows):
-        log.warning(describe_cut_contexts(shortened))
+    predictor.warn_of_cuts(
+        outputs=sum(bool(row.cut) for row in rows),
+        contexts=sum(bool(row.context_cut) for row in rows),
+    )
 
 
-def score_folders(
-    folders: Mapping[Path, Mapping[str, ShardDataset]],
-    scoring: Scoring,
-    model: str,
-) -> dict[str, Any]:
-    """Writes scores.json and report.html beside each folder's predictions, and scores them all."""
-    run = next((p for p in (Path(model), Path(model).parent) if (p / "run.json").is_file()), None)
-    rows = {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
-    every_dataset = [dataset for datasets in folders.values() for dataset in datasets.values()]
+Folders = Mapping[Path, Mapping[str, ShardDataset]]
+"""Folders of predictions, each with its tasks' data."""
 
-    def examples_of(some: Sequence[Row]) -> Iterator[Example]:
-        for dataset in every_dataset:
-            if dataset.task == some[0].task:
-                yield from stream(dataset)
 
+def scores_of(folders: Folders, scoring: Scoring) -> dict[str, Any]:
+    """Of the predictions in all the folders together."""
+    datasets = {task: own for each in folders.values() for task, own in each.items()}
     scores = score(
-        [row for own in rows.values() for row in own],
+        [row for folder in folders for row in read_predictions(folder / PREDICTIONS)],
         scoring,
-        examples=examples_of,
-        folders={task: folder for folder, datasets in folders.items() for task in datasets},
+        examples=lambda rows: stream(datasets[rows[0].task]),
+        folders={task: folder for folder, each in folders.items() for task in each},
     )
     if limit := next(filter(None, map(_limit, folders.values())), None):
         scores["limit"] = limit
+    return scores
+
+
+def score_folders(folders: Folders, scoring: Scoring, model: str) -> dict[str, Any]:
+    """Scores them all, and writes scores.json and report.html beside each one's predictions."""
+    scores = scores_of(folders, scoring)
+    run = next(filter(is_run, (Path(model), Path(model).parent)), None)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
         own = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}
@@ -194,7 +193,8 @@ def score_folders(
         split = next(iter(datasets.values())).split_name
         write_json(folder / SCORES, {**own, "split": split})
         about = describe_source(model, made_with(folder)["model"], datasets)
-        write_report(folder / REPORT, own, rows[folder], examples, split, training, about)
+        rows = read_predictions(folder / PREDICTIONS)
+        write_report(folder / REPORT, own, rows, examples, split, training, about)
     return scores
 
 

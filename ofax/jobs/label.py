@@ -114,11 +114,12 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
         generate(
             model, {task: dataset}, saved_in(asked.out, task), ranks, asked.batch_size, explain
         )
-    labeller, tasks = f"{asked.asking.options.model} (sha256 {model.digest!s:.16})", {}
     if not ranks.first:
         return {}
+    labeller = f"{asked.asking.options.model} (sha256 {model.digest!s:.16})"
     judge = Judge(asked.judge) if asked.judge else None
     filters = Filters(asked.min_confidence, judge, asked.min_judged)
+    tasks = {}
     for task, dataset in datasets.items():
         said = read_predictions(saved_in(asked.out, task) / PREDICTIONS)
         tasks[task] = write_labelled(dataset, manifests[task], said, labeller, filters, asked.out)

@@ -10,8 +10,8 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream, without_images
 from ofax.audits.data import is_stock, plain_words
 from ofax.common.console import log
+from ofax.common.csv_files import format_table
 from ofax.common.files import write_text
-from ofax.common.text import format_table
 from ofax.evaluation.judged import judged
 from ofax.evaluation.predictions import Row
 from ofax.evaluation.row_scores import RowScores

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ofax.common.console import log, progress
+from ofax.common.csv_files import as_written, format_table
 from ofax.common.doors import python_door
-from ofax.common.files import exclusive, write_json_lines, write_text
+from ofax.common.files import exclusive, read_whole_lines, write_json_lines, write_text
 from ofax.common.signatures import shows_keywords
-from ofax.common.text import as_written, format_table
 from ofax.errors import OfaxError
 from ofax.evaluation.tabled import picture_label
 from ofax.jobs import Location, as_flags, job
 from ofax.keywords import AskingKeywords
 from ofax.models.options import Asking, Caching, Decoding, Opening
-from ofax.predict import Predictor, describe_cut, describe_cut_contexts
+from ofax.predict import Predictor
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader, describe_columns
 from ofax.readers.fields.cells import as_json, plain_value
@@ -87,7 +87,7 @@ def predict_table(
         if name in _COLUMNS.values() and (name != "needs_review" or "min_confidence" in settings):
             raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
     predictor = Predictor.load(asking, with_digest=True)
-    questions = predictor.with_context(questions)
+    questions = predictor.as_trained(questions)
     used = {**reader.used}
     if "context" in questions[0].row.headers:
         used.setdefault("context", ["context"])
@@ -122,10 +122,10 @@ def predict_table(
         _write(out, list(map(_cells, questions)), [said[key] for key in keys])
         saved.unlink()
         lock.unlink()
-    if cut := sum(said[key].get("cut", False) for key in keys):
-        log.warning(describe_cut(cut, predictor.traits.max_new_tokens))
-    if shortened := sum(said[key].get("context_cut", False) for key in keys):
-        log.warning(describe_cut_contexts(shortened))
+    predictor.warn_of_cuts(
+        outputs=sum(said[key].get("cut", False) for key in keys),
+        contexts=sum(said[key].get("context_cut", False) for key in keys),
+    )
     return len(keys)
 
 
@@ -153,8 +153,7 @@ def _key(predictor: Predictor, prompt: Prompt) -> str:
 
 def _read_progress(path: Path) -> dict[str, dict[str, Any]]:
     """A crash can tear the last line, which is then dropped."""
-    data = path.read_bytes().partition(b"\0")[0] if path.exists() else b""
-    lines = [json.loads(line) for line in data[: data.rfind(b"\n") + 1].splitlines()]
+    lines, _ = read_whole_lines(path)
     write_json_lines(path, lines)
     return {line["key"]: line for line in lines}
 

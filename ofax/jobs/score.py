@@ -1,7 +1,8 @@
 """Saved predictions to scores: of one system, of two side by side, or of many over their seeds."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,13 +10,16 @@ from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
+from ofax.evaluation.folder import made_with
 from ofax.evaluation.protocols import Metrics, Scoring
-from ofax.evaluation.results import prediction_files
+from ofax.evaluation.results import Results, prediction_files
 from ofax.evaluation.systems import summarise_systems
+from ofax.evaluation.tabled import UNNAMED_TASK
 from ofax.jobs import Location, job
 from ofax.jobs.splits import Selection
 from ofax.readers.fields.columns import Renames
 from ofax.results import Comparison, Scores
+from ofax.tasks import TASKS
 
 Predictions = Location | Iterable[Any]
 """A file, an evaluation's or a tested run's folder, a DataFrame, a dataset or dictionaries."""
@@ -45,6 +49,9 @@ def score(
     scores = scoring.score(
         results.rows, how, results.withheld, examples=selection.examples_of, folders=results.folders
     )
+    limits = (made_with(folder).get("limit") for folder in results.folders.values())
+    if limit := next(filter(None, limits), None):
+        scores["limit"] = limit
     if data:
         scores["rows_absent"] = len(results.absent)
     return cast(Scores, scores)
@@ -62,6 +69,7 @@ def compare(
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
+    column: Renames | None = None,
 ) -> Comparison:
     """Scores two systems on the same rows, and gives the second's lead, with intervals.
 
@@ -69,11 +77,9 @@ def compare(
     """
     sides = [_seeds(first), _seeds(second)]
     earlier = _protocols_used([*sides[0], *sides[1]])
-    how = Scoring.of(
-        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model, judge
-    )
-    selection = Selection(data, task, split)
-    firsts, seconds = ([selection.results(run) for run in side] for side in sides)
+    how = Scoring.of(protocol or _only(earlier), metrics, bertscore_model, judge)
+    selection = Selection(data, task, split, column)
+    firsts, seconds = _side_by_side(sides, selection)
     result = comparing.compare(firsts, seconds, how, examples=selection.examples_of)
     if len(earlier) > 1:
         result["warnings"].append(
@@ -94,6 +100,7 @@ def table(
     data: Location | None = None,
     task: str | None = None,
     split: str | None = None,
+    column: Renames | None = None,
 ) -> dict[str, Any]:
     """Each named system's mean and standard deviation over its runs, for each task."""
     listed = {
@@ -103,12 +110,30 @@ def table(
     for name, paths in listed.items():
         _refuse_repeats(name, paths)
     earlier = _protocols_used([path for paths in listed.values() for path in paths])
-    how = Scoring.of(
-        protocol or (earlier[0] if len(earlier) == 1 else None), metrics, bertscore_model, judge
-    )
-    selection = Selection(data, task, split)
-    runs = {name: list(map(selection.results, paths)) for name, paths in listed.items()}
+    how = Scoring.of(protocol or _only(earlier), metrics, bertscore_model, judge)
+    selection = Selection(data, task, split, column)
+    runs = dict(zip(listed, _side_by_side(listed.values(), selection), strict=True))
     return summarise_systems(runs, how, selection.examples_of)
+
+
+def _only(names: Collection[str]) -> str | None:
+    return next(iter(names)) if len(names) == 1 else None
+
+
+def _side_by_side(
+    systems: Iterable[Iterable[Predictions]], selection: Selection
+) -> list[list[Results]]:
+    """Each system's runs. A table names no task, so it takes the user's task that others name."""
+    read = [list(map(selection.results, runs)) for runs in systems]
+    tasks = {row.task for runs in read for run in runs for row in run.rows}
+    task = _only(tasks - {UNNAMED_TASK})
+    if task is None or task in TASKS or UNNAMED_TASK not in tasks:
+        return read
+
+    def named(run: Results) -> Results:
+        return replace(run, rows=[replace(row, task=task) for row in run.rows])
+
+    return [list(map(named, runs)) for runs in read]
 
 
 def _seeds(side: Predictions) -> list[Predictions]:

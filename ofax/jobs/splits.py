@@ -39,10 +39,8 @@ class Selection:
         from sharding.manifest import read_manifests
         from sharding.storage import Storage
 
-        storage, splits = (
-            Storage(os.fspath(self.data or "")),
-            [self.split] if self.split else splits,
-        )
+        storage = Storage(os.fspath(self.data or ""))
+        splits = [self.split] if self.split else splits
         manifests = read_manifests(storage, task_names(self.task) if self.task else None)
         found = {
             (task, split): ShardDataset(storage, manifest, split)
@@ -88,8 +86,10 @@ class Selection:
 
     def examples_of(self, rows: Sequence[Row]) -> Iterator[Example]:
         """For metrics that look at the pictures. Without --data there are none."""
+        if not self.data:
+            return
         pictures = {row.id: row.image for row in rows}
-        for _, example in self.search(lambda example: example.id in pictures) if self.data else ():
+        for _, example in self.search(lambda example: example.id in pictures):
             if pictures[example.id] in (None, picture_name(example)):  # Ids may start again.
                 yield example
 

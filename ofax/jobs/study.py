@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ofax.common.text import MissingColumns
+from ofax.common.csv_files import MissingColumns
+from ofax.common.files import is_run
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import PREDICTIONS, Row, unique
 from ofax.evaluation.protocols import Scoring
@@ -51,7 +52,7 @@ def build_study(
 def _name(path: Path) -> str:
     """Of the run that some predictions lie in, or else of their own folder or file."""
     path = path.resolve().parent if path.name == PREDICTIONS else path.resolve()
-    return next((p for p in (path, *path.parents[:2]) if (p / "run.json").is_file()), path).name
+    return next(filter(is_run, (path, *path.parents[:2])), path).name
 
 
 def open_study(

@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,8 +10,7 @@ from ofax.common.console import log
 from ofax.evaluation.folder import differences
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
-from ofax.evaluation.score import SCORES, read_scores
-from ofax.jobs.generating import generate, score_folders, settings_of
+from ofax.jobs.generating import generate, score_folders, scores_of, settings_of
 from ofax.predict import Predictor
 from ofax.results import Scores
 from trainer.data import open_data
@@ -63,14 +62,15 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Scores | None
             _set_aside_if_stale(out, settings_of(predictor, datasets))
 
     ranks.on_first(set_stale_results_aside)
+    scoring = Scoring(bertscore_model=config.bertscore_model)
     if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
-        return _saved_scores(outs) if ranks.first else None
+        return cast(Scores, scores_of(outs, scoring)) if ranks.first else None
     log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
         generate(predictor, datasets, out, ranks)
     if not ranks.first:
         return None
-    scores = score_folders(outs, Scoring(bertscore_model=config.bertscore_model), str(folder.model))
+    scores = score_folders(outs, scoring, str(folder.model))
     log_figures(folder, {"test": headline(scores)})
     return cast(Scores, scores)
 
@@ -82,11 +82,3 @@ def _set_aside_if_stale(out: Path, settings: Mapping[str, Any]) -> None:
         names = (out.with_name(f"{out.name}.earlier-{number}") for number in itertools.count(1))
         kept = out.rename(next(path for path in names if not path.exists()))
         log.warning(f"{out} differed in {' and '.join(differing)}, and is now {kept}.")
-
-
-def _saved_scores(outs: Iterable[Path]) -> Scores:
-    saved = [read_scores(out / SCORES) for out in outs]
-    merged = {
-        key: {k: v for own in saved for k, v in own[key].items()} for key in ("tasks", "data")
-    }
-    return cast(Scores, saved[0] | merged)

@@ -10,7 +10,7 @@ from ofax.errors import OfaxError
 from ofax.models import reasoning
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
-from ofax.models.calibration import RANKED, open_confidence, softmax
+from ofax.models.calibration import OPEN, RANKED, open_confidence, softmax
 from ofax.models.confidence import given_log_prob, log_probs, opening, parse_ids
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Decoding
@@ -155,31 +155,48 @@ def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
     return model.temperatures if same else {}
 
 
+def uncalibrated(model: Backbone, prompts: Sequence[Prompt], decoding: Decoding) -> list[str]:
+    """Which kinds of answer, open or ranked, would here come with their raw probability."""
+    kinds = set()
+    for prompt in prompts:
+        kind = RANKED if decoding.rank_answers and _candidates(prompt) else OPEN
+        if kind not in _temperatures(model, prompt):
+            kinds.add(kind)
+    return sorted(kinds)
+
+
 def parse_output(model: Backbone, prompt: Prompt, output: Output) -> Prediction:
     cut = not output.ended(model.processor.end_tokens)
     return dataclasses.replace(parse_ids(model, prompt, output.ids), cut=cut)
 
 
-def ranked_in_rotation(model: Backbone, prompt: Prompt, batching: Batching) -> Prompt:
+def ranked_in_rotation(
+    model: Backbone, prompts: Sequence[Prompt], batching: Batching, size: int
+) -> list[Prompt]:
     """With each choice's mean probability over the places in which it can stand."""
-    example, task = prompt.example, get_task(prompt.example.task)
-    if not (count := len(example.choices)):
-        return prompt
+    rotations = list(map(_rotations, prompts))
+    every = [turned for own in rotations for turned in own]
+    rankings = iter(batching.map(lambda batch: _rank(model, batch), every, size))
+    ranked = []
+    for prompt, own in zip(prompts, rotations, strict=True):
+        task = get_task(prompt.example.task)
+        answers = task.candidates(prompt.example)
+        means = dict.fromkeys(answers, 0.0)
+        for turn, turned in enumerate(own):
+            originals = [*answers[turn:], *answers[:turn]]
+            meant = dict(zip(task.candidates(turned.example), originals, strict=True))
+            for answer, probability in next(rankings).items():
+                means[meant[answer]] += probability / len(own)
+        ranked.append(dataclasses.replace(prompt, probabilities=means) if own else prompt)
+    return ranked
+
+
+def _rotations(prompt: Prompt) -> list[Prompt]:
+    """In the nth, each choice stands n places earlier. Empty for a question without choices."""
+    task, count = get_task(prompt.example.task), len(prompt.example.choices)
     orders = [[(place + turn) % count for place in range(count)] for turn in range(count)]
-    rotated = [
-        dataclasses.replace(
-            task.prompt(task.reordered(example, order)), own_instruction=prompt.own_instruction
-        )
-        for order in orders
-    ]
-    answers = task.candidates(example)
-    means = dict.fromkeys(answers, 0.0)
-    rankings = batching.map(lambda batch: _rank(model, batch), rotated, 4)
-    for turned, order, ranking in zip(rotated, orders, rankings, strict=True):
-        meant = dict(zip(task.candidates(turned.example), order, strict=True))
-        for answer, probability in ranking.items():
-            means[answers[meant[answer]]] += probability / count
-    return dataclasses.replace(prompt, probabilities=means)
+    turned = (task.prompt(task.reordered(prompt.example, order)) for order in orders)
+    return [dataclasses.replace(each, own_instruction=prompt.own_instruction) for each in turned]
 
 
 def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:

@@ -206,9 +206,9 @@ class Processor(ABC):
             contexts_cut=tuple(example.context_cut for example in examples),
         )
 
-    def batches(self, prompts: Iterable[Prompt], size: int, threads: int = 1) -> Iterator[Batch]:
+    def batches(self, prompts: Iterable[Prompt], size: int) -> Iterator[Batch]:
         """Batches of prompts of similar length."""
-        rows = self.encode_all(prompts, threads)
+        rows = self.encode_all(prompts)
         for start in range(0, len(rows), size):
             yield self.batch(rows[start : start + size])
 

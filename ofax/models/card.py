@@ -118,7 +118,8 @@ def picture_names(count: int) -> list[str]:
 
 
 def _example(model: Backbone, task: str, question: str, *, choices: bool = False) -> Prompt:
-    example = Example("", task, question, choices=_CHOICES * (choices or task == "vcr"), typed=True)
+    offered = _CHOICES if choices or task == "vcr" else ()
+    example = Example("", task, question, choices=offered, typed=True)
     example = example.with_pictures([b"?"] * model.inputs.most_pictures)
     context = "CONTEXT" if model.inputs.context else ""
     return get_task(task).prompt(dataclasses.replace(example, context=context))
@@ -151,5 +152,5 @@ def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
         yield _block(f"import ofax\n\n{folder}print({asking}.text)")
     if plain := model.plain_usage(prompt, base):
         imports, _, rest = plain.partition("\n\n")
-        yield f"With plain transformers{' and PEFT' * bool(base)}:"
+        yield "With plain transformers and PEFT:" if base else "With plain transformers:"
         yield _block(f"{imports}\n\n{folder.strip()}\n{rest}")

@@ -13,7 +13,7 @@ from filelock import FileLock
 from ofax.common.console import log
 from ofax.common.files import sync
 from ofax.common.hub import FETCH
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 from ofax.models.ofa.config import PUBLISHED
 
 MIRROR_VARIABLE = "OFAX_CHECKPOINT_URL"
@@ -70,7 +70,7 @@ def _complete(url: str, partial: Path) -> None:
         return status(error) >= 500 or (not status(error) and partial.stat().st_size > start)
 
     def warn(state: Any) -> None:
-        log.warning(f"The download failed ({_reason(state.outcome.exception())}); retrying.")
+        log.warning(f"The download failed ({first_line(state.outcome.exception())}); retrying.")
 
     partial.touch()
     start = partial.stat().st_size
@@ -87,7 +87,7 @@ def _complete(url: str, partial: Path) -> None:
     except Exception as error:  # The client raises its HTTP library's exceptions as well.
         if status(error) != 416:  # That is the answer when every byte is here already.
             raise OfaxError(
-                f"Cannot download {url}: {_reason(error)}\nThe {partial.stat().st_size:,} bytes "
+                f"Cannot download {url}: {first_line(error)}\nThe {partial.stat().st_size:,} bytes "
                 f"that came are kept, and the same command goes on from there. {FETCH}"
             ) from None
     with partial.open("rb") as whole:
@@ -95,7 +95,3 @@ def _complete(url: str, partial: Path) -> None:
             partial.unlink()
             raise OfaxError(f"{url} gave a web page, not a checkpoint. Check the address.")
     sync(partial)
-
-
-def _reason(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

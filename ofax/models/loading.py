@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from ofax.common.config import OnlyFor, fact
+from ofax.common.config import OnlyFor, fact, flag_of
 from ofax.common.console import log
+from ofax.common.files import is_run
 from ofax.common.hub import pretrained_folder
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
@@ -54,8 +55,9 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
     for name, field in ModelOptions.fields().items():
         only_for = fact(field, OnlyFor)
         if only_for and only_for.kind != model.kind and options.stated(name):
-            flag = name.replace("_", "-")
-            log.warning(f"--{flag} does nothing for {options.model}, whose kind is {model.kind}.")
+            log.warning(
+                f"{flag_of(name)} does nothing for {options.model}, whose kind is {model.kind}."
+            )
     if options.instruction is not None and options.instruction != model.processor.instruction:
         model.processor.instruction = options.instruction
         model.temperatures = {}  # They were fitted to another prompt.
@@ -122,7 +124,7 @@ def local_folder(name: str) -> Iterator[Path | None]:
         with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
             yield _registered_folder(name, Path(scratch))
     elif path.is_dir() and name not in NAMES:
-        yield path / "model" if (path / "run.json").is_file() else path
+        yield path / "model" if is_run(path) else path
     else:
         yield None
 

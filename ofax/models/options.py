@@ -15,6 +15,7 @@ from ofax.common.config import (
     MayChangeOnResume,
     OnlyFor,
     describe_unknown,
+    flag_of,
 )
 from ofax.errors import OfaxError
 
@@ -113,7 +114,7 @@ class TrainedParts(Config):
     def _adapters_are_on(self) -> Self:
         for name in ("lora_alpha", "lora_targets", "quantize"):
             if getattr(self, name) and not self.lora:
-                raise OfaxError(f"--{name.replace('_', '-')} needs adapters. Add --lora 16, say.")
+                raise OfaxError(f"{flag_of(name)} needs adapters. Add --lora 16, say.")
         return self
 
 
@@ -237,8 +238,8 @@ class Asking:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Of a command's flags, or a call's keywords."""
         known = {**Opening.fields(), **Caching.fields(), **Decoding.fields()}
-        for name in values.keys() - {*known, "model", "precision"}:
-            raise OfaxError(describe_unknown(name, known))
+        if unknown := sorted(values.keys() - {*known, "model", "precision"}):
+            raise OfaxError(describe_unknown(unknown[0], known))
 
         def among(names: Iterable[str]) -> dict[str, Any]:
             return {name: values[name] for name in names if name in values}

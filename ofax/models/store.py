@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ofax.common.files import atomic_folder, check_version, write_json
+from ofax.common.files import atomic_folder, check_version, is_run, write_json
 from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
@@ -46,7 +46,8 @@ def save_model(
         notes["adapter"] = f"{_ADAPTERS}/step-{notes.get('step', 0)}.safetensors"
     with ExitStack() as stack:
         if not (folder / WEIGHTS).exists():
-            save_setup(model, folder := stack.enter_context(atomic_folder(folder)))
+            folder = stack.enter_context(atomic_folder(folder))
+            save_setup(model, folder)
         for scrap in folder.glob("**/.*.partial"):  # What a killed export left.
             scrap.unlink()
         if adapter:
@@ -140,7 +141,7 @@ def is_pretrained(folder: Path) -> bool:
     A folder without that mark may still show it, by its size or by the run that it lies in.
     """
     config, run = read_json_object(folder / CONFIG), folder.parent
-    settings = read_json_object(run / CONFIG) if (run / "run.json").is_file() else {}
+    settings = read_json_object(run / CONFIG) if is_run(run) else {}
     random_start = config.get("size") == "nano" or settings.get("from_scratch")
     return bool(config["ofax"].get("pretrained", not random_start))
 

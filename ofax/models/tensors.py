@@ -44,7 +44,8 @@ def write_tensors(
         file.seek(8 + room)
         offset = 0
         for name, tensor in tensors:
-            span = [offset, offset := offset + tensor.nbytes]
+            span = [offset, offset + tensor.nbytes]
+            offset += tensor.nbytes
             shape = list(tensor.shape)
             header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": shape, "data_offsets": span}
             file.write(tensor_bytes(tensor))

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 
 
 class Inert(dict[Any, Any]):
@@ -85,7 +85,7 @@ def read_pickle(path: Path) -> Any:
                     raise pickle.UnpicklingError("it is a TorchScript program")
         return torch.load(path, "cpu", module, weights_only=False, mmap=zipped)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        reason = str(error).partition("\n")[0][:200]
+        reason = first_line(error)
         raise OfaxError(
             f"{path} is not a whole PyTorch checkpoint ({reason}). Download it again."
         ) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ofax.common.text import read_table
+from ofax.common.csv_files import read_table
 from ofax.readers.layouts import SourceFile
 from ofax.readers.rows import Fields, Row, json_rows, keyed_rows
 from ofax.records import Example

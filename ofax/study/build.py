@@ -52,10 +52,13 @@ def sample(
             log.warning(f"{task} has only {len(pool)} rows {_USABLE}.")
         chosen += random.Random(f"{seed}/{task}").sample(pool, min(size, len(pool)))
     if not chosen:
-        raise OfaxError(
-            f"There is no row {_USABLE}, so there is nothing to rate. A model that repeats the "
-            "references word for word, as the demo's does, needs another to stand --against."
+        remedy = (
+            "A model that repeats the references word for word, as the demo's does, needs another "
+            "to stand --against."
+            if others is None
+            else "Both models must give that answer, on the same split, and explain it differently."
         )
+        raise OfaxError(f"There is no row {_USABLE}, so there is nothing to rate. {remedy}")
     return chosen
 
 
@@ -66,9 +69,8 @@ def _options(
     if example.task == "esnlive":
         return list(_ENTAILMENT.values()), list(_ENTAILMENT).index(row.answer)
     if example.task == "vcr":
-        return list(map(get_task("vcr").reference, example.choices)), int(
-            row.answer.removeprefix("answer")
-        )
+        choices = list(map(get_task("vcr").reference, example.choices))
+        return choices, int(row.answer.removeprefix("answer"))
     task = get_task(example.task)
 
     def wrong(pool: Iterable[str]) -> list[str]:
@@ -120,7 +122,8 @@ def build(
     with atomic_folder(out.resolve()) as folder:
         (folder / "images").mkdir()
         for example in (e for e in examples if (e.task, e.id) in chosen):
-            row = chosen[key := (example.task, example.id)]
+            key = (example.task, example.id)
+            row = chosen[key]
             rng = random.Random(f"{seed}/{key}")
             options, right = _options(example, row, answers[row.task], rng)
             question = get_task(row.task).reference(example.question)

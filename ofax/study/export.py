@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ofax.common.text import format_table, from_cell, parse_json, read_table
+from ofax.common.csv_files import format_table, from_cell, read_table
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 from ofax.study.protocol import SHORTCOMINGS, SIDES, UNNAMED, VERDICTS, Judgement, Rating, Ratings
 from ofax.study.raters import is_among

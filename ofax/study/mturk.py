@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ofax.common.csv_files import format_table, from_cell, read_table
 from ofax.common.files import write_text
-from ofax.common.text import format_table, from_cell, parse_json, read_table
+from ofax.common.text import parse_json
 from ofax.errors import OfaxError
 from ofax.pages import render_page
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Item, Judgement, Rating

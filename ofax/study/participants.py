@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ofax.common.text import format_table
+from ofax.common.csv_files import format_table
 from ofax.evaluation.formats import Table
 from ofax.study.database import Study
 

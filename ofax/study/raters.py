@@ -8,7 +8,8 @@ from statistics import fmean, median
 from typing import Any
 
 from ofax.common.console import figure, log
-from ofax.common.text import field_key, from_cell, read_lines
+from ofax.common.csv_files import field_key, from_cell
+from ofax.common.text import read_lines
 from ofax.errors import OfaxError, abridge
 from ofax.evaluation.formats import Table
 from ofax.study.protocol import SIDES, VERDICTS, Rating, Ratings
@@ -80,7 +81,7 @@ def describe_raters(ratings: Sequence[Rating], excluded: Collection[str]) -> lis
 def rater_table(raters: Sequence[Mapping[str, Any]], most: int | None = None) -> Table:
     rows = [
         [
-            (r["participant"] or r["rater"]) + " (excluded)" * r["excluded"],
+            (r["participant"] or r["rater"]) + (" (excluded)" if r["excluded"] else ""),
             str(r["ratings"]),
             *(figure(r[name], 0) for name in ("task_accuracy", "seconds", "agreement")),
         ]

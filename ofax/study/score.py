@@ -147,9 +147,8 @@ def score_study(
         raise OfaxError(
             "Every rater is excluded." if gathered.rows else "There are no ratings yet."
         )
-    (rater, task, example), count = Counter(
-        (r.rater, r.task, r.example) for r in ratings
-    ).most_common(1)[0]
+    times_rated = Counter((rating.rater, rating.task, rating.example) for rating in ratings)
+    (rater, task, example), count = times_rated.most_common(1)[0]
     if count > 1:
         raise OfaxError(
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."

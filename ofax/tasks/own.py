@@ -2,6 +2,7 @@
 reach the model as they were typed, and saying what was taught scores 100.
 """
 
+import operator
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -28,9 +29,10 @@ class Own(General):
 
     def credit(self, answer: str, accepted: Mapping[str, float], choices: Sequence[str]) -> float:
         """Letter case counts only where it tells one choice from another."""
-        spelling = visible if visible(answer) in map(visible, choices) else _caseless
-        scores = (score for gold, score in accepted.items() if spelling(gold) == spelling(answer))
-        return max(scores, default=0.0) if visible(answer) else 0.0
+        said = visible(answer)
+        same = operator.eq if said in map(visible, choices) else _same_but_for_case
+        scores = (score for gold, score in accepted.items() if same(visible(gold), said))
+        return max(scores, default=0.0) if said else 0.0
 
     def as_scored(self, explanation: str) -> str:
         """Without a final full stop, which a model is taught to leave out."""
@@ -39,5 +41,9 @@ class Own(General):
         return explanation
 
 
-def _caseless(text: str) -> str:
-    return visible(text.lower()).casefold()
+def _same_but_for_case(first: str, second: str) -> bool:
+    """Only capitals spell ß as SS. In small letters, Maße and Masse are two words."""
+    words = [visible(text.lower()) for text in (first, second)]
+    if not (first.isupper() or second.isupper()) and len({w.count("ß") for w in words}) > 1:
+        return False
+    return words[0].casefold() == words[1].casefold()

@@ -74,6 +74,7 @@ def as_on_gpu(mib=None):
         "memory_reserved": lambda _: memory.used,
         "memory_allocated": lambda _: memory.used,
         "max_memory_reserved": lambda _: memory.peak,
+        "reset_peak_memory_stats": lambda _: setattr(memory, "peak", memory.used),
         "get_rng_state": lambda _: torch.get_rng_state(),
         "set_rng_state": lambda *_: None,
     }

@@ -53,6 +53,24 @@ def summary_of(out):
     return json.loads((out / "summary.json").read_text())
 
 
+@pytest.mark.long
+def test_ray_starts_and_ends_from_any_thread():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from tuning.cluster import ray_session
+
+def session():
+    with ray_session(None) as ray:
+        answer = ray.get(ray.put(7))
+    return answer, ray.is_initialized()
+
+print(ThreadPoolExecutor().submit(session).result())
+"""
+    done = run(*offline(), "python", "-c", script)
+
+    assert done.stdout.strip() == "(7, False)", done.stderr[-2000:]
+
+
 def test_a_larger_batch_takes_fewer_steps_over_the_same_examples(tmp_path):
     base = settings("shards", None, max_steps=400, eval_every=100, warmup_steps=40)
     space = Space(

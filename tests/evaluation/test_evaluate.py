@@ -158,3 +158,12 @@ def test_outputs_that_reach_the_limit_are_counted_and_the_limit_can_be_raised(
     assert cut(300) == 0 and "cut off" not in capsys.readouterr().err
     count = cut(2)
     assert count > 15 and f"{count} output(s) were cut off at 2 tokens" in capsys.readouterr().err
+
+
+def test_scoring_a_limited_evaluation_again_still_says_so(trained, shards, tmp_path, capsys):
+    assert ofax(*command(trained, shards, tmp_path, "val"), "--limit=2") == 0
+    capsys.readouterr()
+
+    assert ofax("score", tmp_path, "--metrics") == 0
+
+    assert "on each task's first 2 rows" in capsys.readouterr().out

@@ -10,8 +10,8 @@ import pytest
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
+from ofax.common.csv_files import read_table
 from ofax.common.images import decode_image
-from ofax.common.text import read_table
 from ofax.errors import OfaxError
 from sharding.storage import Storage
 from sharding.writer import shard_task

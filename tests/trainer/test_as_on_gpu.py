@@ -69,6 +69,14 @@ def test_a_run_takes_the_largest_micro_batch_that_fits_and_a_resume_keeps_it(sha
     assert losses(runs / "a") == pytest.approx(losses(runs / "cpu"), abs=1e-4)
 
 
+def test_the_recorded_peak_is_the_runs_and_not_the_trials(shards, runs):
+    with as_on_gpu(mib=4096):  # The trial's ballast alone takes a tenth of that.
+        fit(settings(shards, runs / "a", max_steps=1))
+
+    (peak,) = json.loads((runs / "a/run.json").read_text())["peak_memory_gb"]
+    assert 0.02 < peak < 0.2  # Weights, gradients and Adam's moments are 0.027 GiB.
+
+
 def test_the_size_that_the_trial_refused_would_have_run_out_of_memory(shards, runs, monkeypatch):
     monkeypatch.setattr("trainer.hardware.trial.Trial.fits", lambda *_, **__: True)
 
@@ -209,13 +217,20 @@ def test_a_row_that_does_not_fit_alone_is_named(trained, shards, tmp_path):
         ofax.evaluate(model=trained, **where)
 
 
-def test_a_smaller_batch_does_not_last_for_good(tiny_qwen, monkeypatch):
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+        "GET was unable to find an engine to execute this computation",
+    ],
+)
+def test_a_smaller_batch_does_not_last_for_good(tiny_qwen, monkeypatch, message):
     sizes, generate = [], PretrainedVlm.generate
 
     def failing_once(model, batch, search):
         sizes.append(len(batch.rows))
         if len(sizes) == 1:
-            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+            raise RuntimeError(message)
         return generate(model, batch, search)
 
     monkeypatch.setattr(PretrainedVlm, "generate", failing_once)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import psutil
 
@@ -57,7 +58,7 @@ def _alive(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
     in_main = threading.current_thread() is threading.main_thread()  # Only it may set handlers.
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
     before = [(number, signal.signal(number, handler)) for number in numbers]

@@ -74,9 +74,10 @@ def fit_to_device(config: TrainConfig, trial: Trial, ranks: Ranks) -> TrainConfi
     A size that the user stated, or that a resumed run had, stays if it fits at all.
     """
     wanted = config.micro_batch_size
-    for stage in possible_stages(config, ranks.count) if wanted else ():
-        if trial.fits(config.replace(zero_stage=stage), spare_share=0):
-            return config.replace(zero_stage=stage)
+    if wanted:
+        for stage in possible_stages(config, ranks.count):
+            if trial.fits(config.replace(zero_stage=stage), spare_share=0):
+                return config.replace(zero_stage=stage)
     share = config.batch_size // ranks.count
     chosen = quickest(
         config, ranks.count, wanted or share, lambda each: trial.fits(each, SPARE_SHARE)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ofax.common.console import log
 from ofax.common.hardware import is_out_of_memory, reliable_kernels
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 from ofax.models.base import Backbone, Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from trainer.distributed.ranks import Ranks
@@ -52,7 +52,7 @@ def adopt(model: Backbone, batch: Batch, config: TrainConfig, ranks: Ranks) -> b
         if not problem and not config.compile and found.speed_up < WORTHWHILE:
             problem = f"it is only {found.speed_up:.2f} times as fast"
     except torch._dynamo.exc.TorchDynamoException as error:
-        problem = f"it failed ({str(error).strip().splitlines()[0][:200]})"
+        problem = f"it failed ({first_line(error)})"
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

@@ -66,7 +66,9 @@ class Forecast:
         return dataclasses.asdict(self)
 
     def describe(self) -> str:
-        how = f"{self.precision}, ZeRO stage {self.zero_stage}{', compiled' * self.compiled}"
+        how = f"{self.precision}, ZeRO stage {self.zero_stage}"
+        if self.compiled:
+            how += ", compiled"
         rows = [
             ["micro-batch", f"{self.micro_batch_size} on each of {self.ranks} rank(s); {how}"],
             ["speed", f"{self.examples_per_second:,.1f} examples a second"],

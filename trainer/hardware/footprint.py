@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from ofax.common.files import is_run
 from ofax.common.hardware import DTYPES, autocast
 from ofax.common.hub import SETUP_FILES, has_config, hub_folder
 from ofax.common.images import encode_image
@@ -121,7 +122,7 @@ def _outline(options: ModelOptions) -> Backbone:
     if "://" in name or name.startswith("models:/"):
         raise OfaxError(f"Planning does not download {name}. Give its size, such as --model large.")
     folder = path if path.is_dir() else hub_folder(name, SETUP_FILES, has_config)
-    folder = folder / "model" if (folder / "run.json").exists() else folder
+    folder = folder / "model" if is_run(folder) else folder
     if backbone_of(folder) == Ofa.kind:
         return _ofa(read_config(folder), options, is_pretrained(folder))
     described = read_json_object(folder / CONFIG)

@@ -5,10 +5,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from ofax.common.config import flag_of
+from ofax.common.files import is_run
 from ofax.common.hardware import choose_precision, is_gpu, is_out_of_memory, total_memory
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 from trainer.distributed.ranks import Ranks
 from trainer.hardware.choices import SPARE_SHARE, possible_stages, quickest
 from trainer.hardware.footprint import Footprint, footprint
@@ -27,6 +29,13 @@ LAST_RESORTS = (
     "Use more ranks or a smaller model. OFA also takes a lower --resolution, and a transformers "
     "model --lora, --quantize 4bit or --max-pixels."
 )
+
+
+class Choice(NamedTuple):
+    changes: dict[str, Any]
+    """The settings with which a run fits."""
+    gib: float
+    """What a rank then needs."""
 
 
 @dataclass
@@ -72,10 +81,8 @@ class Planner:
         largest = share if self.on_gpu else config.micro_size(self.ranks)  # A CPU gains nothing.
         return quickest(config, self.ranks, largest, self.fits)
 
-    def choose(self, config: TrainConfig) -> tuple[dict[str, Any], float] | None:
-        """Changes with which a run fits, and the GiB that it then needs. Those that save memory
-        are added one by one, from the one that costs the least speed.
-        """
+    def choose(self, config: TrainConfig) -> Choice | None:
+        """Adds the settings that save memory one by one, from the one that costs least speed."""
         config.micro_size(self.ranks)  # Refuses a step that the ranks cannot share.
         savers: dict[str, Any] = {"activation_checkpointing": True}
         if self.on_gpu and stated_stage(config) != 0:
@@ -85,18 +92,17 @@ class Planner:
             changes = dict(itertools.islice(savers.items(), count))
             if found := self.quickest(config.replace(**changes)):
                 division = found.model_dump(include={"zero_stage", "micro_batch_size"})
-                return division | changes, self.needs(found)
+                return Choice(division | changes, self.needs(found))
         return None
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
     words = []
     for name, value in settings.items():
-        flag = name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words.append(flag_of(name if value else f"no_{name}"))
         else:
-            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+            words += [flag_of(name), *map(str, value if isinstance(value, list) else [value])]
     return shlex.join(words)
 
 
@@ -111,7 +117,7 @@ def advice_on_memory_errors(config: TrainConfig, ranks: Ranks) -> Iterator[None]
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        reason = str(error).partition("\n")[0][:200]
+        reason = first_line(error)
         raise OutOfMemory(
             f"Rank {ranks.rank} ran out of memory. {reason}\n{_advice(config, ranks)}"
         ) from None
@@ -121,7 +127,7 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
     on_gpu = is_gpu(ranks.device)
     memory = total_memory(ranks.device) / (1 if on_gpu else ranks.on_this_machine)
     folder = RunFolder(config.run_folder)
-    used = folder.choices() if (folder.path / "run.json").exists() else {}
+    used = folder.choices() if is_run(folder.path) else {}
     settled = {name: used[name] for name in ("precision", "zero_stage", "micro_batch_size") if used}
     config = config.replace(precision=choose_precision(config.precision, ranks.device))
     config = config.replace(**settled)

@@ -82,5 +82,6 @@ def rank_memory(config: TrainConfig, weights: Weights, ranks: int, *, on_gpu: bo
         gathered = whole
     if not (config.eval_every or config.objective_settings.generates):
         return RankMemory(resident + passing, resident + stepping, 0)
-    resident += _BERTSCORE_BYTES * config.explanations
+    if config.explanations:
+        resident += _BERTSCORE_BYTES
     return RankMemory(resident + passing, resident + stepping, resident + gathered)

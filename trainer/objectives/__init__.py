@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ofax.common.config import flag_of
 from ofax.errors import OfaxError
 from trainer.objectives.base import Objective, ObjectiveSettings
 from trainer.objectives.likelihood import LikelihoodSettings
@@ -24,8 +25,9 @@ def choose_objective(given: Mapping[str, Any]) -> tuple[ObjectiveSettings, dict[
     name = given.get("objective") or next(map(owners.get, own), "likelihood")
     if name not in OBJECTIVES:
         raise OfaxError(f"There is no such --objective. Choose from {', '.join(OBJECTIVES)}.")
-    for field in own.keys() - OBJECTIVES[name].fields().keys():
-        flag = field.replace("_", "-")
-        raise OfaxError(f"--objective {name} takes no --{flag}. Leave one of them out.")
+    if foreign := sorted(own.keys() - OBJECTIVES[name].fields().keys()):
+        raise OfaxError(
+            f"--objective {name} takes no {flag_of(foreign[0])}. Leave one of them out."
+        )
     shared = {field: value for field, value in given.items() if field not in owners}
     return OBJECTIVES[name].parse(own, "the settings"), shared | {"objective": name}

@@ -15,8 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log
-from ofax.common.files import read_versioned, sync, write_json, write_json_lines
-from ofax.common.text import parse_json, read_json_object
+from ofax.common.files import (
+    RUN_FILE,
+    is_run,
+    read_versioned,
+    read_whole_lines,
+    sync,
+    write_json,
+    write_json_lines,
+)
+from ofax.common.text import read_json_object
 from ofax.errors import OfaxError, abridge
 from ofax.measures.fingerprint import differ
 from ofax.tracking.store import SWEEP_FILE
@@ -51,13 +59,13 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         """The content of run.json."""
-        path = self.path / "run.json"
+        path = self.path / RUN_FILE
         if not path.is_file():
             raise OfaxError(f"{self.path} is not a run's folder. Give the --out of a training run.")
         return read_versioned(path, FORMAT_VERSION)
 
     def update(self, **changes: Any) -> None:
-        write_json(self.path / "run.json", {**self.info(), **changes})
+        write_json(self.path / RUN_FILE, {**self.info(), **changes})
 
     def has_progress(self) -> bool:
         """An attempt that saved nothing has nothing to lose."""
@@ -85,7 +93,7 @@ class RunFolder:
         # DeepSpeed would take it for a pattern on resuming.
         if re.search(r"[*?[]", str(self.path)):
             raise OfaxError(f"{self.path} has *, ? or [ in it. Choose another --out.")
-        started = (self.path / "run.json").exists()
+        started = is_run(self.path)
         if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
             raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
         differing = self._differences(config, data) if started else []
@@ -106,7 +114,7 @@ class RunFolder:
         """Starts a run here, or goes on with the one that `config` describes."""
         if not self.check(config, data):
             identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "finished": False}
-            write_json(self.path / "run.json", {**identity, **data})
+            write_json(self.path / RUN_FILE, {**identity, **data})
         write_json(self.path / "config.json", config.as_json())
         if not self.info()["finished"]:
             self.update(versions=_versions(), commit=_commit())
@@ -164,19 +172,7 @@ class RunFolder:
         return self.rows_from(name, 0)[0]
 
     def rows_from(self, name: str, offset: int) -> tuple[list[dict[str, Any]], int]:
-        """A log's whole lines after a byte offset, and where they end.
-
-        A crash can tear the last line, and a power cut can leave zeros in place of unsynced ones.
-        """
-        if not (self.path / name).exists():
-            return [], offset
-        with (self.path / name).open("rb") as file:
-            file.seek(offset)
-            data = file.read().partition(b"\0")[0]
-        whole = data[: data.rfind(b"\n") + 1]
-        return [
-            parse_json(line.decode(), self.path / name) for line in whole.splitlines()
-        ], offset + len(whole)
+        return read_whole_lines(self.path / name, offset)
 
     def append(self, name: str, row: Mapping[str, Any]) -> None:
         with (self.path / name).open("a") as file:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ofax.common.console import log
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, first_line
 from ofax.tracking.store import connect, database_file, store_for_run, without_password
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 from trainer.settings.stored import may_change
@@ -142,7 +142,7 @@ class Tracker:
                 self._failing = False
             except Exception as error:  # Whatever MLflow's trouble is, it is not training's.
                 if not self._failing:
-                    reason = str(error).strip().partition("\n")[0][:300]
+                    reason = first_line(error)
                     log.warning(f"Cannot log to MLflow; training goes on. ({reason})")
                 self._failing, self._client = True, None
             if last:

@@ -56,10 +56,8 @@ def _read(path: Path) -> dict[str, Any]:
             close = difflib.get_close_matches(key, _PASSED_ON, 1)
             remedy = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_PASSED_ON)}."
             raise OfaxError(f"{path} has the key {key!r}, which ofax does not take. {remedy}")
-    clipping, zero = (
-        values.setdefault("gradient_clipping", 1.0),
-        values.get("zero_optimization", {}),
-    )
+    clipping = values.setdefault("gradient_clipping", 1.0)
+    zero = values.get("zero_optimization", {})
     if not isinstance(clipping, int | float) or clipping < 0:
         raise OfaxError(f"{path}: gradient_clipping must be a number; 0 turns it off.")
     if not isinstance(zero, dict) or zero.get("stage", "auto") not in ("auto", 0, 1, 2, 3):

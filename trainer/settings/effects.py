@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ofax.common.config import flag_of
 from ofax.models.options import FixedDecoding
 from trainer.settings.config import TrainConfig
 
@@ -15,7 +16,7 @@ def describe_idle(config: TrainConfig, *, validates: bool) -> list[str]:
     """A default that is only spelt out, as in a run's config.json, gets no warning."""
     fields = TrainConfig.fields()
     return [
-        f"--{name.replace('_', '-')} does nothing: {reason}."
+        f"{flag_of(name)} does nothing: {reason}."
         for name, reason in without_effect(config, validates=validates).items()
         if config.stated(name) and getattr(config, name) != fields[name].default
     ]

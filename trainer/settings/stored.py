@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ofax.common.config import Formerly, MayChangeOnResume, fact, marked
+from ofax.common.config import Formerly, MayChangeOnResume, fact, flag_of, marked
 from trainer.settings.config import TrainConfig
 
 
@@ -37,7 +37,7 @@ def differences(config: TrainConfig, stored: Mapping[str, Any]) -> list[str]:
     if before["precision"] == "auto":  # The user may overrule what the hardware chose.
         free.add("precision")
     return [
-        f"--{name.replace('_', '-')} was {before[name]}, and is now {value}"
+        f"{flag_of(name)} was {before[name]}, and is now {value}"
         for name, value in config.as_json().items()
         if name not in free and before[name] != value
     ]

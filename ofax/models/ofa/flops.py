@@ -1,4 +1,4 @@
-"""The arithmetic that training needs, for model FLOPs utilisation and for memory estimates.
+"""The arithmetic that training needs, for model FLOPs utilisation.
 
 Only products and convolutions on real tokens count. Padding and recomputation do not.
 """

@@ -23,8 +23,12 @@ class _Steps:
     """The decoder between two tokens."""
 
     def __init__(self, decoder: Decoder, table: nn.Embedding, memory: Memory, length: int) -> None:
-        self._decoder, self._table, self._biases = decoder, table, decoder.biases(length, memory)
-        self._states, self.mask, self.position = memory.states, memory.attention_mask, 0
+        self._decoder = decoder
+        self._table = table
+        self._biases = decoder.biases(length, memory)
+        self._states = memory.states
+        self.mask = memory.attention_mask
+        self.position = 0
         self._output_layer = table.weight.to(memory.states.dtype)  # Once, not for every token.
         self._layers = [layer for layer in decoder.layers if isinstance(layer, DecoderLayer)]
         self._caches = []
@@ -43,10 +47,10 @@ class _Steps:
 
     def read(self, tokens: Tensor) -> Tensor:
         """[B·K] to the states [B·K, D] after them."""
-        biases, self.position = self._biases.at(self.position), self.position + 1
-        return self._decoder.run(self._table(tokens)[:, None], self._caches, biases, self.mask)[
-            :, 0
-        ]
+        biases = self._biases.at(self.position)
+        self.position += 1
+        states = self._decoder.run(self._table(tokens)[:, None], self._caches, biases, self.mask)
+        return states[:, 0]
 
     def logits(self, tokens: Tensor) -> Tensor:
         return linear(self.read(tokens), self._output_layer)

@@ -149,9 +149,8 @@ class Decoder(Stack):
         length = embedded.shape[1]
         padded = nn.functional.pad(embedded, (0, 0, 0, aligned(length, embedded) - length))
         biases = self.biases(padded.shape[1], memory)
-        return self.run(padded, [memory.states] * len(self.layers), biases, memory.attention_mask)[
-            :, :length
-        ]
+        states = self.run(padded, [memory.states] * len(self.layers), biases, memory.attention_mask)
+        return states[:, :length]
 
     def run(
         self,

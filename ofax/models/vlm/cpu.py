@@ -42,7 +42,9 @@ def _attend(
     """[B, heads, length, size] to [B, length, heads, size], as transformers' own functions."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    mask, (batch, heads, length, size), keys = attention_mask, query.shape, key.shape[2]
+    mask = attention_mask
+    batch, heads, length, size = query.shape
+    keys = key.shape[2]
     unusual = options.get("dropout") or any(
         options.get(n) is not None for n in ("softcap", "position_bias")
     )

@@ -15,7 +15,7 @@ from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import DTYPES, is_gpu, local_device
 from ofax.common.text import read_json_object
-from ofax.errors import OfaxError, abridge
+from ofax.errors import OfaxError, abridge, first_line
 from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
@@ -370,7 +370,7 @@ def _opening(name: str) -> Iterator[None]:
                 f"{name} needs to run Python code from its repository. Read that code, and "
                 "if you trust it, pass --trust-remote-code."
             ) from None
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise OfaxError(f"Cannot open {name} as an image-text-to-text model: {reason}") from None
 
 

@@ -45,7 +45,7 @@ def pixel_inputs(
     processor: ChatProcessor, pictures: Sequence[Picture], device: torch.device
 ) -> dict[str, Tensor]:
     own = [{**processor.pixels_of(picture), **picture.layout} for picture in pictures]
-    return {name: tensor.to(device) for name, tensor in join_pictures(own).items()}
+    return {name: t.to(device, non_blocking=True) for name, t in join_pictures(own).items()}
 
 
 class FrozenTower:
@@ -109,7 +109,7 @@ class FrozenTower:
             [picture.key for picture in pictures],
             lambda rows: [self._features(pictures[row], device) for row in rows],
         )
-        found = tree_map_only(Tensor, lambda tensor: tensor.to(device), found)
+        found = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), found)
         tokens, *deeper = map(_join, zip(*found, strict=True))
         output = _output_type()(pooler_output=tokens, deepstack_features=deeper or None)
         return {"mm_encoder_outputs": {"image": output}}

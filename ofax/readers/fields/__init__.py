@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ofax.common.console import log
-from ofax.common.text import Columns as Required
-from ofax.common.text import as_written
+from ofax.common.csv_files import Columns as Required
+from ofax.common.csv_files import as_written
 from ofax.errors import OfaxError
 from ofax.readers.fields.answers import AnswerReader, NoneOfTheChoices
 from ofax.readers.fields.cells import plain_value

@@ -3,7 +3,7 @@
 import re
 from typing import NoReturn
 
-from ofax.common.text import field_key
+from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError
 from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow

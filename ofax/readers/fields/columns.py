@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ofax.common.text import as_written, field_key
+from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError
 
 SPELLINGS = {

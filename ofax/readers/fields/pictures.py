@@ -42,6 +42,13 @@ def pictures_in(row: TableRow, *, inline_only: bool = False) -> list[PictureCell
         raise OfaxError(
             f"{row.origin}: a row may have up to {MAX_PICTURES} pictures. Leave some out."
         )
+    columns = len(row.headers.get("image", ()))
+    if 0 < len(pictures) < columns:
+        row.note(
+            "a blank among pictures",
+            f"{row.origin}: only {len(pictures)} of the {columns} picture columns are filled. The "
+            "model gets those that are, as its first. Other rows like it are not named.",
+        )
     return pictures
 
 

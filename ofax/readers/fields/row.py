@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ofax.common.text import as_written, field_key
+from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError
 from ofax.readers.fields.cells import as_json, looks_like_list, parse_written, plain_value, spelt
 from ofax.readers.rows import Fields, is_number, is_text

@@ -13,14 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log
-from ofax.common.text import (
-    Columns,
-    MissingColumns,
-    field_key,
-    from_cell,
-    open_text,
-    read_table,
-)
+from ofax.common.csv_files import Columns, MissingColumns, field_key, from_cell, read_table
+from ofax.common.text import open_text
 from ofax.errors import OfaxError
 from ofax.readers.layouts import files_in, split_named, split_of
 from ofax.readers.rows import Fields

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ofax.common.text import unique_titles
+from ofax.common.csv_files import unique_titles
 from ofax.errors import OfaxError
 from ofax.readers.layouts import split_of
 from ofax.readers.rows import Fields

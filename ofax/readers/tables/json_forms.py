@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ofax.common.text import MAX_LINE, Columns, field_key, open_text, read_json
+from ofax.common.csv_files import Columns, field_key
+from ofax.common.text import MAX_LINE, open_text, read_json
 from ofax.errors import OfaxError
 from ofax.readers.layouts import split_named
 from ofax.readers.rows import Fields, json_line_rows

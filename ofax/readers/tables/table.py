@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.common.text import Columns, as_written, field_key
+from ofax.common.csv_files import Columns, as_written, field_key
 from ofax.errors import OfaxError
 from ofax.readers.rows import Fields
 

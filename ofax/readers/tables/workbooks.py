@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log
-from ofax.common.text import TITLE_LINES, Columns, unique_titles
+from ofax.common.csv_files import TITLE_LINES, Columns, unique_titles
 from ofax.errors import OfaxError
 from ofax.readers.layouts import split_named
 from ofax.readers.rows import Fields, is_number

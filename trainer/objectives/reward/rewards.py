@@ -105,7 +105,7 @@ class _FixedWeights(cider_scorer.CiderScorer):
 
 
 def _words(text: str, *, ended: bool = True) -> str:
-    return f"{unicode_tokens(text)} {_END * ended}"
+    return f"{unicode_tokens(text)} {_END if ended else ''}"
 
 
 def _bertscore(config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks) -> Reward:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from ofax.common.config import ElsewhereCalled
+from ofax.common.config import ElsewhereCalled, flag_of
 from ofax.errors import OfaxError
 from ofax.measures import OwnMeasure, label_of, own_measure
 from trainer.objectives.base import Objective, ObjectiveSettings
@@ -78,7 +78,7 @@ class RewardSettings(ObjectiveSettings):
         for name, value in _ONE_POLICY.items():
             if getattr(config, name) != value:
                 raise OfaxError(
-                    f"With --reward, --{name.replace('_', '-')} must be {value}, or the gradient "
+                    f"With --reward, {flag_of(name)} must be {value}, or the gradient "
                     "would be for another model than the one that drew the outputs. Leave it out."
                 )
 
