@@ -115,6 +115,7 @@ def test_what_is_taught_reason_first_is_read_back(reason):
     assert (said.answer, said.explanation) == ("just because", reason)
 
 
+@pytest.mark.gpu
 def test_every_door_gives_the_same_answers(reasoner, rich, tmp_path, monkeypatch):
     examples = list({e.id[:2]: e for e in held_out(rich)}.values())
     model = ofax.load(reasoner)

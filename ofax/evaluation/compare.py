@@ -168,7 +168,9 @@ def _data_warnings(
 ) -> list[str]:
     def differs(row: Row) -> bool:
         other = second[row.task, row.id]
-        pictures = {row.image, other.image} - {None}
+        # A table knows a picture by its file's name, and an evaluation by its hash.
+        comparable = (row.image == row.file) == (other.image == other.file)
+        pictures = {row.image, other.image} - {None} if comparable else set()
         same_truth = (row.gold_answers, row.references) == (other.gold_answers, other.references)
         return not same_truth or len(pictures) > 1
 

@@ -41,7 +41,7 @@ def test_rows_about_few_pictures_get_no_interval_or_a_warning(tmp_path, capsys):
 
 
 def test_a_table_stands_beside_an_evaluation_of_the_users_task(tmp_path):
-    said = {"task": "welds", "answer": "a", "explanation": "", "references": []}
+    said = {"task": "welds", "answer": "a", "explanation": "", "references": [], "image": "5e"}
     evaluated = (
         said | {"id": row.id, "gold_answers": {row.answer: 1}} for row in rows().itertuples()
     )
@@ -49,6 +49,7 @@ def test_a_table_stands_beside_an_evaluation_of_the_users_task(tmp_path):
 
     found = ofax.compare(tmp_path, rows(), metrics=[], column={"image": "before"})
 
+    assert found["warnings"] == []
     accuracy = found["tasks"]["welds"]["accuracy"]
     assert [accuracy["first"], accuracy["second"]] == pytest.approx([2300 / 45, 3000 / 45])
 

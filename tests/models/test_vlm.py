@@ -86,6 +86,7 @@ def test_a_frozen_tower_sees_each_image_once(folder, shards, tmp_path, train_vis
     assert (model.tower.post_layernorm.weight.grad is not None) == bool(train_vision)
 
 
+@pytest.mark.gpu
 def test_lora_trains_adapters_alone_and_exports_a_merged_transformers_model(
     folder, shards, tmp_path
 ):

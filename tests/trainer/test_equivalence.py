@@ -165,6 +165,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_stages(shards, runs, plain):
 
 
 @pytest.mark.parametrize(("precision", "stage"), [("fp16", 0), ("fp16", 2), ("bf16", 1)])
+@pytest.mark.gpu
 def test_half_precision_trains_as_fp32_does(shards, runs, plain, precision, stage):
     fit(settings(shards, runs / "a", **RUN, precision=precision, zero_stage=stage, stop_after=3))
 

@@ -89,6 +89,7 @@ def from_trained(trained, **changes):
     return {"model": str(trained / "model"), "samples": 4, "max_new_tokens": 16, **changes}
 
 
+@pytest.mark.gpu
 def test_a_users_own_reward_changes_what_the_model_says(trained, shards, scenes, runs):
     def brief(example, prediction):
         return -len(prediction.text)
@@ -135,6 +136,7 @@ def test_a_failing_reward_saves_names_the_example_and_the_mended_run_is_the_same
     assert json.loads((runs / "a/config.json").read_text())["dropout"] == 0
 
 
+@pytest.mark.gpu
 def test_a_transformers_model_takes_the_same_step_in_any_micro_batches(shards, runs):
     how = {"model": str(save_tiny_vlm(runs / "base", "qwen3")), "resolution": None, "lora": 2}
     how |= {
