@@ -81,6 +81,8 @@ class Bench:
             routes = {"compiled": self.warm_steps(ours, self.repeats)}
             ours("stop_compiling")
             routes["not compiled"] = self.warm_steps(ours, self.repeats)
+        if not all(routes.values()):
+            raise OfaxError(f"ofax's {size} does not fit this GPU. Choose a smaller case.")
         with started(Peer, self.config(size, **whole)) as other:
             _require_agreement(checked, other("check"))
             other("start_training")

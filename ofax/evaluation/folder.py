@@ -1,6 +1,6 @@
 """An evaluation's folder, and the settings that its predictions were made with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ def made_with(out: Path) -> dict[str, Any]:
     if not (out / SETTINGS).exists():
         return {}
     return {**_UNRECORDED, **read_versioned(out / SETTINGS, FORMAT_VERSION)}
+
+
+def limit_of(outs: Iterable[Path]) -> int | None:
+    """The --limit under which any of these evaluations was made."""
+    return next(filter(None, (made_with(out).get("limit") for out in outs)), None)
 
 
 def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:

@@ -191,6 +191,7 @@ class Scorer:
         own_means = {name: metrics.mean(values) for name, values in own_rows.items()}
         if self._judge_name:
             own_means[JUDGE] = judged(self._judge, rows, self._examples, self._kept)
+        is_lenient = self.protocol.name == "lenient"
         every_row = Measured(
             accuracies=accuracies,
             labelled=labelled,
@@ -203,9 +204,7 @@ class Scorer:
             calibration=calibration(rows, credit_under(self.protocol.name)),
             right=right,
             own=own_means,
-            share_right=metrics.mean(right)
-            if self.protocol.name == "lenient"
-            else accuracies["any"],
+            share_right=metrics.mean(right) if is_lenient else accuracies["any"],
         )
         return self.refilter(every_row, explained & right)
 

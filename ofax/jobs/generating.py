@@ -21,7 +21,7 @@ from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, write_json
 from ofax.errors import OfaxError
-from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, made_with
+from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, limit_of, made_with
 from ofax.evaluation.predictions import (
     PREDICTIONS,
     Row,
@@ -165,23 +165,28 @@ Folders = Mapping[Path, Mapping[str, ShardDataset]]
 """Folders of predictions, each with its tasks' data."""
 
 
-def scores_of(folders: Folders, scoring: Scoring) -> dict[str, Any]:
-    """Of the predictions in all the folders together."""
+def rows_in(folders: Folders) -> dict[Path, list[Row]]:
+    return {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
+
+
+def scores_of(rows: Mapping[Path, list[Row]], folders: Folders, scoring: Scoring) -> dict[str, Any]:
+    """Of all the folders' rows together."""
     datasets = {task: own for each in folders.values() for task, own in each.items()}
     scores = score(
-        [row for folder in folders for row in read_predictions(folder / PREDICTIONS)],
+        [row for own in rows.values() for row in own],
         scoring,
-        examples=lambda rows: stream(datasets[rows[0].task]),
+        examples=lambda some: stream(datasets[some[0].task]),
         folders={task: folder for folder, each in folders.items() for task in each},
     )
-    if limit := next(filter(None, map(_limit, folders.values())), None):
+    if limit := limit_of(folders):
         scores["limit"] = limit
     return scores
 
 
 def score_folders(folders: Folders, scoring: Scoring, model: str) -> dict[str, Any]:
     """Scores them all, and writes scores.json and report.html beside each one's predictions."""
-    scores = scores_of(folders, scoring)
+    rows = rows_in(folders)
+    scores = scores_of(rows, folders, scoring)
     run = next(filter(is_run, (Path(model), Path(model).parent)), None)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
@@ -193,8 +198,7 @@ def score_folders(folders: Folders, scoring: Scoring, model: str) -> dict[str, A
         split = next(iter(datasets.values())).split_name
         write_json(folder / SCORES, {**own, "split": split})
         about = describe_source(model, made_with(folder)["model"], datasets)
-        rows = read_predictions(folder / PREDICTIONS)
-        write_report(folder / REPORT, own, rows, examples, split, training, about)
+        write_report(folder / REPORT, own, rows[folder], examples, split, training, about)
     return scores
 
 

@@ -10,7 +10,7 @@ from ofax.common.text import read_json_object
 from ofax.errors import OfaxError
 from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
-from ofax.evaluation.folder import made_with
+from ofax.evaluation.folder import limit_of
 from ofax.evaluation.protocols import Metrics, Scoring
 from ofax.evaluation.results import Results, prediction_files
 from ofax.evaluation.systems import summarise_systems
@@ -49,8 +49,7 @@ def score(
     scores = scoring.score(
         results.rows, how, results.withheld, examples=selection.examples_of, folders=results.folders
     )
-    limits = (made_with(folder).get("limit") for folder in results.folders.values())
-    if limit := next(filter(None, limits), None):
+    if limit := limit_of(results.folders.values()):
         scores["limit"] = limit
     if data:
         scores["rows_absent"] = len(results.absent)

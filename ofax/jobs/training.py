@@ -10,7 +10,7 @@ from ofax.common.console import log
 from ofax.evaluation.folder import differences
 from ofax.evaluation.protocols import Scoring
 from ofax.evaluation.report import REPORT
-from ofax.jobs.generating import generate, score_folders, scores_of, settings_of
+from ofax.jobs.generating import generate, rows_in, score_folders, scores_of, settings_of
 from ofax.predict import Predictor
 from ofax.results import Scores
 from trainer.data import open_data
@@ -64,7 +64,7 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Scores | None
     ranks.on_first(set_stale_results_aside)
     scoring = Scoring(bertscore_model=config.bertscore_model)
     if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
-        return cast(Scores, scores_of(outs, scoring)) if ranks.first else None
+        return cast(Scores, scores_of(rows_in(outs), outs, scoring)) if ranks.first else None
     log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
         generate(predictor, datasets, out, ranks)

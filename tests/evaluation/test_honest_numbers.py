@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -41,7 +40,9 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
         -12.5,
     )
     assert "the first scores 6.2 strictly and 87.5 leniently" in render_comparison(compared, form)
-    explained = [replace(row, explanation="a bat", references=("a big bat",)) for row in untuned]
+    explained = [
+        dataclasses.replace(row, explanation="a bat", references=("a big bat",)) for row in untuned
+    ]
     both_tables = render_scores(score(explained, Scoring("paper", ("rouge_l",))), form)
     assert both_tables.count("6.2 strictly and 87.5 leniently") == 2
     assert "leniently" not in render_scores(score(tuned, ANSWERS), form)

@@ -11,7 +11,6 @@ from tests.helpers import ROOT, run
 from tests.models.goldens import arrays, golden_batch, greedy, seeded_model
 
 
-@pytest.mark.slow
 def test_large_meets_its_counts_and_the_plan(sample):
     done = run(
         "python", ROOT / "benchmarks/census.py", "--source", sample / "data/evil-mini", "--json"
