@@ -71,7 +71,8 @@ class ShardDataset:
     def __getitem__(self, index: int) -> Example:
         index += int(np.searchsorted(self._gaps, index, side="right"))
         record = int(np.searchsorted(self._ends, index, side="right"))
-        return self._fetch(record)[index - int(self._ends[record])]
+        place = index - int(self._ends[record]) + int(self.records["examples"][record])
+        return self._fetch(record, slice(place, place + 1))[0]
 
     def shard_name(self, record: int) -> str:
         return f"{self.task}/{self.split.shards[self.records['shard'][record]].name}"
@@ -84,25 +85,27 @@ class ShardDataset:
         except EOFError:
             return b""  # The checksum will tell that it is cut.
 
-    def unpack(self, record: int, members: Mapping[str, bytes]) -> list[Example]:
+    def unpack(
+        self, record: int, members: Mapping[str, bytes], part: slice = slice(None)
+    ) -> list[Example]:
         """A record's examples, if its members are the ones that were written."""
         if not self._intact(record, members):
             raise OfaxError(
                 f"{self.storage.url(self.shard_name(record))} is cut or altered in the record at "
                 f"byte {self.records['offset'][record]:,}. {REMEDY}"
             )
-        return decode_examples(self.task, members)
+        return decode_examples(self.task, members, part)
 
     def _intact(self, record: int, members: Mapping[str, bytes]) -> bool:
         return "json" in members and checksum(members) == self.records["crc32"][record]
 
-    def _fetch(self, record: int) -> list[Example]:
+    def _fetch(self, record: int, part: slice) -> list[Example]:
         shard, offset, size, _, _ = self.records[record].item()
         key = f"{self.split.shards[shard].sha256}-{offset}"
         if self._cache and (cached := self._cache.get(key)):
-            return self.unpack(record, untar(cached))
+            return self.unpack(record, untar(cached), part)
         fragment = self.read(self.shard_name(record), offset, size)
-        examples = self.unpack(record, untar(fragment))
+        examples = self.unpack(record, untar(fragment), part)
         if self._cache:
             self._cache.put(key, fragment)
         return examples

@@ -15,7 +15,7 @@ from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
 from ofax.common.threads import ordered_map
 from ofax.models.base import Batch, Processor
 from ofax.records import Prompt
-from ofax.tasks import get_task
+from ofax.tasks import TASKS, get_task
 
 _REMOTE_READS = 16
 """Range requests that each worker has in flight."""
@@ -45,22 +45,30 @@ class StepLoader:
     explanations: bool = True
     all_answers: bool = False
     all_explanations: bool = False
-    shuffle_choices: bool = False
+    shuffle_choices: bool | None = False
+    """None shuffles those of the user's own tasks."""
+    cut_long_rows: bool = True
     planted: Mapping[int, list[Draw]] = field(default_factory=dict)
     """Steps whose examples are given, and not the sampler's."""
 
     def prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
-        if self.shuffle_choices and (count := len(example.choices)):
+        is_own = draw.task not in TASKS
+        shuffles = is_own if self.shuffle_choices is None else self.shuffle_choices
+        if shuffles and example.choices:
             key = f"{self.sampler.seed}/{draw.task}/{draw.example}/{draw.epoch}"
-            example = task.reordered(example, [shuffled(i, count, key) for i in range(count)])
+            order = task.order_of_choices(example, lambda place, n: shuffled(place, n, key))
+            example = task.reordered(example, order)
         target = task.target(
             example,
             explain=self.explanations,
             turn=draw.epoch if self.all_answers else 0,
             explanation_turn=draw.epoch if self.all_explanations else 0,
         )
-        return task.prompt(example, target)
+        prompt = task.prompt(example, target)
+        if is_own and not self.cut_long_rows:
+            self.processor.check_whole(prompt)
+        return prompt
 
     def load(self, worker: int = 0, workers: int = 1) -> Iterator[Step]:
         steps = self.steps[worker::workers]

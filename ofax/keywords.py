@@ -143,7 +143,10 @@ class _RunKeywords(TypedDict, total=False):
     all_explanations: bool | None
     """Where a question has several explanations, train on another in each epoch."""
     shuffle_choices: bool | None
-    """Put a question's choices in a new order each time that it is drawn."""
+    """Put a question's choices in a new order each time that it is drawn. Default: for your own
+    tasks, where choices such as 'all of the above' keep their places."""
+    cut_long_rows: bool | None
+    """Train on a row of your own whose question or reply OFA must cut short, and do not stop."""
     epochs: float | None
     """Passes over the training rows, in place of `max_steps`. Unless they are given, the warm-up is
     then a thirtieth of the run, and validation follows each epoch, at most ten times."""

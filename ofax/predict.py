@@ -4,7 +4,7 @@ import dataclasses
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -38,6 +38,7 @@ from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults, TableQuestion, naming, prompt_of, read_questions
 from ofax.readers.rows import Fields
 from ofax.readers.tables import as_sources
+from ofax.readers.tables.chats import Turn
 from ofax.records import Example, Inputs, Prediction, Prompt
 from ofax.tasks import NAME, TASKS, get_task
 
@@ -158,7 +159,7 @@ class Predictor:
             "context": context,
         }
         cells |= {"choices": choices, "boxes": boxes, "given_answer": answer}
-        row = RowReader(TO_ASK, {"context": "context"}).row(Fields(cells, "The question"))
+        row = RowReader(TO_ASK).row(Fields(cells, "The question"))
         pictures = list(map(_read_picture, pictures_in(row)))
         if not pictures and not (image is None or image in ([], ())):
             raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
@@ -174,6 +175,7 @@ class Predictor:
         task: str | None = None,
         images: Any = None,
         column: Renames | None = None,
+        ignore_column: Collection[str] = (),
         optional_pictures: bool | None = None,
         instruction: str | None = None,
         batch_size: int | None = None,
@@ -181,15 +183,17 @@ class Predictor:
     ) -> list[Prediction]:
         """Answers dictionaries, or the rows of a DataFrame or a dataset, in batches and in order.
 
-        Rows, `images` and `column` are as for `ofax.shard`. A row may also have its own `task`,
-        `given_answer` and `instruction`. Every row is checked before the first is answered.
+        Rows, `images`, `column` and `ignore_column` are as for `ofax.shard`. A row may also have
+        its own `task` and `given_answer`. Every row is checked before the first is answered.
         """
         check_counts(batch_size=batch_size)
         how = self.decoding.overridden(decoding)
         defaults = Defaults(instruction=instruction)
         assets = Assets(as_sources(images) or [Path()])
         optional = self.takes_no_picture if optional_pictures is None else optional_pictures
-        reader = RowReader(TO_ASK, column, strict=False, optional_pictures=optional)
+        reader = RowReader(
+            TO_ASK, column, ignored=ignore_column, strict=False, optional_pictures=optional
+        )
         said: list[Prediction] = []
         with showing_progress():
             questions = list(read_questions(as_sources(rows), assets, reader))
@@ -198,7 +202,7 @@ class Predictor:
                     "--images is given, and the rows have no column image. Say which holds the "
                     "pictures, with --column image=NAME."
                 )
-            questions = self.as_trained(questions)
+            questions = self.as_trained(questions, reader)
 
             def prompt(question: TableQuestion) -> Prompt:
                 name = self.task_of(question.row, task, self.tasks[0])
@@ -215,9 +219,9 @@ class Predictor:
             self._warn_of_cuts_in(said)
         return said
 
-    def as_trained(self, questions: list[TableQuestion]) -> list[TableQuestion]:
+    def as_trained(self, questions: list[TableQuestion], reader: RowReader) -> list[TableQuestion]:
         """Warns where a table seems to lack what the model was trained to read. A model that was
-        trained with a context takes a column of that name unasked.
+        tuned without a context is not shown a column of that name, unless --column says so.
         """
         most = max((len(question.image_names) for question in questions), default=None)
         trained = self.traits.inputs
@@ -227,14 +231,21 @@ class Predictor:
                 f"these have at most {most}. If other columns hold them, give --column image=NAME "
                 "for each."
             )
-        if not trained.context:
-            return questions
-        if not any("context" in q.row.headers or "context" in q.row.raw.values for q in questions):
+        if trained.context and "context" not in reader.used:
             log.warning(
                 "This model was trained with a context, and these rows have none. If a column "
                 "holds it, give --column context=NAME."
             )
-        return [dataclasses.replace(q, row=q.row.taking("context")) for q in questions]
+        is_chat = any(isinstance(q.row.raw, Turn) and q.row.raw.follows for q in questions)
+        if (
+            trained.context
+            or is_chat
+            or "context" in reader.renames
+            or not self.traits.trained_tasks
+        ):
+            return questions
+        reader.unused += reader.used.pop("context", [])
+        return [dataclasses.replace(q, row=q.row.without("context")) for q in questions]
 
     @property
     def takes_no_picture(self) -> bool:
@@ -252,10 +263,7 @@ class Predictor:
         if not task:
             raise self.no_task()
         if own and own != task:
-            row.note(
-                "another kind of task",
-                f"{row.origin}: {own!r} is none of this model's tasks. It is asked as {task}.",
-            )
+            self._warn_once(f"Rows whose task is none of this model's are asked as {task}.")
         return task
 
     def checked_prompt(
@@ -362,9 +370,12 @@ class Predictor:
                 for kind in uncalibrated(self.model, prompts, decoding)
             )
         for warning in warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                log.warning(warning)
+            self._warn_once(warning)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning(warning)
 
     def _answers(
         self, prompts: Sequence[Prompt], batch_size: int | None, decoding: Decoding

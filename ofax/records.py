@@ -51,6 +51,10 @@ class Example:
     more_images: tuple[bytes, ...] = field(default=(), repr=False)
     context: str = ""
     """Text that the model reads before the question."""
+    instruction: str = ""
+    """How to answer this row, in place of the model's or the task's way."""
+    picture_in_train: bool = field(default=False, compare=False)
+    """It is held out, and yet the train split shows its picture, or a copy."""
 
     @property
     def pictures(self) -> tuple[bytes, ...]:
@@ -77,6 +81,7 @@ class Inputs:
     fewest_pictures: int = 1
     most_pictures: int = 1
     context: bool = False
+    instruction: bool = False
 
     @classmethod
     def covering(cls, parts: Sequence["Inputs"]) -> "Inputs":
@@ -84,6 +89,7 @@ class Inputs:
             min(part.fewest_pictures for part in parts),
             max(part.most_pictures for part in parts),
             any(part.context for part in parts),
+            any(part.instruction for part in parts),
         )
 
 
@@ -103,6 +109,9 @@ class Target:
     def conclusion(self) -> str:
         """What follows the explanation, where that comes first."""
         return f"{SO_THE_ANSWER_IS if self.explanation else THE_ANSWER_IS} {self.answer}"
+
+    def text(self, *, reason_first: bool) -> str:
+        return self.explanation + self.conclusion if reason_first else self.answer + self.reason
 
 
 @dataclass(frozen=True)

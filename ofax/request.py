@@ -7,6 +7,7 @@ Registered models call `parse_request`, so its signature stays as it is.
 from collections.abc import Mapping
 from typing import Any
 
+from ofax.common.text import check_nesting
 from ofax.errors import OfaxError
 from ofax.models.options import GREEDY, Decoding
 from ofax.predict import Question
@@ -24,8 +25,8 @@ MAX_BOXES = MAX_RANKED = 100
 
 def _row(fields: Mapping[str, Any]) -> TableRow:
     given = {name: value for name, value in fields.items() if value is not None}
-    renames = {"context": "context"} if "context" in given else {}
-    return RowReader(TO_ASK, renames, strict=False).row(Fields(given, "The request"))
+    check_nesting(given, "The request")
+    return RowReader(TO_ASK, strict=False).row(Fields(given, "The request"))
 
 
 def parse_request(

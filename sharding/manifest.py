@@ -1,7 +1,7 @@
 """What a task's shards hold, and where. docs/formats.md describes the files.
 
 DATA/<task>/manifest.json        counts, checksums and the fingerprint; written last
-DATA/<task>/<split>.index.npy    one RECORD row per image: where it lies in which tar
+DATA/<task>/<split>.index.npy    one RECORD row per record: where it lies in which tar
 DATA/<task>/<split>.ids.npy      a hash of each example's id
     DATA/<task>/<split>-NNNNNN.tar
 """
@@ -9,6 +9,7 @@ DATA/<task>/<split>.ids.npy      a hash of each example's id
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from ofax.records import Inputs
 from ofax.tasks import NAME, TASKS
 from sharding.storage import Denied, Storage
 
-FORMAT_VERSION = 2
-"""Shards whose rows all have one picture and no context are written as 1."""
+FORMAT_VERSION = 3
+"""Shards are written in the lowest version that holds their rows: see `_version`."""
 MANIFEST = "manifest.json"
 
 RECORD = np.dtype(
@@ -54,16 +55,22 @@ class Manifest(Config):
 
 
 def write_manifest(folder: Path, task: str, splits: dict[str, Split], inputs: Inputs) -> Manifest:
-    is_plain = inputs == Inputs()
     manifest = Manifest(
-        format_version=1 if is_plain else FORMAT_VERSION,
+        format_version=_version(inputs),
         task=task,
         fingerprint=combine({name: split.fingerprint for name, split in splits.items()}),
         splits=splits,
         inputs=inputs,
     )
-    write_json(folder / MANIFEST, manifest.model_dump(exclude={"inputs"} if is_plain else None))
+    later: Any = {1: {"inputs"}, 2: {"inputs": {"instruction"}}}.get(manifest.format_version)
+    write_json(folder / MANIFEST, manifest.model_dump(exclude=later))
     return manifest
+
+
+def _version(inputs: Inputs) -> int:
+    if inputs.instruction:
+        return 3
+    return 1 if inputs == Inputs() else 2
 
 
 def combine(fingerprints: Mapping[str, str]) -> str:

@@ -23,8 +23,11 @@ class Picture:
 
     @classmethod
     def of(cls, name: str, files: Sequence[bytes]) -> "Picture":
-        names = file_names(name)
-        extensions = (check_image(data, each) for data, each in zip(files, names, strict=True))
+        return cls.known(name, files, list(map(check_image, files, file_names(name))))
+
+    @classmethod
+    def known(cls, name: str, files: Sequence[bytes], extensions: Sequence[str]) -> "Picture":
+        """Of files that have been checked."""
         return cls(name, digest_of(name, files), "+".join(extensions), sum(map(len, files)))
 
 
@@ -45,23 +48,3 @@ def digest_of(name: str, files: Sequence[bytes]) -> str:
 def digest_without_pictures(example: Example) -> str:
     asked = (example.context, example.question, example.choices)
     return hashlib.sha256(repr(asked).encode()).hexdigest()
-
-
-def connected(digests: Sequence[str]) -> list[list[str]]:
-    """Groups the digests that share a picture, in the order of their first ones."""
-    parents: dict[str, str] = {}
-
-    def root(picture: str) -> str:
-        while parents.setdefault(picture, picture) != picture:
-            parents[picture] = parents[parents[picture]]
-            picture = parents[picture]
-        return picture
-
-    for digest in digests:
-        first, *others = digest.split("+")
-        for other in others:
-            parents[root(other)] = root(first)
-    groups: dict[str, list[str]] = {}
-    for digest in digests:
-        groups.setdefault(root(digest.partition("+")[0]), []).append(digest)
-    return list(groups.values())

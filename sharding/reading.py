@@ -1,13 +1,15 @@
 """How a source was read. No list of forms is complete, so a misreading must be plain to see."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ofax.readers.fields import describe_columns
+from ofax.readers.fields import RowReader, describe_columns
 from ofax.records import Example
 from ofax.tasks import get_task
-
-SHOWN_ROWS = 2
+from sharding.growth import Growth
+from sharding.settling import Settled
+from sharding.spool import Spool
 
 
 class ShownRow(NamedTuple):
@@ -21,8 +23,17 @@ class ShownRow(NamedTuple):
     def of(cls, example: Example) -> "ShownRow":
         task = get_task(example.task)
         target = task.target(example)
-        prompt = f"{example.context} {task.frame(task.text(example)).strip()}".strip()
+        parts = (example.context, task.frame(task.text(example)).strip(), example.instruction)
+        prompt = " ".join(filter(None, parts))
         return cls(example.file, prompt, target.answer + target.reason if target else None)
+
+
+def shown_rows(spool: Spool) -> list[ShownRow]:
+    """The first row, and the next beyond ASCII, which shows how the file was decoded."""
+    first, *later = itertools.islice(spool.each("rows"), 2)
+    beyond_ascii = spool.each("rows", "length(CAST(body AS BLOB)) > length(body)")
+    second = next(itertools.chain((r for r in beyond_ascii if r != first), later), None)
+    return [ShownRow.of(row.example) for row in (first, second) if row]
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,42 @@ class Reading:
     unseen: list[str]
     """The columns that are kept, but that the model will never see."""
     rows: list[ShownRow]
+    rows_read: int
     without_answer: int
+    without_explanation: int
     conflicts: int
-    """Rows with the picture and question of another row, but another answer."""
+    """Rows that ask the same as another, have another answer, and were all kept."""
     first_conflict: list[str]
     """Where two such rows stand."""
     kept_splits: int
     """Pictures that stayed in the split that earlier shards had them in."""
+    shared_pictures: dict[str, int]
+    """How many pictures of val and of test are also in train."""
+    growth: Growth | None
+    """With --add."""
+
+    @classmethod
+    def of(
+        cls,
+        spool: Spool,
+        reader: RowReader,
+        rows_read: int,
+        shown: list[ShownRow],
+        settled: Settled,
+    ) -> "Reading":
+        return cls(
+            columns=reader.used,
+            unseen=reader.unused,
+            rows=shown,
+            rows_read=rows_read,
+            without_answer=spool.count("rows", "json_extract(body, '$.answers') IS NULL"),
+            without_explanation=spool.count("rows", "json_extract(body, '$.explanations') IS NULL"),
+            conflicts=settled.conflicts,
+            first_conflict=settled.first_conflict,
+            kept_splits=settled.kept_splits,
+            shared_pictures=settled.shared_pictures,
+            growth=settled.growth,
+        )
 
     def __str__(self) -> str:
         lines = [describe_columns(self.columns, self.unseen)] if self.columns else []
@@ -46,17 +86,22 @@ class Reading:
             lines.append(f"A row{f' about {row.picture}' if row.picture else ''}:")
             lines.append(f"  prompt: {_one_line(row.prompt)}")
             lines.append(f"  target: {_one_line(row.target or '(it has no answer)')}")
-        lines.append(f"Rows without an answer: {self.without_answer:,}")
-        lines.append(f"Rows that conflict: {self.conflicts:,}")
+        if self.without_answer:
+            lines.append(f"Rows without an answer: {self.without_answer:,}")
+        if self.without_explanation:
+            lines.append(f"Rows without an explanation: {self.without_explanation:,}")
+        if self.without_explanation and self.unseen and "explanation" not in self.columns:
+            lines.append("  If another column has them, give --column explanation=NAME.")
         if self.conflicts:
+            pair = " and ".join(self.first_conflict)
             lines.append(
-                "  They have another row's picture and question, but another answer, as do "
-                f"{' and '.join(self.first_conflict)}. All are kept: delete any that is outdated."
+                f"Rows that conflict, and are all kept: {self.conflicts:,}, such as {pair}"
             )
         if self.kept_splits:
+            lines.append(f"{self.kept_splits:,} pictures kept the splits that they had.")
+        for split, count in self.shared_pictures.items():
             lines.append(
-                f"{self.kept_splits:,} pictures kept the splits that they had in the earlier "
-                "shards. To draw new splits, delete those first."
+                f"{count:,} of the {split} pictures are also in train. Scores will say so."
             )
         return "\n".join(lines)
 

@@ -1,5 +1,5 @@
 """One WebDataset record: `KEY.jpg` (or `.png`, ...), the image's untouched bytes, and `KEY.json`,
-every example about that image. In version 2, a record's later pictures are `KEY.2.jpg` and so on,
+the examples about that image. In version 2, a record's later pictures are `KEY.2.jpg` and so on,
 and it may have no picture at all.
 
 Keys are running numbers. Dataset ids cannot serve, because a key ends at its first dot.
@@ -11,9 +11,21 @@ import json
 import tarfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ofax.records import Example
+from sharding.pictures import Picture
+
+
+@dataclass(frozen=True)
+class Record:
+    picture: Picture
+    ids: list[str]
+    examples: list[str]
+    """As they are fingerprinted,"""
+    stored: list[str]
+    """and as they are written."""
 
 
 def encode_example(example: Example) -> str:
@@ -30,13 +42,19 @@ def encode_example(example: Example) -> str:
         "model_explanation": example.model_explanation,
         "labelled_by": example.labelled_by,
         "context": example.context,
+        "instruction": example.instruction,
     }
     present = {name: value for name, value in fields.items() if value}
     return _compact(present)
 
 
+def extras_of(example: Example) -> dict[str, Any]:
+    """What is stored and not fingerprinted, since no model sees it."""
+    names = ("file", "columns", "picture_in_train")
+    return {name: value for name in names if (value := getattr(example, name))}
+
+
 def with_extras(encoded: str, extras: Mapping[str, Any]) -> str:
-    """An example as it is stored: with what lets a user join it to their own table."""
     return _compact({**json.loads(encoded), **extras})
 
 
@@ -48,10 +66,17 @@ def encode_examples(encoded: Iterable[str]) -> bytes:
     return ('{"examples":[' + ",".join(encoded) + "]}").encode()
 
 
-def decode_examples(task: str, members: Mapping[str, bytes]) -> list[Example]:
-    later_last = sorted(members.keys() - {"json"}, key=lambda name: ("." in name, name))
-    pictures = [members[name] for name in later_last]
-    return [_example(task, pictures, fields) for fields in json.loads(members["json"])["examples"]]
+def decode_examples(
+    task: str, members: Mapping[str, bytes], part: slice = slice(None)
+) -> list[Example]:
+    pictures = [members[name] for name in picture_extensions(members)]
+    examples = json.loads(members["json"])["examples"][part]
+    return [decode_example(task, fields, pictures) for fields in examples]
+
+
+def picture_extensions(members: Mapping[str, bytes]) -> list[str]:
+    """In the order of the pictures."""
+    return sorted(members.keys() - {"json"}, key=lambda name: ("." in name, name))
 
 
 def picture_members(extensions: Sequence[str], files: Sequence[bytes]) -> dict[str, bytes]:
@@ -61,7 +86,7 @@ def picture_members(extensions: Sequence[str], files: Sequence[bytes]) -> dict[s
     return dict(zip(names, files, strict=True))
 
 
-def _example(task: str, pictures: Sequence[bytes], fields: dict[str, Any]) -> Example:
+def decode_example(task: str, fields: Mapping[str, Any], pictures: Sequence[bytes] = ()) -> Example:
     return Example(
         id=fields["id"],
         task=task,
@@ -69,6 +94,7 @@ def _example(task: str, pictures: Sequence[bytes], fields: dict[str, Any]) -> Ex
         image=pictures[0] if pictures else b"",
         more_images=tuple(pictures[1:]),
         context=fields.get("context", ""),
+        instruction=fields.get("instruction", ""),
         choices=tuple(fields.get("choices", ())),
         boxes={name: tuple(box) for name, box in fields.get("boxes", {}).items()},
         canvas=tuple(fields["canvas"]) if "canvas" in fields else None,
@@ -79,6 +105,7 @@ def _example(task: str, pictures: Sequence[bytes], fields: dict[str, Any]) -> Ex
         labelled_by=fields.get("labelled_by", ""),
         file=fields.get("file", ""),
         columns=fields.get("columns", {}),
+        picture_in_train=fields.get("picture_in_train", False),
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ofax.common.console import log
+from ofax.common.privacy import require_secret
 from ofax.errors import OfaxError
 
 T = TypeVar("T")
@@ -64,6 +65,7 @@ class Storage:
         self.root = str(root).rstrip("/") or "/"
         self.remote = is_remote(self.root)
         self._answered = False
+        require_secret(self.root)
 
     def url(self, name: str) -> str:
         return f"{self.root}/{name}"

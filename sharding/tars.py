@@ -16,14 +16,30 @@ from ofax.errors import OfaxError
 from sharding.arrays import growing_array
 from sharding.manifest import RECORD, Split, StoredFile
 from sharding.pictures import digest_of, file_names
-from sharding.record import checksum, encode_examples, id_hash, picture_members
-from sharding.spool import Record
+from sharding.record import Record, checksum, encode_examples, id_hash, picture_members
+from sharding.storage import Storage
 
 SHARD_BYTES = 256 << 20
 SHARD_EXAMPLES = 10_000
+_RECORD_CHARACTERS = 16_000
 
 Read = Callable[[str], bytes]
 """Gives a picture's bytes, by its name."""
+
+
+def _in_parts(record: Record) -> Iterator[Record]:
+    """Reading one row costs its whole record, so a picture with very many rows is stored again."""
+    limit = max(_RECORD_CHARACTERS, record.picture.size // 4)
+    start = size = 0
+    for stop, stored in enumerate(record.stored, 1):
+        size += len(stored)
+        if size >= limit or stop == len(record.stored):
+            part = slice(start, stop)
+            yield Record(
+                record.picture, record.ids[part], record.examples[part], record.stored[part]
+            )
+            start = stop
+            size = 0
 
 
 def _fill_shards(records: Iterable[Record], shard_bytes: int) -> Iterator[list[Record]]:
@@ -55,19 +71,25 @@ def write_split(
     workers: int,
     shard_bytes: int = SHARD_BYTES,
 ) -> Split | None:
-    groups = _fill_shards(records, shard_bytes)
+    content = hashlib.sha256()
+    images = examples = 0
+
+    def counted() -> Iterator[Record]:
+        nonlocal images
+        for record in records:
+            content.update(record.picture.sha256.encode() + encode_examples(record.examples))
+            images += 1
+            yield from _in_parts(record)
+
+    groups = _fill_shards(counted(), shard_bytes)
     if (first := next(groups, None)) is None:
         return None
-    content = hashlib.sha256()
     shards = []
-    images = examples = 0
     index_path, ids_path = folder / f"{name}.index.npy", folder / f"{name}.ids.npy"
 
     def numbered(add_ids: Callable[[Any], object]) -> Iterator[_Shard]:
         first_key = 0
         for number, group in enumerate(itertools.chain([first], groups)):
-            for record in group:
-                content.update(record.picture.sha256.encode() + encode_examples(record.examples))
             add_ids([id_hash(example_id) for record in group for example_id in record.ids])
             yield _Shard(number, first_key, group)
             first_key += len(group)
@@ -85,7 +107,7 @@ def write_split(
         for shard, rows in ordered_map(write, numbered(add_ids), workers, ahead=workers):
             shards.append(shard)
             add_rows(rows)
-            images, examples = images + len(rows), examples + int(rows["examples"].sum())
+            examples += int(rows["examples"].sum())
             bar.update(len(rows))
     return Split(
         examples=examples,
@@ -95,6 +117,13 @@ def write_split(
         ids=_describe(ids_path),
         shards=tuple(shards),
     )
+
+
+def copy_split(storage: Storage, task: str, split: Split, folder: Path) -> None:
+    """Byte for byte, so that its fingerprint stays."""
+    for file in (split.index, split.ids, *split.shards):
+        system, path = storage.locate(f"{task}/{file.name}")
+        system.get_file(path, str(folder / file.name))
 
 
 def _write_tar(

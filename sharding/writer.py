@@ -1,4 +1,5 @@
-"""Raw files to WebDataset tars, in three passes: read the rows, check the images, write.
+"""Raw files to WebDataset tars, in four passes: read the rows, check the images, settle which
+rows go in which split, and write.
 
 Nothing is written until every row and image has passed, and the task's folder appears only
 when it is whole.
@@ -6,8 +7,8 @@ when it is whole.
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,20 @@ from ofax.errors import OfaxError, abridge
 from ofax.readers import PUBLISHED, read_task
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.columns import TO_TRAIN, Renames
+from ofax.readers.fields.columns import TO_TRAIN
 from ofax.readers.rows import Dropped, Row
 from ofax.readers.tables.hugging_face import is_hub_id
 from ofax.records import SPLITS
-from sharding.earlier import splits_of_pictures
-from sharding.manifest import MANIFEST, Manifest, write_manifest
+from sharding.earlier import Damaged, Earlier
+from sharding.manifest import MANIFEST, Manifest, Split, write_manifest
+from sharding.photos import Photos
 from sharding.pictures import Picture, file_names
-from sharding.reading import SHOWN_ROWS, Reading, ShownRow
-from sharding.record import decode_examples, encode_examples
+from sharding.reading import Reading, shown_rows
+from sharding.settling import Decisions, settle
 from sharding.spool import Spool
-from sharding.tars import SHARD_BYTES, write_split
+from sharding.tars import SHARD_BYTES, copy_split, write_split
+
+_UNDECIDED = Decisions()
 
 
 @dataclass(frozen=True)
@@ -49,70 +53,89 @@ def shard_task(
     split: str | None = None,
     skip_bad: bool = False,
     images: Sequence[Path] = (),
-    columns: Renames | None = None,
-    optional_pictures: bool = False,
+    reader: RowReader | None = None,
+    decisions: Decisions = _UNDECIDED,
     workers: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Summary:
-    """Writes `out/<task>/`, replacing the task's earlier shards."""
+    """Writes `out/<task>/`."""
     sources = [source] if isinstance(source, Path) else source
+    beside = _folders_of(task, sources)
+    assets = Assets(images or beside, scratch=out)
+    reader = reader or RowReader(TO_TRAIN)
+    workers = workers or min(usable_cores(), 16)
+    folder = out / task
+    refuse_foreign_files(folder)
+    busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
+    with ExitStack() as stack:
+        stack.enter_context(exclusive(out / f".{task}.lock", busy))
+        partial = stack.enter_context(atomic_folder(folder))
+        stack.enter_context(_naming_a_full_disk(out))
+        spool = stack.enter_context(closing(Spool(partial / "rows.sqlite", task)))
+        photos = None if task in PUBLISHED else stack.enter_context(closing(Photos(out)))
+
+        rows_read, dropped = _read_rows(read_task(task, sources, assets, split, reader), spool)
+        problems = _check_images(spool, assets, photos, workers)
+        dropped += _report_bad(spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets)
+        if not spool.count("rows"):
+            raise OfaxError(f"The source holds no usable {task} rows.{abridge(list(dropped))}")
+        shown = shown_rows(spool)
+
+        earlier = _load_earlier(out, spool, photos, decisions, workers)
+        if photos:
+            photos.mark_copies(spool)
+        settled = settle(spool, decisions, folder)
+
+        def read(name: str) -> bytes:
+            return (earlier and earlier.picture(name)) or assets.read(name)
+
+        splits = _copy_unchanged(spool, earlier, partial) if earlier and decisions.add else {}
+        for name in (name for name in SPLITS if name not in splits):
+            records = spool.records(name)
+            if written := write_split(partial, task, name, records, read, workers, shard_bytes):
+                splits[name] = written
+        in_order = {name: splits[name] for name in SPLITS if name in splits}
+        manifest = write_manifest(partial, task, in_order, spool.inputs())
+        reading = Reading.of(spool, reader, rows_read, shown, settled)
+    return Summary(manifest, dropped + settled.dropped, reading)
+
+
+def _folders_of(task: str, sources: Sequence[Any]) -> list[Path]:
     paths = [s for s in sources if isinstance(s, Path) and (task in PUBLISHED or not is_hub_id(s))]
     if absent := [path for path in paths if not path.exists()]:
         raise OfaxError(f"There is no {absent[0]}. Give --source the dataset's folder or file.")
-    folder = out / task
-    refuse_foreign_files(folder)
-    workers = workers or min(usable_cores(), 16)
-    roots = [path if path.is_dir() else path.parent for path in paths]
-    assets = Assets(images or roots or [Path()], scratch=out)
-    reader = RowReader(TO_TRAIN, columns, optional_pictures=optional_pictures)
-    busy = f"Another job is writing {folder}. Wait for it, or choose another --out."
-    with exclusive(out / f".{task}.lock", busy), atomic_folder(folder) as partial:
-        try:
-            with closing(Spool(partial / "rows.sqlite")) as spool:
-                dropped = _read_rows(task, read_task(task, sources, assets, split, reader), spool)
-                problems = _check_images(task, spool, assets, workers)
-                dropped += _report_bad(
-                    spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets
-                )
-                kept = spool.divide_unsplit(lambda: splits_of_pictures(out, task))
-                if spool.drop_unusable_aliases():
-                    log.warning(
-                        "question_id does not tell the rows apart, so their ids are hashes."
-                    )
-                reading = _reading(task, spool, reader, kept)
-                inputs = spool.inputs()
-                splits = {}
-                for name in SPLITS:
-                    written = write_split(
-                        partial, task, name, spool.records(name), assets.read, workers, shard_bytes
-                    )
-                    if written:
-                        splits[name] = written
-        except sqlite3.OperationalError as error:
-            raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
-        if not splits:
-            raise OfaxError(f"The source holds no usable {task} rows.{abridge(list(dropped))}")
-        if lost := [s for s in SPLITS if s not in splits and (folder / f"{s}.index.npy").exists()]:
-            log.warning(
-                f"{folder} no longer has {' or '.join(lost)}. To keep several splits, give all "
-                "their files in one command."
-            )
-        manifest = write_manifest(partial, task, splits, inputs)
-    return Summary(manifest, dropped, reading)
+    return [path if path.is_dir() else path.parent for path in paths] or [Path()]
 
 
-def _reading(task: str, spool: Spool, reader: RowReader, kept_splits: int) -> Reading:
-    first_rows = decode_examples(task, {"json": encode_examples(spool.first_rows(SHOWN_ROWS))})
-    conflicts, first_conflict = spool.conflicts()
-    return Reading(
-        columns=reader.used,
-        unseen=reader.unused,
-        rows=list(map(ShownRow.of, first_rows)),
-        without_answer=spool.count_unanswered(),
-        conflicts=conflicts,
-        first_conflict=first_conflict,
-        kept_splits=kept_splits,
-    )
+@contextmanager
+def _naming_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OfaxError(f"Cannot write in {out}: {error}. Free some space.") from None
+
+
+def _load_earlier(
+    out: Path, spool: Spool, photos: Photos | None, decisions: Decisions, workers: int
+) -> Earlier | None:
+    """Even shards that may go are read, so that their pictures keep their splits."""
+    may_go = decisions.replace and not decisions.add
+    if not (out / spool.task / MANIFEST).exists() or (may_go and spool.task in PUBLISHED):
+        return None
+    earlier = Earlier(out, spool.task)
+    with suppress(Damaged) if may_go else nullcontext():
+        earlier.load(spool, photos, workers)
+    return earlier
+
+
+def _copy_unchanged(spool: Spool, earlier: Earlier, partial: Path) -> dict[str, Split]:
+    unchanged = {}
+    for name, split in earlier.manifest.splits.items():
+        as_before = spool.count("rows", "split = ? AND untouched", name)
+        if as_before == split.examples == spool.count("rows", "split = ?", name):
+            copy_split(earlier.storage, spool.task, split, partial)
+            unchanged[name] = split
+    return unchanged
 
 
 def refuse_foreign_files(folder: Path) -> None:
@@ -125,36 +148,39 @@ def refuse_foreign_files(folder: Path) -> None:
         )
 
 
-def _read_rows(task: str, rows: Iterable[Row | Dropped], spool: Spool) -> Counter[str]:
+def _read_rows(rows: Iterable[Row | Dropped], spool: Spool) -> tuple[int, Counter[str]]:
+    """How many there were, and why any were left out."""
+    count = 0
     dropped: Counter[str] = Counter()
-    with progress(f"{task}: reading", unit=" rows") as bar:
-        for row in rows:
-            if isinstance(row, Dropped):
-                dropped[row.reason] += 1
-            elif reason := spool.add(row):
-                dropped[reason] += 1
-            bar.update()
-    return dropped
+    for row in progress(f"{spool.task}: reading", iterable=rows, unit=" rows"):
+        count += 1
+        if reason := row.reason if isinstance(row, Dropped) else spool.add(row):
+            dropped[reason] += 1
+    return count, dropped
 
 
-def _check_images(task: str, spool: Spool, assets: Assets, workers: int) -> dict[str, str]:
+def _check_images(
+    spool: Spool, assets: Assets, photos: Photos | None, workers: int
+) -> dict[str, str]:
     """What is wrong with each image that cannot be used."""
+    problems = {}
 
-    def check(name: str) -> Picture | tuple[str, str]:
+    def check(name: str) -> tuple[Picture, list[bytes]] | None:
         try:
-            return Picture.of(name, list(map(assets.read, file_names(name))))
+            files = list(map(assets.read, file_names(name)))
+            return photos.check(name, files) if photos else (Picture.of(name, files), [])
         except OfaxError as error:
-            return name, str(error)
+            problems[name] = str(error)
+            return None
 
-    problems = []
-    with progress(f"{task}: checking", spool.count_images(), unit=" images") as bar:
-        for result in ordered_map(check, spool.image_names(), workers, ahead=8 * workers):
-            if isinstance(result, Picture):
-                spool.add_picture(result)
-            else:
-                problems.append(result)
-            bar.update()
-    return dict(problems)
+    results = ordered_map(check, spool.image_names(), workers, ahead=8 * workers)
+    label = f"{spool.task}: checking"
+    for result in progress(label, spool.count_images(), iterable=results, unit=" images"):
+        if result:
+            spool.add_picture(result[0])
+        if result and photos:
+            photos.add(*result)
+    return problems
 
 
 def _report_bad(
@@ -165,13 +191,11 @@ def _report_bad(
         return Counter()
     rows = [
         (row_id, origin, " | ".join(file_names(image)), problems[image])
-        for row_id, image, origin in spool.without_pictures()
+        for row_id, image, origin in spool.remove_without_pictures()
     ]
     write_text(path, format_table(["id", "row", "image", "problem"], rows))
     if skip:
-        log.warning(
-            f"Leaving out {len(rows):,} rows whose image cannot be used. {path} lists them."
-        )
+        log.info(f"{path} lists the {len(rows):,} rows whose image cannot be used.")
         return Counter({"rows whose image is missing or undecodable": len(rows)})
     first_rows = {image: f"{origin}: {problem}" for _, origin, image, problem in reversed(rows)}
     raise OfaxError(

@@ -151,15 +151,18 @@ def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp
     pair = {"before": "a.png", "after": "b.png", "question": "What is after?"}
     model = ofax.load(reasoner)
 
-    def warnings(rows, *columns):
-        model.ask_many(rows, images=tmp_path, column={"image": columns})
+    def warnings(rows, *columns, **how):
+        model.ask_many(rows, images=tmp_path, column={"image": columns}, **how)
         return capsys.readouterr().err
 
-    with pytest.raises(ofax.OfaxError, match="no column image"):
+    with pytest.raises(ofax.OfaxError, match=r'column=\{"image": \["before", "after"\]\}'):
         model.ask_many([pair], images=tmp_path)
     assert "picture" not in warnings([pair], "before", "after")
-    assert "with 2 picture(s), and these have at most 1" in warnings([pair], "before")
-    assert "only 1 of the 2 picture" in warnings([pair, pair | {"before": ""}], "before", "after")
+    assert "with 2 picture(s), and these have at most 1" in warnings(
+        [pair], "before", ignore_column="after"
+    )
+    with pytest.raises(ofax.OfaxError, match="row 2: a picture is blank before one that is filled"):
+        warnings([pair, pair | {"before": ""}], "before", "after")
     assert "more than 2 picture(s)" in warnings([pair | {"c": "a.png"}], "before", "after", "c")
 
 

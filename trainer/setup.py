@@ -14,13 +14,14 @@ from datasets_wds.workers import prepared_steps
 from ofax.audits.exclusions import read_exclusions
 from ofax.common.cache import DiskCache
 from ofax.common.console import log, owns_process
-from ofax.common.files import exclusive, making_room, write_json
+from ofax.common.files import exclusive, write_json
 from ofax.common.hardware import forget_peak, is_gpu, release_memory, tune_allocator
 from ofax.errors import OfaxError
 from ofax.measures.fingerprint import fingerprint
 from ofax.models.base import Backbone
 from ofax.models.options import Caching
 from ofax.records import SPLITS, Inputs
+from ofax.tasks import TASKS
 from sharding.verify import verify
 from trainer.checkpoints import files as checkpoint
 from trainer.checkpoints import resuming
@@ -78,7 +79,6 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Setup]:
         ranks.on_first(lambda: folder.note_code(code, step))
         validation = data.held_out("val") if config.eval_every else {}
         caches = [data.cache] if data.cache else []
-        stack.enter_context(making_room(lambda path: any(c.make_room(path) for c in caches)))
         yield Setup(
             config, ranks, folder, data, validation, resume_from, step, info["finished"], caches
         )
@@ -142,6 +142,8 @@ def build_engine(setup: Setup) -> Engine:
     model.temperatures = {}  # They belong to the weights that they were fitted to.
     model.inputs = Inputs.covering([each.inputs for each in setup.data.manifests.values()])
     model.prepare_training(setup.config)
+    if not saved:
+        ranks.on_first(lambda: _check_longest_rows(setup, model))
     config = choices.settle(setup.config, ranks, earlier)
     if config.quantize and stated_stage(config) == 3:
         raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
@@ -169,6 +171,15 @@ def build_engine(setup: Setup) -> Engine:
     engine.objective.start(setup.data.train, ranks)
     ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
+
+
+def _check_longest_rows(setup: Setup, model: Backbone) -> None:
+    """The loader would refuse one that is too long only in its turn, perhaps days from now."""
+    own = {task: rows for task, rows in setup.data.train.items() if task not in TASKS}
+    if own and not setup.config.cut_long_rows:
+        loader = _loader(setup, model, 1)
+        for draw in find_candidates(own).draws:
+            loader.prompt(draw)
 
 
 def largest_rows(setup: Setup, model: Backbone) -> Largest:
@@ -268,6 +279,7 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         all_answers=config.all_answers,
         all_explanations=config.all_explanations,
         shuffle_choices=config.shuffle_choices,
+        cut_long_rows=config.cut_long_rows,
     )
 
 

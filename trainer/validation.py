@@ -15,8 +15,8 @@ from ofax.common.hardware import release_memory
 from ofax.common.threads import ordered_map
 from ofax.evaluation.answers import ACCURACIES, describe_gap
 from ofax.evaluation.bertscore import BertScore
-from ofax.evaluation.predictions import Row, make_row
-from ofax.evaluation.tables import validation_table
+from ofax.evaluation.predictions import Row, make_row, pictures_in_train
+from ofax.evaluation.tables import shared_pictures, validation_table
 from ofax.evaluation.unavailable import Unavailable
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
@@ -134,6 +134,7 @@ class Validator:
                 "accuracy": accuracy,
                 "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
+                **pictures_in_train(rows),
                 "cut": sum(bool(row.cut) for row in rows),
                 "unexplained": sum(not row.explanation.strip() for row in rows),
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
@@ -172,6 +173,7 @@ def describe(result: Mapping[str, Any], best: bool) -> str:
     figures = validation_table(result)
     verdict = ", the best so far" if best and result["score"] > 0 else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
+    heading += shared_pictures(result["tasks"])
     lines = [heading, table(["val", *figures.header[1:]], figures.rows)]
     for task, found in result["tasks"].items():
         if gap := describe_gap(found["accuracy"], found["lenient_accuracy"]):

@@ -10,9 +10,10 @@ from typing import Any
 from ofax.common.cache import delete_cache
 from ofax.common.console import log
 from ofax.common.files import exclusive, is_run
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.bertscore import BertScore
-from ofax.tracking.store import connect, store_for_run, without_password
+from ofax.tracking.store import connect, store_for_run
 from trainer.data import make_demo_data, open_data
 from trainer.run.folder import CACHE
 from trainer.run.registration import register_run
@@ -101,7 +102,7 @@ def _parent_run(uri: str, identity: str, name: str) -> tuple[Any, str]:
         return client, find_or_create_run(client, uri, identity, name, {})
     except MlflowException as error:
         raise OfaxError(
-            f"A sweep needs MLflow at its start, and {without_password(uri)} does not answer: "
+            f"A sweep needs MLflow at its start, and {without_secrets(uri)} does not answer: "
             f"{error.message[:200]}\nStart it, or unset MLFLOW_TRACKING_URI."
         ) from None
 

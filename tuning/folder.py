@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.files import read_versioned, write_json
-from ofax.common.text import read_json_object
+from ofax.common.privacy import without_secrets
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge
 from ofax.tracking.store import SWEEP_FILE
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
@@ -46,10 +47,16 @@ class Trial:
 
     def note(self) -> dict[str, Any]:
         path = self.path / "trial.json"
-        return read_json_object(path) if path.exists() else {}
+        return read_stored_object(path) if path.exists() else {}
 
     def mark(self, status: str, cause: str | None = None, **more: Any) -> None:
-        note = {"started": time.time(), **self.note(), **more, "status": status, "cause": cause}
+        note = {
+            "started": time.time(),
+            **self.note(),
+            **more,
+            "status": status,
+            "cause": without_secrets(cause),
+        }
         write_json(self.path / "trial.json", note)
 
     @property

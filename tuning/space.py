@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ofax.common.privacy import without_secrets
+from ofax.errors import OfaxError
 from trainer.settings.config import TrainConfig
 
 Point = dict[str, Any]
@@ -93,4 +95,6 @@ class Space:
 
     def describe(self) -> dict[str, Any]:
         axes = {k: v if isinstance(v, list) else f"{v.low}:{v.high}" for k, v in self.axes.items()}
+        if without_secrets(axes) != axes:
+            raise OfaxError("A trial is named by its values, and one has a password. Download it.")
         return {**self.base.as_json(), **axes}

@@ -9,7 +9,7 @@ from typing import Any
 
 from ofax.common.console import figure, table
 from ofax.common.files import atomic_file, is_run, write_json
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from tuning import folder
 from tuning.folder import Trial
 from tuning.space import Space
@@ -88,7 +88,7 @@ def summarise(sweep: Path, space: Space, metric: str, parent: str | None) -> dic
     }
     write_json(sweep / SUMMARY, summary)
     if best:
-        config = read_json_object(sweep / best["run"] / "config.json")
+        config = read_stored_object(sweep / best["run"] / "config.json")
         write_json(sweep / BEST, {name: value for name, value in config.items() if name != "out"})
         _plot(entries, best, metric, sweep / PLOT)
     return summary

@@ -1,13 +1,16 @@
 """A dataset's leaks, repeats, conflicts, skew, stock explanations, cut prompts."""
 
+import hashlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ofax.audits.copies import Signature, copies, signature
 from ofax.common.console import progress
+from ofax.common.copies import CopyFinder
+from ofax.common.images import check_and_shrink
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.models.ofa.config import MAX_POSITIONS, SIZES, authors_conventions
 from ofax.models.ofa.processor import OfaProcessor
@@ -100,37 +103,65 @@ class _Lengths:
         return [whose for whose, is_cut in cuts.items() if is_cut]
 
 
+class _Pictures:
+    """Every distinct picture, and the rows that show it in each task and split."""
+
+    def __init__(self) -> None:
+        self._finder = CopyFinder()
+        self._rows: dict[bytes, dict[Place, list[str]]] = {}
+
+    def add(self, data: bytes, thumbnail: bytes, place: Place, ids: list[str]) -> None:
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._rows:
+            self._finder.add(thumbnail)
+        self._rows.setdefault(digest, {}).setdefault(place, []).extend(ids)
+
+    def leaks(self) -> list[dict[str, Any]]:
+        """One for each photo and each two places that show it."""
+        photos: dict[int, list[dict[Place, list[str]]]] = defaultdict(list)
+        for photo, rows in zip(self._finder.photos(), self._rows.values(), strict=True):
+            photos[photo].append(rows)
+        leaks = []
+        for copies in photos.values():
+            places = dict.fromkeys(place for copy in copies for place in copy)
+            for pair in itertools.combinations(places, 2):
+                exact = any(set(pair) <= copy.keys() for copy in copies)
+                leaks.append({"exact": exact, "places": [_shown_in(p, copies) for p in pair]})
+        return leaks
+
+    def close(self) -> None:
+        self._finder.close()
+
+
+def _shown_in(place: Place, copies: list[dict[Place, list[str]]]) -> dict[str, Any]:
+    ids = [row_id for copy in copies for row_id in copy.get(place, ())]
+    return {"task": place[0], "split": place[1], "ids": ids}
+
+
+def _with_thumbnails(group: list[Example]) -> tuple[list[Example], list[bytes]]:
+    return group, [check_and_shrink(data, "The image")[1] for data in group[0].pictures]
+
+
 def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:
     """Each split's examples come with those of one picture together, as shards hold them."""
     tallies = {place: _Tally() for place in splits}
     lengths = _Lengths()
     threads = min(usable_cores(), 16)
-    signatures: list[Signature] = []
-    owners: list[tuple[Place, list[str]]] = []
-    with progress("auditing", unit=" examples", leave=False) as bar:
+    with (
+        closing(_Pictures()) as pictures,
+        progress("auditing", unit=" examples", leave=False) as bar,
+    ):
         for place, examples in splits.items():
             groups = (list(group) for _, group in itertools.groupby(examples, lambda e: e.pictures))
-            for group, found in ordered_map(
-                lambda g: (g, list(map(signature, g[0].pictures))), groups, threads, 4 * threads
-            ):
+            for group, thumbnails in ordered_map(_with_thumbnails, groups, threads, 4 * threads):
                 tallies[place].add(group)
                 tallies[place].cut.update(
                     who for example in group for who in lengths.cut_by(example)
                 )
-                signatures += found
-                owners += [(place, [example.id for example in group])] * len(found)
+                for data, thumbnail in zip(group[0].pictures, thumbnails, strict=True):
+                    pictures.add(data, thumbnail, place, [example.id for example in group])
                 bar.update(len(group))
-    leaks = [
-        {
-            "exact": signatures[a].digest == signatures[b].digest,
-            "places": [
-                {"task": place[0], "split": place[1], "ids": ids}
-                for place, ids in (owners[a], owners[b])
-            ],
-        }
-        for a, b in (copies(signatures) if signatures else ())
-        if owners[a][0] != owners[b][0]
-    ]
+        leaks = pictures.leaks()
     tasks: dict[str, dict[str, Any]] = defaultdict(dict)
     for (task, split), tally in tallies.items():
         tasks[task][split] = tally.summary()

@@ -33,12 +33,18 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FIELD=NAME",
         help="Which column of your table is the image, question, answer, ...; may be repeated. "
-        "Several columns for the image, or for the choices, make one list. context=NAME is text "
-        "that the model reads before the question.",
+        "Several columns for the image, or for the choices, make one list.",
     )
 
 
-def add_optional_pictures(parser: argparse.ArgumentParser) -> None:
+def add_model_columns(parser: argparse.ArgumentParser) -> None:
+    """For a table whose rows a model is to read."""
+    parser.add_argument(
+        "--ignore-column",
+        action="append",
+        metavar="NAME",
+        help="Keep this column, and never show it to the model; may be repeated.",
+    )
     parser.add_argument(
         "--optional-pictures", action="store_true", help="A row may have no picture."
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from ofax.common.config import Config, Essential, Fields, closest, flag_of, marked
+from ofax.common.config import MAY_BE_EMPTY, Config, Essential, Fields, closest, flag_of, marked
 from ofax.common.signatures import describe, plain_type, title
 from trainer.settings.config import TrainConfig, resolve
 
@@ -29,6 +29,12 @@ class Parser(argparse.ArgumentParser):
             hint = f" (did you mean {meant}?)" if meant else ""
             self.error(f"unknown argument {unknown[0]}{hint}")
         return known
+
+    def _get_value(self, action: argparse.Action, text: str) -> Any:
+        """Before `type` turns an empty text into the current folder."""
+        if not text.strip() and action.dest not in MAY_BE_EMPTY:
+            raise argparse.ArgumentError(action, "it is empty, as from an unset variable")
+        return super()._get_value(action, text)
 
     def _closest_flag(self, typed: str) -> str | None:
         fields = TrainConfig.fields()

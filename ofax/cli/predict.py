@@ -9,7 +9,7 @@ from ofax.cli.arguments import (
     add_decoding,
     add_json,
     add_model,
-    add_optional_pictures,
+    add_model_columns,
     columns,
     count,
     keywords,
@@ -19,7 +19,7 @@ from ofax.errors import OfaxError
 from ofax.records import in_words
 
 _OF_ONE = ("image", "text", "context", "choice", "box")
-_OF_A_TABLE = ("out", "images", "column", "batch_size")
+_OF_A_TABLE = ("out", "images", "column", "ignore_column", "batch_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="FILE", help="Where its rows and answers go: .csv or .jsonl.")
     add("--images", action="append", metavar="PATH", help="Its pictures. Default: beside it.")
     add_columns(parser)
-    add_optional_pictures(parser)
+    add_model_columns(parser)
     add("--batch-size", type=count, help="Rows per pass. Default: 16, or on a GPU what fits.")
     add_model(parser)
     add_decoding(parser)

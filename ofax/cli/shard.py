@@ -3,12 +3,14 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import get_args
 
-from ofax.cli.arguments import add_columns, add_optional_pictures, columns, count, keywords
+from ofax.cli.arguments import add_columns, add_model_columns, columns, count, keywords
 from ofax.common.imports import import_without
 from ofax.jobs.shard import shard
 from ofax.records import SPLITS
 from ofax.tasks import TASKS
+from sharding.agreement import Conflicts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A folder or zip of images; may be repeated. Default: within --source.",
     )
     add_columns(parser)
-    add_optional_pictures(parser)
+    add_model_columns(parser)
+    add(
+        "--add",
+        action="store_true",
+        help="Keep the task's rows, and add these. A row with a known id, or that asks the same as "
+        "an earlier one, replaces it.",
+    )
+    add("--replace", action="store_true", help="The task's earlier rows may go.")
+    add(
+        "--conflicts",
+        choices=get_args(Conflicts),
+        help="Which to keep, of rows that ask the same and have different answers.",
+    )
     add("--out", required=True, help="The folder for the shards, which is training's --data.")
     add("--workers", type=count, help="Threads. Default: one per core, up to 16.")
     add("--shard-mb", type=count, help="The size at which a tar ends. Default: 256.")

@@ -1,7 +1,8 @@
 """Bytes that can be made again, kept in one folder for any number of processes.
 
-    FOLDER/GROUP-KEY.KIND    a CRC-32 of its name and content, and then the entry
-    FOLDER/bytes-used        the sum of their sizes, or more
+    FOLDER/ofax-cache/CACHEDIR.TAG      says that ofax made this, and so may delete in it
+    FOLDER/ofax-cache/GROUP-KEY.KIND    a CRC-32 of its name and content, and then the entry
+    FOLDER/ofax-cache/bytes-used        the sum of their sizes, or more
 
 Training and evaluation make whole passes over their data. A cache that dropped its oldest entry
 for each new one would then drop every entry before its next use. So a full cache keeps what it
@@ -10,6 +11,7 @@ has, and a pass hits in proportion to what fits. It drops only entries that look
 
 import hashlib
 import os
+import re
 import shutil
 import time
 import uuid
@@ -22,10 +24,15 @@ from typing import Literal, NamedTuple
 from filelock import FileLock
 
 from ofax.common.console import log
+from ofax.common.files import give_way_to_files
+from ofax.errors import OfaxError
 
 Kind = Literal["record", "features"]
 
-_SUFFIXES = (".record", ".features", ".unfinished")
+_OWN_FOLDER = "ofax-cache"
+_TAG = "CACHEDIR.TAG"
+_TAG_TEXT = b"Signature: 8a477f597d28d172789f06886806bc55\n# Made by ofax. Backups may skip it.\n"
+_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.(record|features)|[0-9a-f]{32}\.unfinished")
 _LEDGER, _LOCK = "bytes-used", "lock"
 _LOCK_SECONDS = 60
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -54,13 +61,16 @@ class DiskCache:
 
     def __init__(self, folder: Path, gigabytes: float, kind: Kind, group: str) -> None:
         """`group` names all that the entries depend on, apart from their keys."""
-        self.folder = folder
+        self.folder = folder / _OWN_FOLDER
         self._capacity = int(gigabytes * 2**30)
         self._prefix = f"{_short(group, 16)}-"
         self._suffix = f".{kind}"
         self._opened = time.time()
         self._storing = True
         self._emptied = False
+        if self.folder.exists() and not _is_marked(self.folder):
+            raise OfaxError(f"ofax did not make {self.folder}. Choose another --cache-dir.")
+        give_way_to_files(self.make_room)
 
     def _path(self, key: str | bytes) -> Path:
         return self.folder / f"{self._prefix}{_short(key, 32)}{self._suffix}"
@@ -90,7 +100,7 @@ class DiskCache:
             return
         unfinished = self.folder / f"{uuid.uuid4().hex}.unfinished"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             if self._spare_bytes() < len(stored):
                 self._stop_storing("has filled its disk")
             elif self._reserve(unfinished, len(stored)):
@@ -101,6 +111,19 @@ class DiskCache:
             self._stop_storing(f"cannot be written ({error.strerror or error})")
             with suppress(OSError):
                 unfinished.unlink()
+
+    def _make_folder(self) -> None:
+        """It gets its name with the tag in it, so that no other process finds it unmarked."""
+        if self.folder.exists():
+            return
+        new = self.folder.with_name(f".{uuid.uuid4().hex}.partial")
+        new.mkdir(parents=True)
+        try:
+            (new / _TAG).write_bytes(_TAG_TEXT)
+            with suppress(OSError):  # Another process has just made it.
+                new.rename(self.folder)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
 
     def make_room(self, path: Path) -> bool:
         """Gives up half of the entries for a file that has filled their disk. Says if it did."""
@@ -170,9 +193,15 @@ class DiskCache:
         self._storing = False
 
 
+def _is_marked(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / _TAG).read_bytes() == _TAG_TEXT
+    return False
+
+
 def _files(folder: Path) -> list[Path]:
-    """The folder may hold a user's files too."""
-    return [path for path in folder.glob("[0-9a-f]" * 16 + "*") if path.suffix in _SUFFIXES]
+    paths = folder.iterdir() if _is_marked(folder) else ()
+    return [path for path in paths if _ENTRY.fullmatch(path.name)]
 
 
 def _remove(
@@ -189,7 +218,12 @@ def _remove(
 
 
 def delete_cache(folder: Path) -> None:
+    own = folder / _OWN_FOLDER
+    if not _is_marked(own):
+        return
     with suppress(OSError):
-        for path in (*_files(folder), folder / _LEDGER, folder / _LOCK):
+        for path in (*_files(own), own / _LEDGER, own / _LOCK):
             path.unlink(missing_ok=True)
-        folder.rmdir()
+        if [path.name for path in own.iterdir()] == [_TAG]:
+            shutil.rmtree(own)
+            folder.rmdir()

@@ -22,6 +22,9 @@ Fields = Mapping[str, FieldInfo]
 """Settings by the names that users give them."""
 
 
+MAY_BE_EMPTY = ("instruction", "context")
+
+
 class Essential:
     """Most runs need it, so `--help` shows it first."""
 
@@ -65,6 +68,17 @@ def marked(fields: Fields, mark: type) -> set[str]:
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def refuse_empty(values: Mapping[str, Any]) -> None:
+    """An unset variable gives an empty value, which must not pass for a default or for `.`"""
+    for name, value in values.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        is_empty = any(isinstance(item, str) and not item.strip() for item in items)
+        if is_empty and name not in MAY_BE_EMPTY:
+            raise OfaxError(
+                f"{flag_of(name)} is empty, as from an unset variable. Give it a value."
+            )
 
 
 def closest(name: str, names: Iterable[str] | Fields) -> str | None:

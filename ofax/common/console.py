@@ -13,9 +13,18 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 
+
+def _star_secrets(record: logging.LogRecord) -> bool:
+    record.msg = without_secrets(record.getMessage())
+    record.args = None
+    return True
+
+
 log = logging.getLogger("ofax")
+log.addFilter(_star_secrets)
 
 _is_program = False
 _running_commands = 0
@@ -130,7 +139,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except OfaxError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_secrets(str(error))}", file=sys.stderr)
     except OSError as error:
         if error.errno is None:
             raise

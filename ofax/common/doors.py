@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ofax.common.console import in_command, log
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 
 _for_python = ContextVar("for_python", default=False)
@@ -15,8 +16,10 @@ _LEFT_ALONE = r"""(?<!\w)'[^'\n]*'|"[^"\n]*"|`[^`\n]*`|: (?:ofax|mlflow|deepspee
 """Quoted texts, which may be the user's own, and commands that are to be typed in a shell."""
 _NAME = r"[a-z][a-z\d]*(?:-[a-z\d]+)*"
 _VALUE = r"\d(?:[\w.]*\w)?\b(?!, \d)|\w+=\S*\w|\S*/\S*\w|[A-Z]{3,}(?![\w.:])"
+_VALUE += r"|(?<=--conflicts )(?:latest|both)|(?<=--split )train|(?<=--ignore-column )[\w-]+(?=\.)"
 _FLAG = rf"(?<![\w/.-])--(?P<no>no-)?(?P<name>{_NAME})(?: (?P<value>{_VALUE}))?"
 _PART = re.compile(f"{_LEFT_ALONE}|{_FLAG}")
+_SEVERAL_IMAGES = re.compile(r'column=\{"image": "[^"]*"\}(?: column=\{"image": "[^"]*"\})+')
 _RENAMED = {"choice": "choices", "box": "boxes"}
 
 
@@ -36,10 +39,15 @@ def _as_keyword(match: re.Match[str]) -> str:
     return f"{name}={value}" if is_number or value.isupper() else f'{name}="{value}"'
 
 
+def _as_one_list(match: re.Match[str]) -> str:
+    names = re.findall(r': ("[^"]*")', match[0])
+    return f'column={{"image": [{", ".join(names)}]}}'
+
+
 def without_flags(message: str) -> str:
     """`Add --lora 16` becomes `Add lora=16`."""
     message = re.sub(r"\b([Tt]he same) command", r"\1 call", message)
-    return _PART.sub(_as_keyword, message)
+    return _SEVERAL_IMAGES.sub(_as_one_list, _PART.sub(_as_keyword, message))
 
 
 def speaking_to_python() -> bool:
@@ -64,7 +72,7 @@ def python_door() -> Iterator[None]:
     try:
         yield
     except OfaxError as error:
-        error.args = (without_flags(str(error)),)
+        error.args = (without_flags(without_secrets(str(error))),)
         raise
     finally:
         _for_python.reset(token)

@@ -7,28 +7,28 @@ import json
 import os
 import shutil
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
-from ofax.common.text import parse_json, read_json_object
+from ofax.common.text import parse_json, read_stored_object
 from ofax.errors import OfaxError
 
 RUN_FILE = "run.json"
-_room_makers: list[Callable[[Path], bool]] = []
+_room_makers: list[weakref.WeakMethod[Callable[[Path], bool]]] = []
 
 
-@contextmanager
-def making_room(make_room: Callable[[Path], bool]) -> Iterator[None]:
-    """While the block lasts, a write that finds its disk full calls `make_room` with its path.
+def give_way_to_files(make_room: Callable[[Path], bool]) -> None:
+    """While its object lives, any write that finds its disk full calls this method with its path.
     If that has freed some space, the write goes on.
     """
-    _room_makers.append(make_room)
-    try:
-        yield
-    finally:
-        _room_makers.remove(make_room)
+    _room_makers.append(weakref.WeakMethod(make_room, _room_makers.remove))
+
+
+def _make_room(path: Path) -> bool:
+    return any(make(path) for held in list(_room_makers) if (make := held()))
 
 
 class _PatientFile(io.FileIO):
@@ -38,13 +38,13 @@ class _PatientFile(io.FileIO):
                 return super().write(data)
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                if not (full and any(make(Path(self.name)) for make in _room_makers)):
+                if not (full and _make_room(Path(self.name))):
                     raise
 
 
-def open_for_writing(path: Path) -> BinaryIO:
-    """A new file, for which a cache gives up its space: see `making_room`."""
-    return io.BufferedWriter(_PatientFile(path, "w"))
+def open_for_writing(path: Path, mode: Literal["w", "a"] = "w") -> BinaryIO:
+    """A file for which any cache gives up its space."""
+    return io.BufferedWriter(_PatientFile(path, mode))
 
 
 @contextmanager
@@ -106,9 +106,13 @@ def partial_folder(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
+def _old_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.old")
+
+
 def publish_folder(path: Path) -> None:
     """Replaces `path` with its partial folder, once all of that is on disk."""
-    partial, old = partial_folder(path), path.with_name(f".{path.name}.old")
+    partial, old = partial_folder(path), _old_folder(path)
     for entry in (*partial.rglob("*"), partial):
         sync(entry)
     if path.exists():
@@ -123,6 +127,8 @@ def publish_folder(path: Path) -> None:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """An empty folder that replaces `path` if the block ends well, and vanishes if not."""
     partial = partial_folder(path)
+    if _old_folder(path).exists() and not path.exists():  # A crash came between two renames.
+        _old_folder(path).rename(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -165,7 +171,7 @@ def sha256(path: Path) -> str:
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """One of our own JSON files."""
-    values = read_json_object(path)
+    values = read_stored_object(path)
     check_version(values.get("format_version"), newest, path)
     return values
 

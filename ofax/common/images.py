@@ -16,6 +16,7 @@ from ofax.errors import OfaxError
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel phone photo; decoding that many takes about 500 MB."""
+THUMBNAIL_SIDE = 16
 _LARGE_PIXELS = 16_000_000
 _STRIP_PIXELS = 2_000_000
 _large_picture = threading.RLock()
@@ -68,7 +69,26 @@ def check_image(data: bytes, name: str) -> str:
     with large_in_turn(data, name=name), _opened(data, name) as image, closing(image):
         image.draft(None, (64, 64))  # A JPEG is still read to its end, at an eighth of the size.
         image.load()
-        return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
+        return _extension(image)
+
+
+def check_and_shrink(data: bytes, name: str) -> tuple[str, bytes]:
+    """As `check_image`, and from the same decoding a thumbnail of what a viewer shows."""
+    with large_in_turn(data, name=name), _opened(data, name) as image, closing(image):
+        extension = _extension(image)
+        _, whole = image.draft(None, (64, 64)) or (None, None)  # Its last pixels may be partial.
+        image.load()
+        shown = _in_rgb(image)
+        small = shown.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, whole, 4)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        small.info = {}
+        small.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(small, in_place=True)
+        return extension, small.tobytes()
+
+
+def _extension(image: Image.Image) -> str:
+    return _EXTENSIONS.get(image.format or "", "jpg")  # Cameras' MPO files are JPEGs.
 
 
 def image_size(data: bytes | IO[bytes], name: str = "The image") -> tuple[int, int]:
@@ -151,14 +171,18 @@ def _on_white(strip: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, strip.convert("RGBA")).convert("RGB")
 
 
+def _in_rgb(image: Image.Image) -> Image.Image:
+    image = _in_eight_bits(image)
+    if image.has_transparency_data:
+        return _converted(image, "RGB", _on_white)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
 def decode_image(data: bytes, name: str = "The image") -> Image.Image:
     """The picture as a viewer shows it: turned by its EXIF tag, transparent parts on white."""
     with _opened(data, name) as image:
         ImageOps.exif_transpose(_with_orientation_only(image), in_place=True)
-        image = _in_eight_bits(image)
-        if image.has_transparency_data:
-            return _converted(image, "RGB", _on_white)
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return _in_rgb(image)
 
 
 def encode_image(image: Image.Image) -> bytes:

@@ -1,7 +1,5 @@
 """Text and JSON files as people really save them: in any encoding, with any line ending."""
 
-import functools
-import itertools
 import json
 import unicodedata
 from collections.abc import Iterator
@@ -12,72 +10,57 @@ from typing import Any, TextIO
 
 import chardet
 
-from ofax.common.console import log
 from ofax.errors import OfaxError
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 MAX_LINE = 64 << 20
 """A row of a TSV holds a whole image."""
 MAX_JSON_BYTES = 2 << 30
+MAX_NESTING = 64
+_EXAMINED_BYTES = 256 << 20
+"""A larger file is known by its start, so that it need not fit in memory."""
 
 
-def _first_beyond_ascii(path: Path, *, whole: bool) -> bytes:
-    """The part that shows a file's encoding, which in a TSV of images may lie gigabytes in."""
-    with path.open("rb") as file:
-        if b"\0" in (start := file.peek()):
-            return start
-        lines = itertools.islice(iter(lambda: file.readline(MAX_LINE), b""), None if whole else 1)
-        return next((line for line in lines if not line.isascii()), b"")
+def _encoding_of(data: bytes) -> str:
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=_EXAMINED_BYTES)["encoding"]
+    return "utf-8" if found in (None, "ascii") else str(found)
 
 
-def _line_beyond_ascii(path: Path, encoding: str, errors: str) -> tuple[int, str]:
-    with path.open(encoding=encoding, errors=errors) as text:
-        return next(((n, line) for n, line in enumerate(text, 1) if not line.isascii()), (0, ""))
-
-
-@functools.cache
-def _warn_of_guess(path: Path) -> None:
-    """Nothing in the bytes tells one Windows code page from another, but their owner can."""
-    number, line = _line_beyond_ascii(path, "cp1252", "replace")
-    if other := _line_beyond_ascii(path, "utf-8", "ignore")[0]:
-        raise OfaxError(
-            f"{path}, line {number}: these bytes are not UTF-8 text, as line {other} is. "
-            "Correct the line and save the file as UTF-8."
-        )
-    at = next(place for place, character in enumerate(line) if not character.isascii())
-    log.warning(
-        f"{path} is not UTF-8, and is read as Windows-1252. If {line[max(at - 15, 0) : at + 15]!r} "
-        f"in line {number} is garbled, save the file as UTF-8."
-    )
-
-
-@contextmanager
-def open_text(path: Path, *, sample: bool = False) -> Iterator[TextIO]:
-    """The file's text, with every kind of line ending as a line feed.
-
-    A `sample` is for a look at the start: it reads no further, and tolerates bad bytes.
-    """
+def _require_file(path: Path) -> None:
     if not path.is_file():
         raise OfaxError(f"There is no file {path}. Check the path.")
-    part = _first_beyond_ascii(path, whole=not sample)
-    if part.startswith(_WORKBOOKS):
+
+
+def _start_of(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(min(size, path.stat().st_size))
+    if data.startswith(_WORKBOOKS):
         raise OfaxError(
             f"{path} is a workbook or a zip. Export its sheet as CSV, or give its true ending."
         )
-    found = chardet.detect(part, include_encodings=_ENCODINGS, max_bytes=MAX_LINE)
-    encoding = found["encoding"] or "utf-8"
-    if encoding == "Windows-1252" and not (sample or part.isascii()):
-        _warn_of_guess(path)
+    return data
+
+
+def first_characters(path: Path) -> str:
+    """Enough to tell a file's layout by."""
+    data = _start_of(path, 1 << 15)
+    return data.decode(_encoding_of(data), errors="replace").replace("\r", "\n")
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """The file's text, with every kind of line ending as a line feed."""
+    _require_file(path)
+    encoding = encoding or _encoding_of(_start_of(path, _EXAMINED_BYTES))
     try:
-        with path.open(encoding=encoding, errors="replace" if sample else "strict") as file:
+        with path.open(encoding=encoding) as file:
             yield file
-    except UnicodeDecodeError:
-        with path.open(encoding=encoding, errors="replace") as file:
-            line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end + 30]
         raise OfaxError(
-            f"{path}, line {line}: these bytes are not {encoding} text, as the rest is. "
-            "Correct the line and save the file as UTF-8."
+            f"{path} is not all {encoding} text, as at {near!r}. Correct that, and save the file "
+            "as UTF-8."
         ) from None
 
 
@@ -102,20 +85,45 @@ def parse_json(text: str, origin: object, line: int | None = None, *, in_file: b
     raise OfaxError(f"{origin}, {problem}. Correct the JSON there{again}.")
 
 
-def read_json(path: Path) -> Any:
+def nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            item
+            for holder in level
+            if isinstance(holder, dict | list | tuple)
+            for item in (holder.values() if isinstance(holder, dict) else holder)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def check_nesting(value: Any, origin: str) -> None:
+    """Whatever walks a value by recursion can then do so safely."""
+    if nests_too_deeply(value):
+        raise OfaxError(f"{origin}: its brackets nest over {MAX_NESTING} deep. Flatten that value.")
+
+
+def read_json(path: Path, encoding: str | None = None) -> Any:
     if path.is_file() and path.stat().st_size > MAX_JSON_BYTES:
         raise OfaxError(
             f"{path} is over {MAX_JSON_BYTES >> 30} GB. Save it as JSON Lines, or in parts."
         )
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         return parse_json(file.read(), path)
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    value = read_json(path)
+def read_json_object(path: Path, encoding: str | None = None) -> dict[str, Any]:
+    value = read_json(path, encoding)
     if not isinstance(value, dict):
         raise OfaxError(f"{path} must hold one JSON object, in curly brackets.")
     return value
+
+
+def read_stored_object(path: Path) -> dict[str, Any]:
+    """A file that ofax or a library wrote, and that is UTF-8 unless it is damaged."""
+    return read_json_object(path, "utf-8-sig")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

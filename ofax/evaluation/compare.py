@@ -1,7 +1,7 @@
 """Paired differences between two systems: the same rows, resampled in the same way."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,11 +15,11 @@ from ofax.evaluation.formats import RENDERERS, Table, highest, number_form, with
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.own import Examples
-from ofax.evaluation.predictions import Row, decoding_of
+from ofax.evaluation.predictions import Row, decoding_of, pictures_in_train
 from ofax.evaluation.protocols import JUDGE, METRICS, VIEWS, Scoring, get_protocol
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import FORMAT_VERSION, by_task, image_groups, method, without
-from ofax.evaluation.tables import describe_method, describe_missing
+from ofax.evaluation.tables import describe_method, describe_missing, shared_pictures
 
 BOTH_RIGHT = "both_right"
 _PERCENTAGES = {*METRICS, JUDGE} - {"cider", "bertscore"}
@@ -69,6 +69,7 @@ def compare(
             tasks[task] = {
                 "rows": int(measured[0].labelled.sum()),
                 "rows_both_right": int(kept.sum()),
+                **_pictures_in_train([each[task, row.id] for row in rows] for each in by_key),
                 **_differences(sides, scoring),
             }
     decodings = [decoding_of(row for run in side for row in run.rows) for side in (first, second)]
@@ -94,6 +95,11 @@ def compare(
         "warnings": list(dict.fromkeys(warnings)),
         "notes": [_ONE_SEED] if min(len(first), len(second)) == 1 else [],
     }
+
+
+def _pictures_in_train(runs: Iterable[list[Row]]) -> dict[str, int]:
+    """A table of another program's results does not know of them."""
+    return next(filter(None, map(pictures_in_train, runs)), {})
 
 
 def _over_seeds(runs: Sequence[dict[Key, Array]], side: int) -> dict[Key, Array]:
@@ -216,6 +222,7 @@ def render_comparison(result: Mapping[str, Any], form: str = "text") -> str:
             caption += ". Means over {first} and {second} seed(s)".format(**result["seeds"])
         for side, decoding in result["decoding"].items():
             caption += f". The {side} was decoded with {decoding}" if decoding else ""
+        caption += shared_pictures({task: found})
         caption += f". Strict and lenient accuracy disagree: {gaps}" if gaps else ""
         tables.append(
             Table(caption, ["metric", "view", "first", "second", "difference [95%]"], rows, 2, best)

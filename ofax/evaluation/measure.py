@@ -22,7 +22,7 @@ from ofax.evaluation.judged import judged
 from ofax.evaluation.metrics import Array, Statistic
 from ofax.evaluation.own import Examples, own_values
 from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import JUDGE, METRICS, Scoring, get_protocol
+from ofax.evaluation.protocols import JUDGE, METRICS, NOT_ASKED, Scoring, get_protocol
 from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.scripts import needs_unicode_tokens, unicode_tokens
 from ofax.evaluation.unavailable import Unavailable, Unreadable
@@ -101,7 +101,7 @@ class Scorer:
         self._judge_name = scoring.judge
         self._examples = examples
         self._kept = RowScores(None)
-        self._absent = {m: "It was not asked for." for m in METRICS if m not in scoring.metrics}
+        self._absent = {m: NOT_ASKED for m in METRICS if m not in scoring.metrics}
         self._unread: dict[str, dict[str, str]] = defaultdict(dict)
 
     @property

@@ -47,6 +47,7 @@ class Row:
     """In words, if it was not greedy."""
     context: str | None = None
     context_cut: bool | None = None
+    picture_in_train: bool | None = None
 
     @property
     def labelled(self) -> bool:
@@ -87,6 +88,7 @@ def make_row(example: Example, prediction: Prediction, decoding: str | None = No
         decoding=decoding,
         context=example.context or None,
         context_cut=prediction.context_cut or None,
+        picture_in_train=example.picture_in_train or None,
     )
 
 
@@ -94,6 +96,12 @@ def decoding_of(rows: Iterable[Row]) -> str | None:
     """How the rows were decoded, unless all were greedily."""
     kinds = {row.decoding for row in rows}
     return " or ".join(sorted(kind or "greedy" for kind in kinds)) if any(kinds) else None
+
+
+def pictures_in_train(rows: Iterable[Row]) -> dict[str, int]:
+    """To add to a task's figures. Empty where the splits share no picture."""
+    count = len({row.image or row.id for row in rows if row.picture_in_train})
+    return {"pictures_in_train": count} if count else {}
 
 
 def picture_name(example: Example) -> str | None:
@@ -154,6 +162,7 @@ def parse_row(fields: Fields) -> Row:
         decoding=kept("decoding", str),
         context=kept("context", str),
         context_cut=kept("context_cut", bool),
+        picture_in_train=kept("picture_in_train", bool),
     )
 
 

@@ -47,6 +47,7 @@ METRICS = {
 JUDGE = "judge"
 VIEWS = ("filtered", "unfiltered", "scaled")
 
+NOT_ASKED = "It was not asked for."
 NO_EXPLANATIONS = "The rows hold no explanations."
 NO_REFERENCES = "No column holds references. If one does, name it: --column explanation=NAME."
 """Two reasons to withhold a view that do not bind a user's own metric."""

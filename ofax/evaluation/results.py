@@ -110,7 +110,7 @@ def read_results(
         return _bare(list(map(_as_in_json, entries)))
     if "generated_explanation" in first and not renames:
         return _evil(entries, lookup or (lambda _: map(_evil_example, entries)))
-    table = [row for row in reader.read(entries, name) if isinstance(row, TableRow)]
+    table = list(reader.read(entries, name))
     if reader.used.keys() & {"predicted_answer", "predicted_explanation"}:
         return _tabled(table, reader, name, data, task)
     if lookup is None:
@@ -132,7 +132,7 @@ def read_results(
                 k: v for k, v in (renames or {}).items() if k not in ("answer", "explanation")
             }
             reader = RowReader(tabled.TO_SCORE, others | own, strict=False)
-            table = [row for row in reader.read(entries, name) if isinstance(row, TableRow)]
+            table = list(reader.read(entries, name))
             return _tabled(table, reader, name, data, task)
     results = _join(list(map(_said, table)), lookup)
     if "explanation" in reader.used or any(row.explanation for row in results.rows):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ofax.common.files import read_versioned
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation import bertscore
 from ofax.evaluation.answers import ACCURACIES, credit_under, majority_candidates
@@ -19,7 +20,7 @@ from ofax.evaluation.labels import label_figures
 from ofax.evaluation.measure import Key, Measured, Scorer
 from ofax.evaluation.metrics import Array
 from ofax.evaluation.own import Examples
-from ofax.evaluation.predictions import Row, decoding_of
+from ofax.evaluation.predictions import Row, decoding_of, pictures_in_train
 from ofax.evaluation.protocols import (
     METRICS,
     NO_EXPLANATIONS,
@@ -91,7 +92,7 @@ def method(scoring: Scoring, samples: int) -> dict[str, Any]:
         "tokens": "PTB" if protocol.ptb else "untokenised",
         "bertscore": bertscore.describe_model(scoring.bertscore_model),
         "bootstrap_samples": samples,
-        **({"judge": scoring.judge} if scoring.judge else {}),
+        **({"judge": without_secrets(scoring.judge)} if scoring.judge else {}),
     }
 
 
@@ -132,6 +133,7 @@ def score(
                 "explained": int(measured.explained.sum()),
                 "kept": int(measured.kept.sum()),
                 "images": len(set(groups)),
+                **pictures_in_train(own),
                 "references_per_row": fmean(
                     [len(r.references) for r in own if r.references] or [0]
                 ),

@@ -16,11 +16,11 @@ from ofax.evaluation.bootstrap import estimate
 from ofax.evaluation.formats import RENDERERS, Table, highest, number_form
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.own import Examples
-from ofax.evaluation.predictions import decoding_of
+from ofax.evaluation.predictions import decoding_of, pictures_in_train
 from ofax.evaluation.protocols import METRICS, VIEWS, Scoring, describe_judge
 from ofax.evaluation.results import Results
 from ofax.evaluation.score import arrange, by_task, without
-from ofax.evaluation.tables import describe_unavailable
+from ofax.evaluation.tables import describe_unavailable, shared_pictures
 
 
 def summarise_systems(
@@ -29,6 +29,7 @@ def summarise_systems(
     """{system: {task: figures}}. Each figure is {"mean", "sd", "runs"}."""
     summary: dict[str, Any] = {}
     row_sets: dict[str, set[frozenset[str]]] = defaultdict(set)
+    shared: dict[str, dict[str, int]] = defaultdict(dict)
     with closing(Scorer(scoring, examples)) as scorer:
         for name, runs in systems.items():
             scored: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -41,6 +42,7 @@ def summarise_systems(
                     scored[task].append(
                         arrange(without(values, run.withheld), scorer.protocol, estimate)
                     )
+                    shared[task] |= pictures_in_train(rows)
                     row_sets[task].add(frozenset(row.id for row in rows))
                     decodings[task].add(decoding_of(rows) or "")
             if mixed := [task for task, kinds in decodings.items() if len(kinds) > 1]:
@@ -57,10 +59,10 @@ def summarise_systems(
     for tasks in summary.values():
         for task, found in tasks.items():
             found["same_rows"] = len(row_sets[task]) == 1
+            found |= shared[task]
     for task in (task for task, sets in row_sets.items() if len(sets) > 1):
         log.warning(f"The runs do not all hold the same rows of {task}. Evaluate one split whole.")
-    failed = {name: reason for name, reason in scorer.missing.items() if name in scoring.metrics}
-    for note in describe_unavailable(failed):
+    for note in describe_unavailable(scorer.missing, scoring.protocol):
         log.warning(note)
     return summary
 
@@ -99,6 +101,7 @@ def _task_table(task: str, systems: Mapping[str, Any], view: str) -> Table:
     rows = []
     caption = f"{task}, protocol {first['protocol']}, {view} explanations"
     caption += "" if first["same_rows"] else ". The runs do not all hold the same rows"
+    caption += shared_pictures({task: first})
     caption += f". {describe_judge(first['judge']).rstrip('.')}" if "judge" in first else ""
     if not ran and any(f["runs"] for s in systems.values() for f in s["unfiltered"].values()):
         caption += ". No explanation passed the filter: see --view unfiltered"
@@ -137,6 +140,12 @@ def render_systems(summary: Mapping[str, Any], form: str, view: str = "filtered"
             for name, tasks in summary.items()
             for task, found in tasks.items()
             for group, metric, f in _figures(found)
+        ]
+        rows += [
+            [name, task, found["protocol"], "", "data", "pictures_in_train", count, None, None]
+            for name, tasks in summary.items()
+            for task, found in tasks.items()
+            if (count := found.get("pictures_in_train"))
         ]
         about = ["system", "task", "protocol", "decoding", "view", "metric"]
         return format_table([*about, "mean", "sd", "runs"], rows)

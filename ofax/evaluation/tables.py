@@ -9,7 +9,7 @@ from ofax.evaluation.answers import LENIENCY, describe_gap
 from ofax.evaluation.bootstrap import FEWEST_GROUPS
 from ofax.evaluation.decision_tables import decision_notes, decision_tables
 from ofax.evaluation.formats import RENDERERS, Table, number_form, with_interval
-from ofax.evaluation.protocols import METRICS, VIEWS, describe_judge, own_names
+from ofax.evaluation.protocols import METRICS, NOT_ASKED, VIEWS, describe_judge, own_names
 
 
 def describe_method(scores: Mapping[str, Any]) -> str:
@@ -21,15 +21,27 @@ def describe_method(scores: Mapping[str, Any]) -> str:
     )
 
 
-def describe_unavailable(missing: Mapping[str, str]) -> list[str]:
+def describe_unavailable(missing: Mapping[str, str], protocol: str = "") -> list[str]:
+    """Few installations have SPICE, and only e-ViL's selection score needs it."""
+    was_named = NOT_ASKED in missing.values()
     names: dict[str, list[str]] = {}
     for name, reason in missing.items():
-        names.setdefault(reason, []).append(METRICS[name])
+        if reason != NOT_ASKED and (name != "spice" or was_named or protocol == "evil"):
+            names.setdefault(reason, []).append(METRICS[name])
     return [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
 
 
+def shared_pictures(tasks: Mapping[str, Mapping[str, Any]]) -> str:
+    """To end a caption with, since such pictures may flatter the figures."""
+    return "".join(
+        f". {count:,} of these {task} pictures are also in train"
+        for task, result in tasks.items()
+        if (count := result.get("pictures_in_train"))
+    )
+
+
 def describe_missing(scores: Mapping[str, Any]) -> list[str]:
-    notes = describe_unavailable(scores["missing"])
+    notes = describe_unavailable(scores["missing"], scores["protocol"])
     notes += [f"No {part} figures. {reason}" for part, reason in scores["withheld"].items()]
     return notes + [
         f"{task} has no filtered scores: the filter kept none of its rows that have references."
@@ -78,6 +90,7 @@ def score_tables(scores: Mapping[str, Any]) -> list[Table]:
         protocol += f", decoded with {scores['decoding']}"
     if scores.get("limit"):
         protocol += f", on each task's first {scores['limit']:,} rows"
+    protocol += shared_pictures(scores["tasks"])
     if gaps := _gaps(scores):  # In the captions, which no form of a table leaves behind.
         protocol += f". Strict and lenient accuracy disagree: {gaps}"
     tables = [Table(f"Answers, {protocol}", ["task", "rows", "accuracy [95%]", *kinds], answers, 1)]
@@ -118,11 +131,15 @@ def validation_table(line: Mapping[str, Any]) -> Table:
         for task, r in line["tasks"].items()
     ]
     header = ["task", "rows", "loss", "accuracy", "BERTScore"]
-    return Table(f"Validation at step {line['step']:,}", header, rows, 1)
+    return Table(
+        f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}", header, rows, 1
+    )
 
 
 def _decision_lines(tasks: Mapping[str, Any]) -> Iterator[list[Any]]:
     for task, result in tasks.items():
+        if count := result.get("pictures_in_train"):
+            yield [task, "data", "pictures_in_train", count, None, None]
         for answer, found in result.get("labels", {}).items():
             for name, value in found.items():
                 yield [task, f"answer={answer}", name, value, None, None]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from ofax.common.config import describe_unknown
+from ofax.common.config import describe_unknown, refuse_empty
 from ofax.common.console import log, owns_process, showing_progress
 from ofax.common.doors import python_door
 from ofax.keywords import Location
@@ -34,6 +34,8 @@ def job(function: Callable[P, T]) -> Callable[P, T]:
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:
         _check_keywords(function, keywords)
         with _in_turn(), python_door(), showing_progress(), _restoring_environment():
+            refuse_empty(dict(zip(inspect.signature(function).parameters, arguments, strict=False)))
+            refuse_empty(keywords)
             return function(*arguments, **keywords)
 
     return run

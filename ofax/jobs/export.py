@@ -9,13 +9,14 @@ import yaml
 
 from ofax.common.console import log
 from ofax.common.files import atomic_folder, is_run, write_json
+from ofax.common.privacy import for_sharing
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
 from ofax.keywords import ExportKeywords
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
-from ofax.models.loading import load_model, local_folder
+from ofax.models.loading import lasting_name, load_model, local_folder
 from ofax.models.options import ModelOptions, Opening
 from ofax.models.store import (
     ADAPTER_CONFIG,
@@ -63,14 +64,11 @@ def export(
             f"{options.model} has no adapter. Only a run with --lora, and without --train-vision "
             "or --train-embeddings, keeps one. Leave out --adapter for the whole model."
         )
-    if adapter and notes["base"].startswith(("/", "models:/")):
-        log.warning(
-            f"The adapter works only on top of {notes['base']}, which others cannot download. "
-            "Export that too, and correct the base in adapter_config.json and in the card."
-        )
-    is_local = Path(options.model).expanduser().exists() or "://" in options.model
-    source = Path(options.model).name if is_local else options.model
-    notes = {"converted_from": source} | notes | own_notes(backbone)
+    notes = for_sharing(
+        {"converted_from": lasting_name(options.model)} | notes | own_notes(backbone)
+    )
+    if adapter and notes["base"].startswith(("./", "models:/")):
+        log.info(f"The adapter needs its base, {notes['base']}, which is on no hub. Hand on both.")
     notes.pop("adapter", None)
     with atomic_folder(out.resolve()) as partial:
         save_setup(backbone, partial, _DTYPES[dtype])

@@ -20,6 +20,7 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, write_json
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, limit_of, made_with
 from ofax.evaluation.predictions import (
@@ -34,7 +35,6 @@ from ofax.evaluation.report import REPORT, write_report
 from ofax.evaluation.score import SCORES, score
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
-from ofax.tracking.store import without_password
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
@@ -209,6 +209,6 @@ def describe_source(
     first = next(iter(datasets.values()))
     splits = ", ".join(f"{task} {d.split.fingerprint:.12}" for task, d in datasets.items())
     return {
-        "Model": f"{without_password(model)} (weights {digest!s:.12})",
-        "Data": f"{without_password(first.storage.root)}, {first.split_name} split ({splits})",
+        "Model": f"{without_secrets(model)} (weights {digest!s:.12})",
+        "Data": f"{without_secrets(first.storage.root)}, {first.split_name} split ({splits})",
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from ofax.common.privacy import without_secrets
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError, check_counts
 from ofax.jobs import Location, as_flags, job
@@ -91,9 +92,9 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
     from ofax.judge import Judge
     from ofax.predict import Predictor
     from sharding.manifest import read_manifests
+    from sharding.rewrite import refuse_to_lose_rows
     from sharding.storage import Storage
     from sharding.verify import verify
-    from sharding.writer import refuse_foreign_files
     from trainer.distributed.ranks import join
 
     ranks, storage = join(), Storage(asked.data)
@@ -102,8 +103,8 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
 
     def check() -> None:
         verify(storage, manifests, contents=False)
-        for task in datasets:
-            refuse_foreign_files(asked.out / task)
+        for manifest in manifests.values():
+            refuse_to_lose_rows(storage, manifest, asked.out)
         if not any_to_label(datasets):
             raise OfaxError(f"Every training row in {asked.data} has an explanation already.")
 
@@ -116,7 +117,7 @@ def _on_each_rank(asked: _Labelling) -> dict[str, Any]:
         )
     if not ranks.first:
         return {}
-    labeller = f"{asked.asking.options.model} (sha256 {model.digest!s:.16})"
+    labeller = f"{without_secrets(asked.asking.options.model)} (sha256 {model.digest!s:.16})"
     judge = Judge(asked.judge) if asked.judge else None
     filters = Filters(asked.min_confidence, judge, asked.min_judged)
     tasks = {}

@@ -3,14 +3,20 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from ofax.common.console import log, progress
 from ofax.common.csv_files import as_written, format_table
 from ofax.common.doors import python_door
-from ofax.common.files import exclusive, read_whole_lines, write_json_lines, write_text
+from ofax.common.files import (
+    exclusive,
+    open_for_writing,
+    read_whole_lines,
+    write_json_lines,
+    write_text,
+)
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.evaluation.tabled import picture_label
@@ -64,6 +70,7 @@ def predict_table(
     task: str | None = None,
     images: Iterable[Location] | None = None,
     column: Renames | None = None,
+    ignore_column: Collection[str] = (),
     optional_pictures: bool = False,
     answer: str | None = None,
     precision: str = "auto",
@@ -81,17 +88,14 @@ def predict_table(
     _refuse_to_replace(out)
     asking = Asking.parse(as_flags({"model": model, "precision": precision, **settings}))
     assets = Assets(as_sources(images) or [source if source.is_dir() else source.parent])
-    reader = RowReader(TO_ASK, column, optional_pictures=optional_pictures)
+    reader = RowReader(TO_ASK, column, ignored=ignore_column, optional_pictures=optional_pictures)
     questions = list(at_least_one(read_questions([source], assets, reader), source))
     for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
         if name in _COLUMNS.values() and (name != "needs_review" or "min_confidence" in settings):
             raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
     predictor = Predictor.load(asking, with_digest=True)
-    questions = predictor.as_trained(questions)
-    used = {**reader.used}
-    if "context" in questions[0].row.headers:
-        used.setdefault("context", ["context"])
-    log.info(describe_columns(used, [n for n in reader.unused if n not in used.get("context", ())]))
+    questions = predictor.as_trained(questions, reader)
+    log.info(describe_columns(reader.used, reader.unused))
 
     def prompt(question: TableQuestion) -> Prompt:
         name = predictor.task_of(question.row, task, default=None)
@@ -108,13 +112,16 @@ def predict_table(
         by_key = dict(zip(keys, questions, strict=True))
         todo = [key for key in by_key if key not in said]
         step = max(_ROWS_PER_SAVE, batch_size or predictor.batch_size)
-        with saved.open("a") as file, progress("answering", len(todo), unit=" rows") as bar:
+        with (
+            open_for_writing(saved, "a") as file,
+            progress("answering", len(todo), unit=" rows") as bar,
+        ):
             for start in range(0, len(todo), step):
                 some = todo[start : start + step]
                 new = predictor.complete([prompt(by_key[key]) for key in some], batch_size)
                 for key, prediction in zip(some, new, strict=True):
                     said[key] = {"key": key, **prediction.as_json()}
-                    file.write(json.dumps(said[key]) + "\n")
+                    file.write(json.dumps(said[key]).encode() + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
                 bar.update(len(some))
@@ -166,7 +173,7 @@ def _cells(question: TableQuestion) -> dict[Any, Any]:
         cell = plain_value(row.raw.values[name])
         listed = cell if isinstance(cell, list) else [cell]
         if not all(isinstance(each, str | os.PathLike | None) for each in listed):
-            pictures = pictures_in(TableRow(row.raw, {"image": [name]}, row.note))
+            pictures = pictures_in(TableRow(row.raw, {"image": [name]}))
             labels = [each.name or picture_label(each.data or b"") for each in pictures]
             cells[name] = labels[0] if len(labels) == 1 else labels
     return cells

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
@@ -154,5 +154,5 @@ def _protocols_used(sources: Iterable[Predictions]) -> list[str]:
     """Those under which any of the predictions have been scored before."""
     paths = (Path(source) for source in sources if isinstance(source, str | os.PathLike))
     beside = (file.with_name(scoring.SCORES) for path in paths for file in prediction_files(path))
-    ours = (path for path in beside if path.is_file() and "protocol" in read_json_object(path))
+    ours = (path for path in beside if path.is_file() and "protocol" in read_stored_object(path))
     return list(dict.fromkeys(scoring.read_scores(path)["protocol"] for path in ours))

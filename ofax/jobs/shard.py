@@ -1,19 +1,23 @@
 """Raw files, or rows in memory, to shards."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ofax.common.console import log, owns_process, table
 from ofax.errors import OfaxError
 from ofax.jobs import Location, job
-from ofax.readers.fields.columns import Renames
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_TRAIN, Renames
 from ofax.readers.tables import as_sources
 from ofax.records import SPLITS
 from ofax.tasks import task_names
+from sharding.agreement import Conflicts
+from sharding.growth import Growth
 from sharding.reading import Reading
+from sharding.settling import Decisions
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,26 @@ class Shards(os.PathLike[str]):
     def describe(self) -> str:
         lines = []
         for task, examples in self.examples.items():
-            kept, dropped = sum(examples.values()), sum(self.dropped[task].values())
-            lines.append(
-                f"{task}: {kept + dropped:,} rows read, {kept:,} kept, {dropped:,} dropped"
-            )
+            reading = self.readings[task]
+            dropped = sum(self.dropped[task].values())
+            outcome = _describe_growth(reading.growth, sum(examples.values()))
+            lines.append(f"{task}: {reading.rows_read:,} rows read, {outcome}, {dropped:,} dropped")
             lines += [f"  dropped {n:,} {reason}" for reason, n in self.dropped[task].items()]
+            if reading.growth and (count := reading.growth.reasons_removed):
+                lines.append(f"  {count:,} rows have a new answer, and lost the old one's reason")
             sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
-            lines += [table(["", "examples", "images"], sizes), str(self.readings[task])]
+            lines += [table(["", "examples", "images"], sizes), str(reading)]
         return "\n".join(lines)
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+
+def _describe_growth(growth: Growth | None, rows: int) -> str:
+    if growth is None:
+        return f"{rows:,} kept"
+    unchanged = f", {growth.unchanged:,} were there already" if growth.unchanged else ""
+    return f"{growth.added:,} added, {growth.replaced:,} replaced an earlier row{unchanged}"
 
 
 @job
@@ -53,7 +66,11 @@ def shard(
     out: Location,
     images: Location | Iterable[Location] | None = None,
     column: Renames | None = None,
+    ignore_column: Collection[str] = (),
     optional_pictures: bool = False,
+    add: bool = False,
+    replace: bool = False,
+    conflicts: Conflicts | None = None,
     split: str | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
@@ -62,6 +79,7 @@ def shard(
     """Checks every row and picture, and writes the shards.
 
     `source` is one or more paths, a DataFrame, a Hugging Face dataset, or dictionaries.
+    If `out` has the task already, `add` keeps its rows, and `replace` lets them go.
     """
     from sharding.storage import is_remote
     from sharding.writer import shard_task
@@ -70,6 +88,10 @@ def shard(
         raise OfaxError("Shards are written to a local folder. Copy that to the store afterwards.")
     if split not in (None, *SPLITS):
         raise OfaxError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
+    if conflicts not in (None, *get_args(Conflicts)):
+        raise OfaxError(
+            f"--conflicts is {' or '.join(get_args(Conflicts))}, and not {conflicts!r}."
+        )
     tasks, sources = task_names(task), as_sources(source)
     shards = Shards(Path(out).expanduser(), {}, {}, {})
     for name in tasks:
@@ -84,8 +106,10 @@ def shard(
             split=split,
             skip_bad=skip_bad,
             images=as_sources(images),
-            columns=column,
-            optional_pictures=optional_pictures,
+            reader=RowReader(
+                TO_TRAIN, column, ignored=ignore_column, optional_pictures=optional_pictures
+            ),
+            decisions=Decisions(add, replace, conflicts),
             workers=workers,
             shard_bytes=shard_mb << 20,
         )

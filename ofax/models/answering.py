@@ -151,7 +151,7 @@ def _shares(model: Backbone, prompt: Prompt, scores: Mapping[str, float]) -> dic
 
 def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
     """They were fitted under the model's own instruction."""
-    same = prompt.own_instruction in (None, model.processor.instruction)
+    same = model.inputs.instruction or prompt.own_instruction in (None, model.processor.instruction)
     return model.temperatures if same else {}
 
 
@@ -182,8 +182,8 @@ def ranked_in_rotation(
         task = get_task(prompt.example.task)
         answers = task.candidates(prompt.example)
         means = dict.fromkeys(answers, 0.0)
-        for turn, turned in enumerate(own):
-            originals = [*answers[turn:], *answers[:turn]]
+        for order, turned in zip(_rotated_orders(prompt), own, strict=True):
+            originals = [answers[place] for place in order]
             meant = dict(zip(task.candidates(turned.example), originals, strict=True))
             for answer, probability in next(rankings).items():
                 means[meant[answer]] += probability / len(own)
@@ -191,11 +191,21 @@ def ranked_in_rotation(
     return ranked
 
 
+def _rotated_orders(prompt: Prompt) -> list[list[int]]:
+    """In the nth, each choice that may move stands n places earlier. None without choices."""
+    example = prompt.example
+    task = get_task(example.task)
+    turns = max(map(len, task.movable(example)), default=0) or bool(example.choices)
+
+    def rotated(turn: int) -> list[int]:
+        return task.order_of_choices(example, lambda place, count: (place + turn) % count)
+
+    return list(map(rotated, range(turns)))
+
+
 def _rotations(prompt: Prompt) -> list[Prompt]:
-    """In the nth, each choice stands n places earlier. Empty for a question without choices."""
-    task, count = get_task(prompt.example.task), len(prompt.example.choices)
-    orders = [[(place + turn) % count for place in range(count)] for turn in range(count)]
-    turned = (task.prompt(task.reordered(prompt.example, order)) for order in orders)
+    task = get_task(prompt.example.task)
+    turned = (task.prompt(task.reordered(prompt.example, o)) for o in _rotated_orders(prompt))
     return [dataclasses.replace(each, own_instruction=prompt.own_instruction) for each in turned]
 
 

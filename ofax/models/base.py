@@ -21,9 +21,10 @@ from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import reliable_kernels
 from ofax.common.threads import ordered_map
+from ofax.errors import OfaxError
 from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
 from ofax.models.options import Caching, ModelOptions
-from ofax.records import Inputs, Prompt
+from ofax.records import Inputs, Prompt, Target
 
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
@@ -31,6 +32,10 @@ Gather = Callable[[Tensor], Tensor]
 
 PIXEL_BYTES = 256 << 20
 """The pixels that are prepared ahead for one set of prompts. A single frame can take 50 MB."""
+
+
+_SHORT = 160
+"""No model cuts a text of fewer characters, so such a row is not tokenized twice."""
 
 
 def key_of(files: Sequence[bytes]) -> bytes:
@@ -150,6 +155,23 @@ class Processor(ABC):
     @abstractmethod
     def check_length(self, prompt: Prompt) -> None:
         """Refuses a prompt that the model could not read to its end."""
+
+    def check_whole(self, prompt: Prompt) -> None:
+        """Refuses a training row of which the model would get only a part."""
+        target = prompt.target or Target("", "")
+        if (
+            len(prompt.text) + len(prompt.example.instruction + target.answer + target.reason)
+            < _SHORT
+        ):
+            return
+        try:
+            self.check_length(prompt)
+            self.check_reply(prompt)
+        except OfaxError as error:
+            raise OfaxError(f"{prompt.example.place}{error}") from None
+
+    def check_reply(self, prompt: Prompt) -> None:  # noqa: B027
+        """Refuses a target that the model could not say to its end."""
 
     @abstractmethod
     def reply_ids(self, text: str) -> list[int]:

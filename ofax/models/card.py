@@ -12,6 +12,7 @@ from typing import Any
 
 from ofax.common.console import figure, table
 from ofax.common.files import write_text
+from ofax.common.privacy import for_sharing
 from ofax.models.base import Backbone, Base
 from ofax.records import SO_THE_ANSWER_IS, Example, Inputs, Prompt
 from ofax.tasks import get_task, task_names
@@ -34,6 +35,7 @@ def write_card(
     adapter: bool = False,
 ) -> None:
     """`scores` have names like test/vqax/accuracy, as a registered version's tags do."""
+    notes = for_sharing(dict(notes))
     tasks = task_names(notes.get("task") or "vqax")
     reply = "ANSWER because EXPLANATION"
     if model.processor.reason_first:
@@ -103,6 +105,9 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         )
         header = ["split", "task", "protocol", "decoding", "rows", *_SCORED.values()]
         yield _block(table(header, rows, 4))
+    for place in scored:
+        if count := scores.get(f"{place}/pictures_in_train"):
+            yield f"{count} of the pictures of `{place}` are also in train."
     if validation := notes.get("validation"):
         rows = [
             [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in _VALIDATED)]
@@ -111,6 +116,9 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         yield "Training kept these weights for their validation, in which every row is scored:"
         heading = f"protocol ofax, chosen by {validation['criterion']}"
         yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
+        for task, found in validation["tasks"].items():
+            if count := found.get("pictures_in_train"):
+                yield f"{count} of the pictures of `val/{task}` are also in train."
 
 
 def picture_names(count: int) -> list[str]:
@@ -150,6 +158,8 @@ def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
         asking = f"ofax.load(folder).ask({asked})"
         yield "With ofax, which builds the prompt:"
         yield _block(f"import ofax\n\n{folder}print({asking}.text)")
+    if base and base.name.startswith(("./", "models:/")):
+        yield "The base is on no hub. Get it from the adapter's maker, and put it where this says."
     if plain := model.plain_usage(prompt, base):
         imports, _, rest = plain.partition("\n\n")
         yield "With plain transformers and PEFT:" if base else "With plain transformers:"

@@ -15,9 +15,9 @@ import openai
 
 from ofax.common.files import write_text
 from ofax.common.images import portable
-from ofax.common.text import read_json_object
+from ofax.common.privacy import without_secrets
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
-from ofax.tracking.store import without_password
 
 _RETRIES = 6
 """The library waits as long as a server asks, or else twice as long each time."""
@@ -52,7 +52,7 @@ class ChatClient:
                 f"openai:{model} is asked over the network, and pictures go only to an address "
                 "that you set. Set OPENAI_BASE_URL, such as http://127.0.0.1:8000/v1."
             )
-        self.model, self.address = model, without_password(address)
+        self.model, self.address = model, without_secrets(address)
         self.replies: Path | None = None
         """A folder that keeps each reply, so that no request is made twice."""
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
@@ -82,7 +82,7 @@ class ChatClient:
         key = hashlib.sha256(json.dumps([self.address, request]).encode()).hexdigest()
         kept = self.replies / f"{key}.json" if self.replies else None
         if kept and kept.is_file():
-            return Reply.of(read_json_object(kept))
+            return Reply.of(read_stored_object(kept))
         with self._explaining_failures():
             body = self._send(request)
         try:

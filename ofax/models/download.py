@@ -13,6 +13,7 @@ from filelock import FileLock
 from ofax.common.console import log
 from ofax.common.files import sync
 from ofax.common.hub import FETCH
+from ofax.common.privacy import require_secret
 from ofax.errors import OfaxError, first_line
 from ofax.models.ofa.config import PUBLISHED
 
@@ -37,6 +38,7 @@ def published_checkpoint(name: str) -> Path:
 
 def download(url: str, name: str | None = None) -> Path:
     """The cached copy of `url`. Of several processes, one downloads and the others wait."""
+    require_secret(url)
     digest = hashlib.sha256(url.encode()).hexdigest()[:12]
     name = name or f"{digest}-{Path(urlsplit(url).path).name}"
     path = Path(torch.hub.get_dir()) / "checkpoints" / name

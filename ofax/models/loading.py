@@ -12,7 +12,8 @@ from ofax.common.config import OnlyFor, fact, flag_of
 from ofax.common.console import log
 from ofax.common.files import is_run
 from ofax.common.hub import pretrained_folder
-from ofax.common.text import read_json_object
+from ofax.common.privacy import shareable_name, without_secrets
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone
 from ofax.models.download import download, published_checkpoint
@@ -23,7 +24,7 @@ from ofax.models.options import REMOTE, Caching, ModelOptions
 from ofax.models.store import CONFIG, apply_notes, backbone_of, is_pretrained, model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import PretrainedVlm
-from ofax.tracking.store import as_global_store, store_for_lookup, without_password
+from ofax.tracking.store import as_global_store, store_for_lookup
 
 BACKBONES: dict[str, type[Backbone]] = {
     backbone.kind: backbone for backbone in (Ofa, PretrainedVlm)
@@ -130,9 +131,10 @@ def local_folder(name: str) -> Iterator[Path | None]:
 
 
 def lasting_name(name: str) -> str:
-    """A folder as other programs can open it from anywhere. Any other name stays as it is."""
+    """What a model that is trained from this one calls it, wherever that model goes."""
     with local_folder(name) if not name.startswith("models:/") else nullcontext() as folder:
-        return str(folder.resolve()) if folder else name
+        path = folder or Path(name).expanduser()
+        return shareable_name(str(path.resolve()) if folder or path.is_file() else name)
 
 
 def names_ofa(name: str) -> bool:
@@ -145,7 +147,7 @@ def names_ofa(name: str) -> bool:
 
 
 def _is_ofa(folder: Path) -> bool:
-    return read_json_object(folder / CONFIG).get("model_type") == "ofa"
+    return read_stored_object(folder / CONFIG).get("model_type") == "ofa"
 
 
 def _from_folder(folder: Path, options: ModelOptions) -> Backbone:
@@ -168,7 +170,7 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     if backbone_of(folder):
         model.pretrained = is_pretrained(folder)
         apply_notes(model, model_notes(folder))
-        marker = read_json_object(folder / CONFIG)["ofax"]
+        marker = read_stored_object(folder / CONFIG)["ofax"]
         model.processor.instruction = marker.get("instruction")
         model.processor.reason_first = marker.get("reason_first", False)
     return model
@@ -186,7 +188,7 @@ def _registered_folder(uri: str, scratch: Path) -> Path:
             root = mlflow.artifacts.download_artifacts(uri, dst_path=str(scratch))
     except mlflow.MlflowException as error:
         raise OfaxError(
-            f"Cannot get {uri} from {without_password(store)}: {error.message}\n"
+            f"Cannot get {uri} from {without_secrets(store)}: {error.message}\n"
             "Check the name and the alias, and MLFLOW_TRACKING_URI."
         ) from None
     folders = [path.parent for path in Path(root).glob(f"artifacts/*/{CONFIG}")]

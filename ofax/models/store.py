@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from ofax.common.files import atomic_folder, check_version, is_run, write_json
-from ofax.common.text import read_json_object
+from ofax.common.privacy import shareable_name
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
@@ -79,7 +80,7 @@ def apply_notes(model: Backbone, notes: Mapping[str, Any]) -> None:
     model.temperatures = notes.get("temperatures", {})
     model.inputs = Inputs(**notes.get("inputs", {}))
     origin = notes.get("base") or notes.get("converted_from")
-    model.lineage = tuple(notes.get("lineage") or filter(None, [origin]))
+    model.lineage = tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin])))
 
 
 def save_weightless(model: Backbone, folder: Path) -> None:
@@ -128,7 +129,7 @@ def backbone_of(folder: Path) -> str | None:
         raise OfaxError(
             f"{folder} is not a model folder: it has no {CONFIG}. A run's model is in RUN/model."
         )
-    marker = read_json_object(folder / CONFIG).get("ofax")
+    marker = read_stored_object(folder / CONFIG).get("ofax")
     if not isinstance(marker, dict):
         return None
     check_version(marker.get("format_version"), FORMAT_VERSION, folder / CONFIG)
@@ -140,8 +141,8 @@ def is_pretrained(folder: Path) -> bool:
 
     A folder without that mark may still show it, by its size or by the run that it lies in.
     """
-    config, run = read_json_object(folder / CONFIG), folder.parent
-    settings = read_json_object(run / CONFIG) if is_run(run) else {}
+    config, run = read_stored_object(folder / CONFIG), folder.parent
+    settings = read_stored_object(run / CONFIG) if is_run(run) else {}
     random_start = config.get("size") == "nano" or settings.get("from_scratch")
     return bool(config["ofax"].get("pretrained", not random_start))
 
@@ -150,7 +151,7 @@ def model_notes(folder: Path) -> dict[str, Any]:
     """What was recorded about the weights when they were saved; empty if there are none yet."""
     if (folder / WEIGHTS).exists():
         return read_notes(folder / WEIGHTS)
-    return read_json_object(folder / _NOTES) if (folder / _NOTES).exists() else {}
+    return read_stored_object(folder / _NOTES) if (folder / _NOTES).exists() else {}
 
 
 def model_digest(model: Backbone) -> str:

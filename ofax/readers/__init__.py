@@ -57,9 +57,9 @@ def read_task(
     if task not in PUBLISHED:
         yield from own.read(task, sources, assets, split, reader or RowReader(TO_TRAIN))
         return
-    if (reader and (reader.renames or reader.optional_pictures)) or not all(
-        isinstance(source, Path) for source in sources
-    ):
+    if (
+        reader and (reader.renames or reader.columns.ignored or reader.optional_pictures)
+    ) or not all(isinstance(source, Path) for source in sources):
         raise OfaxError(
             f"{task} is read from its published files. For your own columns or rows, give the task "
             "another name."

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
+from urllib.parse import unquote
 
 from ofax.common.console import log
 from ofax.common.text import plain
@@ -156,6 +157,8 @@ class Assets:
             self._read(str(PurePosixPath(folder, spelling)), archive): archive or folder
             for folder, archive, spelling in self._best_places(wanted)
         }
+        if not copies and unquote(name) != name:
+            return self.read(unquote(name))
         if not copies:
             alike = (other for other, _ in self._names.with_stem(wanted.stem))
             near = next((other for other in alike if not other.endswith(".json")), wanted.name)

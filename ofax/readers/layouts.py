@@ -9,14 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ofax.common.console import log
-from ofax.common.text import open_text
+from ofax.common.text import first_characters
 from ofax.errors import OfaxError
+from ofax.readers.split_names import split_in_name
 
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "val": ("val", "dev", "valid", "validation"),
-    "test": ("test", "testing", "valtest"),
-}
 TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 
 _MARKS = {
@@ -53,13 +49,8 @@ class SourceFile:
         return self.named_split
 
 
-def split_named(word: str) -> str | None:
-    return next((split for split, words in _SPLIT_WORDS.items() if word.lower() in words), None)
-
-
 def split_of(path: Path) -> str | None:
-    splits = {split_named(word) for word in re.findall("[A-Za-z]+", path.stem)} - {None}
-    return splits.pop() if len(splits) == 1 else None
+    return split_in_name(path.stem)
 
 
 def files_in(sources: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
@@ -82,8 +73,7 @@ def recognise(sources: Sequence[Path], split: str | None = None) -> list[SourceF
     """
     found, unknown = [], {}
     for path in files_in(sources, TEXT_SUFFIXES):
-        with open_text(path, sample=True) as file:
-            head = file.read(1 << 14)
+        head = first_characters(path)
         layout = next((name for name, mark in _MARKS.items() if re.search(mark, head)), None)
         if layout:
             found.append(SourceFile(path, layout, split or split_of(path)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,42 +10,55 @@ from ofax.common.console import log
 from ofax.errors import OfaxError
 from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.pictures import asset_names, names_of, pictures_in
+from ofax.readers.fields.pictures import asset_names, names_of, pictures_in, refuse_other_pictures
 from ofax.readers.fields.row import TableRow
-from ofax.readers.layouts import split_named
-from ofax.readers.rows import UNSPLIT, Dropped, Row, at_least_one
+from ofax.readers.rows import OUTDATED_EXPLANATION, UNSPLIT, Dropped, Row, at_least_one
+from ofax.readers.split_names import split_named
 from ofax.readers.tables import find_tables
 from ofax.readers.tables.chats import Turn
 from ofax.readers.tables.table import Table
 from ofax.records import Example
+from ofax.tasks.spelling import variant_key
+
+_UNCHECKED = "rows that `predict` answered and nobody checked, since their answer is empty"
 
 
 def read(
     task: str, sources: Sequence[Any], assets: Assets, split: str | None, reader: RowReader
 ) -> Iterator[Row | Dropped]:
     """`split` overrules those that the rows and the files' names give."""
+    by_name: dict[str | None, str] = {}
     for table in find_tables(sources, reader.required("image", "question")):
         named = split or table.split()
-        log.info(
-            f"{table.name}: a table of the task {task}. Rows without a split of their own "
-            + (f"go to {named}." if named else "are divided by image.")
-        )
         first = None
-        rows = explained = with_picture_column = 0
+        has_picture_column = False
+        likely_splits = _LikelySplits()
         for row in reader.read(at_least_one(table.rows, table.name), table.name):
-            if isinstance(row, Dropped):
-                yield row
-                continue
-            first = first or row
-            whole = _row(task, row, reader, table, assets, split or _split(row, named))
-            rows += 1
-            explained += bool(whole.example.explanations)
-            with_picture_column += "image" in row.headers
-            yield whole
-        if first and not (with_picture_column or reader.optional_pictures):
+            if first is None:
+                first = row
+                log.info(f"{table.name}: {_describe_splits(row, split, named)}")
+            has_picture_column |= "image" in row.headers
+            if split is None and "split" not in row.headers:
+                by_name.setdefault(named, table.name)
+            found = _row(task, row, reader, table, assets, split or _split(row, named))
+            if isinstance(found, Row) and found.split == UNSPLIT:
+                likely_splits.see(found.example)
+            yield found
+        if first and not (has_picture_column or reader.optional_pictures):
             raise OfaxError(f"{first.origin}: the image is missing. {first.hint('image')}")
-        if explained < rows and named != "test":
-            _warn_of_unexplained(table, rows, explained, reader)
+        likely_splits.refuse(table, reader)
+    reader.columns.require_ignored()
+    if None in by_name and "train" in by_name:
+        raise OfaxError(
+            f"{by_name['train']} is the train split, and the name of {by_name[None]} gives none. "
+            "Put train, val or test in that name, or give its rows a column split."
+        )
+
+
+def _describe_splits(row: TableRow, stated: str | None, named: str | None) -> str:
+    if stated is None and "split" in row.headers:
+        return f"the column {row.header('split')} gives the splits."
+    return f"its rows are of {named}." if named else "it gives no splits."
 
 
 def _split(row: TableRow, named: str | None) -> str:
@@ -53,28 +67,58 @@ def _split(row: TableRow, named: str | None) -> str:
     return split_named(row.text("split")) or row.refuse("split", "train, val or test")
 
 
+class _LikelySplits:
+    """Finds a column of another name that says train and test. Drawing splits would ignore it."""
+
+    def __init__(self) -> None:
+        self._named: dict[str, set[str | None]] = defaultdict(set)
+
+    def see(self, example: Example) -> None:
+        for name, cell in example.columns.items():
+            if isinstance(cell, str) and cell.strip() and None not in self._named[name]:
+                self._named[name].add(split_named(cell))
+
+    def refuse(self, table: Table, reader: RowReader) -> None:
+        for name, splits in self._named.items():
+            if None not in splits and len(splits) > 1 and not reader.columns.is_ignored(name):
+                raise OfaxError(
+                    f"{table.name}: the column {name} names splits. To keep to them, give "
+                    f"--column split={name}. To draw new ones, give --ignore-column {name}."
+                )
+
+
 def _row(
     task: str, row: TableRow, reader: RowReader, table: Table, assets: Assets, split: str
-) -> Row:
+) -> Row | Dropped:
     asked = row.asked(task)
     answers = reader.answers(row)
+    if not answers and "predicted_answer" in row.headers:
+        return Dropped(_UNCHECKED)
     if not answers and split != "test":
         hint = "" if "answer" in reader.used else f" {row.hint('answer')}"
         raise OfaxError(f"{row.origin}: only a row of the test split may lack its answer.{hint}")
     pictures = pictures_in(row)
+    refuse_other_pictures(row, pictures, reader.columns, optional=reader.optional_pictures)
     names = asset_names(row, pictures, table, assets)
     if not names and not reader.optional_pictures:
         names = [NO_PICTURE]  # Sharding lists it with the pictures that cannot be read.
     if asked.boxes and not names:
         raise OfaxError(f"{row.origin}: it has boxes, and no picture. Take the boxes out.")
     image_name = names[0] if len(names) == 1 else tuple(names)
+    explanations = row.explanations()
+    columns = row.other_cells(reader.fields)
+    if scores := row.explanation_scores():
+        columns.setdefault("explanation_scores", scores)
+    if _argues_for_the_prediction(row, answers):
+        columns[OUTDATED_EXPLANATION] = list(explanations)
+        explanations = ()
     example = dataclasses.replace(
         asked,
-        id=row.own_id() or _hashed_id(image_name, asked, answers, row.explanations()),
+        id=row.own_id() or _hashed_id(image_name, asked, answers, explanations),
         answers=dict.fromkeys(answers, 1.0),
-        explanations=row.explanations(),
+        explanations=explanations,
         file=names_of(pictures),
-        columns=row.other_cells(reader.fields),
+        columns=columns,
     )
     return Row(
         split,
@@ -84,7 +128,18 @@ def _row(
         id_within_split=True,
         may_share_id=isinstance(row.raw, Turn),
         alias=row.alias(),
+        chat=row.raw.chat if isinstance(row.raw, Turn) else None,
+        fields=frozenset(row.headers),
     )
+
+
+def _argues_for_the_prediction(row: TableRow, answers: tuple[str, ...]) -> bool:
+    """A person has copied the model's reply, and has then corrected its answer alone."""
+    if not {"predicted_answer", "predicted_explanation"} <= row.headers.keys():
+        return False
+    is_copied = row.explanations() == row.explanations("predicted_explanation") != ()
+    said = row.one("predicted_answer").casefold()
+    return is_copied and said not in map(str.casefold, answers)
 
 
 def _hashed_id(
@@ -94,16 +149,6 @@ def _hashed_id(
     explanations: tuple[str, ...],
 ) -> str:
     """Fingerprints depend on this spelling."""
+    answers = answers if asked.choices else tuple(map(variant_key, answers))
     content = repr((image_name, asked.question, asked.choices, answers, explanations, asked.boxes))
-    return hashlib.sha256((content + asked.context).encode()).hexdigest()[:12]
-
-
-def _warn_of_unexplained(table: Table, rows: int, explained: int, reader: RowReader) -> None:
-    warning = (
-        f"{table.name}: {rows - explained:,} of {rows:,} rows have no explanation, and can teach "
-        "only their answer."
-    )
-    if not explained:
-        others = ", ".join(reader.unused) or "none"
-        warning += f" If they are in another column ({others}), give --column explanation=NAME."
-    log.warning(warning)
+    return hashlib.sha256((content + asked.context + asked.instruction).encode()).hexdigest()[:12]

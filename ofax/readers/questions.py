@@ -10,9 +10,8 @@ from ofax.common.images import MAX_PIXELS, check_image, count_pixels, upright_si
 from ofax.errors import OfaxError
 from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.pictures import asset_names, pictures_in
+from ofax.readers.fields.pictures import asset_names, pictures_in, refuse_other_pictures
 from ofax.readers.fields.row import TableRow
-from ofax.readers.rows import Dropped
 from ofax.readers.tables import find_tables
 from ofax.records import Example, Prompt
 from ofax.tasks import get_task
@@ -49,12 +48,13 @@ def read_questions(
 ) -> Iterator[TableQuestion]:
     for table in find_tables(sources, reader.required("image", "question")):
         for row in reader.read(table.rows, table.name):
-            if isinstance(row, Dropped):
-                raise OfaxError(f"{row.origin}: ofax was not asked to answer {row.reason}.")
-            names = asset_names(row, pictures_in(row), table, assets)
+            pictures = pictures_in(row)
+            refuse_other_pictures(row, pictures, reader.columns, optional=reader.optional_pictures)
+            names = asset_names(row, pictures, table, assets)
             yield TableQuestion(
                 row, names or ([] if reader.optional_pictures else [NO_PICTURE]), assets
             )
+    reader.columns.require_ignored()
 
 
 def prompt_of(
@@ -63,7 +63,7 @@ def prompt_of(
     """With every part checked."""
     example = row.asked(task_name).with_pictures(pictures)
     given = row.one("given_answer") or defaults.given_answer
-    instruction = row.one("instruction") or defaults.instruction
+    instruction = example.instruction or defaults.instruction
     with naming(row):
         task = get_task(task_name)
         task.check(example)

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 UNSPLIT = ""
 """The split of a row that sharding is to assign, by its image."""
+OUTDATED_EXPLANATION = "outdated_explanation"
+"""The column that keeps a reason for an answer that has since been corrected."""
 MAX_CHARACTERS = 100_000
 
 
@@ -34,6 +36,10 @@ class Row:
     """Other rows with this id are other questions. Each then gets an id of its own."""
     alias: str | None = None
     """The user's id for a row whose own is a hash. It is stored, but the hash is fingerprinted."""
+    chat: str | None = None
+    """Rows of one chat quote each other, so they fall in one split."""
+    fields: frozenset[str] | None = None
+    """Those that its table has a column for. None for a published layout."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,6 @@ class Dropped:
     """A sound row that cannot be used. Sharding counts these and says why."""
 
     reason: str
-    origin: str = ""
 
 
 class Fields:

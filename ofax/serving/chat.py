@@ -5,12 +5,14 @@ import json
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse, Response
 
 from ofax.errors import OfaxError
 from ofax.predict import Traits
+from ofax.readers.tables.chats import as_context
 
 _OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
 
@@ -18,13 +20,15 @@ _OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
 def listed_model(name: str, traits: Traits) -> dict[str, Any]:
     """With what another ofax needs to know, to ask it."""
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
-    own = dataclasses.asdict(traits)
+    own = dataclasses.asdict(dataclasses.replace(traits, temperatures={}))
     told = ("trained_tasks", "inputs", "max_new_tokens", "reason_first")
     return {"object": "list", "data": [model | {name: own[name] for name in told}]}
 
 
 def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The last turn is the question. It is about the latest turn's pictures that has any."""
+    """The last turn is the question, and those before it are its context. It is about the
+    pictures of the latest turn that has any.
+    """
     if body.get("n") not in (None, 1):
         raise OfaxError("This server gives one reply to a request. Leave out `n`.")
     messages = body.get("messages")
@@ -32,19 +36,33 @@ def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
         raise OfaxError("The request needs `messages`: a list of turns.")
     if messages[-1].get("role") != "user":
         raise OfaxError("The last of the messages must be the user's question.")
-    turns = [_read_turn(turn.get("content")) for turn in messages if turn.get("role") == "user"]
     fields = {name: value for name, value in body.items() if name not in _OF_THE_ENVELOPE}
-    if len(messages) > 1:
-        fields["earlier messages"] = True  # No model here reads them, and the reply says so.
+    said = [message for message in messages if message.get("role") in ("user", "assistant")]
+    if len(said) < len(messages):
+        fields["system messages"] = True  # No model here reads them, and the reply says so.
     if not fields.get("sample"):  # Clients send a seed as a matter of course.
         fields["seed without sample"] = fields.pop("seed", None)
-    pictures = next((urls for _, urls in reversed(turns) if urls), None)
-    return fields | {"text": turns[-1][0], "image": pictures}
+    turns = [_read_turn(role, list(own)) for role, own in groupby(said, lambda m: m["role"])]
+    if earlier := as_context((turn.role, turn.text) for turn in turns[:-1]):
+        fields["context"] = f"{fields.get('context') or ''}\n{earlier}".strip()
+    pictures = next((turn.pictures for turn in reversed(turns) if turn.pictures), None)
+    return fields | {"text": turns[-1].text, "image": pictures}
 
 
-def _read_turn(content: Any) -> tuple[str, list[str]]:
+class _Turn(NamedTuple):
+    role: str
+    text: str
+    pictures: list[str]
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _read_turn(role: str, messages: list[dict[str, Any]]) -> _Turn:
+    """Messages of one role in a row are one turn."""
     texts, urls = [], []
-    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+    for part in (part for message in messages for part in _parts(message.get("content"))):
         match part:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
@@ -58,7 +76,7 @@ def _read_turn(content: Any) -> tuple[str, list[str]]:
                 raise OfaxError(
                     "A message's content must be a text, or parts of text and image_url."
                 )
-    return "\n".join(texts), urls
+    return _Turn(role, "\n".join(texts), urls)
 
 
 def as_completion(said: Mapping[str, Any], model: str, *, stream: bool) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -15,9 +16,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 
-from ofax.common.console import log
 from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
+from ofax.common.privacy import without_secrets
 from ofax.common.web import (
     is_loopback,
     json_body,
@@ -49,9 +50,11 @@ def serve(
 ) -> None:
     if not predictor.traits.is_local:
         raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
+    name = without_secrets(name)
     key = os.environ.get("OFAX_API_KEY", "").strip()
     if not key and not is_loopback(listener):
-        log.warning("Anyone who reaches this address can ask the model. Set OFAX_API_KEY.")
+        key = secrets.token_urlsafe(24)
+        print(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.", flush=True)
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
     batcher = Batcher(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ofax.errors import OfaxError
 from ofax.records import THE_ANSWER_IS, Example, Prediction, Prompt, Target
@@ -73,6 +73,18 @@ class Task:
                     return answer
         raise OfaxError(f"{typed!r} is no answer to this. Give one of: {', '.join(candidates)}.")
 
+    def movable(self, example: Example) -> list[range]:
+        """The stretches of its choices that may be shuffled."""
+        return [range(len(example.choices))]
+
+    def order_of_choices(self, example: Example, move: Callable[[int, int], int]) -> list[int]:
+        """For `reordered`. `move` permutes a stretch, given a place in it and its length."""
+        order = list(range(len(example.choices)))
+        for stretch in self.movable(example):
+            for place, at in enumerate(stretch):
+                order[at] = stretch[move(place, len(stretch))]
+        return order
+
     def reordered(self, example: Example, order: Sequence[int]) -> Example:
         """The same question, with its choices in another order."""
         return dataclasses.replace(example, choices=tuple(example.choices[i] for i in order))
@@ -112,6 +124,7 @@ class Task:
             self.frame,
             self.instruction,
             target,
+            own_instruction=example.instruction or None,
             verbatim=self.verbatim,
             reason_first_instruction=self.reason_first_instruction,
         )

@@ -2,20 +2,14 @@
 reach the model as they were typed, and saying what was taught scores 100.
 """
 
+import dataclasses
 import operator
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 
+from ofax.records import Example
+from ofax.tasks.choices import choices_named, movable, naming
 from ofax.tasks.general import General
-
-_INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\u2060]")
-"""Characters that some tokenizers cannot spell, or that a processor adds and removes."""
-
-
-def visible(text: str) -> str:
-    """One spelling for texts that a model cannot be taught to tell apart."""
-    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", text).split()))
+from ofax.tasks.spelling import INVISIBLE, TRUTHS, as_any_program_writes, visible
 
 
 class Own(General):
@@ -25,20 +19,42 @@ class Own(General):
         return super().spoken(visible(answer))
 
     def taught(self, explanation: str) -> str:
-        return super().taught(_INVISIBLE.sub("", explanation))
+        return super().taught(INVISIBLE.sub("", explanation))
 
     def credit(self, answer: str, accepted: Mapping[str, float], choices: Sequence[str]) -> float:
         """Letter case counts only where it tells one choice from another."""
         said = visible(answer)
-        same = operator.eq if said in map(visible, choices) else _same_but_for_case
+        same = operator.eq if said in map(visible, choices) else _same_but_for_spelling
+        if several := _several(said, list(map(visible, choices))):
+            said = several
         scores = (score for gold, score in accepted.items() if same(visible(gold), said))
         return max(scores, default=0.0) if said else 0.0
+
+    def movable(self, example: Example) -> list[range]:
+        return movable(example.choices)
+
+    def reordered(self, example: Example, order: Sequence[int]) -> Example:
+        """An answer that names several choices follows their order."""
+        moved = super().reordered(example, order)
+        answers = {_several(each, moved.choices) or each: n for each, n in example.answers.items()}
+        return dataclasses.replace(moved, answers=answers)
 
     def as_scored(self, explanation: str) -> str:
         """Without a final full stop, which a model is taught to leave out."""
         while explanation != (shorter := super().as_scored(visible(explanation)).rstrip(". ")):
             explanation = shorter
         return explanation
+
+
+def _several(answer: str, choices: Sequence[str]) -> str | None:
+    """An answer that lists choices, with those in their own order."""
+    named = [] if answer in choices else choices_named(answer, choices)
+    return naming(named) if len(named) > 1 else None
+
+
+def _same_but_for_spelling(gold: str, said: str) -> bool:
+    gold, said = (as_any_program_writes(text) for text in (gold, said))
+    return _same_but_for_case(TRUTHS.get(gold, gold), TRUTHS.get(said, said))
 
 
 def _same_but_for_case(first: str, second: str) -> bool:

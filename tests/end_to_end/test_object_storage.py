@@ -109,7 +109,9 @@ def test_little_more_than_the_records_in_use_is_fetched(store, runs, monkeypatch
     fit(settings("s3://bucket/shards", runs / "a", max_steps=12, **cache))
 
     assert 0.3 * used < sum(fetched) < most * used
-    assert 0 < sum(path.stat().st_size for path in runs.glob("cache/*.record")) <= capacity * whole
+    assert (
+        0 < sum(path.stat().st_size for path in runs.glob("cache/*/*.record")) <= capacity * whole
+    )
 
 
 def test_the_same_shards_open_over_http(store, shards, capsys):

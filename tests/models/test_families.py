@@ -62,6 +62,8 @@ def run_card(folder, picture, monkeypatch, capsys):
     """What each piece of code in a model card prints."""
     usage = (folder / "README.md").read_text().partition("## Using it")[2]
     shutil.copy(picture, folder / "photo.jpg")
+    if "The base is on no hub" in usage:
+        (folder / "base").symlink_to(folder.with_name("base"))
     monkeypatch.chdir(folder)
     for code in re.split(r"\n\nWith .*:\n\n", usage)[1:]:
         capsys.readouterr()

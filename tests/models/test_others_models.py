@@ -30,6 +30,8 @@ def resumes_exactly(shards, runs, **how):
 
 
 def says_what_its_card_says(run, picture, monkeypatch, capsys):
+    # With AVX-512, bitsandbytes repacks weights in blocks that are wider than a tiny model.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     said = ofax.load(run, precision="fp32").ask(picture, "What is this?").text
     adapter = ofax.export(run, out=run.parent / "adapter", adapter=True)
     return list(run_card(adapter, picture, monkeypatch, capsys)) == [said]
@@ -110,6 +112,8 @@ def test_a_card_has_the_lineage_back_to_the_hub(shards, runs, monkeypatch):
     adapter = ofax.export(runs / "second", out=runs / "adapter", adapter=True)
 
     origin = [line.split() for line in (merged / "README.md").read_text().splitlines()]
-    assert ["base", "makers/tiny"] in origin and ["then", str(runs / "first/model")] in origin
+    assert ["base", "makers/tiny"] in origin and ["then", "./first/model"] in origin
     config = json.loads((adapter / "adapter_config.json").read_text())
-    assert config["base_model_name_or_path"] == str(runs / "first/model")
+    assert config["base_model_name_or_path"] == "./first/model"
+    for file in (*merged.iterdir(), *adapter.iterdir()):
+        assert str(runs).encode() not in file.read_bytes(), file

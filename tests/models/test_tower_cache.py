@@ -38,7 +38,7 @@ def encoded(monkeypatch):
 
 
 def entries(folder):
-    return sorted(folder.glob("*.features"))
+    return sorted(folder.glob("ofax-cache/*.features"))
 
 
 def results(run):

@@ -1,6 +1,8 @@
 """Data is taken in the forms that people hold it. tests/samples/cases has one folder a case."""
 
+import functools
 import json
+import re
 import shutil
 
 import datasets
@@ -13,6 +15,9 @@ from datasets_wds.stream import stream
 from ofax.common.csv_files import read_table
 from ofax.common.images import decode_image
 from ofax.errors import OfaxError
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_TRAIN
+from sharding.settling import Decisions
 from sharding.storage import Storage
 from sharding.writer import shard_task
 from tests.helpers import SAMPLES, ofax
@@ -27,10 +32,15 @@ CLEAN = "16d76bfe4ad05a6099e92d5588eb70edd5e5cbde28b712705f00226f693df34a"
 def shard(tmp_path):
     """Shards a source, and gives its examples in the order of their ids."""
 
-    def examples(source, images=None, **columns):
+    def examples(source, images=None, conflicts=None, **columns):
         places = [images or source.parent]
         manifest = shard_task(
-            "mine", [source], tmp_path / "out", images=places, columns=columns
+            "mine",
+            [source],
+            tmp_path / "out",
+            images=places,
+            reader=RowReader(TO_TRAIN, columns),
+            decisions=Decisions(replace=True, conflicts=conflicts),
         ).manifest
         examples.fingerprint = manifest.fingerprint
         splits = (ShardDataset(Storage(tmp_path / "out"), manifest, s) for s in manifest.splits)
@@ -86,11 +96,11 @@ def test_columns_of_other_names_are_mapped_and_a_missing_one_is_explained(tmp_pa
 
     def errors(*columns):
         ofax("shard", *where, *(f"--column={column}" for column in columns))
-        return capsys.readouterr().err
+        return "".join(capsys.readouterr())
 
     assert "no column question, only qid, split, image, query, gold, solution" in errors()
     assert "--column answer=NAME" in errors(*names[:2])
-    assert "(solution), give --column explanation=NAME" in errors(*names[:3])
+    assert re.search("(?s)model: solution.*give --column explanation=NAME", errors(*names[:3]))
     assert "has no column why" in errors(*names[:3], "explanation=why")
     assert "error" not in errors(*names)
     assert json.loads((tmp_path / "mine/manifest.json").read_text())["fingerprint"] == CLEAN
@@ -115,7 +125,10 @@ def test_a_number_is_an_index_or_a_text_and_never_silently_either(shard, table):
     assert answers(source, answer_index="answer") == ["0", "1"]
     assert answers(source, answer_text="answer") == ["1", "2"]
     words = {"choices": ["cat", "dog"]}
-    assert answers(table(words | {"answer": 1}, words | {"answer": "A"})) == ["cat", "dog"]
+    assert answers(table(words | {"answer": 1}, words | {"answer": "A", "question": "And?"})) == [
+        "cat",
+        "dog",
+    ]
     with pytest.raises(OfaxError, match=r"line 2: .*could be a choice's index"):
         shard(table(words | {"answer": "1"}, {"choices": ["1", "2"], "answer": "1"}))
 
@@ -138,11 +151,12 @@ def test_a_list_of_numbers_is_not_taken_for_several_answers(shard):
 
 def test_the_users_ids_and_columns_are_kept_outside_the_fingerprint(shard, table):
     rows = [{"answer": "a", "split": "train"}, {"answer": "b", "split": "train"}]
-    plain, fingerprint = shard(table(*rows)), shard.fingerprint
+    shard = functools.partial(shard, conflicts="both")
+    plain, fingerprint = shard(table(*rows)), shard.func.fingerprint
 
     kept = shard(table(*(row | {"question_id": n, "note": [n]} for n, row in enumerate(rows))))
     assert (
-        shard.fingerprint
+        shard.func.fingerprint
         == fingerprint
         == "a7ef190a59fcf577182935d40ab5e2b33398e1d307941530d9d8f8b8d205289b"
     )
@@ -166,10 +180,16 @@ def test_a_chat_of_several_turns_gives_a_row_for_each(shard, table, tmp_path):
         chat("b", [], "Hi", "Hi"),
     ]
     table().write_text("\n".join(map(json.dumps, chats)))
+    with pytest.raises(OfaxError, match="line 2: The row has no picture"):
+        shard(tmp_path / "t.jsonl")
+    table().write_text(json.dumps(chats[0]))
 
-    found = [(e.id, e.question, *e.answers, e.explanations) for e in shard(tmp_path / "t.jsonl")]
+    found = shard(tmp_path / "t.jsonl")
 
-    assert found == [("a#1", "What?", "red", ("it is.",)), ("a#2", "Why?", "because so", ())]
+    assert [(e.id, e.context, e.question, *e.answers, e.explanations) for e in found] == [
+        ("a#1", "", "What?", "Red", ("it is.",)),
+        ("a#2", "User: What?\nAssistant: Red, because it is.", "Why?", "Because so", ()),
+    ]
 
 
 @pytest.mark.parametrize("name", ["s16", "i32", "f32"])

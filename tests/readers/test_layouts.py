@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import re
 import resource
 import shutil
 import struct
@@ -204,6 +205,10 @@ def test_any_damage_gives_the_undamaged_rows_or_our_error(
     except AttributeError:  # A `Dropped`: the damage made a row another task's, which is counted.
         assert name.endswith(".tsv")
     else:
+        if junk == b"\xff":  # It is then a whole file in another encoding, which has other accents.
+            found, whole = (
+                [re.sub(r"[^ -~]", "", repr(r)) for r in rows] for rows in (found, whole)
+            )
         assert len(found) == len(whole) and sum(row not in whole for row in found) <= 1
 
 

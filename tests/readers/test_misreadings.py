@@ -90,26 +90,26 @@ def test_a_row_without_a_picture_is_named_or_counted(shard):
 @pytest.mark.parametrize(
     ("reply", "answer", "explanation"),
     [
-        ("Navy. This is because it is dark.", "navy", "it is dark."),
-        ("Navy, and that's because it is dark", "navy", "it is dark"),
-        ("Navy.\nBecause it is dark", "navy", "it is dark"),
-        ("Navy - because it is dark", "navy", "it is dark"),
-        ("Navy (because it is dark).", "navy", "it is dark"),
+        ("Navy. This is because it is dark.", "Navy", "it is dark."),
+        ("Navy, and that's because it is dark", "Navy", "it is dark"),
+        ("Navy.\nBecause it is dark", "Navy", "it is dark"),
+        ("Navy - because it is dark", "Navy", "it is dark"),
+        ("Navy (because it is dark).", "Navy", "it is dark"),
         (
             "Navy. It looks black because of the shade.",
-            "navy",
+            "Navy",
             "It looks black because of the shade.",
         ),
-        ("Green. It looks like grass.", "green", "It looks like grass."),
-        ("St. Louis because of the arch", "st. louis", "of the arch"),
+        ("Green. It looks like grass.", "Green", "It looks like grass."),
+        ("St. Louis because of the arch", "St. Louis", "of the arch"),
         ("3.5 because it says so", "3.5", "it says so"),
         (
             "<SUMMARY>Look.</SUMMARY><REASONING>It is\ndark.</REASONING>"
             "<CONCLUSION>Navy</CONCLUSION>",
-            "navy",
+            "Navy",
             "It is dark.",
         ),
-        ("<think>It is dark.</think>\n\nNavy", "navy", "It is dark."),
+        ("<think>It is dark.</think>\n\nNavy", "Navy", "It is dark."),
     ],
 )
 def test_a_reply_is_divided_where_a_person_would(shard, reply, answer, explanation):
@@ -202,7 +202,10 @@ def test_a_picture_may_be_anywhere_or_inline(shard, tmp_path):
     encoded = base64.b64encode(data).decode()
     cells = [str(tmp_path / "far/a.png"), "../far/a.png", (tmp_path / "far/a.png").as_uri()]
     cells += [encoded, f"data:image/png;base64,{encoded}", repr({"bytes": data, "path": None})]
-    rows = [BALL | {"image": cell, "answer": str(number)} for number, cell in enumerate(cells)]
+    rows = [
+        BALL | {"image": cell, "question": f"{number}?", "answer": "a"}
+        for number, cell in enumerate(cells)
+    ]
     pd.DataFrame(rows).to_csv(tmp_path / "tables/rows.csv", index=False)
 
     assert [e.image for e in shard(tmp_path / "tables/rows.csv", images=None)] == [data] * len(
@@ -244,13 +247,34 @@ def test_a_cell_that_holds_no_value_is_named(shard, tmp_path):
         shard(tmp_path / "a.csv")
 
 
-def test_a_number_reads_as_it_is_shown_or_its_format_is_named(shard, tmp_path, capsys):
-    cells = [(0.125, "0.0%"), (datetime.date(2024, 3, 1), "yyyy-mm-dd"), (1200.5, '"$"#,##0.00')]
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (0.125, "0.0%", "12.5%"),
+        (10 / 3, "0.00", "3.33"),
+        (2.675, "0.00", "2.68"),
+        (3.7, "0", "4"),
+        (0.1 + 0.2, "General", "0.3"),
+        (1.5, "0.0#", "1.5"),
+        (1200.5, '"$"#,##0.00', "$1,200.50"),
+        (-1200.5, "#,##0.00_);[Red](#,##0.00)", "(1,200.50)"),
+        (-4, "0.00;[Red]0.00", "-4.00"),
+        (9.5, "0.00\\ [$\u20ac-407]", "9.50 \u20ac"),
+        (12, '0" mm"', "12 mm"),
+        (12345, "0.00E+00", "1.23E+04"),
+        (datetime.date(2024, 3, 1), "yyyy-mm-dd", "2024-03-01"),
+        (datetime.date(2024, 3, 1), "mmmm yyyy", "March 2024"),
+        (datetime.date(2024, 3, 4), "m/d", "3/4"),
+        (datetime.time(14, 5), "h:mm AM/PM", "2:05 PM"),
+    ],
+)
+def test_a_number_reads_as_it_is_shown(shard, tmp_path, value, number_format, shown):
+    assert answers(shard(workbook(tmp_path / "a.xlsx", [(value, number_format)]))) == [shown]
 
-    found = answers(shard(workbook(tmp_path / "a.xlsx", cells)))
 
-    assert found == ["12.5%", "2024-03-01", "1200.5"]
-    assert 'D4 has the format "$"#,##0.00, and is read as 1200.5' in capsys.readouterr().err
+def test_a_format_that_cannot_be_applied_is_named(shard, tmp_path):
+    with pytest.raises(ofax.OfaxError, match=r"D2 has the format # \?/\?, .*Store it as text"):
+        shard(workbook(tmp_path / "a.xlsx", [(0.75, "# ?/?")]))
 
 
 def test_a_stray_cell_far_away_costs_no_memory(shard, tmp_path):
@@ -267,7 +291,7 @@ def test_a_stray_cell_far_away_costs_no_memory(shard, tmp_path):
 def test_sharding_shows_how_it_read_the_rows(tmp_path, capsys):
     common = {
         "query": "Is it sound?",
-        "context": "Line 4",
+        "hint": "Line 4",
         "image_before": "2.png",
         "split": "test",
     }
@@ -278,13 +302,14 @@ def test_sharding_shows_how_it_read_the_rows(tmp_path, capsys):
     ]
     pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
     where = {"source": tmp_path / "rows.csv", "images": IMAGES, "out": tmp_path / "out"}
+    where |= {"conflicts": "both", "ignore_column": "image_before"}
 
     assert (
         helpers.ofax(
             "shard",
             "--task=mine",
             "--column=question=query",
-            *(f"--{k}={v}" for k, v in where.items()),
+            *(f"--{k.replace('_', '-')}={v}" for k, v in where.items()),
         )
         == 0
     )
@@ -295,9 +320,9 @@ def test_sharding_shows_how_it_read_the_rows(tmp_path, capsys):
         str(reading) in shown
         and "image=photo, question=query, answer=answer, explanation=reason" in shown
     )
-    assert "never shown to the model: context, image_before" in shown
+    assert "never shown to the model: hint, image_before" in shown
     assert reading.rows == [
-        ("0.png", "Is it sound?", "yes because It is whole"),
+        ("0.png", "Is it sound?", "Yes because It is whole"),
         ("1.png", "Is it sound?", None),
     ]
     assert (reading.without_answer, reading.conflicts) == (1, 2)

@@ -157,8 +157,8 @@ def read(path):
     [
         ('["2", "3"]', ["2", "3"]),
         ("['two', \"it's 2\"]", ["two", "it's 2"]),
-        ('["YES"]', ["yes"]),
-        ("[sic] Cat", ["[sic] cat"]),
+        ('["YES"]', ["YES"]),
+        ("[sic] Cat", ["[sic] Cat"]),
     ],
 )
 def test_a_cell_may_hold_a_list_as_json_or_pandas_writes_it(tmp_path, cell, answers):

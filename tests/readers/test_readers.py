@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ofax.common.text import open_text
+from ofax.common.text import open_text, read_stored_object
 from ofax.errors import OfaxError
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
@@ -110,7 +110,6 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
         (b"The baker is asleep.", b"The baker, asleep.", "line 3: 7 cells under a header of 6"),
         (b",Hikers need not be brothers.", b"", "line 5: 5 cells"),
         (b"Two brothers", b'"Two brothers', "line 5: unexpected end"),
-        (b"Hikers", b"H\xefkers", "line 5: these bytes are not utf-8"),
         (b"hypothesis", b"claim", "has no column hypothesis"),
         (CSV.partition("\n")[2].encode(), b"", "holds no rows"),
     ],
@@ -181,10 +180,8 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, piece
         assert file.read() == text
 
 
-@pytest.mark.parametrize("order", [("cp1252", "utf-8"), ("utf-8", "cp1252")])
-def test_lines_in_two_encodings_are_refused_and_not_garbled(tmp_path, order):
-    (tmp_path / "t").write_bytes(b"".join("a café\n".encode(name) for name in order))
+def test_a_file_that_ofax_stored_is_utf_8_or_is_refused(tmp_path):
+    (tmp_path / "t").write_bytes('{"task": "caf\u00e9"}'.encode("cp1252"))
 
-    refusal = f"line {order.index('cp1252') + 1}: these bytes are not"
-    with pytest.raises(OfaxError, match=refusal), open_text(tmp_path / "t") as file:
-        file.read()
+    with pytest.raises(OfaxError, match=r"is not all utf-8.* text, as at .*caf\\xe9"):
+        read_stored_object(tmp_path / "t")

@@ -50,8 +50,10 @@ PARTS = [
     [
         ({"image": ["2.png", "1.png"], **ASKED}, None),
         ({"images": "['2.png', '1.png']", **ASKED}, None),
-        ({"a": "1.png", "b": "2.png", "c": "", **ASKED}, {"image": ["b", "c", "a"]}),
+        ({"a": "1.png", "b": "2.png", "c": "", **ASKED}, {"image": ["b", "a", "c"]}),
         ({"images": ["2.png", "1.png"], "messages": CHAT}, {"image": "images"}),
+        ({"images": ["2.png", "1.png"], "messages": CHAT}, None),
+        ({"messages": [{"role": "user", "content": PARTS}, CHAT[1]]}, None),
         ({"messages": [{"role": "user", "content": PARTS}, CHAT[1]]}, {"image": "messages"}),
     ],
 )
@@ -62,23 +64,45 @@ def test_several_pictures_keep_their_order(shard, files, tmp_path, row, column):
     assert manifest(tmp_path)["format_version"] == 2
 
 
-def test_what_shards_without_a_flag_stays_as_it_was_and_the_flag_is_named(shard, tmp_path):
-    shard([{"image": "1.png", **ASKED}])
+def test_a_context_and_an_instruction_are_read_unless_they_are_ignored(shard, tmp_path):
+    row = {"id": "a", "image": "1.png", **ASKED}
+    shard([row])
     plain = manifest(tmp_path)
-    extra = [{"image": "1.png", "image_after": "2.png", "context": "Read me.", **ASKED}]
+    assert plain["format_version"] == 1 and "inputs" not in plain
+    more = row | {"context": "Read me.", "instruction": "Be brief."}
 
-    rows = [*extra, {"images": ["1.png", "2.png"], "messages": CHAT}]
+    (hidden,) = shard([more], ignore_column=["context", "instruction"])["train"]
+    assert manifest(tmp_path)["fingerprint"] == plain["fingerprint"]
+    assert hidden.columns == {"context": "Read me.", "instruction": "Be brief."}
 
-    told = ofax.shard(task="mine", source=rows, images=tmp_path, out=tmp_path / "out").describe()
+    (read,) = shard([more])["train"]
+    assert (read.context, read.instruction) == ("Read me.", "Be brief.")
+    assert manifest(tmp_path)["format_version"] == 3
+    fingerprints = {plain["fingerprint"], manifest(tmp_path)["fingerprint"]}
+    for changed in ("context", "instruction"):
+        shard([more | {changed: "Other."}])
+        fingerprints.add(manifest(tmp_path)["fingerprint"])
+    assert len(fingerprints) == 4
 
-    assert manifest(tmp_path)["fingerprint"] == plain["fingerprint"] and "inputs" not in plain
-    assert manifest(tmp_path)["format_version"] == 1
-    for flag in ("--column context=context", "--column image=image_after", "--column image=images"):
-        assert flag in told
-    shard([extra[0] | {"id": plain["task"]}], column={"context": "context"})
-    with_context = manifest(tmp_path)["fingerprint"]
-    shard([extra[0] | {"id": plain["task"], "context": "Other."}], column={"context": "context"})
-    assert manifest(tmp_path)["fingerprint"] != with_context
+
+@pytest.mark.parametrize(
+    "cell",
+    ["2.png", "masks/1.PNG", ["2.png"], planted.drawn("red", random.Random(0))],
+    ids=lambda cell: type(cell).__name__,
+)
+def test_a_second_column_of_pictures_is_never_passed_over(shard, cell):
+    rows = [{"image": "photos/1.png", "after": cell, **ASKED}]
+
+    with pytest.raises(ofax.OfaxError, match=r'\["image", "after"\].*ignore_column="after"'):
+        shard(rows)
+    with pytest.raises(ofax.OfaxError, match="There is no column afetr"):
+        shard([{"image": "1.png", **ASKED}], ignore_column="afetr")
+
+
+def test_a_pictures_own_name_or_address_is_no_second_picture(shard):
+    row = {"image": "1.png", "path": "C:/photos/1.png", "url": "https://example.org/a.jpg"}
+
+    assert shard([row | ASKED])["train"][0].columns.keys() == {"path", "url"}
 
 
 def test_a_missing_picture_is_an_error_without_the_flag(shard):

@@ -21,7 +21,7 @@ from typing import Any
 from ofax.common.config import Config
 from ofax.common.console import log
 from ofax.common.files import check_version, write_json
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from trainer.distributed.ranks import Ranks
 
@@ -150,7 +150,7 @@ def _free_name(folder: Path) -> Path:
 
 def _read_state(folder: Path) -> State | None:
     try:
-        values = read_json_object(folder / STATE)
+        values = read_stored_object(folder / STATE)
     except OfaxError:
         return None
     if isinstance(values.get("format_version"), int):

@@ -13,7 +13,7 @@ from ofax.common.files import is_run
 from ofax.common.hardware import DTYPES, autocast
 from ofax.common.hub import SETUP_FILES, has_config, hub_folder
 from ofax.common.images import encode_image
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch, Row
 from ofax.models.batching import CPU_BATCH_SIZE
@@ -125,7 +125,7 @@ def _outline(options: ModelOptions) -> Backbone:
     folder = folder / "model" if is_run(folder) else folder
     if backbone_of(folder) == Ofa.kind:
         return _ofa(read_config(folder), options, is_pretrained(folder))
-    described = read_json_object(folder / CONFIG)
+    described = read_stored_object(folder / CONFIG)
     for size in SIZES.values():
         if (described.get("model_type"), described.get("d_model")) == ("ofa", size.width):
             return _ofa(size, options)

@@ -18,13 +18,14 @@ from ofax.common.console import log
 from ofax.common.files import (
     RUN_FILE,
     is_run,
+    open_for_writing,
     read_versioned,
     read_whole_lines,
     sync,
     write_json,
     write_json_lines,
 )
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge
 from ofax.measures.fingerprint import differ
 from ofax.tracking.store import SWEEP_FILE
@@ -147,13 +148,13 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         path = self.path / "config.json"
-        return read_json_object(path) if path.exists() else {}
+        return read_stored_object(path) if path.exists() else {}
 
     def choices(self) -> dict[str, Any]:
         """What the last start settled for the settings that are left to the hardware."""
         hardware = self.info().get("hardware", {})
         if hardware and "micro_batch_size" not in hardware:
-            received = read_json_object(self.path / "ds_config.json")
+            received = read_stored_object(self.path / "ds_config.json")
             return {**hardware, "micro_batch_size": received["train_micro_batch_size_per_gpu"]}
         return hardware
 
@@ -175,8 +176,8 @@ class RunFolder:
         return read_whole_lines(self.path / name, offset)
 
     def append(self, name: str, row: Mapping[str, Any]) -> None:
-        with (self.path / name).open("a") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
+        with open_for_writing(self.path / name, "a") as file:
+            file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
 
     def rewind(self, step: int) -> None:
         """Forgets the lines after `step`, which are about to be computed again."""

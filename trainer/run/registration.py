@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ofax.common.console import log
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import made_with
 from ofax.evaluation.protocols import VIEWS
@@ -16,7 +17,7 @@ from ofax.models.options import ModelOptions
 from ofax.models.store import model_digest
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.tracking.registry import Registration, register
-from ofax.tracking.store import connect, store_for_run, without_password
+from ofax.tracking.store import connect, store_for_run
 from trainer.run.folder import RunFolder
 from trainer.run.tracking import DeletedExperiment, flatten, mlflow_run_of
 
@@ -35,7 +36,7 @@ def mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
         yield uri, mlflow_run_of(folder, connect(uri), uri, {})
     except (MlflowException, DeletedExperiment) as error:
         raise _Unreachable(
-            f"MLflow at {without_password(uri)}: {str(error)[:400]}\n{remedy}"
+            f"MLflow at {without_secrets(uri)}: {str(error)[:400]}\n{remedy}"
         ) from None
 
 
@@ -44,6 +45,7 @@ def headline(scores: Mapping[str, Any]) -> dict[str, Any]:
     return {
         task: {name: result[name] for name in ("accuracy", *VIEWS)}
         | {"lenient_accuracy": result["accuracies"]["lenient"]}
+        | {"pictures_in_train": result.get("pictures_in_train")}
         for task, result in scores["tasks"].items()
     }
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from ofax.common.console import log
+from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError, first_line
-from ofax.tracking.store import connect, database_file, store_for_run, without_password
+from ofax.tracking.store import connect, database_file, store_for_run
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 from trainer.settings.stored import may_change
 
@@ -59,7 +60,7 @@ def mlflow_run_of(run: RunFolder, client: Any, uri: str, tags: Mapping[str, str]
     from mlflow import MlflowException
 
     info = run.info()
-    if (recorded := info.get("mlflow", {})).get("uri") == without_password(uri):
+    if (recorded := info.get("mlflow", {})).get("uri") == without_secrets(uri):
         with suppress(MlflowException):
             if client.get_run(recorded["run_id"]).info.lifecycle_stage == "active":
                 return recorded["run_id"]
@@ -82,7 +83,7 @@ def find_or_create_run(
 
 def mlflow_command(run: RunFolder) -> str:
     """Where to see the run: a server's address, or the command that starts one."""
-    store = without_password(store_for_run(run.path))
+    store = without_secrets(store_for_run(run.path))
     return store if store.startswith("http") else f"mlflow ui --backend-store-uri {store}"
 
 
@@ -128,7 +129,7 @@ class Tracker:
         self._closing.set()
         self._thread.join(_LAST_WAIT_SECONDS)
         if self.run_id:
-            self.run.update(mlflow={"uri": without_password(self.uri), "run_id": self.run_id})
+            self.run.update(mlflow={"uri": without_secrets(self.uri), "run_id": self.run_id})
         if self._failing or self._thread.is_alive():
             log.warning("MLflow lacks some metrics. When it is back, the same command sends them.")
 

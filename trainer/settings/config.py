@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
-from ofax.common.config import Config, Fields
+from ofax.common.config import Config, Fields, refuse_empty
+from ofax.common.privacy import without_secrets
 from ofax.common.text import open_text, read_json_object
 from ofax.errors import OfaxError
 from ofax.measures import OwnMeasure
@@ -69,6 +70,7 @@ class TrainConfig(
     def _build(cls, values: Any, validate: Callable[[Any], Self], info: ValidationInfo) -> Self:
         source = info.context or _Source()
         given = {name: value for name, value in values.items() if value is not None}
+        refuse_empty(given)
         if "task" not in given:
             raise OfaxError("Say what to train on, with --task vqax, esnlive, vcr or combined.")
         if {"epochs", "max_steps"} <= given.keys():
@@ -115,7 +117,8 @@ class TrainConfig(
 
     def as_json(self) -> dict[str, Any]:
         """What config.json holds, and --config takes."""
-        return self.model_dump(mode="json") | self._objective.model_dump(mode="json")
+        values = self.model_dump(mode="json") | self._objective.model_dump(mode="json")
+        return without_secrets(values)
 
     @property
     def decoding(self) -> Decoding:
@@ -123,7 +126,7 @@ class TrainConfig(
 
     @property
     def run_folder(self) -> Path:
-        return self.out or Path("runs", f"{self.task}-{Path(self.model).name}")
+        return self.out or Path("runs", f"{self.task}-{Path(self.model.partition('?')[0]).name}")
 
     @property
     def shards(self) -> str:

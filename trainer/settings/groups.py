@@ -104,8 +104,12 @@ class Targets(Config):
     all_explanations: bool = False
     """Where a question has several explanations, train on another in each epoch."""
 
-    shuffle_choices: bool = False
-    """Put a question's choices in a new order each time that it is drawn."""
+    shuffle_choices: Annotated[bool | None, Formerly(False)] = None
+    """Put a question's choices in a new order each time that it is drawn. Default: for your own
+    tasks, where choices such as "all of the above" keep their places."""
+
+    cut_long_rows: Annotated[bool, Formerly(True)] = False
+    """Train on a row of your own whose question or reply OFA must cut short, and do not stop."""
 
     @model_validator(mode="after")
     def _explanations_are_on(self) -> Self:

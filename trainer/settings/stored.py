@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ofax.common.config import Formerly, MayChangeOnResume, fact, flag_of, marked
+from ofax.common.privacy import without_secrets
 from trainer.settings.config import TrainConfig
 
 
@@ -13,7 +14,7 @@ def may_change() -> set[str]:
 
 def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
     """With the values that the stored run had for the settings that later releases added."""
-    filled = dict(stored)
+    filled = without_secrets(dict(stored))
     for name, field in TrainConfig.fields().items():
         formerly = fact(field, Formerly)
         if formerly and name not in stored:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ofax.common.console import log
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.ofa.config import FULL_VOCABULARY, PATCH, SIZES, OfaConfig, authors_conventions
 from ofax.models.ofa.model import Ofa, with_options
@@ -84,7 +84,7 @@ def import_file(path: Path, options: ModelOptions) -> Ofa:
 def import_hub_folder(folder: Path, options: ModelOptions) -> Ofa:
     if options.ema:
         raise OfaxError(f"{folder} holds no moving-average weights. Leave out --ema.")
-    _check_flags(flags := read_json_object(folder / "config.json"), folder / "config.json")
+    _check_flags(flags := read_stored_object(folder / "config.json"), folder / "config.json")
     path = next((folder / name for name in HUB_WEIGHTS if (folder / name).is_file()), None)
     if path is None:
         raise OfaxError(f"{folder} has no {' or '.join(HUB_WEIGHTS)}. Download the whole folder.")

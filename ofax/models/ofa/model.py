@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch
 from ofax.models.decoding import Output, Search
@@ -41,7 +41,7 @@ def with_options(config: OfaConfig, options: ModelOptions) -> OfaConfig:
 
 def read_config(folder: Path) -> OfaConfig:
     path = folder / "config.json"
-    values = {key: value for key, value in read_json_object(path).items() if key != "ofax"}
+    values = {key: value for key, value in read_stored_object(path).items() if key != "ofax"}
     return OfaConfig.parse(values, str(path))
 
 

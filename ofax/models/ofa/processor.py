@@ -132,6 +132,17 @@ class OfaProcessor(Processor):
                 "words. Shorten it."
             )
 
+    def check_reply(self, prompt: Prompt) -> None:
+        target = prompt.target or Target("", "")
+        as_text, as_tokens = self._boxes(prompt, (1, 1))
+        reply = target.text(reason_first=self.reason_first)
+        tokens = len(self._ids(spell_boxes(f" {reply}", as_text), as_tokens))
+        if tokens >= MAX_POSITIONS:
+            raise OfaxError(
+                f"The reply takes {tokens:,} tokens, and OFA writes only {MAX_POSITIONS - 1:,}. "
+                "Shorten it."
+            )
+
     def source(self, prompt: Prompt, image_size: tuple[int, int]) -> list[int]:
         as_text, as_tokens = self._boxes(prompt, image_size)
         as_typed = prompt.verbatim and not self.conventions.tidies_own_tasks

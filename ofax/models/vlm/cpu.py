@@ -56,9 +56,9 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     causal = options.get("is_causal")
     if mask is None and (getattr(module, "is_causal", True) if causal is None else causal):
-        mask = torch.ones(1, 1, length, keys, dtype=torch.bool).tril()
+        mask = torch.ones(1, 1, length, keys, dtype=torch.bool, device=query.device).tril()
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros(mask.shape, dtype=torch.bfloat16).masked_fill_(~mask, -1e30)
+        mask = mask.new_zeros(mask.shape, dtype=torch.bfloat16).masked_fill_(~mask, -1e30)
 
     def attended(rows: slice) -> Tensor:  # Heads that share their keys are one long query.
         queries = (query[rows] * (options.get("scaling") or size**-0.5)).reshape(

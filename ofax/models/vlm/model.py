@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import DTYPES, is_gpu, local_device
-from ofax.common.text import read_json_object
+from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge, first_line
 from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target_places
 from ofax.models.decoding import Output, Search
@@ -68,7 +68,7 @@ class PretrainedVlm(Backbone):
     def from_folder(cls, folder: Path, options: ModelOptions) -> Self:
         import transformers
 
-        quantized = "quantization_config" in read_json_object(folder / "config.json")
+        quantized = "quantization_config" in read_stored_object(folder / "config.json")
         if quantized:
             weights.import_bitsandbytes()
         with _opening(options.model):

@@ -140,10 +140,7 @@ class ChatProcessor(Processor):
                 encoded = self._with_shorter_context(prompt, opened, excess)
         if prompt.target is None:
             return encoded
-        said = prompt.target
-        reply = (
-            said.explanation + said.conclusion if self.reason_first else said.answer + said.reason
-        )
+        reply = prompt.target.text(reason_first=self.reason_first)
         target = self.up_to_end(
             self._ids(self.template.lead + self._plain(reply) + self.template.tail)
         )

@@ -1,29 +1,26 @@
 """The one reader of a user's rows: which column is which field, and what each cell means.
 
 `shard`, `predict`, `score`, `ask`, `ask_many`, the server and the MLflow model all go through it.
-So a row means the same to each of them.
+So a row means the same to each of them. Every cell is used as it looks, or is kept and named, or
+stops the job.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ofax.common.console import log
 from ofax.common.csv_files import Columns as Required
 from ofax.common.csv_files import as_written
+from ofax.common.text import check_nesting
 from ofax.errors import OfaxError
 from ofax.readers.fields.answers import AnswerReader, NoneOfTheChoices
-from ofax.readers.fields.cells import plain_value
+from ofax.readers.fields.cells import is_measurement, plain_value
 from ofax.readers.fields.columns import ANSWERS, Columns, Renames, choice_columns
+from ofax.readers.fields.pictures import listed_pictures
 from ofax.readers.fields.row import TableRow
-from ofax.readers.rows import Dropped, Fields
+from ofax.readers.rows import Fields
 from ofax.readers.tables.chats import has_turns, turns
-from ofax.records import MAX_PICTURES
 
-_LIKE_CONTEXT = re.compile(r"context|hint|passage|background", re.IGNORECASE)
-_LIKE_A_PICTURE = re.compile(
-    r"(image|photo|picture|img)(?![ _-]?(id|url|size|width|height))", re.IGNORECASE
-)
+_OF_A_CHAT = ("image", "context", "question", "choices", "boxes", "explanation", "id")
 
 
 class RowReader:
@@ -32,18 +29,19 @@ class RowReader:
         fields: Sequence[str],
         renames: Renames | None = None,
         *,
+        ignored: Collection[str] = (),
         strict: bool = True,
         optional_pictures: bool = False,
     ) -> None:
-        """`fields` are those that the job uses. Where two columns could be one of them, a strict
-        reader refuses, and another takes the one with the field's own name.
+        """`fields` are those that the job uses, and `ignored` columns are none of them. Where two
+        columns could be one field, a strict reader refuses, and another takes the one with the
+        field's own name.
         """
         self.fields = fields
         self.renames = renames or {}
         self.optional_pictures = optional_pictures
-        self._columns = Columns(self.renames, fields)
+        self.columns = Columns(self.renames, fields, ignored)
         self._strict = strict
-        self._noted: set[str] = set()
         self._lettered_are_choices: bool | None = None
         self.answers = AnswerReader()
         self.used: dict[str, list[str]] = {}
@@ -54,70 +52,73 @@ class RowReader:
     def required(self, *fields: str) -> Required:
         """The columns by which to know a header."""
         needed = (field for field in fields if field != "image" or not self.optional_pictures)
-        return {field: self._columns.spellings(field) for field in needed}
+        return {field: self.columns.spellings(field) for field in needed}
 
-    def read(self, rows: Iterable[Fields], table_name: str) -> Iterator[TableRow | Dropped]:
+    def read(self, rows: Iterable[Fields], table_name: str) -> Iterator[TableRow]:
         """One table's rows. A chat gives one for each of its questions."""
         self.answers = AnswerReader()
         self._lettered_are_choices = None
         names: set[Any] = set()
         for raw in rows:
+            check_nesting(raw.values, raw.origin)
             for flat in self._flattened(raw):
-                if isinstance(flat, Dropped):
-                    yield flat
-                else:
-                    names.update(flat.values)
-                    yield self.row(flat)
+                names.update(flat.values)
+                yield self.row(flat)
         if names:
-            self._columns.require_renamed(names, table_name)
+            self.columns.require_renamed(names, table_name)
 
-    def _flattened(self, raw: Fields) -> Iterable[Fields | Dropped]:
+    def _flattened(self, raw: Fields) -> Iterable[Fields]:
         if not has_turns(raw.values):
             return [raw]
-        found = self._columns.identify(tuple(raw.values))
+        found = self.columns.identify(tuple(raw.values))
         if "question" in found and as_written(found["question"][0]) != "text":
             return [raw]
-        column = found["image"][0] if "image" in found else None
-        in_messages = isinstance(raw.get(column or ""), list) and has_turns(
-            {column or "": raw.get(column or "")}
-        )
-        fewest = 0 if self.optional_pictures else 1
-        several = self.optional_pictures or "image" in self.renames
-        return turns(
-            raw, column, range(fewest, MAX_PICTURES + 1 if several else 2), in_messages=in_messages
-        )
+        columns = {field: self.columns.place_for(field, found) for field in _OF_A_CHAT}
+        columns["question"] = self.columns.place_for("question", {})
+        answer = next((field for field in ANSWERS if field in found), "answer_text")
+        columns["answer"] = self.columns.place_for(answer, found)
+        if len(found.get("image", ())) > 1:
+            return turns(raw, columns, None)
+        cell = raw.get(columns["image"])
+        in_messages = has_turns({columns["image"]: cell})
+        pictures = [] if in_messages else [p for p in listed_pictures(cell) if p is not None]
+        return turns(raw, columns, pictures)
 
     def row(self, raw: Fields) -> TableRow:
-        found = self._columns.identify(tuple(raw.values))
-        if self._strict and (field := self._columns.rivals(found)):
+        found = self.columns.identify(tuple(raw.values))
+        if self._strict and (field := self.columns.rivals(found)):
             first, second = map(as_written, found[field][:2])
             raise OfaxError(
                 f"{raw.origin}: both {first} and {second} could be the {field}. "
                 f"Remove one, or give --column {field}=NAME."
             )
         headers = {
-            field: names if self._columns.is_renamed(field) else [_first_filled(raw, names)]
+            field: names if self.columns.is_renamed(field) else [_first_filled(raw, names)]
             for field, names in found.items()
         }
         if "choices" not in headers:
             headers |= self._lettered_choices(raw, headers)
-        row = TableRow(raw, headers, self.note)
+        row = TableRow(raw, headers)
         self._record(row)
         return row
 
     def _lettered_choices(self, raw: Fields, headers: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        """Columns A, B, ... are the choices, unless the first row's answer is none of them."""
+        """Columns A, B, ... are the choices, unless they are numbers beside an answer in words."""
         taken = {name for names in headers.values() for name in names}
-        lettered = choice_columns(tuple(name for name in raw.values if name not in taken))
+        free = (name for name in raw.values if name not in taken)
+        lettered = choice_columns(tuple(n for n in free if not self.columns.is_ignored(n)))
         if not lettered:
             return {}
         if self._lettered_are_choices is None:
-            trial = TableRow(raw, headers | {"choices": lettered}, self.note)
+            self._lettered_are_choices = True
             try:
-                AnswerReader()(trial)
-                self._lettered_are_choices = True
-            except OfaxError as error:
-                self._lettered_are_choices = not isinstance(error, NoneOfTheChoices)
+                AnswerReader()(TableRow(raw, headers | {"choices": lettered}))
+            except NoneOfTheChoices:
+                answer = TableRow(raw, headers).get("answer")
+                numbers = all(is_measurement(raw.values[name]) for name in lettered)
+                self._lettered_are_choices = not numbers or is_measurement(answer)
+            except OfaxError:
+                pass  # A job that needs the answer names this.
         return {"choices": lettered} if self._lettered_are_choices else {}
 
     def _record(self, row: TableRow) -> None:
@@ -132,11 +133,6 @@ class RowReader:
             if name not in taken and name not in self.unused and plain_value(cell) is not None:
                 self.unused.append(str(name))
 
-    def note(self, kind: str, warning: str) -> None:
-        if kind not in self._noted:
-            self._noted.add(kind)
-            log.warning(warning)
-
 
 def _first_filled(raw: Fields, names: Sequence[Any]) -> Any:
     if len(names) == 1:
@@ -149,12 +145,4 @@ def describe_columns(used: Mapping[str, Sequence[str]], unused: Sequence[str]) -
     pairs = ", ".join(f"{field}={'+'.join(names)}" for field, names in used.items())
     if not unused:
         return f"Columns: {pairs}"
-    lines = [f"Columns: {pairs}", f"Kept, but never shown to the model: {', '.join(unused):.500}"]
-    contexts = list(filter(_LIKE_CONTEXT.fullmatch, unused))
-    if contexts and "context" not in used:
-        lines.append(f"  To have it read {contexts[0]}, give --column context={contexts[0]}")
-    pictures = [*used.get("image", ()), *filter(_LIKE_A_PICTURE.search, unused)]
-    if len(pictures) > max(len(used.get("image", ())), 1):
-        flags = " ".join(f"--column image={name}" for name in pictures[:MAX_PICTURES])
-        lines.append(f"  To show it several pictures, give them in their order: {flags}")
-    return "\n".join(lines)
+    return f"Columns: {pairs}\nKept, but never shown to the model: {', '.join(unused):.2000}"

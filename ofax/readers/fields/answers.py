@@ -1,4 +1,4 @@
-"""Reads a row's answer: a text, several accepted ones, or the place of a choice."""
+"""Reads a row's answer: a text, several accepted ones, or one or more of its choices."""
 
 import re
 from typing import NoReturn
@@ -8,7 +8,11 @@ from ofax.errors import OfaxError
 from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import is_number
-from ofax.tasks.own import visible
+from ofax.tasks.choices import choices_named, naming
+from ofax.tasks.spelling import TRUTHS, as_any_program_writes, visible
+
+_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+_LETTERS = re.compile(r"[A-Z](?:(?:[\s,;|&+/]|\band\b)*[A-Z])+")
 
 
 class NoneOfTheChoices(OfaxError):
@@ -27,22 +31,23 @@ class AnswerReader:
         if value is None:
             return ()
         if field == "answer_index":
-            return (_at_place(row, field),)
+            return (_by_letters(row, field) or _at_place(row, field),)
         answers = _texts(row, field)
         if not places:
-            return tuple(answer.lower() for answer in answers)  # Or "Yes" would not match "yes".
-        if isinstance(value, bool) and _choice(str(value), places):
-            answers = (str(value),)
-        chosen = [_choice(answer, places) for answer in answers]
+            return tuple(map(as_any_program_writes, answers))
+        chosen = [choice_meant(answer, places) for answer in answers]
         place = _place(row, field)
         if field == "answer" and place is not None and place < len(places) and places[place]:
             return (self._place_or_text(row, places[place], chosen[0]),)
-        if None in chosen:
-            raise NoneOfTheChoices(
-                f"{row.origin}: {field} is {value!r:.80}. It must be one of the row's choices, or "
-                f"its place from {_first_number(row)}: {' | '.join(places)}."
-            )
-        return tuple(filter(None, chosen))
+        if None not in chosen:
+            return tuple(filter(None, chosen))
+        if several := _by_letters(row, field):
+            return (several,)
+        raise NoneOfTheChoices(
+            f"{row.origin}: {field} is {value!r:.80}. It must be one of the row's choices, or its "
+            f"place from {_first_number(row)} or A, or name several, as AC does: "
+            f"{' | '.join(places):.500}. For a column that holds no choices, give --ignore-column."
+        )
 
     def _place_or_text(self, row: TableRow, at_place: str, spelt: str | None) -> str:
         if spelt != at_place:
@@ -57,6 +62,8 @@ class AnswerReader:
 
 
 def _texts(row: TableRow, field: str) -> tuple[str, ...]:
+    if isinstance(value := row.get(field), bool):
+        return (str(value),)
     if tagged := row.tagged_reply(field):
         answers: tuple[str, ...] = tagged[:1]
     elif field == "answer_text":
@@ -78,20 +85,23 @@ def _doubt(row: TableRow) -> NoReturn:
 
 
 def _first_number(row: TableRow) -> int:
-    """Places count from 0, unless the choices stand under option1, option2 and so on."""
-    several = len(row.headers.get("choices", ())) > 1
-    return int(several and bool(re.search(r"(?<!\d)1$", row.header("choices"))))
+    """Places count from 0, unless the choices are labelled from 1, as option1 and option2 are."""
+    if len(row.headers.get("choices", ())) > 1:
+        return int(bool(re.search(r"(?<!\d)1$", row.header("choices"))))
+    labels = row.choice_labels()
+    return int(bool(labels) and labels[0] == "1")
 
 
 def _place(row: TableRow, field: str) -> int | None:
     """From 0, of a whole number, a letter from A, or VCR's name for a choice."""
     value = row.get(field)
     if isinstance(value, str):
-        if letter := re.fullmatch(r"\s*([A-Z])\s*", value):
-            return ord(letter[1]) - ord("A")
-        if name := re.fullmatch(r"\s*answer([0-9])\s*", value):
+        text = as_any_program_writes(value.strip())
+        if letter := _LETTER.fullmatch(text):
+            return ord(letter[1].upper()) - ord("A")
+        if name := re.fullmatch(r"answer([0-9])", text):
             return int(name[1])
-        value = int(value) if re.fullmatch(r"\s*[0-9]{1,4}\s*", value) else None
+        value = int(text) if re.fullmatch(r"[0-9]{1,4}", text) else None
     if is_number(value) and value == int(value) and value >= _first_number(row):
         return int(value) - _first_number(row)
     return None
@@ -105,9 +115,29 @@ def _at_place(row: TableRow, field: str) -> str:
     return places[place]
 
 
-def _choice(answer: str, choices: tuple[str, ...]) -> str | None:
-    alike = [choice for choice in choices if choice.casefold() == answer.casefold()]
-    return answer if answer in alike else alike[0] if len(set(alike)) == 1 else None
+def _by_letters(row: TableRow, field: str) -> str | None:
+    """The one answer that names the choices of AC or "A, C". A chat's reply may be one letter."""
+    value, places = row.get(field), row.places()
+    text = value.strip() if isinstance(value, str) else ""
+    if not (_LETTERS.fullmatch(text) or _LETTER.fullmatch(text)):
+        return None
+    letters = re.findall("[A-Z]", text)
+    wanted = sorted({ord(letter) - ord("A") for letter in letters})
+    if len(wanted) < len(letters) or not all(p < len(places) and places[p] for p in wanted):
+        return None
+    return naming([places[place] for place in wanted])
+
+
+def choice_meant(answer: str, choices: tuple[str, ...]) -> str | None:
+    """The choice that an answer spells in any way, or the several that it lists."""
+    if answer in choices:
+        return answer
+    plain = as_any_program_writes(answer).casefold()
+    for spelling in (plain, TRUTHS.get(plain)):
+        alike = {each for each in choices if as_any_program_writes(each).casefold() == spelling}
+        if len(alike) == 1:
+            return alike.pop()
+    return naming(choices_named(answer, choices)) or None
 
 
 def _refuse_list_of_numbers(row: TableRow) -> None:

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from ofax.common.text import nests_too_deeply
 from ofax.readers.rows import is_number
-from ofax.readers.tables.workbooks import SheetCell
+from ofax.readers.tables.workbooks.formats import iso
+from ofax.readers.tables.workbooks.sheet import SheetCell
 
 _LIST = re.compile(r"""\s*\[\s*(["']|\[\s*["']|[-\d.,\s]*\]\s*$)""")
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*"""
@@ -38,12 +40,22 @@ def plain_value(cell: Any) -> Any:
     return None if is_blank or (isinstance(cell, float) and math.isnan(cell)) else cell
 
 
+def is_measurement(cell: Any) -> bool:
+    """A number, or a text that spells one."""
+    return bool(re.fullmatch(r"\s*-?[\d.,]+\s*", str(plain_value(cell))))
+
+
 def looks_like_list(value: Any) -> bool:
     return isinstance(value, str) and bool(_LIST.match(value))
 
 
 def parse_written(text: str) -> Any:
     """A list or a dictionary as JSON, Python or NumPy writes it. None if the text is neither."""
+    value = _parsed(text)
+    return None if nests_too_deeply(value) else value
+
+
+def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     text = text.strip()
@@ -60,7 +72,7 @@ def spelt(item: Any) -> Any:
     if isinstance(item, bool):
         return "yes" if item else "no"
     if isinstance(item, datetime.date | datetime.time):
-        return item.isoformat()
+        return iso(item)
     if is_number(item):
         return str(int(item) if item == int(item) else item)
     return str(item) if isinstance(item, _WRITTEN_AS_TEXT) else item
@@ -74,7 +86,7 @@ def as_json(cell: Any) -> Any:
     if isinstance(value, list):
         return list(map(as_json, value))
     if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
+        return iso(value)
     if isinstance(value, (*_WRITTEN_AS_TEXT, os.PathLike)):
         return str(value)
     if isinstance(value, str):

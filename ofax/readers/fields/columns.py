@@ -21,7 +21,7 @@ SPELLINGS = {
         "picture",
     ),
     "question": ("question",),
-    "context": (),  # Files that have such a column were sharded without it, so --column must ask.
+    "context": ("context",),
     "choices": ("choices", "options"),
     "boxes": ("boxes",),
     "answer": ("answer", "answers"),
@@ -41,6 +41,7 @@ SPELLINGS = {
 SECOND_CHOICES = {
     "image": ("images",),
     "question": ("text",),
+    "context": ("earlier turns",),
     "answer_text": ("answer text",),
     "answer_index": ("answer index", "answer idx", "correct choice idx"),
     "predicted_answer": ("prediction",),
@@ -49,7 +50,7 @@ SECOND_CHOICES = {
 
 ANSWERS = ("answer", "answer_text", "answer_index")
 QUESTION = ("image", "context", "question", "choices", "boxes")
-TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "id", "split")
+TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "id", "split", "instruction")
 TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
 """The fields that each job has a use for."""
 _OF_SEVERAL_COLUMNS = ("choices", "image")
@@ -60,13 +61,17 @@ Renames = Mapping[str, str | Sequence[str]]
 
 
 class Columns:
-    def __init__(self, renames: Renames, fields: Collection[str]) -> None:
+    def __init__(self, renames: Renames, fields: Collection[str], ignored: Collection[str]) -> None:
         """Only `fields` must be unambiguous. Any other is read if it can be."""
         self._renames = {
             field: [names] if isinstance(names, str) else list(names)
             for field, names in renames.items()
         }
         self._fields = fields
+        self.ignored = {
+            _key(name): name for name in ([ignored] if isinstance(ignored, str) else ignored)
+        }
+        self._seen: set[str] = set()
         self.identify = functools.cache(self._identify)
         for field, names in self._renames.items():
             if field not in SPELLINGS:
@@ -75,6 +80,8 @@ class Columns:
                 )
             if len(names) != 1 and not (names and field in _OF_SEVERAL_COLUMNS):
                 raise OfaxError(f"The {field} comes from one column. Give --column {field}= once.")
+            if both := next(filter(self.is_ignored, names), None):
+                raise OfaxError(f"--column and --ignore-column both name {both}. Drop one.")
         if len(set(renames) & set(ANSWERS)) > 1:
             raise OfaxError(f"Give --column only one of {', '.join(ANSWERS)}.")
 
@@ -86,7 +93,15 @@ class Columns:
             return []
         taken = {_key(name) for names in self._renames.values() for name in names}
         names = [*SPELLINGS[field], *(SECOND_CHOICES.get(field, ()) if second_choices else ())]
-        return [name for name in names if _key(name) not in taken]
+        return [name for name in names if _key(name) not in taken and not self.is_ignored(name)]
+
+    def place_for(self, field: str, found: Mapping[str, list[Any]]) -> Any:
+        """The column that has the field, or under which it would be found."""
+        if field in found:
+            return found[field][0]
+        if field in ANSWERS:
+            field = next((name for name in ANSWERS if name in self._renames), field)
+        return next(iter(self.spellings(field)), None)
 
     def _matches(self, field: str, names: Sequence[Any], *, second_choices: bool) -> list[Any]:
         keys = map(_key, self.spellings(field, second_choices=second_choices))
@@ -94,10 +109,13 @@ class Columns:
 
     def _identify(self, names: tuple[Any, ...]) -> dict[str, list[Any]]:
         """Each field that has any columns, with those in the order of its spellings."""
+        self._seen.update(map(_key, names))
         found = {field: self._matches(field, names, second_choices=False) for field in SPELLINGS}
         for field in SECOND_CHOICES:
             if not any(found[rival] for rival in (ANSWERS if field in ANSWERS else [field])):
                 found[field] = self._matches(field, names, second_choices=True)
+        for field in [field for field in ANSWERS if found[field]][1:]:
+            found[field] = []  # One gives the answer, and the others are kept as columns.
         return {field: headers for field, headers in found.items() if headers}
 
     def rivals(self, found: Mapping[str, list[Any]]) -> str | None:
@@ -109,6 +127,15 @@ class Columns:
 
     def is_renamed(self, field: str) -> bool:
         return field in self._renames
+
+    def is_ignored(self, name: Any) -> bool:
+        return bool(self.ignored) and _key(name) in self.ignored
+
+    def require_ignored(self) -> None:
+        """After a misspelling, the model would see the column that it must not."""
+        for key, name in self.ignored.items():
+            if key not in self._seen:
+                raise OfaxError(f"There is no column {name}. Correct --ignore-column {name}.")
 
     def require_renamed(self, seen: Collection[Any], origin: str) -> None:
         """`seen` are the names of all the columns that a table had."""

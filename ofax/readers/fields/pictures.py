@@ -16,6 +16,7 @@ from ofax.common.images import encode_image
 from ofax.errors import OfaxError
 from ofax.readers.assets import Assets
 from ofax.readers.fields.cells import looks_like_list, parse_written, plain_value
+from ofax.readers.fields.columns import Columns
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
 from ofax.readers.tables.table import Table
@@ -23,6 +24,9 @@ from ofax.records import MAX_PICTURES
 
 # How a PNG, JPEG, WebP, GIF, BMP or TIFF begins in base64. A file's name would have a dot.
 _BASE64 = re.compile(r"data:|(b['\"])?(iVBOR|[/_]9j[/_]|UklGR|R0lGO|Qk|SUkq|TU0A)[^.]{60,}$")
+_PICTURE_DATA = re.compile(r"data:image/|(iVBOR|[/_]9j[/_]|UklGR|R0lGO|SUkq|TU0A)[^. ]{60}")
+_PICTURE_FILE = re.compile(r"(?!https?://).{1,1000}\.(jpe?g|png|webp|gif|bmp|tiff?)", re.IGNORECASE)
+_LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=|(?=upload/))/?(.+)")
 
 NAME_SEPARATOR = " | "
 
@@ -36,20 +40,67 @@ class PictureCell:
 
 def pictures_in(row: TableRow, *, inline_only: bool = False) -> list[PictureCell]:
     """In their order. With `inline_only`, every text is taken for base64, and never for a path."""
-    found = (_picture(value, row, inline_only) for value in _listed(row.get("image")))
-    pictures = [picture for picture in found if picture.name or picture.data is not None]
-    if len(pictures) > MAX_PICTURES:
+    values = listed_pictures(row.get("image"))
+    while values and values[-1] is None:
+        values.pop()
+    if len(values) > MAX_PICTURES:
         raise OfaxError(
             f"{row.origin}: a row may have up to {MAX_PICTURES} pictures. Leave some out."
         )
-    columns = len(row.headers.get("image", ()))
-    if 0 < len(pictures) < columns:
-        row.note(
-            "a blank among pictures",
-            f"{row.origin}: only {len(pictures)} of the {columns} picture columns are filled. The "
-            "model gets those that are, as its first. Other rows like it are not named.",
+    if any(value is None for value in values):
+        raise OfaxError(
+            f"{row.origin}: a picture is blank before one that is filled, which would take its "
+            "place. Fill it in, or take the row out."
         )
-    return pictures
+    return [_picture(value, row, inline_only) for value in values]
+
+
+def refuse_other_pictures(
+    row: TableRow, own: Sequence[PictureCell], columns: Columns, *, optional: bool
+) -> None:
+    """Only the user knows if the model is to see them, as it must a reference and never a mask."""
+    if "image" not in row.headers and not optional:
+        return  # The error is then that the image is missing.
+    taken = {name for names in row.headers.values() for name in names}
+    others = [
+        name
+        for name, cell in row.raw.values.items()
+        if name not in taken and _is_another_picture(cell, own) and not columns.is_ignored(name)
+    ]
+    if others:
+        in_order = [*row.headers.get("image", ()), *others]
+        flags = " ".join(f"--column image={name}" for name in in_order)
+        raise OfaxError(
+            f"{row.origin}: the column {others[0]} holds a picture that the model would not see. "
+            f"To show it, give {flags}. To hide it, give --ignore-column {others[0]}."
+        )
+
+
+def _is_another_picture(cell: Any, own: Sequence[PictureCell]) -> bool:
+    names = [each.name for each in own]
+    for value in listed_pictures(cell):
+        if isinstance(value, Mapping) and {"bytes", "path"} <= value.keys():
+            value = value["bytes"] or value["path"]
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, Image.Image):
+            return True
+        if isinstance(value, bytes):
+            value = base64.b64encode(value[:60]).decode()
+        if not isinstance(value, str):
+            continue
+        if _PICTURE_DATA.match(value.strip()):
+            return True
+        if _PICTURE_FILE.fullmatch(value.strip()) and not any(_is_same(value, n) for n in names):
+            return True
+    return False
+
+
+def _is_same(path: str, own_name: str) -> bool:
+    """One may be the end of the other. A picture that has no name is taken to have this one."""
+    paths = ("/" + each.strip().replace("\\", "/") for each in (path, own_name))
+    shorter, longer = sorted(paths, key=len)
+    return not own_name or longer.endswith(shorter)
 
 
 def names_of(pictures: Sequence[PictureCell]) -> str:
@@ -59,12 +110,14 @@ def names_of(pictures: Sequence[PictureCell]) -> str:
     )
 
 
-def _listed(value: Any) -> list[Any]:
+def listed_pictures(value: Any) -> list[Any]:
     value = plain_value(value)
     if looks_like_list(value) or (isinstance(value, str) and re.match(r"\{['\"]bytes", value)):
         value = parse_written(value) or ([] if re.fullmatch(r"\s*\[\s*\]\s*", value) else value)
     if isinstance(value, list):
-        return [each for item in value for each in _listed(item)]
+        return [each for item in value for each in listed_pictures(item)]
+    if isinstance(value, Mapping) and {"bytes", "path"} & value.keys() and not any(value.values()):
+        return [None]
     return [value]
 
 
@@ -73,8 +126,6 @@ def _picture(value: Any, row: TableRow, inline_only: bool) -> PictureCell:
     if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():  # As datasets hold one.
         name = value.get("path") or ""
         value = value.get("bytes") or name or None
-    if value is None:
-        return PictureCell()
     if isinstance(value, Image.Image):
         return PictureCell(encode_image(value), name)
     if isinstance(value, bytes):
@@ -107,6 +158,8 @@ def _asset_name(row: TableRow, picture: PictureCell, table: Table, assets: Asset
     if picture.data is not None:
         return assets.keep(picture.data)
     name = picture.name
+    if (exported := _LABEL_STUDIO.fullmatch(name)) and not _is_file(Path(name)):
+        return "/".join(unquote(exported[1]).split("/")[-2:])  # Its root lay on another computer.
     folder = table.path.parent if table.path else Path()
     if table.in_split_folder and _is_file(folder / name):  # Each split's may have a 1.jpg.
         return f"{folder.name}/{name}"

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+import string
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ofax.common.csv_files import as_written, field_key
@@ -10,52 +11,40 @@ from ofax.errors import OfaxError
 from ofax.readers.fields.cells import as_json, looks_like_list, parse_written, plain_value, spelt
 from ofax.readers.rows import Fields, is_number, is_text
 from ofax.readers.tables.replies import divide, is_tagged
-from ofax.readers.tables.workbooks import SheetCell
+from ofax.readers.tables.workbooks.sheet import SheetCell
 from ofax.records import Box, Example, checked_box
-from ofax.tasks.own import visible
+from ofax.tasks.spelling import visible
 
 _SHEET_ERROR = re.compile(r"\s*#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!)\s*")
 _MEND_THE_CELL = "Correct it in the spreadsheet, or empty the cell, and save the file again."
 
-Note = Callable[[str, str], None]
-"""Takes a kind of oddity and a warning, and shows only the first warning of each kind."""
-
 
 class TableRow(Fields):
-    def __init__(self, raw: Fields, headers: Mapping[str, Sequence[Any]], note: Note) -> None:
+    def __init__(self, raw: Fields, headers: Mapping[str, Sequence[Any]]) -> None:
         """`headers` gives each field's column, or its several columns."""
         cells = {field: [raw.values[name] for name in names] for field, names in headers.items()}
         super().__init__({f: own if own[1:] else own[0] for f, own in cells.items()}, raw.origin)
         self.raw = raw
         self.headers = headers
-        self.note = note
 
     def get(self, name: str) -> Any:
         cell = self.values.get(name)
+        if name in ("id", "confidence") and isinstance(cell, SheetCell) and is_number(cell.stored):
+            return cell.stored
         for each in cell if isinstance(cell, list) else [cell]:
             self._check(each, name)
-        if name == "id" and isinstance(cell, SheetCell):
-            return cell.stored
         return plain_value(cell)
 
     def _check(self, cell: Any, field: str) -> None:
         if isinstance(cell, str) and _SHEET_ERROR.fullmatch(cell) and "predicted" not in field:
             raise OfaxError(f"{self.origin}: the {field} is the error {cell}. {_MEND_THE_CELL}")
         if isinstance(cell, SheetCell) and cell.problem:
-            raise OfaxError(f"{self.origin}: {cell.address} holds {cell.problem}. {_MEND_THE_CELL}")
-        if isinstance(cell, SheetCell) and cell.unknown_format and field != "confidence":
-            self.note(
-                f"{field} as {cell.unknown_format}",
-                f"{self.origin}: {cell.address} has the format {cell.unknown_format}, and is read "
-                f"as {spelt(cell.stored)}. If the {field} should read as it is shown, store it as "
-                "text.",
-            )
+            raise OfaxError(f"{self.origin}: {cell.address} {cell.problem}")
 
-    def taking(self, field: str) -> "TableRow":
-        """With the column of the field's own name, if it has one and no other was named."""
-        if field in self.headers or field not in self.raw.values:
-            return self
-        return TableRow(self.raw, {**self.headers, field: [field]}, self.note)
+    def without(self, field: str) -> "TableRow":
+        """Its column is then one of the other cells."""
+        headers = {name: columns for name, columns in self.headers.items() if name != field}
+        return TableRow(self.raw, headers)
 
     def header(self, field: str) -> str:
         return as_written(self.headers[field][0])
@@ -97,13 +86,30 @@ class TableRow(Fields):
             raise OfaxError(f"{self.origin}: the question is missing. {self.hint('question')}")
         return self.text("question")
 
+    def choice_labels(self) -> list[str]:
+        """Of choices such as {"A": "teal", "C": "pink"}: each label up to the last, as A, B, C."""
+        value = self._labelled_choices()
+        labels = {str(label).upper() for label in value}
+        for series in (string.ascii_uppercase, string.digits[1:], string.digits):
+            if labels and labels <= set(series):
+                return list(series[: series.index(max(labels)) + 1])
+        return []
+
+    def _labelled_choices(self) -> Mapping[Any, Any]:
+        value = self.get("choices")
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = parse_written(value)
+        return value if isinstance(value, Mapping) else {}
+
     def places(self) -> tuple[str, ...]:
         """The choices as they stand in the row, with any blank ones, which count as places."""
         value = self.written("choices")
-        if isinstance(value, Mapping) and all(len(str(label)) == 1 for label in value):
-            value = [value[label] for label in sorted(value)]  # {"A": "teal", "B": "pink"}
-        if isinstance(value, str):
-            value = value.strip().strip("|").split("|")
+        if labels := self.choice_labels():
+            texts = {str(label).upper(): text for label, text in self._labelled_choices().items()}
+            value = list(map(texts.get, labels))
+        elif isinstance(value, str):
+            framed = re.fullmatch(r"\s*\|(.*)\|\s*", value, re.DOTALL)  # As in a Markdown table.
+            value = (framed[1] if framed else value).split("|")
         places = self._words("choices", value)
         return places if any(places) else ()
 
@@ -113,19 +119,21 @@ class TableRow(Fields):
             self.refuse("choices", "texts that differ in more than their spacing")
         return choices
 
-    def explanations(self, field: str = "explanation") -> tuple[str, ...]:
+    def _explanations_and_scores(self, field: str) -> tuple[Any, list[float]]:
+        """Some datasets give each explanation with a score, as ["it is red", 0.9]."""
         value = self.written(field)
-        if isinstance(value, list):
-            value = [
-                part for item in value for part in (item if isinstance(item, list) else [item])
-            ]
-            if any(map(is_text, value)) and any(isinstance(item, float) for item in value):
-                self.note(
-                    "scored explanations",
-                    f"{self.origin}: a number stands beside the {field}. Such numbers are taken "
-                    "for scores, and left out.",
-                )
-                value = [item for item in value if not is_number(item)]
+        if not isinstance(value, list):
+            return value, []
+        parts = [part for item in value for part in (item if isinstance(item, list) else [item])]
+        if any(map(is_text, parts)) and any(isinstance(part, float) for part in parts):
+            return [part for part in parts if not is_number(part)], list(filter(is_number, parts))
+        return parts, []
+
+    def explanation_scores(self) -> list[float]:
+        return self._explanations_and_scores("explanation")[1]
+
+    def explanations(self, field: str = "explanation") -> tuple[str, ...]:
+        value, _ = self._explanations_and_scores(field)
         texts = tuple(filter(None, self._words(field, value)))
         if not texts and field == "explanation" and (tagged := self.tagged_reply("answer")):
             texts = tuple(filter(None, tagged[1:]))
@@ -163,6 +171,7 @@ class TableRow(Fields):
             boxes=self.boxes(),
             typed=True,
             context=self.one("context"),
+            instruction=self.one("instruction"),
         )
 
     def own_id(self) -> str | None:

@@ -5,7 +5,6 @@ are already in memory. A new form needs one adapter here, and then every command
 """
 
 import dataclasses
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,15 +13,17 @@ from typing import Any
 
 from ofax.common.console import log
 from ofax.common.csv_files import Columns, MissingColumns, field_key, from_cell, read_table
-from ofax.common.text import open_text
-from ofax.errors import OfaxError
-from ofax.readers.layouts import files_in, split_named, split_of
+from ofax.common.text import first_characters
+from ofax.errors import OfaxError, abridge
+from ofax.readers.layouts import files_in
 from ofax.readers.rows import Fields
+from ofax.readers.split_names import splits_in_names
 from ofax.readers.tables import hugging_face, json_forms, workbooks
 from ofax.readers.tables.table import WAY_OUT, Table
 from ofax.tasks import TASKS
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *workbooks.SUFFIXES)
+_OTHER_TABLES = (".txt", ".tab", ".xml", ".yaml", ".yml", ".gz", ".pkl", ".feather", ".numbers")
 _JSON = re.compile(r'\s*(?:(?:```|#|//).*\n\s*)*(\[\s*[\[\]{]|\{\s*["}])')
 """Also after a fence or a comment, so that the error is about that line, and not about a CSV."""
 _NOT_TABLES = re.compile(r"dataset_infos?\.json|~\$.*")  # The second is Excel's lock file.
@@ -47,28 +48,43 @@ def find_tables(sources: Sequence[Any], required: Columns) -> Iterator[Table]:
     paths = _files(places)
     if not paths:
         datasets += _as_repositories(places)
-    # One folder called dev or test is more likely a place of work than a split.
-    by_folder = len({split_named(path.parent.name) for path in paths} - {None}) > 1
-    for path in paths:
-        split = split_of(path) or (split_named(path.parent.name) if by_folder else None)
+    for path, split, in_split_folder in _with_splits(paths):
         for table in tables_in_file(path, required):
             yield dataclasses.replace(
-                table, named_split=table.named_split or split, path=path, in_split_folder=by_folder
+                table,
+                named_split=table.named_split or split,
+                path=path,
+                in_split_folder=in_split_folder,
             )
     for source in [*datasets, *(source for source in sources if not isinstance(source, Path))]:
         yield from hugging_face.tables(source)
 
 
+def _with_splits(paths: Sequence[Path]) -> Iterator[tuple[Path, str | None, bool]]:
+    """Each file, the split that its name or its folder's gives, and if its folder gives one."""
+    of_folders = splits_in_names([path.parent.name for path in paths])
+    if len(set(of_folders) - {None}) < 2:  # One folder called test is more likely a place of work.
+        of_folders = [None] * len(paths)
+    of_files = splits_in_names([path.stem for path in paths])
+    for path, own, of_folder in zip(paths, of_files, of_folders, strict=True):
+        yield path, own or of_folder, of_folder is not None
+
+
 def _files(places: Sequence[Path]) -> list[Path]:
-    """Those in the folders, or else in their folders for splits. Workbooks come last."""
-    below = sorted(path for place in places for path in place.glob("*/") if split_named(path.name))
-    paths: list[Path] = []
-    for suffixes, where in itertools.product((_SUFFIXES, workbooks.SUFFIXES), (places, below)):
-        paths = [path for path in files_in(where, suffixes) if not _NOT_TABLES.fullmatch(path.name)]
-        if paths:
-            break
-    for unused in set(files_in(places, workbooks.SUFFIXES)) - set(paths):
-        log.warning(f"{unused} is not read, as other tables lie beside it. Name it with --source.")
+    """Those in the folders, or else in their folders for splits. Any that is left is named."""
+
+    def tables_in(folders: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
+        found = dict.fromkeys(files_in(folders, suffixes))
+        return [path for path in found if not _NOT_TABLES.fullmatch(path.name)]
+
+    inner = sorted(path for place in places for path in place.glob("*/"))
+    splits = splits_in_names([folder.name for folder in inner])
+    below = [folder for folder, split in zip(inner, splits, strict=True) if split]
+    paths = tables_in(places, _SUFFIXES) or tables_in(below, _SUFFIXES)
+    others = set(tables_in([*places, *below], (*_SUFFIXES, *_OTHER_TABLES))) - set(paths)
+    if paths and others:
+        names = abridge(sorted(map(str, others)), 5)
+        log.info(f"Not read, unless --source names them:{names}")
     return paths
 
 
@@ -95,8 +111,7 @@ def tables_in_file(path: Path, required: Columns) -> Iterator[Table]:
     if is_parquet:
         yield Table(str(path), hugging_face.parquet_rows(path))
         return
-    with open_text(path) as text:
-        opening = text.read(1 << 12)
+    opening = first_characters(path)
     if not opening.strip():
         yield Table(str(path), [])
     elif _JSON.match(opening):

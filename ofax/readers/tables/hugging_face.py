@@ -9,8 +9,8 @@ import numpy as np
 
 from ofax.common.csv_files import unique_titles
 from ofax.errors import OfaxError
-from ofax.readers.layouts import split_of
 from ofax.readers.rows import Fields
+from ofax.readers.split_names import split_in_name
 from ofax.readers.tables.table import WAY_OUT, Table
 
 _BATCH = 64
@@ -41,7 +41,7 @@ def tables(source: Any) -> Iterator[Table]:
         rows = _rows(part, origin, source)
         if split is None or list(parts) == ["train"]:  # A dataset's only part is called train.
             yield Table(origin, rows)
-        elif ours := split_of(Path(split)):
+        elif ours := split_in_name(str(split)):
             yield Table(origin, rows, ours)
         else:
             yield Table(origin, rows, unknown_split=split)

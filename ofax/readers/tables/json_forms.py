@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ofax.common.csv_files import Columns, field_key
+from ofax.common.console import log
+from ofax.common.csv_files import Columns, field_key, unique_titles
 from ofax.common.text import MAX_LINE, open_text, read_json
 from ofax.errors import OfaxError
-from ofax.readers.layouts import split_named
 from ofax.readers.rows import Fields, json_line_rows
+from ofax.readers.split_names import split_named, splits_in_names
 from ofax.readers.tables.chats import has_turns
 from ofax.readers.tables.table import WAY_OUT, Table, has_columns
 
@@ -29,16 +30,21 @@ def tables(path: Path, required: Columns) -> Iterator[Table]:
     parts = {key: _rows(part, f"{path}, {key}", required) for key, part in whole.items()}
     found = {key: rows for key, rows in parts.items() if rows}
     fitting = {key: rows for key, rows in found.items() if _is_row(rows[0].values, required)}
-    chosen = fitting or found
+    splits = dict(zip(found, splits_in_names(list(found)), strict=True))
+    chosen = {
+        key: rows for key, rows in found.items() if key in fitting or splits[key] or not fitting
+    }
     if not chosen:  # One row, whose columns have other names.
         yield Table(str(path), [Fields(whole, f"{path}, line 1")])
-    if len(chosen) > 1 and not all(map(split_named, chosen)):
+    if len(chosen) > 1 and not all(map(splits.get, chosen)):
         raise OfaxError(
             f"{path} has the keys {', '.join(whole):.200}, and it is not clear which of them holds "
             f"the rows. Keep one list of rows. {WAY_OUT}"
         )
+    if chosen and (others := [key for key in whole if key not in chosen]):
+        log.info(f"Not read: {', '.join(others):.200}, in {path}")
     for key, rows in chosen.items():
-        yield Table(f"{path}, {key}", rows, split_named(key), key=key)
+        yield Table(f"{path}, {key}", rows, splits[key], key=key)
 
 
 def _is_json_lines(path: Path) -> bool:
@@ -62,10 +68,7 @@ def _rows(value: Any, origin: str, required: Columns) -> list[Fields] | None:
     if not isinstance(value, dict):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        # pandas' orient="split"
-        return _numbered(
-            (dict(zip(value["columns"], row, strict=False)) for row in value["data"]), origin
-        )
+        return _numbered(_under_titles(value["columns"], value["data"], origin), origin)
     if _is_row(value, required):
         rows = _by_columns(value, origin, required)
         return [Fields(value, f"{origin}, line 1")] if rows is None else _numbered(rows, origin)
@@ -84,6 +87,15 @@ def _numbered(rows: Iterable[Any], origin: str) -> list[Fields]:
     return [Fields(row, f"{origin}, row {number}") for number, row in enumerate(rows, 1)]
 
 
+def _under_titles(header: list[Any], rows: list[Any], origin: str) -> Iterator[dict[Any, Any]]:
+    """pandas' orient="split"."""
+    titles = unique_titles(header)
+    for number, cells in enumerate(rows, 1):
+        if not isinstance(cells, list) or len(cells) != len(titles):
+            raise OfaxError(f"{origin}, row {number}: give it a cell for each of the columns.")
+        yield dict(zip(titles, cells, strict=True))
+
+
 def _keyed(key: str, row: dict[str, Any], origin: str) -> Fields:
     """The key is the row's id, unless it has one."""
     has_id = "id" in map(field_key, row)
@@ -94,7 +106,11 @@ def _by_columns(value: dict[str, Any], origin: str, required: Columns) -> list[A
     """Rows from a list for each column, or from pandas' default. None if `value` is one row."""
     wanted = {field_key(name) for names in required.values() for name in names}
     needed = [column for name, column in value.items() if field_key(name) in wanted]
-    if not needed or not all(isinstance(column, list | dict) for column in needed):
+    if (
+        has_turns(value)
+        or not needed
+        or not all(isinstance(column, list | dict) for column in needed)
+    ):
         return None
     columns = {
         name: column if isinstance(column, dict) else dict(enumerate(column))
@@ -105,4 +121,5 @@ def _by_columns(value: dict[str, Any], origin: str, required: Columns) -> list[A
         lengths = ", ".join(f"{name} {len(column):,}" for name, column in columns.items())
         raise OfaxError(f"{origin}: its columns differ in length ({lengths}). Make them equal.")
     keys = next(iter(columns.values()))
-    return [{name: column.get(key) for name, column in columns.items()} for key in keys]
+    shared = {name: cell for name, cell in value.items() if name not in columns}
+    return [shared | {name: column.get(key) for name, column in columns.items()} for key in keys]

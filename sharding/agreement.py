@@ -1,0 +1,101 @@
+"""Makes a user's rows agree: one spelling for each answer, and one answer to each question."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from ofax.errors import OfaxError, abridge
+from ofax.readers.rows import OUTDATED_EXPLANATION
+from ofax.records import Example
+from ofax.tasks.spelling import variant_key
+from sharding.dividing import most_held_out
+from sharding.spool import Held, Spool
+
+Conflicts = Literal["latest", "both"]
+_OPEN = "json_extract(body, '$.choices') IS NULL"
+
+
+def unify_answers(spool: Spool, *, with_earlier: bool) -> None:
+    """Variants take the commonest spelling, or the one that the earlier rows have."""
+
+    def commonest_last(table: str) -> list[str]:
+        query = f"""
+            SELECT answer.key FROM {table}, json_each(body, '$.answers') AS answer WHERE {_OPEN}
+            GROUP BY 1 ORDER BY count(*), 1
+        """
+        return [answer for (answer,) in spool.database.execute(query)]
+
+    answers = commonest_last("rows")
+    earlier = commonest_last("earlier") if with_earlier else []
+    usual = {variant_key(answer): answer for answer in (*answers, *earlier)}
+    respelt = {answer: new for answer in answers if (new := usual[variant_key(answer)]) != answer}
+    for row in spool.each("rows", _OPEN) if respelt else ():
+        if respelt.keys() & row.example.answers.keys():
+            own = {respelt.get(each, each): n for each, n in row.example.answers.items()}
+            spool.update(replace(row, example=replace(row.example, answers=own)))
+
+
+def agree(examples: Sequence[Example]) -> bool:
+    """Whether one answer is right in all that have any."""
+    accepted = [set(example.answers) for example in examples if example.answers]
+    return not accepted or bool(set.intersection(*accepted))
+
+
+def conflicts(spool: Spool) -> Iterator[list[Held]]:
+    """Groups of rows that ask the same, and have different answers."""
+    for group in spool.asking_the_same("sha256"):
+        answered = [row for row in group if row.example.answers]
+        if not agree([row.example for row in answered]):
+            yield answered
+
+
+def first_two(group: Sequence[Held]) -> list[Held]:
+    first = group[0]
+    return [first, next(row for row in group if row.example.answers != first.example.answers)]
+
+
+def refuse(groups: Sequence[Sequence[Held]]) -> OfaxError:
+    pairs = [
+        " and ".join(f"{row.origin} ({row.example.best_answer:.40})" for row in first_two(group))
+        for group in groups
+    ]
+    return OfaxError(
+        f"{sum(map(len, groups)):,} rows ask the same as another row, and have another answer:"
+        f"{abridge(pairs)}\nCorrect them. Or give --conflicts latest to keep the last of each, or "
+        "--conflicts both to keep all."
+    )
+
+
+def keep_latest(spool: Spool, group: Sequence[Held]) -> None:
+    *outdated, latest = group
+    example = corrected(latest.example, [row.example for row in outdated])
+    split = most_held_out(row.split for row in group)
+    spool.remove("rows", outdated)
+    spool.update(replace(latest, example=example, split=split))
+
+
+def corrected(new: Example, old: Sequence[Example]) -> Example:
+    """`new`, without the reasons that argued for another answer. If it gives none, it takes those
+    of the old rows that have its answer.
+    """
+    outdated: list[str] = []
+    still_right = []
+    for example in old:
+        if agree([example, new]):
+            outdated += example.columns.get(OUTDATED_EXPLANATION) or ()
+            still_right.append(example)
+        else:
+            outdated += example.explanations
+    valid = [text for example in still_right for text in example.explanations]
+    outdated = [text for text in dict.fromkeys(outdated) if text not in valid]
+    explanations = [text for text in new.explanations if text not in outdated] or valid
+    columns = {name: cell for example in old for name, cell in example.columns.items()}
+    columns.pop(OUTDATED_EXPLANATION, None)
+    columns |= {**new.columns, **({OUTDATED_EXPLANATION: outdated} if outdated else {})}
+    new = replace(new, explanations=tuple(dict.fromkeys(explanations)), columns=columns)
+    if still_right and not explanations:
+        labelled = still_right[0]
+        return replace(
+            new, model_explanation=labelled.model_explanation, labelled_by=labelled.labelled_by
+        )
+    return new

@@ -1,0 +1,48 @@
+"""Tells the spool which of its pictures are copies of one photo."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ofax.common.copies import CopyFinder
+from ofax.common.images import check_and_shrink
+from sharding.pictures import Picture, file_names
+from sharding.spool import Spool
+
+
+class Photos:
+    def __init__(self, scratch: Path) -> None:
+        self._finder = CopyFinder(scratch)
+        self._digests: dict[str, None] = {}
+
+    def check(self, name: str, files: Sequence[bytes]) -> tuple[Picture, list[bytes]]:
+        """As `Picture.of`, and with the files' thumbnails. Threads may call it side by side."""
+        checked = list(map(check_and_shrink, files, file_names(name)))
+        extensions = [extension for extension, _ in checked]
+        return Picture.known(name, files, extensions), [thumbnail for _, thumbnail in checked]
+
+    def has(self, data: bytes) -> bool:
+        return hashlib.sha256(data).hexdigest() in self._digests
+
+    def add(self, picture: Picture, thumbnails: Sequence[bytes]) -> None:
+        for digest, thumbnail in zip(picture.sha256.split("+"), thumbnails, strict=False):
+            if digest not in self._digests:
+                self._digests[digest] = None
+                self._finder.add(thumbnail)
+
+    def mark_copies(self, spool: Spool) -> None:
+        """A photo goes by the lowest digest among its copies."""
+        names: dict[int, str] = {}
+        photo_of = {
+            digest: names.setdefault(number, digest)
+            for digest, number in sorted(zip(self._digests, self._finder.photos(), strict=True))
+        }
+
+        def photos(joined: str) -> str:
+            return "+".join(photo_of.get(digest, digest) for digest in joined.split("+"))
+
+        spool.database.create_function("photos", 1, photos)
+        spool.database.execute("UPDATE images SET photo = photos(sha256)")
+
+    def close(self) -> None:
+        self._finder.close()
