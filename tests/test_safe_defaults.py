@@ -269,3 +269,25 @@ def test_a_server_beyond_loopback_makes_a_key_and_needs_it(monkeypatch, capsys):
     assert client.post("/predict", json={}).status_code == 401
     assert client.get("/v1/models").status_code == 401
     assert client.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["train", "--model=nano", "--out=."], "ds_config.json"),
+        (["train", "--model=nano", "--out=."], "metrics.jsonl"),
+        (["evaluate", "--model=nano", "--split=val", "--out=."], "report.html"),
+        (["sweep", "--model=nano", "--lr", "1e-3", "1e-4", "--out=."], "trial_0/trial.json"),
+        (["audit", "data", "--write-ids=rows.csv"], "rows.csv"),
+    ],
+)
+def test_no_command_writes_over_a_file_of_the_users(
+    shards, tmp_path, monkeypatch, capsys, command, name
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+
+    assert helpers.ofax(*command, "--task=vqax", "--data", shards) == 1
+
+    assert name in capsys.readouterr().err and (tmp_path / name).read_text() == "mine"

@@ -68,6 +68,18 @@ def test_a_version_that_an_earlier_release_registered_answers(tmp_path, code, re
     assert done.stdout.startswith(f"{code == 'its own'} {answer}"), done.stderr
 
 
+def test_shards_of_version_3_keep_their_instruction_and_their_shared_picture():
+    data = ROOT / "tests/stored/3/shards"
+    assert ofax("inspect", data, "--verify") == 0
+
+    found = [e for dataset in Selection(data).open().values() for e in stream(dataset)]
+
+    assert [(e.instruction, e.picture_in_train) for e in found] == [
+        ("Be brief.", False),
+        ("", True),
+    ]
+
+
 def test_shards_of_version_2_keep_their_pictures_in_order_and_their_context():
     data = ROOT / "tests/stored/2/shards"
     assert ofax("inspect", data, "--verify") == 0

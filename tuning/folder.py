@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.common.files import read_versioned, write_json
+from ofax.common.files import read_versioned, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge
@@ -101,6 +101,7 @@ def stored_settings(sweep: Path) -> dict[str, Any] | None:
 
 def open_sweep(sweep: Path, settings: Mapping[str, Any]) -> str:
     """Starts a sweep here, or checks that the one here has these settings. Returns its id."""
+    refuse_to_take_over(sweep, SWEEP_FILE, ("*/trial.json", "summary.json", "best.json"))
     path = sweep / SWEEP_FILE
     free = may_change() - {"eval_every"}
     fixed = {name: value for name, value in settings.items() if name not in free}

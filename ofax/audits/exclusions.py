@@ -5,9 +5,13 @@ from pathlib import Path
 
 from ofax.common.csv_files import format_table, from_cell, read_table
 from ofax.common.files import write_text
+from ofax.common.text import first_characters
+from ofax.errors import OfaxError
 
 
 def write_exclusions(path: Path, rows: Iterable[tuple[str, str]]) -> None:
+    if path.is_file() and first_characters(path).partition("\n")[0] not in ("", "task,id"):
+        raise OfaxError(f"{path} holds something else than a list of rows. Choose another file.")
     write_text(path, format_table(["task", "id"], rows))
 
 

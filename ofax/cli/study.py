@@ -115,7 +115,7 @@ def _score(arguments: argparse.Namespace) -> None:
         arguments.data,
     )
     if arguments.json and result["excluded_ratings"]:
-        log.warning(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
+        log.info(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
     if arguments.json:
         print_json(result)
     else:

@@ -76,6 +76,14 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def refuse_to_take_over(folder: Path, mark: str, names: Iterable[str]) -> None:
+    """A job may write over these `names` only in a folder of its own, which has the file `mark`."""
+    if (folder / mark).exists():
+        return
+    if taken := next((path for name in names for path in folder.glob(name)), None):
+        raise OfaxError(f"{taken} is not ofax's, and would be written over. Choose another --out.")
+
+
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file()
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream
 from ofax.common.console import log, progress
-from ofax.common.files import exclusive, is_run, write_json
+from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, limit_of, made_with
@@ -105,6 +105,8 @@ def _limit(datasets: Mapping[str, ShardDataset]) -> int | None:
 def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> None:
     settings = settings_of(predictor, datasets)
     differing = differences(out, settings)
+    if not differing:
+        refuse_to_take_over(out, SETTINGS, [REPORT])
     raised = settings["max_new_tokens"] > made_with(out).get("max_new_tokens", math.inf)
     if differing == ["max_new_tokens"] and raised and predictor.decoding.beams == 1:
         _forget_cut_rows(out)

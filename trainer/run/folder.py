@@ -21,6 +21,7 @@ from ofax.common.files import (
     open_for_writing,
     read_versioned,
     read_whole_lines,
+    refuse_to_take_over,
     sync,
     write_json,
     write_json_lines,
@@ -35,6 +36,7 @@ from trainer.settings.stored import differences, keeping_defaults
 FORMAT_VERSION = 1
 CACHE = "tower-cache"
 STEPS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
+_WRITTEN = ("model", "checkpoints", "config.json", "ds_config.json", STEPS, VALIDATIONS)
 _LIBRARIES = ("ofax", "torch", "deepspeed", "transformers", "timm", "webdataset", "mlflow")
 
 
@@ -95,8 +97,7 @@ class RunFolder:
         if re.search(r"[*?[]", str(self.path)):
             raise OfaxError(f"{self.path} has *, ? or [ in it. Choose another --out.")
         started = is_run(self.path)
-        if not started and (self.model.exists() or self.checkpoints.exists() or self.settings()):
-            raise OfaxError(f"{self.path} holds files that are not a run's. Choose another --out.")
+        refuse_to_take_over(self.path, RUN_FILE, _WRITTEN)
         differing = self._differences(config, data) if started else []
         if differing and self.has_progress():
             message = (
