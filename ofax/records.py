@@ -55,6 +55,8 @@ class Example:
     """How to answer this row, in place of the model's or the task's way."""
     picture_in_train: bool = field(default=False, compare=False)
     """It is held out, and yet the train split shows its picture, or a copy."""
+    added: bool = field(default=False, compare=False)
+    """It came through `shard --add`, so the task's first table may lack it."""
 
     @property
     def pictures(self) -> tuple[bytes, ...]:

@@ -7,7 +7,7 @@ from typing import Literal
 from ofax.errors import OfaxError, abridge
 from ofax.readers.rows import OUTDATED_EXPLANATION
 from ofax.records import Example
-from ofax.tasks.spelling import variant_key
+from ofax.tasks.spelling import TRUTHS, variant_key
 from sharding.dividing import most_held_out
 from sharding.spool import Held, Spool
 
@@ -15,8 +15,10 @@ Conflicts = Literal["latest", "both"]
 _OPEN = "json_extract(body, '$.choices') IS NULL"
 
 
-def unify_answers(spool: Spool, *, with_earlier: bool) -> None:
-    """Variants take the commonest spelling, or the one that the earlier rows have."""
+def unify_answers(spool: Spool, *, with_earlier: bool) -> dict[str, str]:
+    """Variants take the commonest spelling, or the one that the earlier rows have. Returns the
+    answers that were respelt, each with its new spelling.
+    """
 
     def commonest_last(table: str) -> list[str]:
         query = f"""
@@ -28,16 +30,20 @@ def unify_answers(spool: Spool, *, with_earlier: bool) -> None:
     answers = commonest_last("rows")
     earlier = commonest_last("earlier") if with_earlier else []
     usual = {variant_key(answer): answer for answer in (*answers, *earlier)}
+    known = set(map(variant_key, earlier))
+    if known.isdisjoint(TRUTHS):  # A task that says yes and no goes on doing so.
+        usual |= {truth: usual[word] for truth, word in TRUTHS.items() if word in known}
     respelt = {answer: new for answer in answers if (new := usual[variant_key(answer)]) != answer}
     for row in spool.each("rows", _OPEN) if respelt else ():
         if respelt.keys() & row.example.answers.keys():
             own = {respelt.get(each, each): n for each, n in row.example.answers.items()}
             spool.update(replace(row, example=replace(row.example, answers=own)))
+    return respelt
 
 
 def agree(examples: Sequence[Example]) -> bool:
     """Whether one answer is right in all that have any."""
-    accepted = [set(example.answers) for example in examples if example.answers]
+    accepted = [{TRUTHS.get(a, a) for a in each.answers} for each in examples if each.answers]
     return not accepted or bool(set.intersection(*accepted))
 
 
@@ -66,12 +72,20 @@ def refuse(groups: Sequence[Sequence[Held]]) -> OfaxError:
     )
 
 
-def keep_latest(spool: Spool, group: Sequence[Held]) -> None:
-    *outdated, latest = group
+def keep_latest(spool: Spool, group: Sequence[Held]) -> int:
+    """A train row never corrects a held-out one. Returns how many rows went."""
+    latest = ([row for row in group if row.split != "train"] or group)[-1]
+    others = (row for row in group if row is not latest)
+    outdated = [
+        row
+        for row in others
+        if row.example.id == latest.example.id or not agree([row.example, latest.example])
+    ]
     example = corrected(latest.example, [row.example for row in outdated])
-    split = most_held_out(row.split for row in group)
+    split = most_held_out(row.split for row in (latest, *outdated))
     spool.remove("rows", outdated)
     spool.update(replace(latest, example=example, split=split))
+    return len(outdated)
 
 
 def corrected(new: Example, old: Sequence[Example]) -> Example:
@@ -91,7 +105,10 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
     explanations = [text for text in new.explanations if text not in outdated] or valid
     columns = {name: cell for example in old for name, cell in example.columns.items()}
     columns.pop(OUTDATED_EXPLANATION, None)
-    columns |= {**new.columns, **({OUTDATED_EXPLANATION: outdated} if outdated else {})}
+    filled = {name: cell for name, cell in new.columns.items() if cell not in (None, "")}
+    columns = {**new.columns, **columns, **filled}
+    if outdated:
+        columns[OUTDATED_EXPLANATION] = outdated
     new = replace(new, explanations=tuple(dict.fromkeys(explanations)), columns=columns)
     if still_right and not explanations:
         labelled = still_right[0]

@@ -7,7 +7,7 @@ into a *group*, and a group is never divided.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ofax.common.copies import components
@@ -90,22 +90,35 @@ class _Placed:
                 splits[photo].add(split)
         return cls(splits, links)
 
+    def leaks(self) -> bool:
+        """Whether over a tenth of the held-out photos are in train. Such splits are drawn anew."""
+        held_out = [splits for splits in self.splits.values() if splits - {"train"}]
+        return sum("train" in splits for splits in held_out) > len(held_out) / 10
+
     def split_of(self, view: str) -> str:
         """A photo that is only held out stays so, and takes the others of its view along."""
         each = (_least_held_out(self.splits.get(photo, ())) for photo in self.links.photos(view))
         return most_held_out(each)
 
 
-def divide(spool: Spool, links: Links, earlier: Iterable[tuple[str, str]], *, adding: bool) -> int:
-    """Places the rows that have no split. `earlier` gives the view and the split of each row that
-    the task had. Returns how many pictures kept their split from there.
+def divide(
+    spool: Spool, links: Links, earlier: Sequence[tuple[str, str, str]], *, adding: bool
+) -> int:
+    """Places the rows that have no split. `earlier` gives the digest, view and split of the rows
+    that the task had. Returns how many pictures kept their split from there.
     """
     execute = spool.database.execute
     new_rows = f"SELECT DISTINCT photo, split {_OF_ROWS} WHERE NOT untouched"
     stated_pairs = execute(f"{new_rows} AND split != ?", (UNSPLIT,)).fetchall()
     unsplit = {view for view, _ in execute(f"{new_rows} AND split = ?", (UNSPLIT,))}
     stated = _Placed.of(stated_pairs, links)
-    known = _Placed.of(earlier, links)
+    known = _Placed.of(((view, split) for _, view, split in earlier), links)
+    if not adding and known.leaks():
+        earlier = []
+        known = _Placed({}, links)
+    exact: dict[str, str] = {}
+    for digest, _, split in earlier:
+        exact[digest] = _least_held_out([split, exact.get(digest, split)])
 
     splits: dict[str, str] = {}
     free = []
@@ -129,14 +142,18 @@ def divide(spool: Spool, links: Links, earlier: Iterable[tuple[str, str]], *, ad
             "them a column split, or give --split train to hold out nothing."
         )
 
-    spool.database.create_function("drawn", 1, splits.get)
+    def drawn(view: str, digest: str) -> str:
+        return stated.split_of(view) or exact.get(digest) or splits[view]
+
+    def kept(view: str, split: str) -> str:
+        return most_held_out([split, known.split_of(view)])
+
+    spool.database.create_function("drawn", 2, drawn)
+    spool.database.create_function("kept", 2, kept)
     update = "UPDATE rows SET split = {} FROM images WHERE image = name AND {}"
     if adding:  # A file's name must not take a test photo to train.
-        spool.database.create_function(
-            "kept", 2, lambda view, split: most_held_out([split, known.split_of(view)])
-        )
         execute(update.format("kept(photo, split)", "NOT untouched AND split != ''"))
-    execute(update.format("drawn(photo)", "split = ''"))
+    execute(update.format("drawn(photo, sha256)", "split = ''"))
     return sum(links.sizes[view] for view in unsplit if known.split_of(view) == splits[view])
 
 
@@ -168,7 +185,7 @@ def _draw(
 def mark_shared_pictures(spool: Spool, links: Links) -> dict[str, int]:
     """Marks the held-out rows whose picture is in train, and counts those pictures by split."""
     query = f"SELECT DISTINCT photo {_OF_ROWS} WHERE split = 'train'"
-    trained = {photo for (view,) in spool.database.execute(query) for photo in links.photos(view)}
+    trained = {photo for (view,) in spool.database.execute(query) for photo in view.split("+")}
     shared = defaultdict(set)
     for row in spool.each("rows", "split != 'train'"):
         is_shared = not trained.isdisjoint(links.photos(row.photo))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ofax.common.console import progress
+from ofax.common.images import Thumbnail
 from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
 from ofax.readers.rows import Row
@@ -45,7 +46,7 @@ class Earlier:
     def load(self, spool: Spool, photos: Photos | None, workers: int) -> None:
         """Into the table `earlier`. A picture that the new rows have is not decoded again."""
 
-        def check(stored: _Stored) -> tuple[_Stored, Picture, list[bytes]]:
+        def check(stored: _Stored) -> tuple[_Stored, Picture, list[Thumbnail]]:
             name = joint_name(stored.names, stored.examples[0])
             files = stored.examples[0].pictures
             if photos is None or all(map(photos.has, files)):

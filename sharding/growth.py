@@ -1,61 +1,21 @@
-"""What new rows do to the rows that a task holds already."""
+"""What --add does: each new row replaces the earlier one that it corrects, and the others stay."""
 
-from collections import Counter
+import difflib
+import re
 from dataclasses import dataclass, replace
 
 from ofax.errors import OfaxError, abridge
 from ofax.readers.fields.answers import choice_meant
 from ofax.readers.rows import UNSPLIT
 from ofax.records import Example
-from ofax.tasks import TASKS
-from sharding.agreement import corrected
+from sharding.agreement import agree, corrected
 from sharding.dividing import most_held_out
 from sharding.spool import Held, Spool, asked_by
 
-_INDEXES = """
-CREATE INDEX {0}_ids ON {0} (id);
-CREATE INDEX {0}_questions ON {0} (image, asked);
-CREATE INDEX IF NOT EXISTS digests ON images (sha256);
-CREATE INDEX IF NOT EXISTS photos ON images (photo);
-"""
 _OPTIONAL_FIELDS = ("choices", "context", "boxes", "instruction")
-
-_LOST = """
-SELECT old.split, old.id FROM earlier AS old JOIN images AS its ON old.image = its.name
-WHERE NOT EXISTS (
-    SELECT 1 FROM images CROSS JOIN rows ON rows.image = images.name AND rows.asked = old.asked
-    WHERE images.photo = its.photo AND {fit}
-) AND NOT EXISTS (
-    SELECT 1 FROM rows CROSS JOIN images ON rows.image = images.name
-    WHERE coalesce(rows.alias, rows.id) = old.id AND (? OR images.photo = its.photo) AND {fit}
-)
-""".format(
-    fit="""(old.split = 'train' OR rows.split IN (old.split, 'test'))
-    AND (json_extract(rows.body, '$.answers') NOT NULL
-        OR json_extract(old.body, '$.answers') IS NULL)"""
-)
-
-
-def refuse_loss(spool: Spool, folder: object) -> None:
-    """Refuses to let a val or test row go, or over a tenth of all rows. A corrected row stays."""
-    spool.database.executescript(
-        _INDEXES.format("rows") + "CREATE INDEX stored_ids ON rows (coalesce(alias, id));"
-    )
-    lost = Counter[str]()
-    examples = {}
-    for split, row_id in spool.database.execute(_LOST, (spool.task in TASKS,)):
-        lost[split] += 1
-        examples[split] = row_id
-    total = spool.count("earlier")
-    if lost.keys() - {"train"} or lost.total() > total / 10:
-        counts = [
-            f"{count:,} of {split}, such as {examples[split]}" for split, count in lost.items()
-        ]
-        raise OfaxError(
-            f"{folder} holds {total:,} rows, and {lost.total():,} of them would go, or leave their "
-            f"split:{abridge(counts)}\nTo keep them and add the new rows, give --add. To let them "
-            "go, give --replace."
-        )
+_OF_THE_PICTURE = "image IN (SELECT name FROM images WHERE sha256 = ?)"
+_NEW_PICTURES, _NEW_QUESTIONS = 1, 3
+"""Known ids may bring so many. Any more, and the ids are taken to have started again."""
 
 
 @dataclass
@@ -68,29 +28,48 @@ class Growth:
     """They were there already, just so."""
     reasons_removed: int = 0
     """Corrections of the answer alone, which now have no explanation."""
+    moved: int = 0
+    """Known rows that the table has made more held out."""
+
+
+def is_reworded(question: str, other: str) -> bool:
+    """Whether two texts differ by no more than a slip."""
+    first, second = (re.findall(r"\w", text.lower())[:500] for text in (question, other))
+    return first == second or difflib.SequenceMatcher(None, first, second, False).ratio() >= 0.9
 
 
 class Adding:
-    """Lets each new row replace the earlier ones that it corrects, and keeps the others."""
-
     def __init__(self, spool: Spool, *, may_lose: bool) -> None:
         self._spool = spool
         self._may_lose = may_lose
         self._growth = Growth()
         self._replaced: set[int] = set()
-        self._by_id = 0
-        self._strangers: list[str] = []
+        self._twins: dict[int, Held] = {}
+        """New rows that are just as an earlier one, by that one's number."""
+        self._new_pictures: list[str] = []
+        self._new_questions: list[str] = []
+        self._moved_by_a_name = ""
 
     def __call__(self) -> Growth:
         spool = self._spool
-        spool.database.executescript(
-            _INDEXES.format("earlier")
-            + "CREATE INDEX words ON earlier (image, json_extract(body, '$.question'));"
-        )
+        spool.index("earlier")
         for row in spool.each("rows"):
             self._take(row)
-        if len(self._strangers) > max(self._by_id / 2, 1):
-            self._refuse_strangers()
+        if len(self._new_pictures) > _NEW_PICTURES or len(self._new_questions) > _NEW_QUESTIONS:
+            self._refuse_ids()
+        if self._moved_by_a_name and not self._growth.added:
+            raise OfaxError(
+                f"{self._moved_by_a_name}: these are all known rows, and the table's name would "
+                "move them to another split. To correct them where they are, rename it. To move "
+                "them, give --split."
+            )
+        for number, twin in self._twins.items():
+            if number in self._replaced:  # A later row took its id for another question.
+                self._growth.added += 1
+                spool.update(twin)
+            else:
+                self._growth.unchanged += 1
+                spool.remove("rows", [twin])
         gone = [(number,) for number in self._replaced]
         spool.database.executemany("DELETE FROM earlier WHERE rowid = ?", gone)
         spool.database.execute("INSERT INTO rows SELECT * FROM earlier")
@@ -98,75 +77,97 @@ class Adding:
 
     def _take(self, row: Held) -> None:
         is_named = row.fields is None or "id" in row.fields or row.alias is not None
-        row = replace(row, example=replace(row.example, id=row.alias or row.example.id), alias=None)
+        example = replace(row.example, id=row.alias or row.example.id, added=row.fields is not None)
+        row = replace(row, example=example, alias=None)
         by_id = self._with_id(row) if is_named else []
-        if alike := by_id or self._with_question(row):
+        if alike := [old for old in by_id if _is_about(row, old)] or self._with_question(row):
             row = replace(row, example=_completed(row, alike[0].example))
-        same = self._of_picture(row, "asked = ?", asked_by(row.example))
-        old = list({each.number: each for each in (*by_id, *same)}.values())
-        if not old:
+        same = [old for old in self._asking_the_same(row) if old not in by_id]
+        same.sort(key=lambda old: old.example.explanations != row.example.explanations)
+        known = [*by_id, *same]
+        if not known:
             self._growth.added += 1
             self._spool.update(row)
             return
-        waiting = [each for each in old if each.number not in self._replaced]
-        example = self._succeeding(row, old)
-        if waiting and not is_named:
-            twin = next((each for each in waiting if each.example.id == example.id), waiting[0])
-            example = replace(example, id=twin.example.id)
-        split = most_held_out([row.split, *(each.split for each in old)])
-        if len(old) == len(waiting) == 1 and _is_as(old[0], example, row.digest, split):
-            self._growth.unchanged += 1
-            self._spool.remove("rows", [row])
-            return
-        self._growth.replaced += 1
-        had_reasons = any(each.example.explanations for each in old)
-        self._growth.reasons_removed += had_reasons and not example.explanations
-        self._replaced.update(each.number for each in old)
-        self._spool.update(replace(row, example=example, split=split))
+        split = most_held_out([row.split, *(old.split for old in known)])
+        self._succeed(replace(row, split=split), known, keeps_id=is_named)
 
-    def _succeeding(self, row: Held, old: list[Held]) -> Example:
-        if row.fields is None:
-            return row.example
+    def _succeed(self, row: Held, known: list[Held], *, keeps_id: bool) -> None:
+        """`row` takes the place of the first known one, and of all that have another answer."""
+        free = [old for old in known if old.number not in self._replaced]
+        first = next((old for old in free if old.number not in self._twins), None)
+        outdated = [old for old in known if old is first or not agree([old.example, row.example])]
         example = row.example
-        if not example.answers:
-            example = replace(example, answers=old[0].example.answers)
-        # An id may have passed to another question, whose reasons are of no use here.
-        alike = [each.example for each in old if each.photo == row.photo]
-        return corrected(example, alike)
+        if row.fields is not None:
+            example = replace(example, answers=example.answers or known[0].example.answers)
+            example = corrected(example, [old.example for old in outdated if _is_about(row, old)])
+        if first and not keeps_id:
+            example = replace(example, id=first.example.id)
+        self._replaced.update(old.number for old in outdated if old is not first)
+        if first and _is_as(first, replace(row, example=example)):
+            self._twins[first.number] = row
+            return
+        self._spool.update(replace(row, example=example))
+        if first is None:
+            self._growth.added += 1
+            return
+        self._replaced.add(first.number)
+        self._growth.replaced += 1
+        self._growth.reasons_removed += bool(
+            first.example.explanations and not example.explanations
+        )
+        if row.split != first.split:
+            self._growth.moved += 1
+            if row.fields is not None and "split" not in row.fields:
+                self._moved_by_a_name = row.origin
 
-    def _of_picture(self, row: Held, condition: str, value: object) -> list[Held]:
+    def _asking_the_same(self, row: Held) -> list[Held]:
         if row.fields is None:  # A published dataset may ask the same under two ids.
             return []
-        images = "image IN (SELECT name FROM images WHERE sha256 = ?)"
-        return self._spool.held("earlier", f"{images} AND {condition}", row.digest, value)
+        condition = f"{_OF_THE_PICTURE} AND asked = ?"
+        return self._spool.held("earlier", condition, row.digest, asked_by(row.example))
 
     def _with_question(self, row: Held) -> list[Held]:
-        """The one earlier row with this picture and question, if there is just one."""
-        found = self._of_picture(row, "json_extract(body, '$.question') = ?", row.example.question)
-        return found if len({asked_by(each.example) for each in found}) == 1 else []
+        """The earlier rows with this picture and question, if they all ask the same."""
+        if row.fields is None:
+            return []
+        condition = f"{_OF_THE_PICTURE} AND json_extract(body, '$.question') = ?"
+        values = (row.digest, row.example.question)
+        query = f"SELECT DISTINCT asked FROM earlier WHERE {condition} LIMIT 2"
+        is_clear = len(self._spool.database.execute(query, values).fetchall()) == 1
+        return self._spool.held("earlier", condition, *values) if is_clear else []
 
     def _with_id(self, row: Held) -> list[Held]:
         """Ids may start again in each split."""
-        found = self._spool.held("earlier", "id = ?", row.example.id)
-        if same_photo := [each for each in found if each.photo == row.photo]:
-            self._by_id += 1
-            return [each for each in same_photo if each.split == row.split] or same_photo[:1]
-        found = [each for each in found if row.split in (UNSPLIT, each.split)]
-        if found and row.fields is not None:
-            self._by_id += 1
-            self._strangers.append(f"{row.origin} and {found[0].origin}")
-            if len(found) > 1 or found[0].example.question != row.example.question:
-                self._refuse_strangers()
-        return found[:1]
+        found = self._spool.held("earlier", "coalesce(alias, id) = ?", row.example.id)
+        in_split = [old for old in found if row.split in (UNSPLIT, old.split)]
+        same_photo = [old for old in (*in_split, *found) if old.photo == row.photo]
+        asking_it = [old for old in same_photo if _is_about(row, old)]
+        if asking_it or not in_split or row.fields is None:
+            return (asking_it or in_split)[:1]
+        old = next((each for each in in_split if each in same_photo), in_split[0])
+        pair = f"{row.origin} and {old.origin}"
+        if old in same_photo:
+            self._new_questions.append(pair)
+        else:
+            self._new_pictures.append(pair)
+            if len(in_split) > 1 or old.example.question != row.example.question:
+                self._refuse_ids()
+        return [old]
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_ids(self) -> None:
         if not self._may_lose:
             raise OfaxError(
-                "The ids seem to start again. These rows have one id, and different pictures:"
-                f"{abridge(self._strangers, 3)}\nIf the rows are new, give them new ids, or give "
-                "--ignore-column for that column. If they take the old ones' places, also give "
-                "--replace."
+                "The ids seem to start again. These rows have one id, and another picture or "
+                f"question:{abridge([*self._new_pictures, *self._new_questions], 3)}\nIf the rows "
+                "are new, give them new ids, or give --ignore-column for the ids' column. If they "
+                "take the old ones' places, also give --replace."
             )
+
+
+def _is_about(row: Held, old: Held) -> bool:
+    """Whether the old row's reasons and choices can serve the new one."""
+    return old.photo == row.photo and is_reworded(old.example.question, row.example.question)
 
 
 def _completed(row: Held, old: Example) -> Example:
@@ -181,11 +182,15 @@ def _completed(row: Held, old: Example) -> Example:
     if "" in answers:
         raise OfaxError(
             f"{row.origin}: the answer is none of the choices that this question has had: "
-            f"{' | '.join(old.choices):.500}. Correct it, or give the table a column choices."
+            f"{' | '.join(old.choices):.500}. Spell it out, or give the table a column choices."
         )
     return replace(example, answers=answers)
 
 
-def _is_as(old: Held, example: Example, digest: str, split: str) -> bool:
-    same_cells = old.example.columns == example.columns
-    return (old.example, old.digest, old.split) == (example, digest, split) and same_cells
+def _is_as(old: Held, new: Held) -> bool:
+    same_cells = old.example.columns == new.example.columns
+    return (old.example, old.digest, old.split) == (
+        new.example,
+        new.digest,
+        new.split,
+    ) and same_cells

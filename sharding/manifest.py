@@ -133,5 +133,6 @@ def read_manifests(storage: Storage, tasks: Sequence[str] | None = None) -> dict
         raise OfaxError(
             f"{storage.root} has no finished shards. Give the --out folder of `ofax shard`, which "
             "holds a folder for each task."
+            + (" If the store lists no folders, also give --task." if storage.remote else "")
         )
     return found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ofax.common.copies import CopyFinder
-from ofax.common.images import check_and_shrink
+from ofax.common.images import Thumbnail, check_and_shrink
 from sharding.pictures import Picture, file_names
 from sharding.spool import Spool
 
@@ -13,9 +13,10 @@ from sharding.spool import Spool
 class Photos:
     def __init__(self, scratch: Path) -> None:
         self._finder = CopyFinder(scratch)
-        self._digests: dict[str, None] = {}
+        self._digests: dict[str, tuple[int, int]] = {}
+        """Each file's, with its width and height."""
 
-    def check(self, name: str, files: Sequence[bytes]) -> tuple[Picture, list[bytes]]:
+    def check(self, name: str, files: Sequence[bytes]) -> tuple[Picture, list[Thumbnail]]:
         """As `Picture.of`, and with the files' thumbnails. Threads may call it side by side."""
         checked = list(map(check_and_shrink, files, file_names(name)))
         extensions = [extension for extension, _ in checked]
@@ -24,11 +25,11 @@ class Photos:
     def has(self, data: bytes) -> bool:
         return hashlib.sha256(data).hexdigest() in self._digests
 
-    def add(self, picture: Picture, thumbnails: Sequence[bytes]) -> None:
+    def add(self, picture: Picture, thumbnails: Sequence[Thumbnail]) -> None:
         for digest, thumbnail in zip(picture.sha256.split("+"), thumbnails, strict=False):
             if digest not in self._digests:
-                self._digests[digest] = None
-                self._finder.add(thumbnail)
+                self._digests[digest] = thumbnail.original_size
+                self._finder.add(thumbnail.pixels)
 
     def mark_copies(self, spool: Spool) -> None:
         """A photo goes by the lowest digest among its copies."""
@@ -41,8 +42,12 @@ class Photos:
         def photos(joined: str) -> str:
             return "+".join(photo_of.get(digest, digest) for digest in joined.split("+"))
 
+        def pixels(joined: str) -> str:
+            return str(list(map(self._digests.get, joined.split("+"))))
+
         spool.database.create_function("photos", 1, photos)
-        spool.database.execute("UPDATE images SET photo = photos(sha256)")
+        spool.database.create_function("pixels", 1, pixels)
+        spool.database.execute("UPDATE images SET photo = photos(sha256), pixels = pixels(sha256)")
 
     def close(self) -> None:
         self._finder.close()

@@ -56,6 +56,10 @@ class Reading:
     """How many pictures of val and of test are also in train."""
     growth: Growth | None
     """With --add."""
+    respelt: dict[str, str]
+    """Variants of an answer, each with the spelling that it took."""
+    gone: int
+    """Earlier train rows that the table no longer has."""
 
     @classmethod
     def of(
@@ -78,6 +82,8 @@ class Reading:
             kept_splits=settled.kept_splits,
             shared_pictures=settled.shared_pictures,
             growth=settled.growth,
+            respelt=settled.respelt,
+            gone=settled.gone,
         )
 
     def __str__(self) -> str:
@@ -92,6 +98,11 @@ class Reading:
             lines.append(f"Rows without an explanation: {self.without_explanation:,}")
         if self.without_explanation and self.unseen and "explanation" not in self.columns:
             lines.append("  If another column has them, give --column explanation=NAME.")
+        if self.respelt:
+            pairs = ", ".join(f"{old} as {new}" for old, new in self.respelt.items())
+            lines.append(f"Answers that are spelt like their variants: {_one_line(pairs)}")
+        if self.gone:
+            lines.append(f"Earlier train rows that are gone: {self.gone:,}")
         if self.conflicts:
             pair = " and ".join(self.first_conflict)
             lines.append(

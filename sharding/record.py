@@ -50,7 +50,7 @@ def encode_example(example: Example) -> str:
 
 def extras_of(example: Example) -> dict[str, Any]:
     """What is stored and not fingerprinted, since no model sees it."""
-    names = ("file", "columns", "picture_in_train")
+    names = ("file", "columns", "picture_in_train", "added")
     return {name: value for name in names if (value := getattr(example, name))}
 
 
@@ -105,6 +105,7 @@ def decode_example(task: str, fields: Mapping[str, Any], pictures: Sequence[byte
         labelled_by=fields.get("labelled_by", ""),
         file=fields.get("file", ""),
         columns=fields.get("columns", {}),
+        added=fields.get("added", False),
         picture_in_train=fields.get("picture_in_train", False),
     )
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from ofax.records import Example
 from sharding.manifest import Manifest, write_manifest
 from sharding.pictures import Picture, digest_without_pictures, joint_name
 from sharding.record import Record, encode_example, extras_of, with_extras
-from sharding.storage import Storage
+from sharding.remembered import COLUMNS
+from sharding.storage import Denied, Storage
 from sharding.tars import copy_split, write_split
 from sharding.writer import refuse_foreign_files
 
@@ -43,6 +45,8 @@ def rewrite(storage: Storage, manifest: Manifest, train: Iterable[Example], out:
             copy_split(storage, task, split, partial)
         if written := write_split(partial, task, "train", records(), waiting.read, workers=1):
             splits["train"] = written
+        with suppress(FileNotFoundError, Denied):
+            (partial / COLUMNS).write_bytes(storage.read(f"{task}/{COLUMNS}"))
         write_manifest(partial, task, splits, manifest.inputs)
 
 

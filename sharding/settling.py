@@ -7,8 +7,9 @@ from ofax.readers import PUBLISHED
 from sharding import agreement
 from sharding.agreement import Conflicts
 from sharding.dividing import Links, divide, mark_shared_pictures, most_held_out
-from sharding.growth import Adding, Growth, refuse_loss
-from sharding.spool import Spool
+from sharding.growth import Adding, Growth
+from sharding.losses import refuse_loss
+from sharding.spool import Held, Spool
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,18 @@ class Settled:
     kept_splits: int = 0
     shared_pictures: dict[str, int] = field(default_factory=dict)
     growth: Growth | None = None
+    respelt: dict[str, str] = field(default_factory=dict)
+    gone: int = 0
 
 
 def settle(spool: Spool, decisions: Decisions, folder: object) -> Settled:
     """A published dataset keeps its rows and its splits, whatever their faults."""
     settled = Settled()
     is_own = spool.task not in PUBLISHED
-    query = "SELECT DISTINCT photo, split FROM earlier JOIN images ON image = name"
+    query = "SELECT DISTINCT sha256, photo, split FROM earlier JOIN images ON image = name"
     earlier = spool.database.execute(query).fetchall() if is_own else []
     if is_own:
-        agreement.unify_answers(spool, with_earlier=decisions.add)
+        settled.respelt = agreement.unify_answers(spool, with_earlier=decisions.add)
     _settle_conflicts(spool, decisions.conflicts if is_own else "both", settled)
     if is_own:
         spool.refuse_shared_ids()
@@ -51,7 +54,7 @@ def settle(spool: Spool, decisions: Decisions, folder: object) -> Settled:
         settled.shared_pictures = mark_shared_pictures(spool, links)
         spool.refuse_shared_ids()
     if not (decisions.add or decisions.replace) and spool.count("earlier"):
-        refuse_loss(spool, folder)
+        settled.gone = refuse_loss(spool, folder)
     return settled
 
 
@@ -63,8 +66,7 @@ def _settle_conflicts(spool: Spool, decision: Conflicts | None, settled: Settled
         raise agreement.refuse(groups)
     if decision == "latest":
         for group in groups:
-            agreement.keep_latest(spool, group)
-            settled.dropped["rows that a later row corrects"] += len(group) - 1
+            settled.dropped["rows that a later row corrects"] += agreement.keep_latest(spool, group)
         return
     settled.conflicts = sum(map(len, groups))
     settled.first_conflict = [row.origin for row in agreement.first_two(groups[0])]
@@ -76,14 +78,15 @@ def _leave_out_leaks(spool: Spool) -> Counter[str]:
     for group in spool.asking_the_same("photo"):
         split = most_held_out(row.split for row in group)
         held_out = [row for row in group if row.split == split]
-        digests = {row.digest for row in held_out}
-        answers = {answer for row in held_out for answer in row.example.answers}
-        # Pictures that look like copies, and have different answers, differ in what matters.
         leaks = [
-            row
-            for row in group
-            if row.split != split and (row.digest in digests or answers & {*row.example.answers})
+            row for row in group if row.split != split and any(_is_twin(row, o) for o in held_out)
         ]
         spool.remove("rows", leaks)
         dropped.update(f"{row.split} rows that also stand in {split}" for row in leaks)
     return dropped
+
+
+def _is_twin(row: Held, other: Held) -> bool:
+    """Pictures that look alike and have one size may differ in small print, as forms do."""
+    is_resized = row.pixels != other.pixels and agreement.agree([row.example, other.example])
+    return row.digest == other.digest or is_resized

@@ -23,7 +23,7 @@ from sharding.pictures import Picture, file_names, joint_name
 from sharding.record import Record, decode_example, encode_example, extras_of, with_extras
 
 Table = Literal["rows", "earlier"]
-REPEATS = "exact repeats of an earlier row"
+REPEATS = "repeats of an earlier row, in all that the model sees"
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -34,12 +34,19 @@ CREATE TABLE rows (
 );
 CREATE TABLE earlier AS SELECT * FROM rows;
 CREATE TABLE images (
-    name TEXT PRIMARY KEY, sha256 TEXT, extension TEXT, bytes INTEGER, photo TEXT
+    name TEXT PRIMARY KEY, sha256 TEXT, extension TEXT, bytes INTEGER, photo TEXT, pixels TEXT
 );
+"""
+_INDEXES = """
+CREATE INDEX by_id ON {0} (coalesce(alias, id));
+CREATE INDEX by_asked ON {0} (image, asked);
+CREATE INDEX by_question ON {0} (image, json_extract(body, '$.question'));
+CREATE INDEX by_digest ON images (sha256);
+CREATE INDEX by_photo ON images (photo);
 """
 _INSERT = "INSERT OR IGNORE INTO {} VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _HELD = """
-SELECT row.rowid, split, sha256, photo, body, extras, origin, alias, fields
+SELECT row.rowid, split, sha256, photo, pixels, body, extras, origin, alias, fields
 FROM {} AS row JOIN images ON image = name WHERE {} ORDER BY row.rowid
 """
 # Images with the same bytes are one record. Ordering by id makes the shards, and so the
@@ -62,6 +69,8 @@ class Held:
     """Of its pictures' bytes."""
     photo: str
     """The same for copies of those pictures."""
+    pixels: str | None
+    """Their widths and heights."""
     example: Example
     origin: str
     alias: str | None
@@ -75,8 +84,8 @@ def _digest(*content: Any) -> bytes:
 
 def asked_by(example: Example) -> bytes:
     """Rows with the same pictures, and the same value here, ask the same."""
-    texts = (example.question, example.context, example.instruction)
-    spaced_alike = [" ".join(text.split()) for text in texts]
+    question = variant_key(example.question.rstrip("?. "))
+    spaced_alike = [" ".join(t.split()) for t in (question, example.context, example.instruction)]
     return _digest(spaced_alike, sorted(example.choices), sorted(example.boxes.items()))
 
 
@@ -118,6 +127,8 @@ class Spool:
         in_same_place = (split, image) == (row.split, joint_name(row.image_name, example))
         first = decode_example(self.task, json.loads(body))
         if in_same_place and self._encoded(first) == self._encoded(example):
+            last = "UPDATE rows SET rowid = (SELECT max(rowid) + 1 FROM rows) WHERE key = ?"
+            self.database.execute(last, (key,))  # It may undo a correction in between.
             return REPEATS
         if row.may_share_id:
             self._shared_keys.add(key)
@@ -158,10 +169,10 @@ class Spool:
         """The rows that meet a condition in SQL, in the order in which they came."""
         found = []
         for row in self.database.execute(_HELD.format(table, condition), values):
-            number, split, digest, photo, body, extras, origin, alias, fields = row
+            number, split, digest, photo, pixels, body, extras, origin, alias, fields = row
             example = decode_example(self.task, json.loads(body) | json.loads(extras))
             fields = fields and fields.split()
-            found.append(Held(number, split, digest, photo, example, origin, alias, fields))
+            found.append(Held(number, split, digest, photo, pixels, example, origin, alias, fields))
         return found
 
     def each(self, table: Table, condition: str = "1") -> Iterator[Held]:
@@ -196,6 +207,10 @@ class Spool:
     def count(self, table: Table, condition: str = "1", *values: Any) -> int:
         query = f"SELECT count(*) FROM {table} WHERE {condition}"
         return self.database.execute(query, values).fetchone()[0]
+
+    def index(self, table: Table) -> None:
+        """For finding its rows by their id, or by their picture and what they ask."""
+        self.database.executescript(_INDEXES.format(table))
 
     def refuse_shared_ids(self) -> None:
         query = "SELECT split, id FROM rows GROUP BY 1, 2 HAVING count(*) > 1"
@@ -237,7 +252,7 @@ class Spool:
     def add_picture(self, picture: Picture) -> None:
         """Until copies have been sought, each picture is a photo of its own."""
         values = (*dataclasses.astuple(picture), picture.sha256)
-        self.database.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?)", values)
+        self.database.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, NULL)", values)
 
     def records(self, split: str) -> Iterator[Record]:
         rows = self.database.execute(_RECORDS, (split,))
@@ -259,5 +274,5 @@ class Spool:
 def _shared_id(origin: str, row_id: str, first_origin: str) -> OfaxError:
     return OfaxError(
         f"{origin}: the id {row_id} already belongs to {first_origin}. "
-        "Give each row an id of its own."
+        "Give each row an id of its own, or give --ignore-column for the ids' column."
     )

@@ -16,6 +16,7 @@ from typing import Any
 from ofax.common.console import log, progress
 from ofax.common.csv_files import format_table
 from ofax.common.files import atomic_folder, exclusive, write_text
+from ofax.common.images import Thumbnail
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import OfaxError, abridge
 from ofax.readers import PUBLISHED, read_task
@@ -30,6 +31,7 @@ from sharding.manifest import MANIFEST, Manifest, Split, write_manifest
 from sharding.photos import Photos
 from sharding.pictures import Picture, file_names
 from sharding.reading import Reading, shown_rows
+from sharding.remembered import COLUMNS, read_choices, write_choices
 from sharding.settling import Decisions, settle
 from sharding.spool import Spool
 from sharding.tars import SHARD_BYTES, copy_split, write_split
@@ -74,6 +76,8 @@ def shard_task(
         spool = stack.enter_context(closing(Spool(partial / "rows.sqlite", task)))
         photos = None if task in PUBLISHED else stack.enter_context(closing(Photos(out)))
 
+        if decisions.add:
+            reader.columns.remembered = read_choices(folder)
         rows_read, dropped = _read_rows(read_task(task, sources, assets, split, reader), spool)
         problems = _check_images(spool, assets, photos, workers)
         dropped += _report_bad(spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets)
@@ -95,6 +99,7 @@ def shard_task(
             if written := write_split(partial, task, name, records, read, workers, shard_bytes):
                 splits[name] = written
         in_order = {name: splits[name] for name in SPLITS if name in splits}
+        write_choices(partial, reader.columns, adding=decisions.add)
         manifest = write_manifest(partial, task, in_order, spool.inputs())
         reading = Reading.of(spool, reader, rows_read, shown, settled)
     return Summary(manifest, dropped + settled.dropped, reading)
@@ -139,7 +144,11 @@ def _copy_unchanged(spool: Spool, earlier: Earlier, partial: Path) -> dict[str, 
 
 
 def refuse_foreign_files(folder: Path) -> None:
-    ours = (MANIFEST, *(f"{split}{tail}" for split in SPLITS for tail in ("-*.tar", ".*.npy")))
+    ours = (
+        MANIFEST,
+        COLUMNS,
+        *(f"{split}{tail}" for split in SPLITS for tail in ("-*.tar", ".*.npy")),
+    )
     foreign = [path.name for path in folder.glob("*") if not any(map(path.match, ours))]
     if foreign:
         raise OfaxError(
@@ -165,7 +174,7 @@ def _check_images(
     """What is wrong with each image that cannot be used."""
     problems = {}
 
-    def check(name: str) -> tuple[Picture, list[bytes]] | None:
+    def check(name: str) -> tuple[Picture, list[Thumbnail]] | None:
         try:
             files = list(map(assets.read, file_names(name)))
             return photos.check(name, files) if photos else (Picture.of(name, files), [])

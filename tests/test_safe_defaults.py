@@ -51,6 +51,8 @@ def loader_of(rows, folder, **changes):
         (["red", "blue", "green", "All of the above"], "red", 6),
         (["red", "blue", "both", "neither"], "both", 2),
         (["red", "blue", "Both A and B"], "red", 1),
+        (["red", "blue", "(a) and (b)"], "red", 1),
+        (["red", "blue", "green", "None of the previous"], "red", 6),
         (["red", "blue", "green"], "AC", 6),
     ],
 )
@@ -224,15 +226,18 @@ def test_no_stored_file_holds_a_password(shards, runs, capsys):
     told = capsys.readouterr().err
     assert "Give it again" in told and "hunter2" not in told
     assert json.loads((runs / "a/config.json").read_text())["data"] == f"http://user:***@{host}"
+    (described,) = runs.rglob("MLmodel")
+    assert str(runs) not in described.read_text()
     assert not [f for f in runs.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
 
 
 @given(
-    st.text("ab:@/%#?1", min_size=1).map("hunter{}".format),
+    (st.text("ab:@%#?1", min_size=1) | st.text("ab:/%#?1", min_size=1)).map("hunter{}".format),
     st.sampled_from(
         [
             "https://user:{}@host/a",
             "Cannot read s3://key:{}@bucket/a: no.",
+            "There is no http:/user:{}@host/a.",
             "postgresql://me:{}@db:5432/mlflow",
             "https://host/m.pt?X-Amz-Signature={}&b=1",
             "https://host/m.pt?a=1&access_token={}",
@@ -244,9 +249,16 @@ def test_a_secret_is_starred_wherever_an_address_holds_it(secret, address):
 
 
 def test_other_names_stay_and_a_shared_one_has_no_folders():
-    plain = ["models:/m@champion", "http://host:8000/a/@b", "makers/tiny", "a and/or b"]
+    plain = [
+        "models:/m@champion",
+        "http://host:8000/a/@b",
+        "http://[::1]:80/a@b",
+        "makers/tiny",
+        "a and/or b",
+    ]
 
     assert without_secrets(plain) == for_sharing(plain) == plain
+    assert without_secrets("http://a@b.org:pw@host/m@v2") == "http://a@b.org:***@host/m@v2"
     assert without_secrets("https://hf_token@host/m.pt") == "https://***@host/m.pt"
     assert for_sharing("2*x /home/ann/my.py:brief") == "2*x ./my.py:brief"
 

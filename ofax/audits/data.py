@@ -139,7 +139,7 @@ def _shown_in(place: Place, copies: list[dict[Place, list[str]]]) -> dict[str, A
 
 
 def _with_thumbnails(group: list[Example]) -> tuple[list[Example], list[bytes]]:
-    return group, [check_and_shrink(data, "The image")[1] for data in group[0].pictures]
+    return group, [check_and_shrink(data, "The image")[1].pixels for data in group[0].pictures]
 
 
 def audit_data(splits: Mapping[Place, Iterable[Example]]) -> dict[str, Any]:

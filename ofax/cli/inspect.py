@@ -4,10 +4,12 @@ import argparse
 
 from ofax.cli.arguments import add_json
 from ofax.common.console import print_json, table
+from ofax.tasks import task_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="The --out of `ofax shard`, or its address.")
+    parser.add_argument("--task", help="Only these tasks. Default: all.")
     parser.add_argument("--verify", action="store_true", help="Also check every byte.")
     add_json(parser)
 
@@ -18,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     from sharding.verify import verify
 
     storage = Storage(arguments.data)
-    manifests = read_manifests(storage)
+    manifests = read_manifests(storage, task_names(arguments.task) if arguments.task else None)
     verify(storage, manifests, contents=arguments.verify)
     tasks = {
         task: {

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -72,10 +72,16 @@ def check_image(data: bytes, name: str) -> str:
         return _extension(image)
 
 
-def check_and_shrink(data: bytes, name: str) -> tuple[str, bytes]:
+class Thumbnail(NamedTuple):
+    pixels: bytes
+    original_size: tuple[int, int]
+
+
+def check_and_shrink(data: bytes, name: str) -> tuple[str, Thumbnail]:
     """As `check_image`, and from the same decoding a thumbnail of what a viewer shows."""
     with large_in_turn(data, name=name), _opened(data, name) as image, closing(image):
         extension = _extension(image)
+        size = image.size
         _, whole = image.draft(None, (64, 64)) or (None, None)  # Its last pixels may be partial.
         image.load()
         shown = _in_rgb(image)
@@ -84,7 +90,7 @@ def check_and_shrink(data: bytes, name: str) -> tuple[str, bytes]:
         small.info = {}
         small.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(small, in_place=True)
-        return extension, small.tobytes()
+        return extension, Thumbnail(small.tobytes(), size)
 
 
 def _extension(image: Image.Image) -> str:

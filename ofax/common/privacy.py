@@ -7,10 +7,14 @@ from typing import Any
 from ofax.errors import OfaxError
 
 _HIDDEN = "***"
-_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)\S*@")
-_TOKEN = re.compile(r"(https?://)[^\s/:@]+@")
+_PASSWORD = re.compile(
+    r"((?:://|https?:/)[^\s/:\[]{0,200}:)(?:[^\s/]{0,200}|(?!\d+/)[^\s@]{0,200})@"
+)
+"""The second form has a bare slash in it. A Path has folded an address's two into one."""
+_TOKEN = re.compile(r"(https?://?)[^\s/:@]{1,500}@(?![^\s/]*@)")
 _IN_QUERY = re.compile(
-    r"([?&][\w-]*(?:key|token|sig|secret|pass|pwd|credential|auth)[\w-]*=)[^\s&'\"]+", re.IGNORECASE
+    r"([?&][\w-]{0,40}(?:key|token|sig|secret|pass|pwd|credential|auth)[\w-]{0,40}=)[^\s&'\"]+",
+    re.IGNORECASE,
 )
 _FOLDERS = re.compile(r"(?<![^\s=(])(?:file://|~)?/(?:[^\s/]+/)+")
 
@@ -40,7 +44,7 @@ def require_secret(address: str) -> None:
 
 
 def _starred(text: str) -> str:
-    if "://" not in text:
+    if ":/" not in text:
         return text
     text = _PASSWORD.sub(rf"\1{_HIDDEN}@", text)
     text = _TOKEN.sub(rf"\1{_HIDDEN}@", text)

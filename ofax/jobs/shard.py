@@ -43,6 +43,8 @@ class Shards(os.PathLike[str]):
             lines += [f"  dropped {n:,} {reason}" for reason, n in self.dropped[task].items()]
             if reading.growth and (count := reading.growth.reasons_removed):
                 lines.append(f"  {count:,} rows have a new answer, and lost the old one's reason")
+            if reading.growth and (count := reading.growth.moved):
+                lines.append(f"  {count:,} rows changed their split. Earlier models have seen them")
             sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
             lines += [table(["", "examples", "images"], sizes), str(reading)]
         return "\n".join(lines)

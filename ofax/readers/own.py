@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ofax.common.console import log
@@ -42,11 +42,13 @@ def read(
                 by_name.setdefault(named, table.name)
             found = _row(task, row, reader, table, assets, split or _split(row, named))
             if isinstance(found, Row) and found.split == UNSPLIT:
-                likely_splits.see(found.example)
+                likely_splits.see(found.example, row.ignored)
+            if isinstance(found, Row) and split:
+                found = dataclasses.replace(found, fields=frozenset([*row.headers, "split"]))
             yield found
         if first and not (has_picture_column or reader.optional_pictures):
             raise OfaxError(f"{first.origin}: the image is missing. {first.hint('image')}")
-        likely_splits.refuse(table, reader)
+        likely_splits.refuse(table)
     reader.columns.require_ignored()
     if None in by_name and "train" in by_name:
         raise OfaxError(
@@ -64,7 +66,7 @@ def _describe_splits(row: TableRow, stated: str | None, named: str | None) -> st
 def _split(row: TableRow, named: str | None) -> str:
     if "split" not in row.headers:
         return named or UNSPLIT
-    return split_named(row.text("split")) or row.refuse("split", "train, val or test")
+    return split_named(row.one("split")) or row.refuse("split", "train, val or test")
 
 
 class _LikelySplits:
@@ -73,14 +75,19 @@ class _LikelySplits:
     def __init__(self) -> None:
         self._named: dict[str, set[str | None]] = defaultdict(set)
 
-    def see(self, example: Example) -> None:
+    def see(self, example: Example, ignored: Collection[Any]) -> None:
         for name, cell in example.columns.items():
-            if isinstance(cell, str) and cell.strip() and None not in self._named[name]:
+            if (
+                name not in ignored
+                and isinstance(cell, str)
+                and cell.strip()
+                and None not in self._named[name]
+            ):
                 self._named[name].add(split_named(cell))
 
-    def refuse(self, table: Table, reader: RowReader) -> None:
+    def refuse(self, table: Table) -> None:
         for name, splits in self._named.items():
-            if None not in splits and len(splits) > 1 and not reader.columns.is_ignored(name):
+            if None not in splits and len(splits) > 1:
                 raise OfaxError(
                     f"{table.name}: the column {name} names splits. To keep to them, give "
                     f"--column split={name}. To draw new ones, give --ignore-column {name}."
@@ -95,11 +102,12 @@ def _row(
     if not answers and "predicted_answer" in row.headers:
         return Dropped(_UNCHECKED)
     if not answers and split != "test":
-        hint = "" if "answer" in reader.used else f" {row.hint('answer')}"
-        raise OfaxError(f"{row.origin}: only a row of the test split may lack its answer.{hint}")
+        hint = "Fill it in, or take the row out." if "answer" in reader.used else row.hint("answer")
+        raise OfaxError(f"{row.origin}: only a row of the test split may lack its answer. {hint}")
     pictures = pictures_in(row)
-    refuse_other_pictures(row, pictures, reader.columns, optional=reader.optional_pictures)
     names = asset_names(row, pictures, table, assets)
+    if "image" in row.headers or reader.optional_pictures:
+        refuse_other_pictures(row, names, assets)
     if not names and not reader.optional_pictures:
         names = [NO_PICTURE]  # Sharding lists it with the pictures that cannot be read.
     if asked.boxes and not names:

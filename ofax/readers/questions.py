@@ -48,9 +48,9 @@ def read_questions(
 ) -> Iterator[TableQuestion]:
     for table in find_tables(sources, reader.required("image", "question")):
         for row in reader.read(table.rows, table.name):
-            pictures = pictures_in(row)
-            refuse_other_pictures(row, pictures, reader.columns, optional=reader.optional_pictures)
-            names = asset_names(row, pictures, table, assets)
+            names = asset_names(row, pictures_in(row), table, assets)
+            if "image" in row.headers or reader.optional_pictures:
+                refuse_other_pictures(row, names, assets)
             yield TableQuestion(
                 row, names or ([] if reader.optional_pictures else [NO_PICTURE]), assets
             )

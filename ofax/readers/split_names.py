@@ -9,12 +9,8 @@ _WORDS = {
     "test": "test|testing|valtest",
 }
 _ENDING = r"(?:[ _-]?(?:set|data|dataset|split)s?)?"
-_BESIDE_TRAIN = {
-    "train": "train",
-    "val": "val(?!u)|dev(?!i)",
-    "test": "(?<!la)test|h[oe]ld.?out",
-}
-"""Found anywhere in a name, as in mytest and eval. Such a name means a split only among others."""
+_BESIDE_TRAIN = {"eval": "val", "evaluation": "val", "holdout": "test", "heldout": "test"}
+"""These name a split only where another name says train."""
 
 
 def split_named(text: str) -> str | None:
@@ -27,21 +23,32 @@ def split_named(text: str) -> str | None:
 
 def split_in_name(name: str) -> str | None:
     """Of a name that has one split among its words, as trainset, vqaTest and val_x have."""
-    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return _only({split_named(word) for word in words})
+    return _only(set(map(split_named, _words(name))))
 
 
 def splits_in_names(names: Sequence[str]) -> list[str | None]:
     """Of names that stand together, such as a folder's files."""
-    loose = [
-        _only({split for split, part in _BESIDE_TRAIN.items() if re.search(part, name.lower())})
-        for name in names
-    ]
-    are_splits = "train" in loose and bool({"val", "test"} & set(loose))
+    found = [split_in_name(name) or _by_difference(name.lower(), names) for name in names]
+    if "train" not in found:
+        return found
+    letters = (re.sub(r"(set|data)$|[^a-z]", "", name.lower()) for name in names)
     return [
-        split_in_name(name) or (guess if are_splits else None)
-        for name, guess in zip(names, loose, strict=True)
+        split or _BESIDE_TRAIN.get(own) or _only(set(map(_BESIDE_TRAIN.get, _words(name))))
+        for split, name, own in zip(found, names, letters, strict=True)
     ]
+
+
+def _by_difference(name: str, names: Sequence[str]) -> str | None:
+    """Of names that differ in nothing but a split, as mytrain and mytest do."""
+    own = [split for split in _WORDS if split in name]
+    if len(own) != 1:
+        return None
+    others = {name.replace(own[0], split) for split in _WORDS} - {name}
+    return own[0] if any(other.lower() in others for other in names) else None
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _only(splits: set[str | None]) -> str | None:

@@ -4,16 +4,16 @@ import re
 from collections.abc import Sequence
 
 _SEPARATOR = r"(?:\s*[,;|]\s*(?:and\s+)?|\s+and\s+)"
-_LABEL = r"\(?(?:[A-H]|[1-9])\)?"
+_LABEL = r"\(?(?:[a-h]|[1-9]|i{1,3}|iv)\)?"
 _BY_LABEL = re.compile(
-    rf"(?:(?i:both|only|either|neither|options?|choices?)\s+)*{_LABEL}"
-    rf"(?:(?:,?\s+(?:and|or|nor|&)\s+|,\s*){_LABEL})+(?:\s+\w+){{0,3}}\.?"
-    r"|(?i:.*\b(?:former|latter|(?:first|second|last|previous) (?:two|option|choice|answer)s?)\b.*)"
+    rf"(?:(?:both|only|either|neither|options?|choices?)\s+)*{_LABEL}"
+    rf"(?:(?:,?\s+(?:and|or|nor|&)\s+|\s*[,+]\s*){_LABEL})+(?:\s+\w+){{0,3}}\.?"
+    r"|.*\b(?:former|latter|(?:first|second|last) (?:two|option|choice|answer)s?)\b.*",
+    re.IGNORECASE,
 )
 _OF_THE_REST = re.compile(
-    r"(?:all|none|both|neither|any|either|more than one)"
-    r"(?: of)?(?: the)?(?: above| below| these| them| those| others?| options| choices)*"
-    r"(?: (?:is|are) \w+)?\.?|others?|.*\bof the above\b.*",
+    r"(?:all|none|both|neither|any|either|others?|more than one)(?: (?:of|are|is|the) .*)?\.?"
+    r"|.*\b(?:the above|these options|these choices)\b.*|(?:all|none) (?:above|below)\.?",
     re.IGNORECASE,
 )
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ofax.records import Example
 from ofax.tasks.choices import choices_named, movable, naming
 from ofax.tasks.general import General
-from ofax.tasks.spelling import INVISIBLE, TRUTHS, as_any_program_writes, visible
+from ofax.tasks.spelling import INVISIBLE, TRUTHS, as_any_program_writes, differ_in_a_unit, visible
 
 
 class Own(General):
@@ -54,6 +54,8 @@ def _several(answer: str, choices: Sequence[str]) -> str | None:
 
 def _same_but_for_spelling(gold: str, said: str) -> bool:
     gold, said = (as_any_program_writes(text) for text in (gold, said))
+    if differ_in_a_unit(gold, said):
+        return False
     return _same_but_for_case(TRUTHS.get(gold, gold), TRUTHS.get(said, said))
 
 

@@ -6,7 +6,7 @@ import unicodedata
 INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\u2060]")
 """Characters that some tokenizers cannot spell, or that a processor adds and removes."""
 TRUTHS = {"true": "yes", "false": "no"}
-_LETTERS = re.compile(r"(?P<number>\d\s?)?(?P<letters>[^\W\d_]+)")
+_LETTERS = re.compile(r"(?P<number>\d\s?)?(?P<letters>[^\W\d_]+)(?P<numbered>\d)?")
 _SHORT_WORDS = ("no", "ok")
 
 
@@ -22,13 +22,22 @@ def as_any_program_writes(answer: str) -> str:
     return answer.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", answer) else answer
 
 
+def differ_in_a_unit(first: str, second: str) -> bool:
+    """As 5 MW and 5 mW do. Writing all in small letters is only a habit."""
+    units = (re.findall(r"\d\s?([^\W\d_]{1,3})\b", text) for text in (first, second))
+    pairs = zip(*units, strict=False)
+    return any(one != other and not (one.islower() or other.islower()) for one, other in pairs)
+
+
 def variant_key(answer: str) -> str:
     """The same for Yes, YES and yes. A symbol's case is part of it: 5 MW and 5 mW, CO and Co."""
     is_phrase = " " in answer
 
     def lowered(match: re.Match[str]) -> str:
         letters = match["letters"]
-        if match["number"]:
+        if match["numbered"]:  # As in BRCA1 and Brca1.
+            is_word = False
+        elif match["number"]:
             is_word = len(letters) > 3
         elif len(letters) > 2 or letters.lower() in _SHORT_WORDS:
             is_word = True

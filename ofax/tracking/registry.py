@@ -16,6 +16,7 @@ from typing import Any
 from PIL import Image
 
 from ofax.common.files import sha256
+from ofax.common.privacy import for_sharing
 from ofax.errors import OfaxError
 from ofax.models.card import write_card
 from ofax.models.loading import load_setup
@@ -172,9 +173,7 @@ def _interface(folder: Path) -> dict[str, Any]:
         name for field in TO_ASK for name in (*SPELLINGS[field], *SECOND_CHOICES.get(field, ()))
     ]
     names = [name.replace(" ", "_") for name in names if name not in ("task", "text", "image")]
-    optional = [
-        ColSpec(AnyType(), name, required=False) for name in (*names, "context", *"ABCDEFGHIJ")
-    ]
+    optional = [ColSpec(AnyType(), name, required=False) for name in (*names, *"ABCDEFGHIJ")]
     said = Schema(
         [
             ColSpec("double" if name == "confidence" else "string", name)
@@ -223,6 +222,9 @@ def _create_version(
             metadata=dict(tags),
             **_interface(folder),
         )
+        described = mlflow.models.Model.load(packed)  # MLflow notes where each file came from.
+        described.flavors = for_sharing(described.flavors)
+        described.save(packed / "MLmodel")
         for scrap in packed.glob("artifacts/**/.*.partial"):  # What a killed export left.
             scrap.unlink()
         copy = next(packed.glob(f"artifacts/*/{WEIGHTS}")).parent

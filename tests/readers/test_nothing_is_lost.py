@@ -128,6 +128,7 @@ MISHAPS = {
         rows[1].update(A="red", B="blue") or rows[0].update(A="red", B="teal")
     ),
     "row 2.*nest": lambda rows: rows[1].update(note=json.loads("[" * 500 + "]" * 500)),
+    "row 2.*'BAD'": lambda rows: rows[1].update(choices="w | x | y | z", answer="BAD"),
     "row 2.*#N/A": lambda rows: rows[1].update(context="#N/A"),
     "row 2.*answer": lambda rows: rows[1].update(answer={"choices": ["teal"]}),
 }
@@ -141,6 +142,21 @@ def test_what_can_be_neither_used_nor_kept_stops_the_job(shard, tmp_path, told):
 
     with pytest.raises(ofax.OfaxError, match=told):
         shard(tmp_path / "t.json")
+
+
+def test_a_stray_quote_swallows_no_rows(shard, tmp_path):
+    lines = ["image,question,answer", '0.png,Long?,"6 inch', "1.png,Long?,7", '2.png,Long?,8"']
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+
+    with pytest.raises(ofax.OfaxError, match="line 2: a cell opens with a quote"):
+        shard(tmp_path / "t.csv")
+
+
+def test_a_unit_s_case_counts_in_a_score():
+    said = {"5 MW": "5 mW", "6 MW": "6 MW", "7 cm": "7 CM", "Yes": "true"}
+    rows = [BALL | {"answer": gold, "predicted_answer": answer} for gold, answer in said.items()]
+
+    assert ofax.score(rows, metrics=[])["tasks"]["table"]["accuracy"] == 75
 
 
 def test_only_variants_of_a_word_are_made_one(shard):
@@ -172,6 +188,8 @@ def test_every_sheet_and_file_is_read_or_named_or_stops_the_job(shard, tmp_path,
     (source := tmp_path / "source").mkdir()
     pd.DataFrame([BALL]).to_csv(source / "a.csv")
     (source / "more.txt").write_text("image\tquestion\tanswer")
+    (source / "march").mkdir()
+    (source / "march/week2.csv").touch()
     book = openpyxl.Workbook()
     sheets = {"Rows": [list(BALL), ["1.png", "Which?", "pink"]], "Notes": [["Read me"]]}
     sheets |= {"Old": [["a"]], "Empty": [], "June": [["Foto", "Frage"], ["2.png", "Welche?"]]}
@@ -190,7 +208,7 @@ def test_every_sheet_and_file_is_read_or_named_or_stops_the_job(shard, tmp_path,
 
     assert [example.best_answer for example in shard(source)] == ["teal", "pink"]
     told = capsys.readouterr().err
-    assert all(name in told for name in ("more.txt", "Notes", "Old", "June"))
+    assert all(name in told for name in ("more.txt", "week2.csv", "Notes", "Old", "June"))
     assert "Empty" not in told and "warning" not in told
 
 
@@ -307,6 +325,8 @@ def test_a_case_gives_its_answers(shard, file, answers):
         ({"B": "red", "C": "ripe"}, "B", "red"),
         ('{"1": "red", "2": "ripe"}', 1, "red"),
         ("yes | no", "FALSE", "no"),
+        ("red | ripe | big", "a,c", "red, big"),
+        ("red | ripe | big", "B) ripe", "ripe"),
     ],
 )
 def test_an_answer_finds_its_choices(shard, choices, answer, meant):

@@ -99,6 +99,16 @@ def test_a_second_column_of_pictures_is_never_passed_over(shard, cell):
         shard([{"image": "1.png", **ASKED}], ignore_column="afetr")
 
 
+def test_a_file_of_the_same_name_or_beside_bytes_is_a_second_picture(shard, files, tmp_path):
+    (tmp_path / "masks").mkdir()
+    (tmp_path / "masks/1.png").write_bytes(*files(2))
+
+    for image in ("1.png", *files(1)):
+        with pytest.raises(ofax.OfaxError, match="the column mask holds a picture"):
+            shard([{"image": image, "mask": "masks/1.png", **ASKED}])
+        assert shard([{"image": image, "path": "1.png", "note": "same as 3.png", **ASKED}])
+
+
 def test_a_pictures_own_name_or_address_is_no_second_picture(shard):
     row = {"image": "1.png", "path": "C:/photos/1.png", "url": "https://example.org/a.jpg"}
 

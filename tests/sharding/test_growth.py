@@ -150,13 +150,102 @@ def test_what_predict_wrote_is_added_only_where_a_person_gave_an_answer(shard, r
 def test_a_known_id_replaces_its_row_unless_the_ids_start_again(shard, row):
     before = places(shard([row(n, id=n) for n in range(20)]))
 
-    splits = shard([row(n, id=n, question="Is it sound?") for n in range(20)], add=True)
-    assert places(splits) == before and shard.reading.growth.replaced == 20
+    splits = shard([row(0, id=0, question="Rusty?", explanation=""), row(30, id=1)], add=True)
+    assert (find(splits, 0).question, find(splits, 0).explanations) == ("Rusty?", ())
+    assert places(splits)[30] == before[1] and len(places(splits)) == 20
 
-    week = [row(100 + n, id=n, question="Is it sound?") for n in range(5)]
-    with pytest.raises(ofax.OfaxError, match="ids seem to start again"):
+    new_pictures = [row(100 + n, id=n) for n in (2, 3)]
+    new_questions = [row(n, id=n, question="Which colour?") for n in range(2, 20)]
+    for week in (new_pictures + [row(n, id=n) for n in range(4, 20)], new_questions):
+        with pytest.raises(ofax.OfaxError, match="ids seem to start again"):
+            shard(week, add=True)
+    with pytest.raises(ofax.OfaxError, match="would go"):
+        shard([row(0, id=0, question="Rusty?"), row(30, id=1), *new_questions])
+    shard(new_pictures + new_questions[2:], add=True, ignore_column="id")
+    assert shard.reading.growth.added == 18
+
+
+def test_a_question_id_that_starts_again_can_be_ignored(shard, row):
+    shard([row(n, question_id=n) for n in range(5)])
+
+    shard([row(n + 10, question_id=n) for n in range(5)], add=True, ignore_column="question_id")
+
+    assert shard.reading.growth.added == 5
+
+
+def test_the_first_table_does_not_undo_what_was_added(shard, row):
+    rows = [row(n) for n in range(40)]
+    for week in ([row(0, answer="no")], [row(50, split="train")]):
+        shard(rows, replace=True)
         shard(week, add=True)
-    assert len(places(shard(week, add=True, ignore_column="id"))) == 25
+
+        with pytest.raises(ofax.OfaxError, match="1 that `add` brought"):
+            shard(rows)
+
+
+def test_an_addition_keeps_to_the_columns_that_were_chosen(shard, row):
+    def week(numbers):
+        return [row(n, explanation=None, why="so", context="the answer") for n in numbers]
+
+    shard(week(range(5)), column={"explanation": "why"}, ignore_column="context")
+
+    for numbers in (range(5, 7), range(7, 9)):
+        found = [e for rows in shard(week(numbers), add=True).values() for e in rows]
+        assert {(e.explanations, e.context) for e in found} == {(("so",), "")}
+
+
+def test_rows_of_the_release_that_hid_a_context_and_said_yes_are_corrected(shard, row, tmp_path):
+    shard([row(0, context="Line 4"), row(1, answer="no")], ignore_column="context")
+    (tmp_path / "out/mine/columns.json").unlink()
+
+    (found,) = shard([row(0, context="Line 4", answer=False)], add=True).values()
+
+    assert [(e.context, e.best_answer) for e in found] == [("", "no")] * 2
+
+
+def test_one_row_replaces_one_of_those_that_agree_with_it(shard, row):
+    shard([row(0, explanation=text, who="Ann") for text in "abc"])
+
+    (found,) = shard(
+        [row(0, explanation="b", who="Ann"), row(0, explanation="d", who="")], add=True
+    ).values()
+
+    assert len(found) == 3 and {("b",), ("d",)} < {e.explanations for e in found}
+    assert {e.columns["who"] for e in found} == {"Ann"}
+
+
+def test_a_correction_is_found_whatever_its_question_s_capitals(shard, row):
+    shard([row(0)])
+
+    (found,) = shard([row(0, question="sound", answer="no")], add=True).values()
+
+    assert [e.best_answer for e in found] == ["no"]
+
+
+def test_a_files_name_alone_moves_no_corrections_to_test(shard, row, tmp_path):
+    (tmp_path / "0.jpg").write_bytes(row(0)["image"])
+    (tmp_path / "after_test.csv").write_text("image,question,answer\n0.jpg,Sound?,no")
+    shard([row(0), row(1)])
+
+    with pytest.raises(ofax.OfaxError, match="name would move them"):
+        shard(tmp_path / "after_test.csv", add=True)
+    assert len(shard(tmp_path / "after_test.csv", add=True, split="test")["test"]) == 1
+    assert "1 rows changed their split" in shard.result.describe()
+
+
+def test_splits_that_leak_are_drawn_anew_once_they_may_go(shard, row):
+    rows = [row(n, scale, question=f"{scale}?") for n in range(40) for scale in (1, 0.5)]
+    shard(
+        [
+            each | {"split": "test" if place % 10 == 0 else "train"}
+            for place, each in enumerate(rows)
+        ]
+    )
+
+    with pytest.raises(ofax.OfaxError, match="would go"):
+        shard(rows)
+    assert [len(examples) for examples in shard(rows, replace=True).values()] == [64, 8, 8]
+    assert not shard.reading.shared_pictures
 
 
 def test_damaged_shards_are_not_written_over_unasked(shard, row, tmp_path):
@@ -206,6 +295,14 @@ def test_rows_that_ask_the_same_and_disagree_need_a_decision(shard, row):
         shard(rows, conflicts="both")
     rows[2]["id"] = "c"
     assert len(shard(rows, conflicts="both")["train"]) == 3 and shard.reading.conflicts == 2
+
+
+def test_the_latest_answer_may_be_an_earlier_one_and_never_comes_from_train(shard, row):
+    back_again = [row(0), row(0, answer="no"), row(0)]
+    across = [row(1, split="test"), row(1, answer="no", split="train")]
+
+    assert find(shard(back_again, conflicts="latest"), 0).best_answer == "yes"
+    assert shard(across, conflicts="latest", replace=True)["test"][0].best_answer == "yes"
 
 
 def test_a_picture_with_very_many_rows_is_read_in_small_records(shard, row, tmp_path):

@@ -98,6 +98,17 @@ def test_rows_that_stand_in_two_splits_stay_in_the_more_held_out(shard, row):
     assert not shard.reading.shared_pictures
 
 
+def test_pictures_of_one_size_that_only_look_alike_all_stay(shard, row):
+    def with_small_print(number, split):
+        image = Image.open(io.BytesIO(row(number)["image"]))
+        ImageDraw.Draw(image).point((80, 60), "black" if split == "test" else "white")
+        return row(number, split=split, image=saved(image))
+
+    splits = shard([with_small_print(n, split) for n in range(5) for split in ("train", "test")])
+
+    assert sizes(splits) == [5, 5] and shard.reading.shared_pictures == {"test": 5}
+
+
 def test_every_table_of_scores_says_how_many_pictures_are_in_train(shard, row, tmp_path, capsys):
     rows = [row(n, split="train") for n in range(5)]
     rows += [
@@ -165,7 +176,7 @@ def test_trainset_and_testset_keep_their_splits(shard):
         ("training_set holdout eval", "train test val"),
         ("train2014 TESTSET", "train test"),
         ("trainval test", "- test"),
-        ("latest strain_values", "- -"),
+        ("constraints attestation strain interval", "- - - -"),
         ("latest evaluation", "- -"),
     ],
 )

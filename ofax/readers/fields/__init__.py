@@ -52,7 +52,8 @@ class RowReader:
     def required(self, *fields: str) -> Required:
         """The columns by which to know a header."""
         needed = (field for field in fields if field != "image" or not self.optional_pictures)
-        return {field: self.columns.spellings(field) for field in needed}
+        remembered = self.columns.remembered.column
+        return {f: [*self.columns.spellings(f), *remembered.get(f, ())] for f in needed}
 
     def read(self, rows: Iterable[Fields], table_name: str) -> Iterator[TableRow]:
         """One table's rows. A chat gives one for each of its questions."""
@@ -70,13 +71,14 @@ class RowReader:
     def _flattened(self, raw: Fields) -> Iterable[Fields]:
         if not has_turns(raw.values):
             return [raw]
-        found = self.columns.identify(tuple(raw.values))
+        known = self.columns.among(tuple(raw.values))
+        found = known.identify(tuple(raw.values))
         if "question" in found and as_written(found["question"][0]) != "text":
             return [raw]
-        columns = {field: self.columns.place_for(field, found) for field in _OF_A_CHAT}
-        columns["question"] = self.columns.place_for("question", {})
+        columns = {field: known.place_for(field, found) for field in _OF_A_CHAT}
+        columns["question"] = known.place_for("question", {})
         answer = next((field for field in ANSWERS if field in found), "answer_text")
-        columns["answer"] = self.columns.place_for(answer, found)
+        columns["answer"] = known.place_for(answer, found)
         if len(found.get("image", ())) > 1:
             return turns(raw, columns, None)
         cell = raw.get(columns["image"])
@@ -85,28 +87,31 @@ class RowReader:
         return turns(raw, columns, pictures)
 
     def row(self, raw: Fields) -> TableRow:
-        found = self.columns.identify(tuple(raw.values))
-        if self._strict and (field := self.columns.rivals(found)):
+        columns = self.columns.among(tuple(raw.values))
+        found = columns.identify(tuple(raw.values))
+        if self._strict and (field := columns.rivals(found)):
             first, second = map(as_written, found[field][:2])
             raise OfaxError(
                 f"{raw.origin}: both {first} and {second} could be the {field}. "
-                f"Remove one, or give --column {field}=NAME."
+                f"Remove or rename one, or give --column {field}=NAME."
             )
         headers = {
-            field: names if self.columns.is_renamed(field) else [_first_filled(raw, names)]
+            field: names if columns.is_renamed(field) else [_first_filled(raw, names)]
             for field, names in found.items()
         }
+        ignored = list(filter(columns.is_ignored, raw.values))
         if "choices" not in headers:
-            headers |= self._lettered_choices(raw, headers)
-        row = TableRow(raw, headers)
+            headers |= self._lettered_choices(raw, headers, ignored)
+        row = TableRow(raw, headers, ignored)
         self._record(row)
         return row
 
-    def _lettered_choices(self, raw: Fields, headers: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _lettered_choices(
+        self, raw: Fields, headers: dict[str, list[Any]], ignored: Collection[Any]
+    ) -> dict[str, list[Any]]:
         """Columns A, B, ... are the choices, unless they are numbers beside an answer in words."""
-        taken = {name for names in headers.values() for name in names}
-        free = (name for name in raw.values if name not in taken)
-        lettered = choice_columns(tuple(n for n in free if not self.columns.is_ignored(n)))
+        taken = {*ignored, *(name for names in headers.values() for name in names)}
+        lettered = choice_columns(tuple(name for name in raw.values if name not in taken))
         if not lettered:
             return {}
         if self._lettered_are_choices is None:

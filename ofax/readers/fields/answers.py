@@ -12,7 +12,7 @@ from ofax.tasks.choices import choices_named, naming
 from ofax.tasks.spelling import TRUTHS, as_any_program_writes, visible
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
-_LETTERS = re.compile(r"[A-Z](?:(?:[\s,;|&+/]|\band\b)*[A-Z])+")
+_APART = re.compile(r"[a-z](?:(?:[\s,;|&+/]|\band\b)+[a-z]\b)+", re.IGNORECASE)
 
 
 class NoneOfTheChoices(OfaxError):
@@ -46,7 +46,8 @@ class AnswerReader:
         raise NoneOfTheChoices(
             f"{row.origin}: {field} is {value!r:.80}. It must be one of the row's choices, or its "
             f"place from {_first_number(row)} or A, or name several, as AC does: "
-            f"{' | '.join(places):.500}. For a column that holds no choices, give --ignore-column."
+            f"{' | '.join(places):.500}. Choices in one cell stand between bars. For a column "
+            "that holds no choices, give --ignore-column."
         )
 
     def _place_or_text(self, row: TableRow, at_place: str, spelt: str | None) -> str:
@@ -119,9 +120,12 @@ def _by_letters(row: TableRow, field: str) -> str | None:
     """The one answer that names the choices of AC or "A, C". A chat's reply may be one letter."""
     value, places = row.get(field), row.places()
     text = value.strip() if isinstance(value, str) else ""
-    if not (_LETTERS.fullmatch(text) or _LETTER.fullmatch(text)):
+    if _APART.fullmatch(text) or _LETTER.fullmatch(text):
+        letters = re.findall(r"\b[A-Z]\b", text.upper())
+    elif re.fullmatch("[A-Z]+", text) and list(text) == sorted(text):  # Or it may be a word.
+        letters = list(text)
+    else:
         return None
-    letters = re.findall("[A-Z]", text)
     wanted = sorted({ord(letter) - ord("A") for letter in letters})
     if len(wanted) < len(letters) or not all(p < len(places) and places[p] for p in wanted):
         return None
@@ -132,6 +136,10 @@ def choice_meant(answer: str, choices: tuple[str, ...]) -> str | None:
     """The choice that an answer spells in any way, or the several that it lists."""
     if answer in choices:
         return answer
+    if labelled := re.fullmatch(r"\(?([A-Z])[.)]\s+(.+)", answer):  # B) dog
+        place = ord(labelled[1]) - ord("A")
+        if choices[place : place + 1] == (labelled[2],):
+            return labelled[2]
     plain = as_any_program_writes(answer).casefold()
     for spelling in (plain, TRUTHS.get(plain)):
         alike = {each for each in choices if as_any_program_writes(each).casefold() == spelling}

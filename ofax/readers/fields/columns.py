@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError
@@ -60,6 +60,13 @@ Renames = Mapping[str, str | Sequence[str]]
 """The column of a field, or its several columns, where their names do not show that."""
 
 
+class Remembered(NamedTuple):
+    """What --column and --ignore-column said."""
+
+    column: dict[str, list[str]]
+    ignore_column: list[str]
+
+
 class Columns:
     def __init__(self, renames: Renames, fields: Collection[str], ignored: Collection[str]) -> None:
         """Only `fields` must be unambiguous. Any other is read if it can be."""
@@ -72,6 +79,10 @@ class Columns:
             _key(name): name for name in ([ignored] if isinstance(ignored, str) else ignored)
         }
         self._seen: set[str] = set()
+        self.stated = Remembered(self._renames, list(self.ignored.values()))
+        self.remembered = Remembered({}, [])
+        """Of the task's first table. It holds for any columns of those names."""
+        self.among = functools.cache(self._among)
         self.identify = functools.cache(self._identify)
         for field, names in self._renames.items():
             if field not in SPELLINGS:
@@ -84,6 +95,22 @@ class Columns:
                 raise OfaxError(f"--column and --ignore-column both name {both}. Drop one.")
         if len(set(renames) & set(ANSWERS)) > 1:
             raise OfaxError(f"Give --column only one of {', '.join(ANSWERS)}.")
+
+    def _among(self, names: tuple[Any, ...]) -> "Columns":
+        """For a row with these columns. A flag overrules what is remembered of them."""
+        self._seen.update(map(_key, names))
+        if not any(self.remembered):
+            return self
+        stated = {_key(name) for own in self._renames.values() for name in own}
+        free = set(map(_key, names)) - stated - self.ignored.keys()
+        has_answer = not self._renames.keys().isdisjoint(ANSWERS)
+        renames = {
+            field: own
+            for field, own in self.remembered.column.items()
+            if set(map(_key, own)) <= free and not (has_answer and field in ANSWERS)
+        }
+        ignored = [name for name in self.remembered.ignore_column if _key(name) in free]
+        return Columns(renames | self._renames, self._fields, [*self.ignored.values(), *ignored])
 
     def spellings(self, field: str, *, second_choices: bool = True) -> list[str]:
         """A column that --column names serves that field alone."""
@@ -109,7 +136,6 @@ class Columns:
 
     def _identify(self, names: tuple[Any, ...]) -> dict[str, list[Any]]:
         """Each field that has any columns, with those in the order of its spellings."""
-        self._seen.update(map(_key, names))
         found = {field: self._matches(field, names, second_choices=False) for field in SPELLINGS}
         for field in SECOND_CHOICES:
             if not any(found[rival] for rival in (ANSWERS if field in ANSWERS else [field])):

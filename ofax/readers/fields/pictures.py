@@ -14,9 +14,8 @@ from PIL import Image
 
 from ofax.common.images import encode_image
 from ofax.errors import OfaxError
-from ofax.readers.assets import Assets
+from ofax.readers.assets import INLINE, Assets
 from ofax.readers.fields.cells import looks_like_list, parse_written, plain_value
-from ofax.readers.fields.columns import Columns
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
 from ofax.readers.tables.table import Table
@@ -55,17 +54,17 @@ def pictures_in(row: TableRow, *, inline_only: bool = False) -> list[PictureCell
     return [_picture(value, row, inline_only) for value in values]
 
 
-def refuse_other_pictures(
-    row: TableRow, own: Sequence[PictureCell], columns: Columns, *, optional: bool
-) -> None:
-    """Only the user knows if the model is to see them, as it must a reference and never a mask."""
-    if "image" not in row.headers and not optional:
-        return  # The error is then that the image is missing.
-    taken = {name for names in row.headers.values() for name in names}
+def refuse_other_pictures(row: TableRow, own: Sequence[str], assets: Assets) -> None:
+    """Only the user knows if the model is to see them, as it must a reference and never a mask.
+
+    `own` are the names under which `assets` has the row's pictures.
+    """
+    taken = {*row.ignored, *(name for names in row.headers.values() for name in names)}
     others = [
         name
         for name, cell in row.raw.values.items()
-        if name not in taken and _is_another_picture(cell, own) and not columns.is_ignored(name)
+        if name not in taken
+        and any(_is_another_picture(value, own, assets) for value in listed_pictures(cell))
     ]
     if others:
         in_order = [*row.headers.get("image", ()), *others]
@@ -76,31 +75,27 @@ def refuse_other_pictures(
         )
 
 
-def _is_another_picture(cell: Any, own: Sequence[PictureCell]) -> bool:
-    names = [each.name for each in own]
-    for value in listed_pictures(cell):
-        if isinstance(value, Mapping) and {"bytes", "path"} <= value.keys():
-            value = value["bytes"] or value["path"]
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if isinstance(value, Image.Image):
-            return True
-        if isinstance(value, bytes):
-            value = base64.b64encode(value[:60]).decode()
-        if not isinstance(value, str):
-            continue
-        if _PICTURE_DATA.match(value.strip()):
-            return True
-        if _PICTURE_FILE.fullmatch(value.strip()) and not any(_is_same(value, n) for n in names):
-            return True
-    return False
+def _is_another_picture(value: Any, own: Sequence[str], assets: Assets) -> bool:
+    if isinstance(value, Mapping) and {"bytes", "path"} <= value.keys():
+        value = value["bytes"] or value["path"]
+    if isinstance(value, bytes):
+        value = base64.b64encode(value[:60]).decode()
+    if not isinstance(value, str | os.PathLike):
+        return isinstance(value, Image.Image)
+    text = os.fspath(value).strip()
+    if _PICTURE_DATA.match(text):
+        return True
+    if text in own or not _PICTURE_FILE.fullmatch(text):
+        return False
+    try:
+        return assets.read(text) not in map(assets.read, own)
+    except OfaxError:  # It may be a remark, or where the row's own picture once lay.
+        is_own = (name.startswith(INLINE) or _base_name(name) == _base_name(text) for name in own)
+        return " " not in text and not any(is_own)
 
 
-def _is_same(path: str, own_name: str) -> bool:
-    """One may be the end of the other. A picture that has no name is taken to have this one."""
-    paths = ("/" + each.strip().replace("\\", "/") for each in (path, own_name))
-    shorter, longer = sorted(paths, key=len)
-    return not own_name or longer.endswith(shorter)
+def _base_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
 
 
 def names_of(pictures: Sequence[PictureCell]) -> str:

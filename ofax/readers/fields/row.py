@@ -3,7 +3,7 @@
 import json
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ofax.common.csv_files import as_written, field_key
@@ -20,12 +20,15 @@ _MEND_THE_CELL = "Correct it in the spreadsheet, or empty the cell, and save the
 
 
 class TableRow(Fields):
-    def __init__(self, raw: Fields, headers: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(
+        self, raw: Fields, headers: Mapping[str, Sequence[Any]], ignored: Collection[Any] = ()
+    ) -> None:
         """`headers` gives each field's column, or its several columns."""
         cells = {field: [raw.values[name] for name in names] for field, names in headers.items()}
         super().__init__({f: own if own[1:] else own[0] for f, own in cells.items()}, raw.origin)
         self.raw = raw
         self.headers = headers
+        self.ignored = ignored
 
     def get(self, name: str) -> Any:
         cell = self.values.get(name)
@@ -44,7 +47,7 @@ class TableRow(Fields):
     def without(self, field: str) -> "TableRow":
         """Its column is then one of the other cells."""
         headers = {name: columns for name, columns in self.headers.items() if name != field}
-        return TableRow(self.raw, headers)
+        return TableRow(self.raw, headers, self.ignored)
 
     def header(self, field: str) -> str:
         return as_written(self.headers[field][0])
@@ -180,7 +183,7 @@ class TableRow(Fields):
     def alias(self) -> str | None:
         """The user's own id, in a table that has no `id`."""
         names = [name for name in self.raw.values if field_key(str(name)) == "questionid"]
-        if "id" in self.headers or not names:
+        if "id" in self.headers or not names or names[0] in self.ignored:
             return None
         value = plain_value(self.raw.values[names[0]])
         usable = is_text(value) or (is_number(value) and value == int(value))

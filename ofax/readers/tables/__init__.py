@@ -26,6 +26,7 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", *workbook
 _OTHER_TABLES = (".txt", ".tab", ".xml", ".yaml", ".yml", ".gz", ".pkl", ".feather", ".numbers")
 _JSON = re.compile(r'\s*(?:(?:```|#|//).*\n\s*)*(\[\s*[\[\]{]|\{\s*["}])')
 """Also after a fence or a comment, so that the error is about that line, and not about a CSV."""
+_SWALLOWED_ROW = re.compile(r"(?im)^(?!\A).{0,300}?\.(?:jpe?g|png|webp|gif|bmp|tiff?)[,;\t]\S")
 _NOT_TABLES = re.compile(r"dataset_infos?\.json|~\$.*")  # The second is Excel's lock file.
 
 
@@ -81,21 +82,32 @@ def _files(places: Sequence[Path]) -> list[Path]:
     splits = splits_in_names([folder.name for folder in inner])
     below = [folder for folder, split in zip(inner, splits, strict=True) if split]
     paths = tables_in(places, _SUFFIXES) or tables_in(below, _SUFFIXES)
-    others = set(tables_in([*places, *below], (*_SUFFIXES, *_OTHER_TABLES))) - set(paths)
+    everywhere = (path for place in places if place.is_dir() for path in _tables_below(place))
+    others = sorted(map(str, set(everywhere) - set(paths)))
     if paths and others:
-        names = abridge(sorted(map(str, others)), 5)
-        log.info(f"Not read, unless --source names them:{names}")
+        log.info(f"Not read, unless --source names them:{abridge(others, 5)}")
     return paths
+
+
+def _tables_below(folder: Path) -> Iterator[Path]:
+    for root, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "."]
+        for name in names:
+            if name.lower().endswith((*_SUFFIXES, *_OTHER_TABLES)) and name[0] not in ".~":
+                yield Path(root, name)
 
 
 def _as_repositories(folders: Sequence[Path]) -> Sequence[Path]:
     """A dataset's repository keeps its files in data/, or says in its README where they are."""
     for folder in folders:
-        if not any((folder / name).exists() for name in ("data", "README.md")):
-            raise OfaxError(
-                f"{folder} holds no CSV, JSON, Parquet, workbook or Hugging Face dataset. Only the "
-                f"built-in tasks ({', '.join(TASKS)}) are read from other layouts. {WAY_OUT}"
-            )
+        if any((folder / name).exists() for name in ("data", "README.md")):
+            continue
+        if deeper := sorted(map(str, _tables_below(folder))):
+            raise OfaxError(f"Give --source the tables that {folder} holds:{abridge(deeper, 5)}")
+        raise OfaxError(
+            f"{folder} holds no CSV, JSON, Parquet, workbook or Hugging Face dataset. Only the "
+            f"built-in tasks ({', '.join(TASKS)}) are read from other layouts. {WAY_OUT}"
+        )
     return folders
 
 
@@ -129,6 +141,11 @@ def _csv_rows(path: Path, required: Columns) -> Iterator[Fields]:
                 from_predict = "predictedanswer" in map(field_key, cells)
             if from_predict:
                 cells = {title: from_cell(cell) for title, cell in cells.items()}
+            if any("\n" in cell and _SWALLOWED_ROW.search(cell) for cell in cells.values()):
+                raise OfaxError(
+                    f"{path}, line {line}: a cell opens with a quote, and takes in the rows below "
+                    "it. Double that quote, and put the cell in quotes."
+                )
             yield Fields(cells, f"{path}, line {line}")
     except MissingColumns as error:
         raise OfaxError(

@@ -1,6 +1,7 @@
 """What a spreadsheet shows for a number or a date, under the usual formats and in English."""
 
 import datetime
+import itertools
 import re
 from decimal import ROUND_HALF_UP, Context, Decimal
 
@@ -11,6 +12,7 @@ _NUMBER = re.compile(
     r"(?P<whole>[#?0](?:[#?0,]*[#?0])?)(?:\.(?P<decimals>0*[#?]*))?(?:[eE]\+(?P<exponent>0+))?"
     rf"(?P<after>(?:{_LITERAL}|[^0#?,/])*)"
 )
+_GENERAL = re.compile(rf"((?:{_LITERAL})*)(?:general|@)((?:{_LITERAL}| )*)", re.IGNORECASE)
 _DATE_PART = re.compile(rf"{_LITERAL}|am/pm|y+|m+|d+|h+|s+|.", re.IGNORECASE)
 _DATE_CODES = {
     "yy": "%y",
@@ -42,19 +44,15 @@ def as_shown(value: float | Moment, number_format: str) -> str | None:
     """None for a format that is not known here, such as a fraction's."""
     if isinstance(value, Moment):
         return _moment(value, number_format)
-    if number_format.lower() in ("general", "@"):
-        return str(value)
     if re.search(r"\[[<>=]", number_format):
         return None
-    sections = [found for found in _SECTION.findall(number_format) if found]
-    if value == 0 and len(sections) > 2:
-        return _number(0, sections[2]) or _number(0, sections[0])
-    if value < 0 and len(sections) > 1:
-        shown = _number(-value, sections[1])
-        # A format may mark a negative number by its colour alone.
-        return shown if shown is None or re.search("[-(]", shown) else f"-{shown}"
-    shown = _number(abs(value), sections[0]) if sections else None
-    return shown and f"{'-' * (value < 0)}{shown}"
+    sections = [found for found in _SECTION.findall(number_format) if found] or ["General"]
+    is_marked = value < 0 and len(sections) > 1
+    shown = _number(abs(value), sections[is_marked])  # A zero's own look, a dash, is no answer.
+    if shown is None or value >= 0 or not re.search("[1-9]", shown):
+        return shown
+    # A format may mark a negative number by its colour alone.
+    return shown if is_marked and re.search("[-(]", shown) else f"-{shown}"
 
 
 def iso(value: Moment) -> str:
@@ -73,17 +71,20 @@ def _literal(text: str) -> str:
 
 
 def _number(value: float, section: str) -> str | None:
+    if general := _GENERAL.fullmatch(section):
+        return f"{_literal(general[1])}{value}{_literal(general[2])}"
     match = _NUMBER.fullmatch(section)
-    if match is None:
+    if match is None or (match["exponent"] and len(match["whole"]) > 1):
         return None
     around = re.sub(_LITERAL, "", match["before"] + match["after"])
     number = Decimal(str(value)) * 100 ** around.count("%")
+    decimals = match["decimals"] or ""
     exponent = ""
     if match["exponent"]:
+        number = Context(len(decimals) + 1, ROUND_HALF_UP).plus(number)
         power = number.adjusted() if number else 0
         number = number.scaleb(-power)
         exponent = f"E{power:+0{len(match['exponent']) + 1}}"
-    decimals = match["decimals"] or ""
     rounded = number.quantize(Decimal(1).scaleb(-len(decimals)), context=_EXACTLY)
     whole, _, fraction = f"{rounded:{',' * (',' in match['whole'])}f}".partition(".")
     whole = whole.zfill(match["whole"].count("0"))
@@ -97,10 +98,13 @@ def _moment(value: Moment, number_format: str) -> str | None:
         return iso(value)
     parts = _DATE_PART.findall(number_format.partition(";")[0])
     codes = [part.lower() for part in parts]
+    fields = [place for place, code in enumerate(codes) if code[0] in "ymdhs"]
+    for first, second in itertools.pairwise(fields):  # After hours or before seconds, m is minutes.
+        if codes[first][0] + codes[second][0] in ("hm", "ms"):
+            minutes = second if codes[first][0] == "h" else first
+            codes[minutes] = codes[minutes].replace("m", "n")
     pattern = ""
-    for place, (part, code) in enumerate(zip(parts, codes, strict=True)):
-        if code in ("m", "mm") and ":" in codes[max(place - 1, 0) : place + 2]:
-            code = code.replace("m", "n")  # Minutes.
+    for part, code in zip(parts, codes, strict=True):
         if code[0] in "ymdh0" and code not in _DATE_CODES:
             return None
         pattern += _DATE_CODES.get(code) or _literal(part).replace("%", "%%")
