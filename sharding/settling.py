@@ -1,6 +1,7 @@
 """Decides which rows the new shards hold, and in which split."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ofax.readers import PUBLISHED
@@ -50,7 +51,9 @@ def settle(spool: Spool, decisions: Decisions, folder: object) -> Settled:
     if is_own:
         links = Links(spool)
         settled.kept_splits = divide(spool, links, earlier, adding=decisions.add)
-        settled.dropped += _leave_out_leaks(spool)
+        settled.dropped += _leave_out_leaks(
+            spool, ("train",) if decisions.add else ("train", "val")
+        )
         settled.shared_pictures = mark_shared_pictures(spool, links)
         spool.refuse_shared_ids()
     if not (decisions.add or decisions.replace) and spool.count("earlier"):
@@ -72,15 +75,14 @@ def _settle_conflicts(spool: Spool, decision: Conflicts | None, settled: Settled
     settled.first_conflict = [row.origin for row in agreement.first_two(groups[0])]
 
 
-def _leave_out_leaks(spool: Spool) -> Counter[str]:
+def _leave_out_leaks(spool: Spool, giving_way: Collection[str]) -> Counter[str]:
     """A question that stands in several splits stays in the one that is most held out."""
     dropped = Counter[str]()
     for group in spool.asking_the_same("photo"):
         split = most_held_out(row.split for row in group)
         held_out = [row for row in group if row.split == split]
-        leaks = [
-            row for row in group if row.split != split and any(_is_twin(row, o) for o in held_out)
-        ]
+        others = (row for row in group if row.split != split and row.split in giving_way)
+        leaks = [row for row in others if any(_is_twin(row, each) for each in held_out)]
         spool.remove("rows", leaks)
         dropped.update(f"{row.split} rows that also stand in {split}" for row in leaks)
     return dropped
