@@ -57,7 +57,11 @@ def test_without_data_the_main_command_runs_the_demos_and_says_so(runs, scenes):
 
 
 @pytest.mark.parametrize(
-    ("kills", "steps", "stage"), [(1, 8, 2), pytest.param(20, 70, 3, marks=pytest.mark.slow)]
+    ("kills", "steps", "stage"),
+    [
+        pytest.param(1, 8, 2, marks=pytest.mark.long),
+        pytest.param(20, 70, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
     shards, runs, kills, steps, stage
@@ -101,7 +105,10 @@ def test_a_run_killed_at_random_moments_logs_the_losses_of_an_undisturbed_one(
 
 @pytest.mark.parametrize(
     "how",
-    ["Ctrl-C to ofax train", pytest.param("SIGTERM to deepspeed alone", marks=pytest.mark.slow)],
+    [
+        pytest.param("Ctrl-C to ofax train", marks=pytest.mark.long),
+        pytest.param("SIGTERM to deepspeed alone", marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_saves_at_the_next_step_and_nobody_else_may_use_the_folder(
     shards, runs, capsys, how

@@ -128,6 +128,7 @@ def test_from_training_through_an_outage_to_a_served_version(
             assert served[1]["choice"] in choices and 0 < served[0]["confidence"] < 1
 
 
+@pytest.mark.long
 def test_an_alias_moves_only_to_a_better_model_on_the_same_data(
     trained, shards, runs, capsys, monkeypatch
 ):

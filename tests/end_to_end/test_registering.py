@@ -16,6 +16,7 @@ from tests.helpers import flags, ofax, settings
 from trainer.loop import fit
 
 
+@pytest.mark.long
 def test_scores_of_earlier_weights_are_not_registered_and_a_test_replaces_them(
     shards, runs, capsys
 ):

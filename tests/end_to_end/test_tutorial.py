@@ -36,6 +36,7 @@ assert new.needs_review == (new.confidence < threshold)
 """
 
 
+@pytest.mark.long
 def test_the_tutorial_takes_a_table_to_a_served_model(tmp_path, runs):
     run(
         "python", "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT

@@ -190,6 +190,7 @@ def test_the_lenient_protocol_takes_a_hosted_models_spelling(tmp_path):
 
 
 @needs_java
+@pytest.mark.long
 def test_kept_scores_need_no_scorer_and_follow_the_predictions(tmp_path, monkeypatch):
     texts = ["a man rides a wave", "he is surfing on the sea", "dogs ran", "a man rides a wave", ""]
     rows = [

@@ -105,6 +105,7 @@ ODD = [
 
 
 @needs_java
+@pytest.mark.long
 def test_odd_texts_and_a_german_locale_move_no_other_row(monkeypatch):
     from pycocoevalcap.meteor.meteor import Meteor as LibraryMeteor
 

@@ -103,6 +103,7 @@ def test_a_failed_download_says_where_the_file_is_published(server, tmp_path, co
     assert not list(tmp_path.glob("cache/**/*.pt"))
 
 
+@pytest.mark.long
 def test_a_hub_id_is_fetched_once_and_then_opens_without_asking_the_hub(server, tmp_path):
     save_hub(server.folder, seeded.state_dict("tiny"), rename=True)
     load("tiny", from_scratch=True).processor.tokenizer.backend_tokenizer.model.save(

@@ -238,6 +238,7 @@ def post(url, **body):
     return json.load(urllib.request.urlopen(request, timeout=120))
 
 
+@pytest.mark.long
 def test_fifty_raters_and_a_crash_lose_and_double_nothing(shards, tmp_path):
     (study, _), port, acknowledged, firsts = built(shards, tmp_path, 12, 5), free_port(), [], []
 

@@ -8,6 +8,7 @@ from tests.helpers import flags, free_port, ofax, settings
 from trainer.loop import fit
 
 
+@pytest.mark.long
 def test_a_dry_run_forecasts_the_rest_of_a_run_and_leaves_it_untouched(shards, runs, capsys):
     long = {"task": "vqax", "max_steps": 9002, "eval_every": 1000, "register": "rehearsed"}
     fit(settings(shards, runs / "a", **long, stop_after=2, micro_batch_size=2))

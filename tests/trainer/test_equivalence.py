@@ -104,6 +104,7 @@ def assert_same_reward_steps(config, start, runs):
         assert abs(second["reward"] - alone[1]["reward"]) < 0.2 * stale_gap
 
 
+@pytest.mark.long
 def test_two_ranks(shards, runs, plain, trained):
     partition_all = runs / "ds.json"
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
