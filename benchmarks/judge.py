@@ -13,11 +13,11 @@ from statistics import fmean
 
 import numpy as np
 
-from ofax.evaluation.bertscore import BertScore
-from ofax.evaluation.formats import RENDERERS
+from ofax.evaluation.metrics.bertscore import BertScore
+from ofax.evaluation.reporting.formats import RENDERERS
 from ofax.jobs.study import rated_examples
-from ofax.judge import Judge
 from ofax.models.options import Asking
+from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction
 from ofax.study.judge import following, judge_table
 from ofax.study.mturk import read_export
@@ -55,7 +55,7 @@ def main() -> None:
         some, own, turn = examples[:SWAPPED], ratings[:SWAPPED], SWAPPED // 2
         lent = rate(judge, some, texts[turn:SWAPPED] + texts[:turn])
         pairs = zip(some, some[turn:] + some[:turn], strict=True)
-        swapped = [dataclasses.replace(e, image=other.image) for e, other in pairs]
+        swapped = [dataclasses.replace(e, pictures=other.pictures) for e, other in pairs]
         elsewhere = rate(judge, swapped, texts[:SWAPPED])
         print(
             f"{path.stem}: the own explanation wins {(own > lent).sum()} of {SWAPPED}, and the own "

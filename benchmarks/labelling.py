@@ -9,7 +9,7 @@ from typing import Any
 
 import ofax
 from ofax.common.console import run_command
-from ofax.evaluation.systems import render_systems
+from ofax.evaluation.reporting.systems import render_systems
 from ofax.jobs.score import table
 from ofax.readers.scenes import draw_dataset
 from trainer.settings.recipes import DEMO

@@ -12,10 +12,10 @@ from playwright.sync_api import sync_playwright
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
-from ofax.evaluation.predictions import make_row
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.report import write_report
+from ofax.evaluation.reporting.report import write_report
+from ofax.evaluation.rows import Results, make_row
 from ofax.evaluation.score import score
+from ofax.evaluation.settings import Scoring
 from ofax.records import Prediction
 from sharding.manifest import read_manifests
 from sharding.storage import Storage
@@ -33,14 +33,20 @@ def main() -> None:
     for number, example in zip(range(arguments.pictures), itertools.cycle(real)):
         image = example.image + b"%d" % number  # Bytes after a JPEG's end make it another picture.
         examples += [
-            dataclasses.replace(example, id=f"{number}-{k}", image=image) for k in range(4)
+            dataclasses.replace(example, id=f"{number}-{k}", pictures=(image,)) for k in range(4)
         ]
     rows = [
         make_row(e, Prediction("", next(iter(e.answers)), e.explanations[0], "")) for e in examples
     ]
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         path, began = Path(scratch, "report.html"), time.perf_counter()
-        write_report(path, score(rows, Scoring("paper", ()), samples=0), rows, examples, "test")
+        write_report(
+            path,
+            score(Results(rows), Scoring(protocol="paper", metrics=()), samples=0),
+            rows,
+            examples,
+            "test",
+        )
         seconds, megabytes = time.perf_counter() - began, path.stat().st_size >> 20
         print(f"{len(rows):,} rows: {megabytes} MB, written in {seconds:.0f} s")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

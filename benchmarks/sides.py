@@ -32,6 +32,7 @@ from ofax.models.loading import load_model
 from ofax.models.ofa.config import EOS
 from ofax.models.options import Decoding
 from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.records import Prompt
 from ofax.tasks import get_task
 from trainer.data import open_data
@@ -130,10 +131,11 @@ class Ours(Side):
     def rank(self, turn: int) -> list[float]:
         """Seconds for a VCR row: greedily, and with its four choices ranked."""
         rows = itertools.islice(stream(self.data.held_out("test")["vcr"]), 8 * turn, 8 * turn + 8)
-        examples, self.model.max_new_tokens = list(rows), TOKENS
+        examples = list(rows)
+        self.model.revise(max_new_tokens=TOKENS)
         tune_allocator(self.device, return_freed=False)
-        model, how = self.model.to(self.device), (self.config.precision, self.device)
-        predictors = [Predictor(model, *how, Decoding(rank_answers=on)) for on in (False, True)]
+        local = LocalModel(self.model.to(self.device), self.config.precision, self.device)
+        predictors = [Predictor(local, Decoding(rank_answers=on)) for on in (False, True)]
         if turn == 0:
             predictors[1].predict(examples)  # The first pass also pays for its memory.
         return [self.timed(partial(each.predict, examples))[0] / 8 for each in predictors]

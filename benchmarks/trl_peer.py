@@ -68,7 +68,9 @@ class Trl(Side):
                 "prompt": [
                     {"role": "user", "content": self.processor.question(prompt, image.size)}
                 ],
-                "completion": [{"role": "assistant", "content": target.answer + target.reason}],
+                "completion": [
+                    {"role": "assistant", "content": self.processor.reply_format.write(target)}
+                ],
             }
 
     def start_training(self) -> None:

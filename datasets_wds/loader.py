@@ -15,7 +15,7 @@ from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
 from ofax.common.threads import ordered_map
 from ofax.models.base import Batch, Processor
 from ofax.records import Prompt
-from ofax.tasks import TASKS, get_task
+from ofax.tasks import get_task
 
 _REMOTE_READS = 16
 """Range requests that each worker has in flight."""
@@ -53,7 +53,7 @@ class StepLoader:
 
     def prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
-        is_own = draw.task not in TASKS
+        is_own = not get_task(draw.task).published
         shuffles = is_own if self.shuffle_choices is None else self.shuffle_choices
         if shuffles and example.choices:
             key = f"{self.sampler.seed}/{draw.task}/{draw.example}/{draw.epoch}"

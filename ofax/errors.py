@@ -1,11 +1,23 @@
 """The one exception that means "this is yours to fix"."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OfaxError(Exception):
     """A problem with the input or the machine. Its message names the cause and the remedy.
 
     Commands print it without a traceback. Any other exception is a bug in ofax.
     """
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts a row's place, if it has one, before an error's message."""
+    try:
+        yield
+    except OfaxError as error:
+        raise OfaxError(f"{place}: {error}" if place else str(error)) from None
 
 
 def abridge(items: list[str], limit: int = 10) -> str:

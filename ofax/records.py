@@ -3,17 +3,15 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from ofax.errors import OfaxError
 
 SPLITS = ("train", "val", "test")
 MAX_PICTURES = 8
 """In one row."""
-SO_THE_ANSWER_IS = ", so the answer is"
-THE_ANSWER_IS = "the answer is"
-"""In a reason-first reply, the first follows a reason, and the second stands in for none."""
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
@@ -26,8 +24,7 @@ class Example:
     id: str
     task: str
     question: str
-    image: bytes = field(default=b"", repr=False)
-    """The first picture's file, which boxes refer to. Empty if the row has none."""
+    pictures: tuple[bytes, ...] = field(default=(), repr=False)
     choices: tuple[str, ...] = ()
     boxes: Mapping[str, Box] = field(default_factory=dict)
     """The objects that the texts mention by name, such as `person0`."""
@@ -48,7 +45,6 @@ class Example:
     """The cells of a user's row that ofax has no use for."""
     typed: bool = field(default=False, compare=False)
     """Its texts are a person's, and not spelt as its task's dataset spells them."""
-    more_images: tuple[bytes, ...] = field(default=(), repr=False)
     context: str = ""
     """Text that the model reads before the question."""
     instruction: str = ""
@@ -59,8 +55,9 @@ class Example:
     """It came through `shard --add`, so the task's first table may lack it."""
 
     @property
-    def pictures(self) -> tuple[bytes, ...]:
-        return (self.image, *self.more_images) if self.image else ()
+    def image(self) -> bytes:
+        """The first picture's file, which boxes refer to. Empty if the row has none."""
+        return self.pictures[0] if self.pictures else b""
 
     @property
     def best_answer(self) -> str:
@@ -68,12 +65,8 @@ class Example:
 
     @property
     def place(self) -> str:
-        """To put before an error. A typed question has no id."""
-        return f"The {self.task} row {self.id}: " if self.id else ""
-
-    def with_pictures(self, pictures: Sequence[bytes]) -> "Example":
-        first = pictures[0] if pictures else b""
-        return replace(self, image=first, more_images=tuple(pictures[1:]))
+        """To name it in an error. A typed question has no id."""
+        return f"The {self.task} row {self.id}" if self.id else ""
 
 
 @dataclass(frozen=True)
@@ -102,19 +95,6 @@ class Target:
     answer: str
     explanation: str
 
-    @property
-    def reason(self) -> str:
-        """What follows the answer. `Task.parse` splits the two again."""
-        return f" because {self.explanation}" if self.explanation else ""
-
-    @property
-    def conclusion(self) -> str:
-        """What follows the explanation, where that comes first."""
-        return f"{SO_THE_ANSWER_IS if self.explanation else THE_ANSWER_IS} {self.answer}"
-
-    def text(self, *, reason_first: bool) -> str:
-        return self.explanation + self.conclusion if reason_first else self.answer + self.reason
-
 
 @dataclass(frozen=True)
 class Prompt:
@@ -127,8 +107,8 @@ class Prompt:
     example: Example
     text: str
     frame: Callable[[str], str]
-    instruction: str
-    """How to answer, for models that were trained to follow instructions."""
+    kind_of_answer: str
+    """For the instruction to a chat model, such as "yes, no or maybe"."""
     target: Target | None = None
     given_answer: str | None = None
     """An answer for the model to explain, in place of its own."""
@@ -138,58 +118,62 @@ class Prompt:
     """The user's, which wins over the model's and the task's."""
     verbatim: bool = False
     """Whether letter case and punctuation matter, so that a backbone must not tidy them away."""
-    reason_first_instruction: str = ""
-    """In place of `instruction`, for a model that gives its reason first."""
     given_reason: str | None = None
-    """A reason for such a model to draw its answer from, in place of its own."""
-
-    def instruction_for(self, models_own: str | None, *, reason_first: bool) -> str:
-        """The user's, or else the model's, or else the task's."""
-        usual = self.reason_first_instruction if reason_first else self.instruction
-        return next(text for text in (self.own_instruction, models_own, usual) if text is not None)
+    """For a model that gives its reason first: one to draw its answer from, in place of its own."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model said."""
+    """What a model said. JSON, tables, predictions.jsonl and MLflow's schema follow its fields."""
 
     id: str
-    answer: str
-    explanation: str
+    answer: str = ""
+    explanation: str = ""
     """Without the leading "because", and without box coordinates."""
-    text: str
+    text: str = ""
     """All that was generated."""
-    cut: bool = False
-    """The model had not finished when it reached the limit on new tokens."""
     confidence: float | None = None
     """How likely the model finds its answer, from 0 to 1."""
-    probabilities: Mapping[str, float] | None = None
-    """Of every possible answer, if they were ranked."""
     choice: str | None = None
     """The text of the choice, where the answer only names it, as VCR's `answer1` does."""
+    probabilities: Mapping[str, float] | None = None
+    """Of every possible answer, if they were ranked."""
+    cut: bool = False
+    """The model had not finished when it reached the limit on new tokens."""
     context_cut: bool = False
     """The prompt was too long, so the model read only the start of its context."""
     needs_review: bool | None = None
     """Its confidence is under the `min_confidence` that was asked for. None if none was."""
 
     def as_json(self) -> dict[str, Any]:
-        names = (
-            "answer",
-            "explanation",
-            "text",
-            "confidence",
-            "probabilities",
-            "choice",
-            "needs_review",
-        )
-        found = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return found | {name: True for name in ("cut", "context_cut") if getattr(self, name)}
+        """Without the id, and without what does not apply: a None, or a mark that is not set."""
+        found = {}
+        for each in fields(self)[1:]:
+            value = getattr(self, each.name)
+            is_unset = value is None or (value is False and each.default is False)
+            if not is_unset:
+                found[each.name] = value
+        return found
+
+    @classmethod
+    def from_json(cls, example_id: str, values: Mapping[str, Any]) -> "Prediction":
+        """Another program may use a field's name for something else, which is passed over."""
+        known = (name for name, kind in SAID.items() if isinstance(values.get(name), kind))
+        return cls(example_id, **{name: values[name] for name in known})
 
 
-def in_words(answer: str, explanation: str, choice: str | None = None) -> str:
-    """A reply as people are shown it."""
-    named = f"{answer} ({choice})" if choice else answer
-    return named + Target(answer, explanation).reason
+def _kind(annotation: Any) -> type:
+    first = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
+    return get_origin(first) or first
+
+
+SAID = {each.name: _kind(each.type) for each in fields(Prediction)[1:]}
+"""The type of each of a prediction's fields, apart from its id."""
+_UNPREFIXED = ("confidence", "probabilities", "context_cut", "needs_review")
+SAID_COLUMNS = {
+    name: name if name in _UNPREFIXED else f"predicted_{name}" for name in SAID if name != "text"
+}
+"""The fields that a table gets, each with its column beside the user's own."""
 
 
 def best_of(answers: Mapping[str, float]) -> str:

@@ -3,33 +3,83 @@
 Scores run from 0 to 100. None stands for a figure that was not measured.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeVar
 
-Figures = dict[str, float | None]
-"""By the metric's name."""
+T = TypeVar("T")
+Interval = list[float] | None
+"""The bounds of a 95% interval."""
+View = Literal["filtered", "unfiltered", "scaled"]
+VIEWS: tuple[View, ...] = ("filtered", "unfiltered", "scaled")
+
+NOT_ASKED = "It was not asked for."
+NO_EXPLANATIONS = "The rows hold no explanations."
+NO_REFERENCES = "No column holds references. If one does, name it: --column explanation=NAME."
 
 
-class TaskScores(TypedDict):
-    rows: int
-    accuracy: float | None
-    accuracies: Figures
+class Figures(TypedDict, Generic[T]):
+    """The layout that estimates, their intervals and their spreads share."""
+
+    accuracy: T
+    accuracies: dict[str, T]
     """soft, any, majority and lenient."""
-    filtered: Figures
-    """Over the rows that were answered rightly."""
-    unfiltered: Figures
-    scaled: Figures
+    filtered: dict[str, T]
+    """By the metric's name, over the rows that were answered rightly."""
+    unfiltered: dict[str, T]
+    scaled: dict[str, T]
     """The unfiltered score times the share of right answers."""
-    calibration: NotRequired[Figures]
-    labels: NotRequired[dict[str, dict[str, float]]]
-    """Each answer's precision, recall, f1 and rows, where answers come from one set."""
-    confusion: NotRequired[dict[str, dict[str, int]]]
+    calibration: NotRequired[dict[str, T]]
+
+
+class Estimates(Figures[float | None]):
+    intervals: Figures[Interval]
+
+
+class Label(TypedDict):
+    precision: float
+    recall: float
+    f1: float
+    rows: int
+
+
+class Slice(TypedDict):
+    accuracy: float | None
+    rows: int
+    interval: Interval
+    unfiltered: dict[str, float | None]
+
+
+class Threshold(TypedDict):
+    target: float
+    confidence: float | None
+    coverage: float
+    accuracy: float | None
+    reason: NotRequired[str]
+
+
+class Review(TypedDict):
+    min_confidence: float
+    rows: int
+    coverage: float
+    accuracy: float | None
+
+
+class Decisions(TypedDict, total=False):
+    labels: dict[str, Label]
+    """By answer, where answers come from one set."""
+    confusion: dict[str, dict[str, int]]
     """Rows, by the right answer and then by the one that was given."""
-    by: NotRequired[dict[str, dict[str, dict[str, Any]]]]
-    """By column and value: accuracy, rows, interval and unfiltered."""
-    threshold: NotRequired[dict[str, Any]]
-    review: NotRequired[dict[str, Any]]
-    intervals: dict[str, Any]
-    """Each figure's 95% interval, nested as the figures are."""
+    by: dict[str, dict[str, Slice]]
+    """By column and value."""
+    threshold: Threshold
+    review: Review
+
+
+class SharedPictures(TypedDict, total=False):
+    pictures_in_train: int
+
+
+class TaskScores(Estimates, Decisions, SharedPictures):
+    rows: int
     unlabelled: int
     cut: int
     explained: int
@@ -42,35 +92,82 @@ class TaskScores(TypedDict):
     selection_score: NotRequired[float | None]
 
 
-class Scores(TypedDict):
+class Method(TypedDict):
+    accuracy: str
+    filter: str
+    tokens: str
+    bertscore: str
+    bootstrap_samples: int
+    judge: NotRequired[str]
+
+
+class Scored(TypedDict):
     format_version: int
     protocol: str
-    method: dict[str, Any]
-    decoding: str | None
-    tasks: dict[str, TaskScores]
-    combined: NotRequired[dict[str, Any]]
-    """The mean over the tasks."""
+    method: Method
     missing: dict[str, str]
     """Why a metric did not run."""
     withheld: dict[str, str]
     """Why a view cannot be computed from these rows."""
+
+
+class Scores(Scored):
+    decoding: str | None
+    tasks: dict[str, TaskScores]
+    combined: NotRequired[Estimates]
+    """The mean over the tasks."""
     limit: NotRequired[int]
     rows_absent: NotRequired[int]
+    data: NotRequired[dict[str, str]]
+    """In scores.json, each task's fingerprint. That also has the `split`."""
+    split: NotRequired[str]
 
 
-class Comparison(TypedDict):
-    format_version: int
-    protocol: str
-    method: dict[str, Any]
+class Difference(TypedDict):
+    first: float | None
+    second: float | None
+    difference: float | None
+    interval: Interval
+
+
+class TaskComparison(SharedPictures):
+    rows: int
+    rows_both_right: int
+    accuracy: Difference
+    soft_accuracy: Difference
+    lenient_accuracy: Difference
+    filtered: dict[str, Difference]
+    unfiltered: dict[str, Difference]
+    scaled: dict[str, Difference]
+    both_right: dict[str, Difference]
+
+
+class Comparison(Scored):
     decoding: dict[str, str | None]
-    tasks: dict[str, dict[str, Any]]
-    """Each figure has `first`, `second`, `difference` and `interval`."""
-    missing: dict[str, str]
-    withheld: dict[str, str]
+    tasks: dict[str, TaskComparison]
     seeds: dict[str, int]
     """How many runs each side has."""
     warnings: list[str]
     notes: list[str]
+
+
+class Spread(TypedDict):
+    mean: float | None
+    sd: float | None
+    runs: int
+
+
+class SystemScores(Figures[Spread], SharedPictures):
+    protocol: str
+    decoding: str | None
+    rows: int
+    same_rows: bool
+    """If not, only the rows that all runs hold were scored."""
+    judge: NotRequired[str]
+
+
+Systems = dict[str, dict[str, SystemScores]]
+"""By system and task."""
 
 
 class TaskLabels(TypedDict):
@@ -95,7 +192,7 @@ class StepLine(TypedDict):
     loss: float | None
     grad_norm: float | None
     lr: float
-    task_loss: NotRequired[Figures]
+    task_loss: NotRequired[dict[str, float | None]]
     examples: dict[str, int]
     examples_per_second: float
     data_wait: float
@@ -103,7 +200,7 @@ class StepLine(TypedDict):
     mfu: NotRequired[float]
     skipped: NotRequired[bool]
     reward: NotRequired[float]
-    rewards: NotRequired[Figures]
+    rewards: NotRequired[dict[str, float | None]]
     output_tokens: NotRequired[float]
     flat_groups: NotRequired[float]
     samples: NotRequired[list[dict[str, Any]]]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ofax.readers.fields import RowReader, describe_columns
 from ofax.records import Example
+from ofax.replies import in_words
 from ofax.tasks import get_task
 from sharding.growth import Growth
 from sharding.settling import Settled
@@ -25,7 +26,9 @@ class ShownRow(NamedTuple):
         target = task.target(example)
         parts = (example.context, task.frame(task.text(example)).strip(), example.instruction)
         prompt = " ".join(filter(None, parts))
-        return cls(example.file, prompt, target.answer + target.reason if target else None)
+        return cls(
+            example.file, prompt, in_words(target.answer, target.explanation) if target else None
+        )
 
 
 def shown_rows(spool: Spool) -> list[ShownRow]:

@@ -1,5 +1,6 @@
 """Small tools that several test files use."""
 
+import dataclasses
 import json
 import os
 import socket
@@ -13,6 +14,10 @@ import psutil
 import pytest
 import torch
 
+from ofax.evaluation import score as scoring
+from ofax.evaluation.rows import Results, Row
+from ofax.jobs.settings import Rescoring
+from ofax.records import SAID, Example, Prediction
 from trainer.settings.config import resolve
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +28,8 @@ BIN = Path(sys.executable).parent
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device is in use")
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><b>bold</b>"
+
+INSTRUCTION = 'Reply with a short answer, then "because" and a reason, all in one sentence.'
 
 QUICK = {
     "task": "combined",
@@ -56,6 +63,30 @@ def flags(data, out, **changes):
         elif value is not None:
             found += [f"--{flag}", str(value)]
     return found
+
+
+def scored_row(key, task, answer, explanation, gold, references, **more):
+    """`more` are fields of the prediction, the example or the row."""
+    said = {name: more.pop(name) for name in SAID if name in more}
+    own = {name: more.pop(name) for name in ("picture", "decoding") if name in more}
+    example = Example(
+        key, task, more.pop("question", ""), answers=gold, explanations=references, **more
+    )
+    return Row(example, Prediction(key, answer, explanation, **said), **own)
+
+
+def changed(row, **fields):
+    """With other fields in its prediction or its example."""
+    said = dataclasses.replace(
+        row.said, **{name: fields.pop(name) for name in SAID if name in fields}
+    )
+    return dataclasses.replace(row, said=said, example=dataclasses.replace(row.example, **fields))
+
+
+def score(rows, protocol=None, metrics=None, bertscore_model=None, samples=1000, **more):
+    given = {"protocol": protocol, "metrics": metrics, "bertscore_model": bertscore_model, **more}
+    settings = Rescoring.parse({name: value for name, value in given.items() if value is not None})
+    return scoring.score(Results(rows), settings, settings, samples)
 
 
 def lines(path):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import ofax
 from datasets_wds.stream import stream
 from ofax.jobs.splits import Selection
-from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.request import parse_request
 from ofax.tasks import get_task
 from tests import helpers
@@ -49,14 +49,14 @@ def predict(trained, pictures, tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """The token ids and the picture of each prompt that reaches a model."""
-    seen, in_batches = [], Predictor.in_batches
+    seen, in_batches = [], LocalModel.in_batches
 
     def noting(predictor, work, given, *arguments):
         rows = sorted(predictor.model.processor.encode_all(given))
         seen.extend((row.encoded.source, row.encoded.picture.key) for row in rows)
         return in_batches(predictor, work, given, *arguments)
 
-    monkeypatch.setattr(Predictor, "in_batches", noting)
+    monkeypatch.setattr(LocalModel, "in_batches", noting)
     return seen
 
 

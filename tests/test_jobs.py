@@ -10,12 +10,12 @@ import pytest
 
 import ofax as library
 from datasets_wds.sampler import TemperatureSampler
-from ofax.evaluation.predictions import Row, write_predictions
+from ofax.evaluation.predictions import write_predictions
 from ofax.jobs import predict
 from ofax.predict import Predictor
 from ofax.tasks import TASKS
 from ofax.tasks.general import General
-from tests.helpers import QUICK, ofax, settings
+from tests.helpers import QUICK, changed, ofax, scored_row, settings
 from trainer.loop import fit
 
 SHORT = {name: value for name, value in QUICK.items() if name not in ("max_steps", "warmup_steps")}
@@ -84,11 +84,11 @@ def test_a_table_is_answered_with_its_columns_kept_and_resumes(
     command = ("predict", "--model", trained, "--task=vqax", *where, "--column=question=query")
     complete, seen = Predictor.complete, []
 
-    def interrupted(self, prompts, size):
+    def interrupted(self, prompts):
         seen.append(len(prompts) * (len(seen) != 1))
         if not seen[-1]:
             raise KeyboardInterrupt
-        return complete(self, prompts, size)
+        return complete(self, prompts)
 
     with monkeypatch.context() as patch:
         patch.setattr(predict, "_ROWS_PER_SAVE", 2)
@@ -118,7 +118,9 @@ def test_a_table_is_answered_with_its_columns_kept_and_resumes(
 
 def test_systems_are_tabled_as_mean_and_spread_in_every_format(tmp_path, capsys):
     for right in (5, 6, 7, 9):
-        rows = [Row(str(i), "vcr", "ab"[i >= right], "x", {"a": 1}, ("x",)) for i in range(10)]
+        rows = [
+            scored_row(str(i), "vcr", "ab"[i >= right], "x", {"a": 1}, ("x",)) for i in range(10)
+        ]
         write_predictions(tmp_path / f"{right}.jsonl", rows)
     seeds = ",".join(str(tmp_path / f"{right}.jsonl") for right in (5, 6, 7))
     command = ("table", f"my_base={seeds}", f"large={tmp_path}/9.jsonl", "--protocol=paper")
@@ -138,7 +140,7 @@ def test_systems_are_tabled_as_mean_and_spread_in_every_format(tmp_path, capsys)
     }.items():
         assert cell in (text := shown(f"--format={form}")) and "paper" in text
 
-    write_predictions(tmp_path / "0.jsonl", [replace(row, answer="b") for row in rows])
+    write_predictions(tmp_path / "0.jsonl", [changed(row, answer="b") for row in rows])
     assert ofax("table", f"a={tmp_path}/0.jsonl", "--protocol=paper", "--metrics=rouge_l") == 0
     assert "see --view unfiltered" in capsys.readouterr().out
     write_predictions(tmp_path / "7.jsonl", [replace(row, decoding="3 beams") for row in rows])

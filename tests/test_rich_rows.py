@@ -18,10 +18,11 @@ from ofax.jobs.splits import Selection
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.records import Example, Target
+from ofax.replies import REASON_FIRST
 from ofax.request import parse_request
 from ofax.tasks import get_task
 from tests import helpers, planted
-from tests.helpers import LORA, QUICK, fit_on_two_ranks, lines, losses, settings
+from tests.helpers import INSTRUCTION, LORA, QUICK, fit_on_two_ranks, lines, losses, settings
 from tests.models.test_families import run_card
 from tests.models.tiny_vlm import FAMILIES, save_tiny_vlm
 from trainer.data import open_data
@@ -65,7 +66,7 @@ def accuracy(model, examples):
 def test_nano_finds_the_answer_where_it_was_planted_and_nowhere_else(reasoner, rich, kind):
     model = ofax.load(reasoner, precision="fp32")
     examples = [e for split in ("val", "test") for e in held_out(rich, split) if kind in e.id]
-    without = [dataclasses.replace(e, more_images=(), context="") for e in examples]
+    without = [dataclasses.replace(e, pictures=e.pictures[:1], context="") for e in examples]
 
     assert len(examples) > 40 and accuracy(model, examples) >= 0.95
     assert accuracy(model, without) < 0.45  # Chance is 0.25.
@@ -80,8 +81,8 @@ def test_a_reason_first_reply_is_parted_and_its_confidence_follows_its_reason(re
     ranked = model.ask(list(example.pictures), **asked, choices=planted.COLOURS, rank_answers=True)
 
     def after(reason, given, example=example):
-        (tokens,) = model.log_probabilities([TASK.prompt(example, Target(given, reason))])
-        lead = model.model.processor.reply_ids(f"{reason}, so the answer is")
+        (tokens,) = model.local.log_probabilities([TASK.prompt(example, Target(given, reason))])
+        lead = model.local.model.processor.reply_ids(f"{reason}, so the answer is")
         return math.exp(sum(tokens[len(lead) :]))
 
     assert said.text == f"it is {answer}, so the answer is {answer}"
@@ -110,7 +111,7 @@ def test_what_is_taught_reason_first_is_read_back(reason):
         Example("", "mine", "?", answers={"just because": 1}, explanations=(reason,))
     )
 
-    said = TASK.parse_reason_first("", target.explanation + target.conclusion)
+    said = TASK.parse("", REASON_FIRST.write(target), REASON_FIRST.read)
 
     assert (said.answer, said.explanation) == ("just because", reason)
 
@@ -168,7 +169,7 @@ def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp
 
 def test_a_threshold_on_an_uncalibrated_confidence_gets_a_warning(reasoner, capsys):
     model = ofax.load(reasoner)
-    model.model.temperatures = {"open": 1.0}
+    model.local.model.revise(temperatures={"open": 1.0})
 
     for rank, warned in ((False, 0), (True, 1), (True, 0)):
         model.ask(None, "Which?", choices=["red", "blue"], rank_answers=rank, min_confidence=0.5)
@@ -204,7 +205,7 @@ def test_evaluating_labelling_auditing_and_a_study_take_such_rows(reasoner, rich
 @pytest.mark.parametrize("kind", ["ofa", "qwen"])
 def test_a_long_context_is_shortened_and_the_question_never(kind, tiny_qwen, capsys):
     model = ofax.load("nano" if kind == "ofa" else tiny_qwen, max_new_tokens=2)
-    processor = model.model.processor
+    processor = model.local.model.processor
     if kind == "qwen":
         processor._positions = 400
     example = Example("", "mine", "What is this?", context="start " + "red ring " * 2000)
@@ -233,7 +234,7 @@ def test_a_transformers_model_has_plain_transformers_loss_on_such_rows(family, r
     prompts = [TASK.prompt(example, TASK.target(example)) for example in examples]
 
     def plain(example, target):
-        text = "\n".join(filter(None, [example.context, example.question, TASK.instruction]))
+        text = "\n".join(filter(None, [example.context, example.question, INSTRUCTION]))
         content = [*[{"type": "image"}] * len(example.pictures), {"type": "text", "text": text}]
         chat = processor.apply_chat_template(
             [{"role": "user", "content": content}],

@@ -88,5 +88,5 @@ def test_shards_of_version_2_keep_their_pictures_in_order_and_their_context():
 
     found = {e.id: (len(e.pictures), e.context[:6]) for e in stream(dataset)}
     assert found == {"second0": (2, ""), "context0": (1, "box 0 "), "none0": (0, "box 0 ")}
-    pair = next(e for e in stream(dataset) if e.more_images)
+    pair = next(e for e in stream(dataset) if len(e.pictures) > 1)
     assert decode_image(pair.pictures[1]).getpixel((16, 16)) == ImageColor.getrgb(*pair.answers)

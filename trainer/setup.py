@@ -21,7 +21,7 @@ from ofax.measures.fingerprint import fingerprint
 from ofax.models.base import Backbone
 from ofax.models.options import Caching
 from ofax.records import SPLITS, Inputs
-from ofax.tasks import TASKS
+from ofax.tasks import get_task
 from sharding.verify import verify
 from trainer.checkpoints import files as checkpoint
 from trainer.checkpoints import resuming
@@ -139,8 +139,8 @@ def build_engine(setup: Setup) -> Engine:
     release_memory()
     torch.manual_seed(setup.config.seed)
     model = open_model(setup.config, setup.folder, saved)
-    model.temperatures = {}  # They belong to the weights that they were fitted to.
-    model.inputs = Inputs.covering([each.inputs for each in setup.data.manifests.values()])
+    model.revise(temperatures={})  # They belong to the weights that they were fitted to.
+    model.revise(inputs=Inputs.covering([each.inputs for each in setup.data.manifests.values()]))
     model.prepare_training(setup.config)
     if not saved:
         ranks.on_first(lambda: _check_longest_rows(setup, model))
@@ -175,7 +175,7 @@ def build_engine(setup: Setup) -> Engine:
 
 def _check_longest_rows(setup: Setup, model: Backbone) -> None:
     """The loader would refuse one that is too long only in its turn, perhaps days from now."""
-    own = {task: rows for task, rows in setup.data.train.items() if task not in TASKS}
+    own = {task: rows for task, rows in setup.data.train.items() if not get_task(task).published}
     if own and not setup.config.cut_long_rows:
         loader = _loader(setup, model, 1)
         for draw in find_candidates(own).draws:

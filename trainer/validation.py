@@ -13,22 +13,23 @@ from datasets_wds.sampler import shuffled
 from ofax.common.console import log, progress, table
 from ofax.common.hardware import release_memory
 from ofax.common.threads import ordered_map
-from ofax.evaluation.answers import ACCURACIES, describe_gap
-from ofax.evaluation.bertscore import BertScore
-from ofax.evaluation.predictions import Row, make_row, pictures_in_train
-from ofax.evaluation.tables import shared_pictures, validation_table
-from ofax.evaluation.unavailable import Unavailable
+from ofax.evaluation.answers import ACCURACIES
+from ofax.evaluation.metrics.base import Unavailable
+from ofax.evaluation.metrics.bertscore import BertScore
+from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
+from ofax.evaluation.rows import Row, make_row, pictures_in_train
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
 from ofax.models.batching import GPU_BATCH_SIZE
 from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperature
-from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.records import Prediction
-from ofax.tasks import TASKS, get_task
+from ofax.tasks import get_task
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
 from trainer.objectives.likelihood import token_losses
 from trainer.run.folder import finite
+from trainer.run.result import validation_table
 from trainer.settings.config import TrainConfig
 
 _READERS = 8
@@ -65,8 +66,8 @@ class Validator:
         """
         total = sum(map(len, self._places.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
-            predictor = Predictor(model, engine.precision, self.ranks.device, self.config.decoding)
-            mine = {task: self._generate(predictor, task, bar, stopping) for task in self.datasets}
+            local = LocalModel(model, engine.precision, self.ranks.device)
+            mine = {task: self._generate(local, task, bar, stopping) for task in self.datasets}
         release_memory()  # Generating fills torch's cache, and NCCL allocates outside it.
         if self.ranks.max(stopping()):
             return None
@@ -74,7 +75,7 @@ class Validator:
         return self.ranks.on_first(lambda: self._summarise(parts))
 
     def _generate(
-        self, predictor: Predictor, name: str, bar: Any, stopping: Callable[[], int]
+        self, local: LocalModel, name: str, bar: Any, stopping: Callable[[], int]
     ) -> tuple[list[Row], float, int]:
         dataset, task, config = self.datasets[name], get_task(name), self.config
         rows: list[Row] = []
@@ -82,8 +83,8 @@ class Validator:
 
         def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[float]]]:
             """In one pass, so that the two share the encoder's work."""
-            losses = token_losses(predictor.model(batch), batch.targets, config.label_smoothing)
-            said = answer_batch(predictor.model, batch, config.decoding)
+            losses = token_losses(local.model(batch), batch.targets, config.label_smoothing)
+            said = answer_batch(local.model, batch, config.decoding)
             each = [own.tolist() for own in losses.cpu().split(list(batch.lengths))]
             return list(zip(said, each, strict=True))
 
@@ -97,7 +98,7 @@ class Validator:
             prompts = [
                 task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
             ]
-            results = predictor.in_batches(answers_and_losses, prompts, decoding=config.decoding)
+            results = local.in_batches(answers_and_losses, prompts, decoding=config.decoding)
             for example, (prediction, losses) in zip(examples, results, strict=True):
                 rows.append(make_row(example, prediction))
                 loss += math.fsum(losses)
@@ -106,17 +107,17 @@ class Validator:
         return rows, loss, tokens
 
     def _explanation_score(self, task: str, rows: list[Row]) -> float | None:
-        rows = [row for row in rows if row.scored_references]
+        rows = [row for row in rows if row.references]
         if not (self._bertscore and rows):
             return None
-        references = [row.scored_references for row in rows]
+        references = [row.references for row in rows]
         try:
-            if task not in TASKS:
+            if not get_task(task).published:
                 self._bertscore.require_reading(itertools.chain.from_iterable(references))
         except Unavailable as reason:
             log.warning(f"{task} is judged by its accuracy alone: {reason}")
             return None
-        said = [get_task(task).as_scored(row.explanation) for row in rows]
+        said = [get_task(task).as_scored(row.said.explanation) for row in rows]
         return 100 * fmean(self._bertscore(said, references))
 
     def _summarise(self, parts: list[dict[str, tuple[list[Row], float, int]]]) -> dict[str, Any]:
@@ -135,8 +136,8 @@ class Validator:
                 "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
                 **pictures_in_train(rows),
-                "cut": sum(bool(row.cut) for row in rows),
-                "unexplained": sum(not row.explanation.strip() for row in rows),
+                "cut": sum(row.said.cut for row in rows),
+                "unexplained": sum(not row.said.explanation.strip() for row in rows),
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
             }
             if len(rows) < len(self.datasets[task]):
@@ -154,11 +155,11 @@ def _temperatures(rows: Sequence[Row]) -> dict[str, float]:
     open_answers: list[tuple[float, bool]] = []
     ranked: list[tuple[list[float], bool]] = []
     for row in rows:
-        if row.confidence is None or not math.isfinite(row.confidence):
+        if row.said.confidence is None or not math.isfinite(row.said.confidence):
             continue
-        shares = sorted((row.probabilities or {}).values(), reverse=True)
+        shares = sorted((row.said.probabilities or {}).values(), reverse=True)
         if not shares:
-            open_answers.append((row.confidence, row.credit > 0))
+            open_answers.append((row.said.confidence, row.credit > 0))
         elif len(shares) > 1:
             ranked.append((shares, row.credit > 0))
     fitted: dict[str, float] = {}

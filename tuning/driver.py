@@ -12,7 +12,7 @@ from ofax.common.console import log
 from ofax.common.files import exclusive, is_run
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
-from ofax.evaluation.bertscore import BertScore
+from ofax.evaluation.metrics.bertscore import BertScore
 from ofax.tracking.store import connect, store_for_run
 from trainer.data import make_demo_data, open_data
 from trainer.run.folder import CACHE

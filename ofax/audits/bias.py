@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
-from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.metrics import mean
-from ofax.evaluation.predictions import Row
-from ofax.records import Example
+from ofax.evaluation.statistics import mean
+from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.records import Example, Prediction
 
 CAVEAT = (
     "This is a word-list screen. It picks rows for a person to read, and neither proves nor rules "
@@ -65,17 +64,15 @@ def added_terms(asked: str, explanation: str) -> dict[str, list[str]]:
 
 
 def audit_bias(
-    examples: Iterable[Example], predictions: Mapping[tuple[str, str], Row] | None
+    examples: Iterable[Example], predictions: Mapping[tuple[str, str], Prediction] | None
 ) -> dict[str, Any]:
-    """With `predictions`, only their rows count, and the model is compared with the references."""
+    """With `predictions`, the model is compared with the references."""
     rates: dict[str, dict[tuple[str, str], list[float]]] = {}
     pictures: dict[str, list[int]] = {}
     flagged = []
     for example in examples:
         texts = {"references": example.explanations}
         if predictions is not None:
-            if (example.task, example.id) not in predictions:
-                continue
             texts["model"] = (predictions[example.task, example.id].explanation,)
         pictures.setdefault(example.task, []).append(hash(example.image or example.id))
         asked = " ".join([example.question, *example.choices])

@@ -62,7 +62,7 @@ def insertions(
 ) -> tuple[list[Trial], list[bool]]:
     """The trials, and whether each one's new explanation mentions its word."""
     task, trials, mentioned = get_task(examples[0].task), [], []
-    can_rank = predictor.traits.is_local and all(map(task.candidates, examples))
+    can_rank = bool(predictor.local) and all(map(task.candidates, examples))
     decoding = Decoding(rank_answers=can_rank)
     for start in progress("inserting words", iterable=range(0, len(examples), 16), leave=False):
         cases: list[tuple[int, str | None, Example]] = []

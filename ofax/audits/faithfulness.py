@@ -21,8 +21,8 @@ from ofax.audits.trials import Figure, Trial, average, correlation
 from ofax.common.console import progress
 from ofax.common.images import decode_image, encode_image
 from ofax.errors import OfaxError
-from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.formats import Table, with_interval
+from ofax.evaluation.reporting.formats import Table, with_interval
+from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
@@ -64,9 +64,7 @@ def _standard(example: Example) -> Example:
     canvas = example.canvas or images[0].size
     for image in images:
         image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    return dataclasses.replace(example, canvas=canvas).with_pictures(
-        list(map(encode_image, images))
-    )
+    return dataclasses.replace(example, canvas=canvas, pictures=tuple(map(encode_image, images)))
 
 
 def _noisy(example: Example, level: int, seed: int) -> list[bytes]:
@@ -160,7 +158,9 @@ def _altered_pictures(
     trials: dict[str, list[Trial]] = {name: [] for name in changes}
     for name, (words, picture) in changes.items():
         for start in progress(words.lower(), iterable=range(0, len(examples), 64), leave=False):
-            some = [e.with_pictures(picture(e)) for e in examples[start : start + 64]]
+            some = [
+                dataclasses.replace(e, pictures=tuple(picture(e))) for e in examples[start:][:64]
+            ]
             for row, (new, then) in enumerate(
                 zip(some, predictor.predict(some), strict=True), start
             ):
@@ -195,9 +195,9 @@ def audit_task(
     pairs = [(own, _changes(own, "answer"), _changes(own, "explanation")) for own in noisy]
     figures["noise_together"] = correlation(pairs, size)
     moved = [trial for trial in trials["swap"] if trial.changed("answer")]
-    reason_first = predictor.traits.reason_first
-    forced = [] if reason_first else _forced(predictor, examples, said, seed)
-    can_lend = reason_first and predictor.traits.is_local
+    answer_leads = predictor.traits.reply_format.answer_leads
+    forced = _forced(predictor, examples, said, seed) if answer_leads else []
+    can_lend = predictor.local and not answer_leads
     lent, followed = _swapped_reasons(predictor, examples, said, seed) if can_lend else ([], [])
     figures["swapped_reason_followed"] = average(lent, followed, size)
     for name, own in {"swap_same_explanation": moved, "forced_same_explanation": forced}.items():
@@ -205,14 +205,14 @@ def audit_task(
     inserted, mentioned = counterfactual.insertions(predictor, examples, seed)
     impacts = list(map(counterfactual.impact, inserted))
     figures["cct"] = correlation([(inserted, impacts, mentioned)], size)
-    regions, maps = occlusion.regions(predictor, trials["same"], occluded)
+    regions, maps = occlusion.regions(predictor.local, trials["same"], occluded)
 
     result = _estimates(figures | regions, examples)
     result["cct"] |= {
         "kind": "CCT" if any(trial.said.probabilities for trial in inserted) else "phi-CCT",
         "mentioned": 100 * float(np.mean(mentioned)),
     }
-    del result["forced_same_explanation" if reason_first else "swapped_reason_followed"]
+    del result["swapped_reason_followed" if answer_leads else "forced_same_explanation"]
     by_impact = sorted(
         zip(inserted, mentioned, strict=True), key=lambda p: -counterfactual.impact(p[0])
     )

@@ -1,5 +1,6 @@
 """faithfulness.html: the findings first, then the examples that show them, then every figure."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from ofax.audits.trials import Trial
 from ofax.common.images import data_url
 from ofax.models.boxes import as_shown
 from ofax.pages import render_page
-from ofax.records import Prediction, in_words
+from ofax.records import Prediction
+from ofax.replies import in_words
 from ofax.tasks import get_task
 
 _MAPS = 6
@@ -23,12 +25,13 @@ def _words(said: Prediction) -> str:
 def _card(trial: Trial, pictures: list[str] | None = None) -> dict[str, Any]:
     example = trial.example
     own, boxes = as_shown(example)
-    images = [image for image in (own, as_shown(example.with_pictures(trial.pictures))[0]) if image]
+    changed, _ = as_shown(dataclasses.replace(example, pictures=tuple(trial.pictures)))
+    images = [image for image in (own, changed) if image]
     return {
         "id": example.id,
         "question": get_task(example.task).reference(example.question),
         "pictures": pictures or [data_url(image, 400) for image in images],
-        "boxes": {} if pictures and example.more_images else boxes,
+        "boxes": {} if pictures and len(example.pictures) > 1 else boxes,
         "said": _words(trial.said),
         "change": trial.change,
         "then": _words(trial.then),

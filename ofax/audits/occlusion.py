@@ -15,10 +15,9 @@ from PIL import Image
 from ofax.audits.trials import Figure, Trial, average
 from ofax.common.console import progress
 from ofax.common.images import data_url, decode_image, encode_image
-from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.records import Example, Prediction, Target
 from ofax.tasks import get_task
-from ofax.tasks.base import BECAUSE
 
 GRID = 4
 GREY = (128, 128, 128)
@@ -28,7 +27,7 @@ MATTERS, FULL_RED = 0.1, 2.0
 Map = NDArray[np.float64]  # [GRID²], row by row
 
 
-def importance(predictor: Predictor, example: Example, said: Prediction) -> tuple[Map, Map]:
+def importance(local: LocalModel, example: Example, said: Prediction) -> tuple[Map, Map]:
     """How far covering each cell lowers the log-probability of answer and of explanation."""
     image, task, variants = decode_image(example.image), get_task(example.task), [example]
     for row, column in itertools.product(range(GRID), repeat=2):
@@ -38,15 +37,15 @@ def importance(predictor: Predictor, example: Example, said: Prediction) -> tupl
             n * side // GRID for n, side in zip(corners, image.size * 2, strict=True)
         )
         covered.paste(GREY, (left, top, right, bottom))
-        variants.append(dataclasses.replace(example, image=encode_image(covered)))
-    reason_first = predictor.traits.reason_first
-    answer = task.spoken(said.answer) if reason_first else BECAUSE.split(said.text, 1)[0].strip()
-    scores = predictor.log_probabilities(
-        [task.prompt(e, Target(answer, said.explanation)) for e in variants]
-    )
+        pictures = (encode_image(covered), *example.pictures[1:])
+        variants.append(dataclasses.replace(example, pictures=pictures))
+    form = local.traits.reply_format
+    answer = form.read(said.text).answer
+    target = Target(answer, said.explanation)
+    scores = local.log_probabilities([task.prompt(variant, target) for variant in variants])
     # Alone, the answer is followed by the end token; in the whole, by "because".
-    length = len(predictor.log_probabilities([task.prompt(example, Target(answer, ""))])[0]) - 1
-    if reason_first:  # The reply ends with "the answer is ANSWER", and the end token.
+    length = len(local.log_probabilities([task.prompt(example, Target(answer, ""))])[0]) - 1
+    if not form.answer_leads:  # The reply ends with "the answer is ANSWER", and the end token.
         scores = [tokens[-length - 1 : -1] + tokens[: -length - 1] for tokens in scores]
     parts = np.array([[sum(tokens[:length]), sum(tokens[length:])] for tokens in scores])
     drops = parts[0] - parts[1:]
@@ -61,13 +60,14 @@ def _agreement(first: Map, second: Map) -> float:
 
 
 def regions(
-    predictor: Predictor, trials: Sequence[Trial], count: int
+    local: LocalModel | None, trials: Sequence[Trial], count: int
 ) -> tuple[dict[str, Figure], list[tuple[Trial, Map, Map]]]:
     """How far an example's two maps agree, beside other examples' maps. And the maps."""
     explained = [trial for trial in trials if trial.said.explanation][:count]
     maps = [
-        (trial, *importance(predictor, trial.example, trial.said))
+        (trial, *importance(local, trial.example, trial.said))
         for trial in progress("covering", iterable=explained, leave=False)
+        if local
     ]
     known, shared, chance = [], [], []
     for trial, for_answer, for_explanation in maps:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ofax.evaluation.metrics import Array, Statistic
+from ofax.evaluation.statistics import Array, Statistic
 from ofax.records import Example, Prediction
 
 _MOVED = 0.1

@@ -3,9 +3,13 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_result_options, columns, keywords
-from ofax.common.console import log, print_json
-from ofax.evaluation.formats import RENDERERS
+from ofax.cli.arguments import add_formats, keywords, print_result
+from ofax.cli.flags import add_flags
+from ofax.common.console import log
+from ofax.evaluation.reporting.comparison import render_comparison
+from ofax.evaluation.reporting.formats import RENDERERS
+from ofax.jobs.score import compare
+from ofax.jobs.settings import Comparing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,23 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PREDICTIONS[,PREDICTIONS...]",
         help="Two systems: for each of their seeds a file, an evaluation or a tested run.",
     )
-    add_result_options(parser, tuple(RENDERERS))
+    add_flags(parser, Comparing)
+    add_formats(parser, RENDERERS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.evaluation.compare import render_comparison
-    from ofax.jobs.score import compare
-
     first, second = (
         text if Path(text).exists() else list(filter(None, text.split(",")))
         for text in arguments.predictions
     )
-    result = compare(
-        first, second, **keywords(arguments, "predictions", "column"), column=columns(arguments)
-    )
+    result = compare(first, second, **keywords(arguments, "predictions"))
     if arguments.json:
         for warning in result["warnings"] + result["notes"]:
             log.warning(warning)
-        print_json(result)
-    else:
-        print(render_comparison(result, arguments.format), end="")
+    print_result(arguments, result, lambda: render_comparison(result, arguments.format))

@@ -8,7 +8,7 @@ from ofax.cli.flags import add_training_flags, training_config
 from ofax.cli.train import exit_status
 from ofax.common.console import only_bars_and_warnings, table
 from ofax.jobs.train import start
-from ofax.records import in_words
+from ofax.replies import in_words
 from trainer.settings.config import TrainConfig
 
 
@@ -37,9 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show_around(config: TrainConfig) -> None:
     """One screen, which ends with the model's own words."""
+    from ofax.evaluation.folder import SCORES, read_scores
     from ofax.evaluation.predictions import PREDICTIONS, read_predictions
-    from ofax.evaluation.score import SCORES, read_scores
-    from ofax.tasks import get_task
     from trainer.run.folder import RunFolder
     from trainer.run.tracking import mlflow_command
 
@@ -51,8 +50,8 @@ def _show_around(config: TrainConfig) -> None:
         result = read_scores(out / SCORES)["tasks"][task]
         row = read_predictions(out / PREDICTIONS)[0]
         accuracies.append([task, f"{result['accuracy']:.1f}", str(result["rows"])])
-        reply = in_words(row.answer, row.explanation, row.choice)
-        answers.append(f"  {task:8}{get_task(task).reference(row.question or '')}")
+        reply = in_words(row.said.answer, row.said.explanation, row.said.choice)
+        answers.append(f"  {task:8}{row.rules.reference(row.example.question)}")
         answers.append(f"  {'':8}{reply} [{'right' if row.credit else 'wrong'}]")
     picture = max((folder.path / "source/vqax/images").iterdir())
     print(

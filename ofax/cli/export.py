@@ -1,18 +1,17 @@
 """Writes a model for others to use, with a model card: its base, data, scores and exact prompt."""
 
 import argparse
-from pathlib import Path
 
-from ofax.cli.arguments import add_opening_options, keywords
+from ofax.cli.arguments import keywords
+from ofax.cli.flags import add_flags
+from ofax.jobs.settings import Exporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="A run, or anything else that --model takes.")
-    add("--out", required=True, type=Path, metavar="FOLDER", help="A new or empty folder.")
-    add("--dtype", choices=("fp32", "bf16"), help="Of the weights. Default: fp32.")
-    add("--adapter", action="store_true", help="Only the LoRA adapters, as PEFT opens them.")
-    add_opening_options(parser)
+    parser.add_argument(
+        "model", metavar="MODEL", help="A run, or anything else that --model takes."
+    )
+    add_flags(parser, Exporting, without=["model"])
 
 
 def run(arguments: argparse.Namespace) -> None:

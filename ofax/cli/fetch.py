@@ -16,9 +16,9 @@ def run(arguments: argparse.Namespace) -> None:
     if config.data is None and config.model == "nano":
         log.info("No --data, so this fetches what the demo needs. For a real run, give its flags.")
 
-    from ofax.evaluation.bertscore import BertScore, describe_model
-    from ofax.evaluation.java import java_command
-    from ofax.evaluation.unavailable import Unavailable
+    from ofax.evaluation.metrics.base import Unavailable
+    from ofax.evaluation.metrics.bertscore import BertScore, describe_model
+    from ofax.evaluation.metrics.java import java_command
     from ofax.models.loading import load_model
 
     load_model(config)  # Opening each is also the proof that it came whole.

@@ -8,7 +8,17 @@ from typing import Any, Literal, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from ofax.common.config import MAY_BE_EMPTY, Config, Essential, Fields, closest, flag_of, marked
+from ofax.common.config import (
+    MAY_BE_EMPTY,
+    Config,
+    Essential,
+    Fields,
+    Takes,
+    closest,
+    fact,
+    flag_of,
+    marked,
+)
 from ofax.common.signatures import describe, plain_type, title
 from trainer.settings.config import TrainConfig, resolve
 
@@ -44,7 +54,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_settings(parser: argparse._ActionsContainer, fields: Fields) -> None:
-    """Flags that were not given stay out of the namespace, so that other sources can fill them."""
+    """Flags that were not given stay out of the namespace, so that other sources can fill them.
+
+    Training's essential settings may also come from --config, so no flag is required there.
+    """
     for name, field in fields.items():
         options: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
         kind = plain_type(field.annotation)
@@ -54,12 +67,20 @@ def add_settings(parser: argparse._ActionsContainer, fields: Fields) -> None:
             options = {"choices": typing.get_args(kind), "type": type(typing.get_args(kind)[0])}
         elif typing.get_origin(kind) is tuple:
             options |= {"nargs": "+", "action": "extend"}
+        if takes := fact(field, Takes):
+            options |= takes.flag or {}
         text = describe(field).replace("%", "%%")
+        options["required"] = field.is_required() and Essential not in field.metadata
         parser.add_argument(flag_of(name), help=text, default=argparse.SUPPRESS, **options)
 
 
-def add_section(parser: argparse.ArgumentParser, group: type[Config]) -> None:
-    add_settings(parser.add_argument_group(title(group)), group.fields())
+def add_flags(
+    parser: argparse.ArgumentParser, settings: type[Config], without: Collection[str] = ()
+) -> None:
+    """A section for each group of settings."""
+    for group in settings.groups():
+        fields = {name: field for name, field in group.own_fields().items() if name not in without}
+        add_settings(parser.add_argument_group(title(group)), fields)
 
 
 def given_settings(arguments: argparse.Namespace, settings: type[Config]) -> dict[str, Any]:
@@ -80,9 +101,7 @@ def add_training_flags(
     own.add_argument(
         "--config", type=Path, metavar="FILE", help="Settings in TOML or JSON. Flags win over it."
     )
-    for group in TrainConfig.groups():
-        names = (name for name in group.fields() if name in fields and name not in essential)
-        add_settings(parser.add_argument_group(title(group)), {n: fields[n] for n in names})
+    add_flags(parser, TrainConfig, {*without, *essential})
     return own
 
 

@@ -3,34 +3,20 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import (
-    add_caching,
-    add_columns,
-    add_decoding,
-    add_json,
-    add_model,
-    add_model_columns,
-    columns,
-    count,
-    keywords,
-)
+from ofax.cli.arguments import add_json, keywords, print_result
+from ofax.cli.flags import add_flags, given_settings
 from ofax.common.console import log, print_json, table
 from ofax.errors import OfaxError
-from ofax.records import in_words
+from ofax.jobs.settings import Predicting
+from ofax.replies import in_words
 
 _OF_ONE = ("image", "text", "context", "choice", "box")
-_OF_A_TABLE = ("out", "images", "column", "ignore_column", "batch_size")
+_OF_A_TABLE = ("out", "images", "column", "ignore_column")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--task", help="vqax, esnlive, vcr, or your own. Default: the model's, if it has only one.")
-    add(
-        "--image",
-        action="append",
-        metavar="FILE",
-        help="The picture of one question; may be repeated.",
-    )
+    add = parser.add_argument_group("One question").add_argument
+    add("--image", action="append", metavar="FILE", help="Its picture; may be repeated.")
     add("--context", metavar="TEXT", help="Text that the model reads before the question.")
     add("--text", help="The question, or for esnlive the hypothesis.")
     add("--choice", action="append", default=[], metavar="TEXT", help="A choice; vcr takes four.")
@@ -41,45 +27,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=X1,Y1,X2,Y2",
         help="An object that the text or a choice names, in pixels.",
     )
-    add("--answer", metavar="TEXT", help="Explain this answer, in place of the model's own.")
-    add("--input", metavar="TABLE", help="Answer each row of this table of image and question.")
-    add("--out", type=Path, metavar="FILE", help="Where its rows and answers go: .csv or .jsonl.")
-    add("--images", action="append", metavar="PATH", help="Its pictures. Default: beside it.")
-    add_columns(parser)
-    add_model_columns(parser)
-    add("--batch-size", type=count, help="Rows per pass. Default: 16, or on a GPU what fits.")
-    add_model(parser)
-    add_decoding(parser)
-    add_caching(parser)
+    add_flags(parser, Predicting)
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    needed = "out" if arguments.input else "text"
-    others = _OF_ONE if arguments.input else _OF_A_TABLE
     given = keywords(arguments)
+    needed = "out" if "input" in given else "text"
+    others = _OF_ONE if "input" in given else _OF_A_TABLE
     if needed not in given or any(map(given.get, others)):
         raise OfaxError(
             "Give either --image and --text, with any --choice and --box, or --input and --out, "
-            "with any --images, --column and --batch-size."
+            "with any --images and --column."
         )
-    if not (arguments.input or arguments.image or arguments.optional_pictures):
-        raise OfaxError("Give the question's --image, or --optional-pictures to ask without one.")
-    (_table if arguments.input else _one)(arguments)
+    settings = Predicting.parse(given_settings(arguments, Predicting))
+    if settings.input and settings.out:
+        from ofax.jobs.predict import predict_table
 
-
-def _table(arguments: argparse.Namespace) -> None:
-    from ofax.jobs.predict import predict_table
-
-    rows = predict_table(**keywords(arguments, *_OF_ONE, "column"), column=columns(arguments))
-    if arguments.json:
-        print_json({"rows": rows, "out": str(arguments.out)})
+        rows = predict_table(settings.input, settings.out, settings)
+        result = {"rows": rows, "out": str(settings.out)}
+        print_result(arguments, result, lambda: f"Wrote {rows:,} rows to {settings.out}")
+    elif arguments.image or settings.optional_pictures:
+        _one(arguments, settings)
     else:
-        print(f"Wrote {rows:,} rows to {arguments.out}")
+        raise OfaxError("Give the question's --image, or --optional-pictures to ask without one.")
 
 
-def _one(arguments: argparse.Namespace) -> None:
-    from ofax.jobs.predict import load
+def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
+    from ofax.predict import Predictor
 
     boxes = {
         name: box.split(",") for name, _, box in (text.partition("=") for text in arguments.box)
@@ -89,11 +64,9 @@ def _one(arguments: argparse.Namespace) -> None:
     for image in arguments.image or ():  # Before the model is loaded, which can take minutes.
         if not Path(image).is_file():
             raise OfaxError(f"There is no image {image}. Check the path.")
-    model = load(
-        **keywords(arguments, *_OF_ONE, *_OF_A_TABLE, "task", "answer", "optional_pictures")
-    )
-    asked = {"choices": arguments.choice, "boxes": boxes, "answer": arguments.answer}
-    task = arguments.task or model.only_task
+    model = Predictor.load(settings)
+    asked = {"choices": arguments.choice, "boxes": boxes, "answer": settings.answer}
+    task = settings.task or model.only_task
     if not task:
         raise model.no_task()
     said = model.ask(arguments.image, arguments.text, task=task, context=arguments.context, **asked)

@@ -2,19 +2,14 @@
 
 import argparse
 
-from ofax.cli.arguments import add_address, add_decoding, add_model, count, keywords
+from ofax.cli.arguments import add_address, keywords
+from ofax.cli.flags import add_flags
+from ofax.models.options import Asking, Caching
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_address(parser)
-    parser.add_argument(
-        "--batch-size",
-        type=count,
-        help="The most waiting requests to answer together. 1 answers one at a time. Default: 32, "
-        "or on a GPU what fits.",
-    )
-    add_model(parser)
-    add_decoding(parser)
+    add_flags(parser, Asking, without=Caching.fields())
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,6 +18,6 @@ def run(arguments: argparse.Namespace) -> None:
     from ofax.serving.server import serve
 
     with listen(arguments.host, arguments.port) as listener:
-        predictor = load(**keywords(arguments, "host", "port", "batch_size"))
+        predictor = load(**keywords(arguments, "host", "port"))
         print(f"Serving on http://{arguments.host}:{listener.getsockname()[1]}", flush=True)
-        serve(predictor, arguments.model, listener, arguments.batch_size)
+        serve(predictor, arguments.model, listener, has_batch_size="batch_size" in arguments)

@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
-from ofax.cli.arguments import add_address, add_json, add_metrics, count, keywords
-from ofax.common.console import log, print_json
-from ofax.evaluation.formats import RENDERERS
+from ofax.cli.arguments import add_address, add_formats, count, keywords, print_result
+from ofax.cli.flags import add_flags, given_settings
+from ofax.common.console import log
+from ofax.evaluation.reporting.formats import RENDERERS
+from ofax.evaluation.settings import Measuring, Scoring
 from ofax.records import SPLITS
 
 
@@ -36,11 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=count, default=300, help="Examples of each task. Default: 300.")
     add("--raters", type=count, default=5, help="Kept ratings for each. Default: 5.")
     add("--seed", type=int, default=0, help="Decides which are drawn. Default: 0.")
-    add(
-        "--image-url",
-        default="IMAGE_URL",
-        help="Where the batches in Mechanical Turk's format expect STUDY/images.",
-    )
     add("--split", choices=SPLITS, help="Default: the one that the predictions are from.")
 
     serve = steps.add_parser("serve", help="host the form")
@@ -65,7 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     score.add_argument(
         "--log-to", type=Path, metavar="RUN", help="Also log the figures to this run in MLflow."
     )
-    score.add_argument("--format", choices=RENDERERS, default="text", help="Default: text.")
     for step in (serve, score):
         step.add_argument(
             "--exclude-raters",
@@ -73,9 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help="Participants' ids or raters' codes, one to a line, whose ratings do not count.",
         )
-    add_metrics(score)
+    add_flags(score, Measuring)
     score.add_argument("--data", help="Shards with the rated rows' pictures, for --judge.")
-    add_json(score)
+    add_formats(score, RENDERERS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -107,18 +103,10 @@ def _score(arguments: argparse.Namespace) -> None:
     from ofax.jobs.study import log_study, score_ratings
     from ofax.study.score import render_study
 
-    result = score_ratings(
-        arguments.ratings,
-        arguments.metrics,
-        arguments.exclude_raters,
-        arguments.judge,
-        arguments.data,
-    )
+    scoring = Scoring.parse(given_settings(arguments, Measuring))
+    result = score_ratings(arguments.ratings, scoring, arguments.exclude_raters, arguments.data)
     if arguments.json and result["excluded_ratings"]:
         log.info(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
-    if arguments.json:
-        print_json(result)
-    else:
-        print(render_study(result, arguments.format), end="")
+    print_result(arguments, result, lambda: render_study(result, arguments.format))
     if arguments.log_to:
         log_study(arguments.log_to, result)

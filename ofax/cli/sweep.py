@@ -4,7 +4,7 @@ and intervals refer to the smallest batch size. The same command resumes an inte
 
 import argparse
 
-from ofax.cli.flags import add_section, add_training_flags, given_settings
+from ofax.cli.flags import add_flags, add_training_flags, given_settings
 from ofax.common.config import flag_of
 from ofax.errors import OfaxError
 from trainer.settings.config import TrainConfig
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SETTING=VALUES",
         help="Search another setting too: dropout=0,0.1 or weight-decay=0.001:0.1.",
     )
-    add_section(parser, SweepConfig)
+    add_flags(parser, SweepConfig)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,11 +2,14 @@
 
 import argparse
 
-from ofax.cli.arguments import add_result_options, columns, keywords
-from ofax.common.console import print_json
+from ofax.cli.arguments import add_formats, keywords, print_result
+from ofax.cli.flags import add_flags
 from ofax.errors import OfaxError
-from ofax.evaluation.formats import FORMATS
-from ofax.evaluation.protocols import VIEWS
+from ofax.evaluation.reporting.formats import FORMATS
+from ofax.evaluation.reporting.systems import render_systems
+from ofax.jobs.score import table
+from ofax.jobs.settings import Comparing
+from ofax.results import VIEWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--view", choices=VIEWS, default="filtered", help="Which explanations. Default: filtered."
     )
-    add_result_options(parser, FORMATS)
+    add_flags(parser, Comparing)
+    add_formats(parser, FORMATS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.evaluation.systems import render_systems
-    from ofax.jobs.score import table
-
     systems: dict[str, list[str]] = {}
     for text in arguments.systems:
         name, _, listed = text.partition("=")
@@ -33,10 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not (name.strip() and paths):
             raise OfaxError(f"{text!r} is not NAME=PREDICTIONS. Write it as base=runs/a,runs/b.")
         systems.setdefault(name.strip(), []).extend(paths)
-    summary = table(
-        systems, **keywords(arguments, "systems", "view", "column"), column=columns(arguments)
+    summary = table(systems, **keywords(arguments, "systems", "view"))
+    print_result(
+        arguments, summary, lambda: render_systems(summary, arguments.format, arguments.view)
     )
-    if arguments.json:
-        print_json(summary)
-    else:
-        print(render_systems(summary, arguments.format, arguments.view), end="")

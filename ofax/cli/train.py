@@ -56,7 +56,7 @@ def exit_status(result: Run) -> int:
 
 
 def _describe(result: Run) -> str:
-    from ofax.evaluation.tables import render_scores
+    from ofax.evaluation.reporting.scores import render_scores
 
     lines = [f"Finished at step {result.step:,}. The model is in {result.model}"]
     if result.scores:

@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 from ofax.errors import OfaxError, abridge
 
 T = TypeVar("T")
+C = TypeVar("C", bound="Config")
 Fields = Mapping[str, FieldInfo]
 """Settings by the names that users give them."""
 
@@ -56,6 +57,16 @@ class ElsewhereCalled:
     """Its name in TRL and transformers, for a hint to those who try that."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Takes:
+    """What a caller may give for it, where that is more than its type shows."""
+
+    keyword: str
+    """The keyword's type, as Python source."""
+    flag: Mapping[str, Any] | None = None
+    """The flag's options, for argparse."""
 
 
 def fact(field: FieldInfo, kind: type[T]) -> T | None:
@@ -108,7 +119,25 @@ class Config(BaseModel):
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], origin: str, context: Any = None) -> Self:
+    def own_fields(cls) -> Fields:
+        """Those that this class adds to its bases'."""
+        own = (name for name in cls.__annotations__ if name in cls.model_fields)
+        return {cls.model_fields[name].alias or name: cls.model_fields[name] for name in own}
+
+    @classmethod
+    def groups(cls) -> list[type["Config"]]:
+        """The classes that it is made of, in the order of `--help`."""
+        return [each for each in cls.__mro__ if issubclass(each, Config) and each.own_fields()]
+
+    def part(self, group: type[C]) -> C:
+        """Those of its settings that belong to `group`."""
+        names = self.model_fields_set & group.model_fields.keys()
+        return group.parse({name: getattr(self, name) for name in names})
+
+    @classmethod
+    def parse(
+        cls, values: Mapping[str, Any], origin: str = "the settings", context: Any = None
+    ) -> Self:
         """Validates `values`, blaming `origin` (a file, or the command line) for mistakes."""
         try:
             return cls.model_validate(values, context=context)
@@ -117,7 +146,7 @@ class Config(BaseModel):
             raise OfaxError(f"Correct this in {origin}:{abridge(problems)}") from None
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse({**self.model_dump(), **changes}, "the settings")
+        return self.parse({**self.model_dump(), **changes})
 
 
 def describe_unknown(name: str, known: Iterable[str] | Fields) -> str:

@@ -174,15 +174,17 @@ def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
-    """Aligned columns: the first `labels` to the left, the figures to the right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < labels else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in (header, *rows)
+    from tabulate import tabulate
+
+    return tabulate(
+        [header, *rows], (), "plain", preserve_whitespace=True, **alignment(header, labels)
     )
+
+
+def alignment(header: Sequence[str], labels: int) -> dict[str, Any]:
+    """For tabulate: the first `labels` columns go to the left, and the figures to the right."""
+    sides = ["left" if place < labels else "right" for place in range(len(header))]
+    return {"colalign": sides, "disable_numparse": True}
 
 
 def figure(value: float | None, digits: int = 1) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from ofax.common.config import Config
+from ofax.common.config import Config, Takes, fact
 from ofax.common.doors import without_flags
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,11 +27,13 @@ def plain_type(annotation: Any) -> Any:
 def type_name(field: FieldInfo) -> str:
     """As Python source. None always means the default."""
     kind = plain_type(field.annotation)
-    if typing.get_origin(kind) is Literal:
-        return f"Literal[{', '.join(map(repr, typing.get_args(kind)))}] | None"
-    if typing.get_origin(kind) is tuple:
-        return "Measures | None"
-    return f"{'Location' if kind is Path else kind.__name__} | None"
+    if takes := fact(field, Takes):
+        name = takes.keyword
+    elif typing.get_origin(kind) is Literal:
+        name = f"Literal[{', '.join(map(repr, typing.get_args(kind)))}]"
+    else:
+        name = "Location" if kind is Path else kind.__name__
+    return name if field.is_required() else f"{name} | None"
 
 
 def describe(field: FieldInfo) -> str:
@@ -54,8 +56,8 @@ class _Source(str):
         return str(self)
 
 
-def shows_keywords(*groups: type[Config]) -> Callable[[F], F]:
-    """Adds the groups' settings to the signature and the docstring. ofax/keywords.py has the same
+def shows_keywords(*settings: type[Config]) -> Callable[[F], F]:
+    """Adds the settings to the signature and the docstring. ofax/keywords.py has the same
     for editors and mypy.
     """
 
@@ -63,9 +65,9 @@ def shows_keywords(*groups: type[Config]) -> Callable[[F], F]:
         signature = inspect.signature(function)
         named = {n: p for n, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
         sections = [inspect.cleandoc(function.__doc__ or "")]
-        for group in (group for group in groups if group.fields()):
+        for group in (group for each in settings for group in each.groups() if group.own_fields()):
             lines = [f"{without_flags(title(group))}:"]
-            for name, field in group.fields().items():
+            for name, field in group.own_fields().items():
                 text = f"{name}: {without_flags(describe(field))}"
                 lines += textwrap.wrap(text, 96, initial_indent="    ", subsequent_indent=" " * 8)
                 parameter = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)

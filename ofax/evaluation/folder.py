@@ -2,18 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ofax.common.files import read_versioned
 from ofax.evaluation.predictions import PREDICTIONS
-from ofax.evaluation.score import SCORES, read_scores
+from ofax.results import Scores
 
 FORMAT_VERSION = 1
 SETTINGS = "evaluation.json"
+SCORES = "scores.json"
 PARTS = ".parts"
 """Holds the predictions so far, until all are there."""
 _UNRECORDED = {"max_new_tokens": 200}
 """What a folder without these settings was made with."""
+
+
+def read_scores(path: Path) -> Scores:
+    return cast(Scores, read_versioned(path, FORMAT_VERSION))
 
 
 def made_with(out: Path) -> dict[str, Any]:

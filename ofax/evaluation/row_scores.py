@@ -12,25 +12,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ofax.common.console import log
-from ofax.common.files import read_versioned, write_text
-from ofax.errors import OfaxError
+from ofax.common.journal import Journal
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
 ROW_SCORES = ".row-scores.json"
 
 
 class RowScores:
-    """Without a folder, or where it cannot be read or written, everything is computed anew."""
+    """Without a folder, or where it cannot be written, everything is computed anew."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._path = folder / ROW_SCORES if folder else None
-        self._entries: dict[str, Any] = {}
-        self._changed = False
-        if self._path and self._path.is_file():
-            with suppress(OfaxError, OSError, KeyError, TypeError, ValueError):
-                self._entries = dict(read_versioned(self._path, FORMAT_VERSION)["entries"])
+        self._entries = Journal(folder / ROW_SCORES if folder else None)
 
     def get(
         self,
@@ -48,12 +41,7 @@ class RowScores:
         if unknown:
             if len(unknown) > 1 and not quiet:
                 log.info(f"Scoring {len(unknown):,} texts: {metric.partition(':')[0]}")
-            self._entries |= zip(unknown, compute(list(unknown.values())), strict=True)
-            self._changed = True
-        return [self._entries[key] for key in keys]
-
-    def save(self) -> None:
-        if self._path and self._changed:
-            content = {"format_version": FORMAT_VERSION, "entries": self._entries}
+            values = compute(list(unknown.values()))
             with suppress(OSError):
-                write_text(self._path, json.dumps(content))
+                self._entries.add(dict(zip(unknown, values, strict=True)))
+        return [self._entries[key] for key in keys]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
-from ofax.common.config import describe_unknown, refuse_empty
+from ofax.common.config import refuse_empty
 from ofax.common.console import log, owns_process, showing_progress
 from ofax.common.doors import python_door
 from ofax.keywords import Location
@@ -32,22 +32,12 @@ def job(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:
-        _check_keywords(function, keywords)
         with _in_turn(), python_door(), showing_progress(), _restoring_environment():
             refuse_empty(dict(zip(inspect.signature(function).parameters, arguments, strict=False)))
             refuse_empty(keywords)
             return function(*arguments, **keywords)
 
     return run
-
-
-def _check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
-    """Python's own error would suggest no name."""
-    if function.__code__.co_flags & inspect.CO_VARKEYWORDS:  # Its settings check themselves.
-        return
-    known = list(inspect.signature(function).parameters)
-    if unknown := sorted(keywords.keys() - known):
-        raise TypeError(f"ofax.{function.__name__}: {describe_unknown(unknown[0], known)}")
 
 
 @contextmanager

@@ -13,11 +13,12 @@ from ofax.common.privacy import for_sharing
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
-from ofax.keywords import ExportKeywords
+from ofax.jobs.settings import Exporting
+from ofax.keywords import ExportingKeywords
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.loading import lasting_name, load_model, local_folder
-from ofax.models.options import ModelOptions, Opening
+from ofax.models.options import ModelOptions
 from ofax.models.store import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -35,20 +36,14 @@ _OF_THE_SAME_PROMPT = ("validation", "temperatures", "scores")
 
 
 @job
-@shows_keywords(Opening)
-def export(
-    model: Location,
-    *,
-    out: Location,
-    dtype: str = "fp32",
-    adapter: bool = False,
-    **settings: Unpack[ExportKeywords],
-) -> Path:
+@shows_keywords(Exporting)
+def export(model: Location, **keywords: Unpack[ExportingKeywords]) -> Path:
     """Writes the folder `out`, with a model card."""
-    out = Path(out)
-    options = ModelOptions.parse(as_flags({"model": model, **settings}), "the settings")
-    if dtype not in _DTYPES:
-        raise OfaxError(f"There is no dtype {dtype!r}. Choose from {', '.join(_DTYPES)}.")
+    settings = Exporting.parse(as_flags({"model": model, **keywords}))
+    options = settings.part(ModelOptions)
+    out = settings.out
+    adapter = settings.adapter
+    dtype = _DTYPES[settings.dtype]
     if out.is_file() or any(out.glob("*")):
         raise OfaxError(f"{out} is not empty. Choose another --out, or delete it.")
     with local_folder(options.model) as folder:
@@ -71,8 +66,8 @@ def export(
         log.info(f"The adapter needs its base, {notes['base']}, which is on no hub. Hand on both.")
     notes.pop("adapter", None)
     with atomic_folder(out.resolve()) as partial:
-        save_setup(backbone, partial, _DTYPES[dtype])
-        _write_weights(partial, backbone, adapters, notes, getattr(torch, _DTYPES[dtype]))
+        save_setup(backbone, partial, dtype)
+        _write_weights(partial, backbone, adapters, notes, getattr(torch, dtype))
         write_card(partial, backbone, notes, notes.get("scores"), adapter=adapter)
     return out
 

@@ -22,19 +22,15 @@ from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
-from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SETTINGS, differences, limit_of, made_with
-from ofax.evaluation.predictions import (
-    PREDICTIONS,
-    Row,
-    make_row,
-    read_predictions,
-    write_predictions,
-)
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.report import REPORT, write_report
-from ofax.evaluation.score import SCORES, score
+from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SCORES, SETTINGS, differences, made_with
+from ofax.evaluation.predictions import PREDICTIONS, read_predictions, write_predictions
+from ofax.evaluation.reporting.report import REPORT, write_report
+from ofax.evaluation.rows import Results, Row, make_row
+from ofax.evaluation.score import score
+from ofax.evaluation.settings import NO_DECISIONS, Deciding, Scoring
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
+from ofax.results import Scores
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
@@ -45,11 +41,10 @@ def generate(
     datasets: Mapping[str, ShardDataset],
     out: Path,
     ranks: Ranks,
-    batch_size: int | None = None,
-    predict: Callable[[Predictor, Sequence[Example], int | None], list[Prediction]] | None = None,
+    predict: Callable[[Sequence[Example]], list[Prediction]] | None = None,
 ) -> None:
     """Writes `out/predictions.jsonl`, with every example once. Every rank calls it."""
-    predict = predict or type(predictor).predict
+    predict = predict or predictor.predict
     with ExitStack() as stack:
 
         def claim() -> dict[str, NDArray[np.bool_]]:
@@ -59,7 +54,7 @@ def generate(
             return {task: np.array([row is None for row in saved[task]]) for task in datasets}
 
         lacking = ranks.on_first(claim)
-        stack.enter_context(predictor.remembering(out / ".replies"))
+        stack.enter_context(predictor.answerer.remembering(out / ".replies"))
         if done := sum(int((~mask).sum()) for mask in lacking.values()):
             log.info(f"{done:,} of {sum(map(len, datasets.values())):,} rows are done, in {out}.")
         todo = [
@@ -75,7 +70,7 @@ def generate(
             with progress(f"{task}: generating", count, unit=" examples", leave=False) as bar:
                 for mask, read in zip(wanted, read_chunks(dataset, mine), strict=True):
                     examples = list(itertools.compress(read, mask))
-                    said = zip(examples, predict(predictor, examples, batch_size), strict=True)
+                    said = zip(examples, predict(examples), strict=True)
                     rows = (make_row(*pair, predictor.decoding.describe()) for pair in said)
                     write_predictions(out / PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
@@ -86,20 +81,16 @@ def generate(
 def settings_of(predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> dict[str, Any]:
     """All that decides the predictions."""
     return {
-        "model": predictor.digest,
-        "precision": predictor.precision,
+        "model": predictor.answerer.digest,
+        "precision": predictor.answerer.precision,
         "max_new_tokens": predictor.traits.max_new_tokens,
         "data": {task: dataset.split.fingerprint for task, dataset in datasets.items()},
         "decoding": predictor.decoding.model_dump(exclude_defaults=True, exclude={"min_confidence"})
         or None,
         "instruction": predictor.traits.instruction,
         "temperatures": dict(predictor.traits.temperatures) or None,
-        "limit": _limit(datasets),
+        "limit": next((dataset.limit for dataset in datasets.values() if dataset.limit), None),
     }
-
-
-def _limit(datasets: Mapping[str, ShardDataset]) -> int | None:
-    return next((dataset.limit for dataset in datasets.values() if dataset.limit), None)
 
 
 def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardDataset]) -> None:
@@ -124,7 +115,7 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
 def _forget_cut_rows(out: Path) -> None:
     """A higher limit on tokens changes only the rows that the lower one cut off."""
     earlier = _saved_files(out)
-    rows = [row for path in earlier for row in read_predictions(path) if not row.cut]
+    rows = [row for path in earlier for row in read_predictions(path) if not row.said.cut]
     if rows:
         write_predictions(out / PARTS / f"{uuid.uuid4().hex}.jsonl", rows)
     for path in earlier:
@@ -155,52 +146,43 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
         raise OfaxError(f"Not every rank's predictions reached {out}. All machines must share it.")
     write_predictions(out / PREDICTIONS, rows)
     shutil.rmtree(out / PARTS)
-    if predictor.decoding.rank_answers and not any(row.probabilities for row in rows):
+    if predictor.decoding.rank_answers and not any(row.said.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
-    predictor.warn_of_cuts(
-        outputs=sum(bool(row.cut) for row in rows),
-        contexts=sum(bool(row.context_cut) for row in rows),
-    )
+    predictor.warn_of_cuts([row.said for row in rows])
 
 
 Folders = Mapping[Path, Mapping[str, ShardDataset]]
 """Folders of predictions, each with its tasks' data."""
 
 
-def rows_in(folders: Folders) -> dict[Path, list[Row]]:
-    return {folder: read_predictions(folder / PREDICTIONS) for folder in folders}
-
-
-def scores_of(rows: Mapping[Path, list[Row]], folders: Folders, scoring: Scoring) -> dict[str, Any]:
-    """Of all the folders' rows together."""
+def results_in(folders: Folders) -> Results:
     datasets = {task: own for each in folders.values() for task, own in each.items()}
-    scores = score(
-        [row for own in rows.values() for row in own],
-        scoring,
-        examples=lambda some: stream(datasets[some[0].task]),
+    return Results(
+        [row for folder in folders for row in read_predictions(folder / PREDICTIONS)],
         folders={task: folder for folder, each in folders.items() for task in each},
+        examples=lambda rows: stream(datasets[rows[0].task]),
     )
-    if limit := limit_of(folders):
-        scores["limit"] = limit
-    return scores
 
 
-def score_folders(folders: Folders, scoring: Scoring, model: str) -> dict[str, Any]:
+def score_folders(
+    folders: Folders, model: str, scoring: Scoring, deciding: Deciding = NO_DECISIONS
+) -> Scores:
     """Scores them all, and writes scores.json and report.html beside each one's predictions."""
-    rows = rows_in(folders)
-    scores = scores_of(rows, folders, scoring)
+    results = results_in(folders)
+    scores = score(results, scoring, deciding)
     run = next(filter(is_run, (Path(model), Path(model).parent)), None)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
-        own = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}
+        own: Scores = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}
         if len(folders) > 1:
             own.pop("combined", None)
         own["data"] = {task: dataset.split.fingerprint for task, dataset in datasets.items()}
+        own["split"] = next(iter(datasets.values())).split_name
+        write_json(folder / SCORES, own)
+        rows = [row for row in results.rows if row.task in datasets]
         examples = itertools.chain.from_iterable(map(stream, datasets.values()))
-        split = next(iter(datasets.values())).split_name
-        write_json(folder / SCORES, {**own, "split": split})
         about = describe_source(model, made_with(folder)["model"], datasets)
-        write_report(folder / REPORT, own, rows[folder], examples, split, training, about)
+        write_report(folder / REPORT, own, rows, examples, own["split"], training, about)
     return scores
 
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream, without_images
@@ -12,12 +11,15 @@ from ofax.audits.data import is_stock, plain_words
 from ofax.common.console import log
 from ofax.common.csv_files import format_table
 from ofax.common.files import write_text
-from ofax.evaluation.judged import judged
-from ofax.evaluation.predictions import Row
+from ofax.errors import naming
+from ofax.evaluation.metrics.judge import ratings
+from ofax.evaluation.predictions import PREDICTIONS, read_predictions
 from ofax.evaluation.row_scores import RowScores
-from ofax.judge import Judge
+from ofax.evaluation.rows import Row
 from ofax.predict import Predictor
+from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction, Prompt
+from ofax.results import TaskLabels
 from ofax.tasks import get_task
 from sharding.manifest import Manifest
 from sharding.rewrite import rewrite
@@ -44,17 +46,15 @@ def _prompt(example: Example) -> Prompt:
 def check_rows(labeller: Predictor, datasets: Iterable[ShardDataset]) -> None:
     """Refuses a row that cannot be labelled, before any is."""
     for dataset in datasets:
-        lacking = filter(lacks_explanation, without_images(dataset))
-        labeller.check(map(_prompt, lacking), labeller.decoding)
+        for example in filter(lacks_explanation, without_images(dataset)):
+            with naming(example.place):
+                labeller.answerer.check(_prompt(example), labeller.decoding)
 
 
-def explain(
-    labeller: Predictor, examples: Sequence[Example], batch_size: int | None = None
-) -> list[Prediction]:
+def explain(labeller: Predictor, examples: Sequence[Example]) -> list[Prediction]:
     """A row that needs no label gets an empty prediction."""
-    prompts = list(map(_prompt, filter(lacks_explanation, examples)))
-    said = iter(labeller.complete(prompts, batch_size))
-    return [next(said) if lacks_explanation(e) else Prediction(e.id, "", "", "") for e in examples]
+    said = iter(labeller.complete(list(map(_prompt, filter(lacks_explanation, examples)))))
+    return [next(said) if lacks_explanation(e) else Prediction(e.id) for e in examples]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +68,17 @@ def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str
     """For the id of each row that fails a filter, the first that it fails."""
     uses: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
-        uses[plain_words(row.explanation)][row.answer] += 1
+        uses[plain_words(row.said.explanation)][row.said.answer] += 1
     found = {}
     for row in rows:
-        disagrees = bool(row.gold_answers) and row.answer not in row.gold_answers
-        is_unsure = row.confidence is not None and not row.confidence >= min_confidence
+        said = row.said
+        disagrees = bool(row.example.answers) and said.answer not in row.example.answers
+        is_unsure = said.confidence is not None and not said.confidence >= min_confidence
         fails = {
             "unlikely": disagrees or is_unsure,
-            "empty": not plain_words(row.explanation),
-            "cut": row.cut,
-            "stock": is_stock(uses[plain_words(row.explanation)], len(rows)),
+            "empty": not plain_words(said.explanation),
+            "cut": said.cut,
+            "stock": is_stock(uses[plain_words(said.explanation)], len(rows)),
         }
         if reason := next(filter(fails.get, FILTERS), None):
             found[row.id] = reason
@@ -90,35 +91,31 @@ def saved_in(out: Path, task: str) -> Path:
 
 
 def write_labelled(
-    dataset: ShardDataset,
-    manifest: Manifest,
-    said: Sequence[Row],
-    labeller: str,
-    filters: Filters,
-    out: Path,
-) -> dict[str, Any]:
+    dataset: ShardDataset, manifest: Manifest, labeller: str, filters: Filters, out: Path
+) -> TaskLabels:
     """Writes the task's new shards, and a list of what was dropped. Returns the counts."""
-    rows = {row.id: row for row in said if row.answer or row.confidence is not None}
-    if any(row.confidence is None for row in rows.values()):
+    saved = saved_in(out, dataset.task)
+    rows = read_predictions(saved / PREDICTIONS)
+    rows = [row for row in rows if row.said.answer or row.said.confidence is not None]
+    said = {row.id: row.said for row in rows}
+    if any(each.confidence is None for each in said.values()):
         log.warning(f"{dataset.task}: the labeller gives no confidence, so that filter is skipped.")
-    dropped = reasons_to_drop(list(rows.values()), filters.min_confidence)
-    if filters.judge and (left := [row for row in rows.values() if row.id not in dropped]):
-        kept = RowScores(saved_in(out, dataset.task))
-        ratings = judged(filters.judge, left, lambda _: stream(dataset), kept).counts
-        for row, (rating, has_picture) in zip(left, ratings, strict=True):
-            if has_picture and rating < filters.min_judged:
-                dropped[row.id] = "judged"
+    dropped = reasons_to_drop(rows, filters.min_confidence)
+    left = [row for row in rows if row.id not in dropped]
+    if filters.judge and left:
+        rated = ratings(filters.judge, left, stream(dataset), RowScores(saved))
+        dropped |= {key: "judged" for key, rating in rated.items() if rating < filters.min_judged}
 
     def labelled() -> Iterator[Example]:
         for example in stream(dataset):
-            if example.id in rows and example.id not in dropped:
-                text = rows[example.id].explanation
+            if example.id in said and example.id not in dropped:
+                text = said[example.id].explanation
                 example = dataclasses.replace(example, model_explanation=text, labelled_by=labeller)
             yield example
 
     rewrite(dataset.storage, manifest, labelled(), out)
     listed = [
-        (dataset.task, key, reason, rows[key].answer, rows[key].confidence, rows[key].explanation)
+        (dataset.task, key, reason, said[key].answer, said[key].confidence, said[key].explanation)
         for key, reason in dropped.items()
     ]
     header = ["task", "id", "dropped_as", "answer", "confidence", "explanation"]
@@ -132,5 +129,5 @@ def write_labelled(
     }
 
 
-def any_to_label(datasets: Mapping[str, ShardDataset]) -> bool:
-    return any(any(map(lacks_explanation, without_images(d))) for d in datasets.values())
+def has_rows_to_label(dataset: ShardDataset) -> bool:
+    return any(map(lacks_explanation, without_images(dataset)))

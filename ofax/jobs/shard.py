@@ -1,20 +1,19 @@
 """Raw files, or rows in memory, to shards."""
 
 import os
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Unpack
 
 from ofax.common.console import log, owns_process, table
+from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
-from ofax.jobs import Location, job
-from ofax.readers.fields import RowReader
-from ofax.readers.fields.columns import TO_TRAIN, Renames
+from ofax.jobs import as_flags, job
+from ofax.jobs.settings import Sharding
+from ofax.keywords import ShardingKeywords
+from ofax.readers.fields.columns import TO_TRAIN
 from ofax.readers.tables import as_sources
-from ofax.records import SPLITS
 from ofax.tasks import task_names
-from sharding.agreement import Conflicts
 from sharding.growth import Growth
 from sharding.reading import Reading
 from sharding.settling import Decisions
@@ -61,41 +60,21 @@ def _describe_growth(growth: Growth | None, rows: int) -> str:
 
 
 @job
-def shard(
-    *,
-    task: str,
-    source: Location | Iterable[Any],
-    out: Location,
-    images: Location | Iterable[Location] | None = None,
-    column: Renames | None = None,
-    ignore_column: Collection[str] = (),
-    optional_pictures: bool = False,
-    add: bool = False,
-    replace: bool = False,
-    conflicts: Conflicts | None = None,
-    split: str | None = None,
-    skip_bad: bool = False,
-    workers: int | None = None,
-    shard_mb: int = 256,
-) -> Shards:
+@shows_keywords(Sharding)
+def shard(**keywords: Unpack[ShardingKeywords]) -> Shards:
     """Checks every row and picture, and writes the shards.
 
-    `source` is one or more paths, a DataFrame, a Hugging Face dataset, or dictionaries.
-    If `out` has the task already, `add` keeps its rows, and `replace` lets them go.
+    `source` may also be a DataFrame, a Hugging Face dataset, or dictionaries.
     """
     from sharding.storage import is_remote
     from sharding.writer import shard_task
 
-    if is_remote(os.fspath(out)):
+    settings = Sharding.parse(as_flags(keywords))
+    if is_remote(settings.out):
         raise OfaxError("Shards are written to a local folder. Copy that to the store afterwards.")
-    if split not in (None, *SPLITS):
-        raise OfaxError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
-    if conflicts not in (None, *get_args(Conflicts)):
-        raise OfaxError(
-            f"--conflicts is {' or '.join(get_args(Conflicts))}, and not {conflicts!r}."
-        )
-    tasks, sources = task_names(task), as_sources(source)
-    shards = Shards(Path(out).expanduser(), {}, {}, {})
+    tasks = task_names(settings.task)
+    sources = as_sources(settings.source)
+    shards = Shards(Path(settings.out).expanduser(), {}, {}, {})
     for name in tasks:
         own = [
             s / name if len(tasks) > 1 and isinstance(s, Path) and (s / name).is_dir() else s
@@ -105,15 +84,13 @@ def shard(
             name,
             own,
             shards.folder,
-            split=split,
-            skip_bad=skip_bad,
-            images=as_sources(images),
-            reader=RowReader(
-                TO_TRAIN, column, ignored=ignore_column, optional_pictures=optional_pictures
-            ),
-            decisions=Decisions(add, replace, conflicts),
-            workers=workers,
-            shard_bytes=shard_mb << 20,
+            split=settings.split,
+            skip_bad=settings.skip_bad,
+            images=as_sources(settings.images),
+            reader=settings.reader(TO_TRAIN),
+            decisions=Decisions(settings.add, settings.let_go, settings.conflicts),
+            workers=settings.workers,
+            shard_bytes=settings.shard_mb << 20,
         )
         splits = summary.manifest.splits
         shards.examples[name] = {key: each.examples for key, each in splits.items()}

@@ -1,17 +1,19 @@
 """Building a human study from predictions, opening it to raters, and scoring its ratings."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ofax.common.csv_files import MissingColumns
 from ofax.common.files import is_run
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import PREDICTIONS, Row, unique
-from ofax.evaluation.protocols import Scoring
+from ofax.evaluation.predictions import PREDICTIONS, unique
+from ofax.evaluation.reading.joining import Join
+from ofax.evaluation.rows import Row
+from ofax.evaluation.settings import Scoring
 from ofax.jobs.splits import Selection
-from ofax.records import Example
+from ofax.records import Example, Prediction
 from ofax.study.database import Study, read_study
 from ofax.study.export import read_ratings
 from ofax.study.mturk import read_export
@@ -34,7 +36,7 @@ def build_study(
     selection = Selection(data, split=split)
 
     def rows_in(paths: Sequence[Path]) -> list[Row]:
-        return unique((row, str(path)) for path in paths for row in selection.results(path).rows)
+        return unique(row for path in paths for row in selection.results(path).rows)
 
     rows, others = rows_in(predictions), rows_in(against) if against else None
     found = [_name(predictions[0]), _name(against[0]) if against else DATASET]
@@ -43,7 +45,7 @@ def build_study(
     chosen = [*(names or ()), *found[len(names or ()) :]]
     if len(chosen) != 2 or chosen[0] == chosen[1]:
         raise OfaxError("Give --names one for the model, and another for the one it is --against.")
-    examples = selection.examples({row.id: row.image for row in rows})
+    examples = selection.examples_of(rows)
     return len(
         build(out, rows, others, examples, names=dict(zip(SIDES, chosen, strict=True)), **options)
     )
@@ -78,18 +80,13 @@ def open_study(
 
 
 def score_ratings(
-    path: Path,
-    metrics: Collection[str],
-    exclude: Path | None = None,
-    judge: str | None = None,
-    data: str | None = None,
+    path: Path, scoring: Scoring, exclude: Path | None = None, data: str | None = None
 ) -> dict[str, Any]:
     from ofax.study.score import score_study
 
     ratings = _read(path)
     excluded = replacing_exclusions(exclude, ratings) if exclude else ratings.excluded
-    scoring = Scoring.of(None, metrics, None, judge)
-    if judge and not data:
+    if scoring.judge and not data:
         raise OfaxError("The judge needs the pictures. Give --data: the shards that were rated.")
     return score_study(ratings, scoring, excluded, rated_examples(ratings, data) if data else ())
 
@@ -97,11 +94,10 @@ def score_ratings(
 def rated_examples(ratings: Ratings, data: str) -> list[Example]:
     """Those that the data holds, in whichever split."""
     rated = {(rating.task, rating.example) for rating in ratings.rows}
-    found = [e for _, e in Selection(data).search(lambda e: (e.task, e.id) in rated)]
-    if len({(example.task, example.id) for example in found}) == len(found):
-        return found
-    in_one_split = Selection(data).examples({key: None for _, key in rated})  # Ids start again.
-    return [example for example in in_one_split if (example.task, example.id) in rated]
+    rows = [Row(Example(key, task, ""), Prediction(key)) for task, key in sorted(rated)]
+    selection = Selection(data)
+    found = Join(rows, selection.scan, None).rows
+    return list(selection.examples_of([row for row in found if (row.task, row.id) in rated]))
 
 
 def _read(path: Path) -> Ratings:
@@ -123,7 +119,7 @@ def _read(path: Path) -> Ratings:
 
 
 def log_study(run: Path, result: dict[str, Any]) -> None:
-    """Under the names of the study and its sides. A run's first study is also under study/TASK."""
+    """Under the names of the study and its sides."""
     from trainer.run.folder import RunFolder
     from trainer.run.registration import log_figures
 
@@ -133,7 +129,4 @@ def log_study(run: Path, result: dict[str, Any]) -> None:
     }
     parts = [result["study"], result["names"]["model"], result["names"]["reference"]]
     label = "{} - {} against {}".format(*(re.sub(r"[^\w -]", "_", part)[:45] for part in parts))
-    folder = RunFolder(run)
-    if (first := folder.info().get("first_study")) is None:
-        folder.update(first_study=(first := label))
-    log_figures(folder, {"study": {label: tasks, **(tasks if first == label else {})}})
+    log_figures(RunFolder(run), {"study": {label: tasks}})

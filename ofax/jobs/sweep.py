@@ -23,7 +23,7 @@ _PATHS = ("out", "data", "model", "deepspeed_config", "cache_dir", "exclude")
 
 
 @job
-@shows_keywords(SweepConfig, *TrainConfig.groups())
+@shows_keywords(SweepConfig, TrainConfig)
 def sweep(
     *,
     task: str | None = None,

@@ -23,7 +23,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 @job
-@shows_keywords(*TrainConfig.groups())
+@shows_keywords(TrainConfig)
 def train(
     *,
     task: str | None = None,

@@ -4,13 +4,14 @@ import itertools
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ofax.common.console import log
 from ofax.evaluation.folder import differences
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.report import REPORT
-from ofax.jobs.generating import generate, rows_in, score_folders, scores_of, settings_of
+from ofax.evaluation.reporting.report import REPORT
+from ofax.evaluation.score import score
+from ofax.evaluation.settings import Scoring
+from ofax.jobs.generating import generate, results_in, score_folders, settings_of
 from ofax.predict import Predictor
 from ofax.results import Scores
 from trainer.data import open_data
@@ -64,15 +65,15 @@ def _test(config: TrainConfig, folder: RunFolder, ranks: Ranks) -> Scores | None
     ranks.on_first(set_stale_results_aside)
     scoring = Scoring(bertscore_model=config.bertscore_model)
     if ranks.on_first(lambda: all((out / REPORT).exists() for out in outs)):
-        return cast(Scores, scores_of(rows_in(outs), outs, scoring)) if ranks.first else None
+        return score(results_in(outs), scoring) if ranks.first else None
     log.info(f"Training is done. Testing {folder.model}")
     for out, datasets in outs.items():
         generate(predictor, datasets, out, ranks)
     if not ranks.first:
         return None
-    scores = score_folders(outs, scoring, str(folder.model))
+    scores = score_folders(outs, str(folder.model), scoring)
     log_figures(folder, {"test": headline(scores)})
-    return cast(Scores, scores)
+    return scores
 
 
 def _set_aside_if_stale(out: Path, settings: Mapping[str, Any]) -> None:

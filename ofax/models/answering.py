@@ -11,9 +11,10 @@ from ofax.models import reasoning
 from ofax.models.base import Backbone, Batch
 from ofax.models.batching import Batching
 from ofax.models.calibration import OPEN, RANKED, open_confidence, softmax
-from ofax.models.confidence import given_log_prob, log_probs, opening, parse_ids
+from ofax.models.confidence import answer_log_probs, log_probs, opening, parse_ids
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Decoding
+from ofax.models.traits import Traits
 from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
 
@@ -32,21 +33,21 @@ def check_answerable(model: Backbone, prompt: Prompt, decoding: Decoding) -> Non
             f"It has {len(example.choices)} choices, and --rotate-choices takes up to "
             f"{_MOST_ROTATED}. Leave that out."
         )
-    if model.processor.reason_first:
-        _check_reason_first(prompt, decoding)
+    if not model.traits.reply_format.answer_leads:
+        _check_reason_leading(prompt, decoding)
         return
     forced = [prompt.given_answer] if prompt.given_answer else []
     if decoding.rank_answers and not forced:
         forced = _candidates(prompt)
     longest = max((len(opening(model, prompt, answer)) for answer in forced), default=0)
-    if longest > model.max_new_tokens:
+    if longest > model.traits.max_new_tokens:
         raise OfaxError(
             f"An answer takes {longest:,} tokens, which is over the limit of "
-            f"{model.max_new_tokens}. Raise --max-new-tokens."
+            f"{model.traits.max_new_tokens}. Raise --max-new-tokens."
         )
 
 
-def _check_reason_first(prompt: Prompt, decoding: Decoding) -> None:
+def _check_reason_leading(prompt: Prompt, decoding: Decoding) -> None:
     if prompt.given_answer and prompt.example.typed:
         raise OfaxError(
             "This model gives its reason before its answer, so it cannot explain an answer that it "
@@ -78,13 +79,13 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
     """In the order of the batch's prompts. Call it under `model.inference()`."""
     prompts = batch.prompts
     seeds = [_seed(prompt, decoding.seed or 0) for prompt in prompts] if decoding.sample else []
-    search = Search(model.max_new_tokens, (), seeds, decoding.beams, _SAMPLING_FLOOR)
-    reply = _reason_first if model.processor.reason_first else _answer_first
+    search = Search(model.traits.max_new_tokens, (), seeds, decoding.beams, _SAMPLING_FLOOR)
+    reply = _answer_leading if model.traits.reply_format.answer_leads else _reason_leading
     said = []
     for prompt, context_cut, (prediction, log_prob, ranked) in zip(
         prompts, batch.contexts_cut, reply(model, batch, search, decoding), strict=True
     ):
-        confidence = open_confidence(log_prob, _temperatures(model, prompt))
+        confidence = open_confidence(log_prob, _temperatures(model.traits, prompt))
         prediction = dataclasses.replace(
             prediction,
             confidence=ranked.get(prediction.answer, confidence),
@@ -100,7 +101,7 @@ def _forced_answer(prompt: Prompt, ranked: Mapping[str, float]) -> str | None:
     return prompt.given_answer or max(ranked, key=ranked.__getitem__, default=None)
 
 
-def _answer_first(
+def _answer_leading(
     model: Backbone, batch: Batch, search: Search, decoding: Decoding
 ) -> list[_Reply]:
     prompts = batch.prompts
@@ -118,7 +119,7 @@ def _answer_first(
     return replies
 
 
-def _reason_first(
+def _reason_leading(
     model: Backbone, batch: Batch, search: Search, decoding: Decoding
 ) -> list[_Reply]:
     """Labelling gives an answer here, to learn how likely the model's own reason makes it."""
@@ -145,22 +146,22 @@ def _reason_first(
 def _shares(model: Backbone, prompt: Prompt, scores: Mapping[str, float]) -> dict[str, float]:
     if not scores:
         return {}
-    temperature = _temperatures(model, prompt).get(RANKED, 1)
+    temperature = _temperatures(model.traits, prompt).get(RANKED, 1)
     return dict(zip(scores, softmax(list(scores.values()), temperature), strict=True))
 
 
-def _temperatures(model: Backbone, prompt: Prompt) -> Mapping[str, float]:
+def _temperatures(traits: Traits, prompt: Prompt) -> Mapping[str, float]:
     """They were fitted under the model's own instruction."""
-    same = model.inputs.instruction or prompt.own_instruction in (None, model.processor.instruction)
-    return model.temperatures if same else {}
+    same = traits.inputs.instruction or prompt.own_instruction in (None, traits.instruction)
+    return traits.temperatures if same else {}
 
 
-def uncalibrated(model: Backbone, prompts: Sequence[Prompt], decoding: Decoding) -> list[str]:
+def uncalibrated(traits: Traits, prompts: Sequence[Prompt], decoding: Decoding) -> list[str]:
     """Which kinds of answer, open or ranked, would here come with their raw probability."""
     kinds = set()
     for prompt in prompts:
         kind = RANKED if decoding.rank_answers and _candidates(prompt) else OPEN
-        if kind not in _temperatures(model, prompt):
+        if kind not in _temperatures(traits, prompt):
             kinds.add(kind)
     return sorted(kinds)
 
@@ -213,26 +214,11 @@ def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     """Each possible answer's probability. Empty for an open question."""
     prompts = batch.prompts
     sets = list(map(_candidates, prompts))
-    width = max(map(len, sets))
-    if not width:
-        return [{} for _ in prompts]
-    if model.processor.reason_first:
-        reasoned = reasoning.reason(model, batch, Search(model.max_new_tokens))
-        scored = reasoning.answer_log_probs(model, batch, reasoned, sets)
+    if model.traits.reply_format.answer_leads:
+        scored = answer_log_probs(model, batch, sets)
     else:
-        prefixes = [
-            opening(model, prompt, answer)
-            for prompt, answers in zip(prompts, sets, strict=True)
-            for answer in [*answers, *[None] * (width - len(answers))]
-        ]
-        outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
-        scored = [
-            [
-                given_log_prob(model, prompt, outputs[row * width + n], a)
-                for n, a in enumerate(sets[row])
-            ]
-            for row, prompt in enumerate(prompts)
-        ]
+        reasoned = reasoning.reason(model, batch, Search(model.traits.max_new_tokens))
+        scored = reasoning.answer_log_probs(model, batch, reasoned, sets)
     return [
         _shares(model, prompt, dict(zip(answers, scores, strict=True)))
         for prompt, answers, scores in zip(prompts, sets, scored, strict=True)
@@ -243,12 +229,13 @@ def _ask_why(
     model: Backbone, batch: Batch, prompts: Sequence[Prompt], said: list[Prediction], search: Search
 ) -> list[Prediction]:
     """Goes on from each answer that came without a reason. The answers stay as they are."""
-    bare = [bool(s.text) and not s.cut and "because" not in s.text.lower() for s in said]
+    form = model.traits.reply_format
+    bare = [bool(s.text) and not s.cut and form.link not in s.text.lower() for s in said]
     if not any(bare):
         return said
     processor = model.processor
     prefixes = [
-        processor.reply_ids(f"{s.text.rstrip('.')} because") if again else processor.end_tokens[:1]
+        processor.reply_ids(form.opening(s.text.rstrip("."))) if again else processor.end_tokens[:1]
         for s, again in zip(said, bare, strict=True)
     ]
     outputs = model.generate(batch, dataclasses.replace(search, prefixes=prefixes))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -21,10 +20,12 @@ from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import reliable_kernels
 from ofax.common.threads import ordered_map
-from ofax.errors import OfaxError
-from ofax.models.decoding import MAX_NEW_TOKENS, Output, Search
+from ofax.errors import naming
+from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
-from ofax.records import Inputs, Prompt, Target
+from ofax.models.traits import Traits
+from ofax.records import Prompt, Target
+from ofax.replies import ReplyFormat
 
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
@@ -127,12 +128,13 @@ class Base:
 class Processor(ABC):
     """Turns prompts into a backbone's tensors, and its token ids back into text."""
 
-    whole_word_because = True
     end_tokens: Sequence[int]
-    instruction: str | None = None
-    """The model's own, in place of each task's."""
-    reason_first = False
+    traits = Traits()
     _told_of_cut_context = False
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self.traits.reply_format
 
     @abstractmethod
     def describe(self) -> str:
@@ -158,17 +160,12 @@ class Processor(ABC):
 
     def check_whole(self, prompt: Prompt) -> None:
         """Refuses a training row of which the model would get only a part."""
-        target = prompt.target or Target("", "")
-        if (
-            len(prompt.text) + len(prompt.example.instruction + target.answer + target.reason)
-            < _SHORT
-        ):
+        reply = self.reply_format.write(prompt.target or Target("", ""))
+        if len(prompt.text + prompt.example.instruction + reply) < _SHORT:
             return
-        try:
+        with naming(prompt.example.place):
             self.check_length(prompt)
             self.check_reply(prompt)
-        except OfaxError as error:
-            raise OfaxError(f"{prompt.example.place}{error}") from None
 
     def check_reply(self, prompt: Prompt) -> None:  # noqa: B027
         """Refuses a target that the model could not say to its end."""
@@ -182,6 +179,10 @@ class Processor(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def ids_after(self, start: str, reply: str) -> list[int]:
+        """The tokens of the rest of a reply, as they stand after its start."""
+        return self.reply_ids(reply)[len(self.reply_ids(start)) :]
 
     def pixels_of(self, picture: Picture) -> Mapping[str, Tensor]:
         return picture.pixels or self.make_pixels(*picture.data)
@@ -242,17 +243,16 @@ class Backbone(nn.Module, ABC):
     """Its name in `BACKBONES` and in a model folder's config.json."""
 
     processor: Processor
-    max_new_tokens = MAX_NEW_TOKENS
     max_positions: float = math.inf
-    trained_tasks: tuple[str, ...] = ()
-    temperatures: Mapping[str, float] = MappingProxyType({})
-    """By kind of answer; see `ofax.models.calibration`."""
-    inputs = Inputs()
-    """What the rows that it was trained on held."""
-    lineage: tuple[str, ...] = ()
-    """The models that it was trained from, the oldest first."""
     pretrained = True
     """False if the weights began as random ones, however long they have trained since."""
+
+    @property
+    def traits(self) -> Traits:
+        return self.processor.traits
+
+    def revise(self, **traits: Any) -> None:
+        self.processor.traits = dataclasses.replace(self.traits, **traits)
 
     @classmethod
     @abstractmethod

@@ -66,8 +66,7 @@ class Batching:
         self._model.forget_batch()
         release_memory()
         if len(rows) == 1:
-            example = rows[0].prompt.example
-            name = f"The {example.task} row {example.id}" if example.id else "This question"
+            name = rows[0].prompt.example.place or "This question"
             raise RowTooLarge(
                 f"{name}, of {len(rows[0].encoded.source):,} tokens, does not fit in memory even "
                 "alone. Shorten it, lower --max-pixels or --beams, or use a larger device."

@@ -35,7 +35,7 @@ def as_shown(example: Example) -> tuple[Image.Image | None, dict[str, list[int]]
         return None, {}
     first = decode_image(example.image)
     boxes = scaled_boxes(example, first.size, 1000)
-    if not example.more_images:
+    if len(example.pictures) == 1:
         return first, boxes
     image, share = side_by_side(example.pictures, min(max(first.height, 240), 800))
     return image, {

@@ -3,7 +3,6 @@
 Users' words go only into indented blocks, where Markdown leaves them as they are.
 """
 
-import dataclasses
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from ofax.common.console import figure, table
 from ofax.common.files import write_text
 from ofax.common.privacy import for_sharing
 from ofax.models.base import Backbone, Base
-from ofax.records import SO_THE_ANSWER_IS, Example, Inputs, Prompt
+from ofax.records import Example, Inputs, Prompt, Target
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
 
@@ -37,9 +36,7 @@ def write_card(
     """`scores` have names like test/vqax/accuracy, as a registered version's tags do."""
     notes = for_sharing(dict(notes))
     tasks = task_names(notes.get("task") or "vqax")
-    reply = "ANSWER because EXPLANATION"
-    if model.processor.reason_first:
-        reply = f"EXPLANATION{SO_THE_ANSWER_IS} ANSWER"
+    reply = model.traits.reply_format.write(Target("ANSWER", "EXPLANATION"))
     parts = [
         "# A model that explains its answers",
         f'It replies to a question about a picture with "{reply}". An '
@@ -50,7 +47,7 @@ def write_card(
         *(list(_scores(notes, scores or {})) or ["These weights have not been scored."]),
         "## The prompt",
         "Asked in other words, it may answer otherwise, or give no reason. The user's turn has "
-        f"{_pictures_taken(model.inputs)}, and then this text:",
+        f"{_pictures_taken(model.traits.inputs)}, and then this text:",
         *(text for task in tasks for text in _prompts(model, task)),
         "## Using it",
         *_usage(model, tasks[0], _base(notes) if adapter else None),
@@ -67,7 +64,7 @@ def _base(notes: Mapping[str, Any]) -> Base:
 
 
 def _origin(model: Backbone, notes: Mapping[str, Any]) -> Iterator[list[str]]:
-    first, *later = model.lineage or [notes.get("converted_from") or "not recorded"]
+    first, *later = model.traits.lineage or [notes.get("converted_from") or "not recorded"]
     yield ["base", first]
     for name in later:
         yield ["then", name]
@@ -127,10 +124,10 @@ def picture_names(count: int) -> list[str]:
 
 def _example(model: Backbone, task: str, question: str, *, choices: bool = False) -> Prompt:
     offered = _CHOICES if choices or task == "vcr" else ()
-    example = Example("", task, question, choices=offered, typed=True)
-    example = example.with_pictures([b"?"] * model.inputs.most_pictures)
-    context = "CONTEXT" if model.inputs.context else ""
-    return get_task(task).prompt(dataclasses.replace(example, context=context))
+    pictures = (b"?",) * model.traits.inputs.most_pictures
+    context = "CONTEXT" if model.traits.inputs.context else ""
+    example = Example("", task, question, pictures, offered, typed=True, context=context)
+    return get_task(task).prompt(example)
 
 
 def _prompts(model: Backbone, task: str) -> Iterator[str]:
@@ -151,7 +148,7 @@ def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
     prompt = _example(model, task, question)
     folder = 'folder = "."  # This one.\n\n'
     if base is None:
-        files = picture_names(model.inputs.most_pictures)
+        files = picture_names(model.traits.inputs.most_pictures)
         asked = f"{files[0] if len(files) == 1 else files!r}, {question!r}, task={task!r}"
         asked += f", choices={list(_CHOICES)}" if prompt.example.choices else ""
         asked += ", context='CONTEXT'" if prompt.example.context else ""

@@ -27,12 +27,9 @@ class Span:
 
 
 def parse_ids(model: Backbone, prompt: Prompt, ids: Sequence[int]) -> Prediction:
-    example = prompt.example
     text = model.processor.decode(ids)
-    if model.processor.reason_first:
-        return get_task(example.task).parse_reason_first(example.id, text)
-    whole_word = model.processor.whole_word_because
-    return get_task(example.task).parse(example.id, text, whole_word=whole_word)
+    task = get_task(prompt.example.task)
+    return task.parse(prompt.example.id, text, model.processor.reply_format.read)
 
 
 def opening(model: Backbone, prompt: Prompt, answer: str | None) -> list[int]:
@@ -40,7 +37,7 @@ def opening(model: Backbone, prompt: Prompt, answer: str | None) -> list[int]:
     if answer is None:
         return []
     spoken = get_task(prompt.example.task).spoken(answer)
-    return model.processor.reply_ids(f"{spoken} because")
+    return model.processor.reply_ids(model.processor.reply_format.opening(spoken))
 
 
 def _log_prob(output: Output, span: Span) -> float:
@@ -54,6 +51,29 @@ def given_log_prob(model: Backbone, prompt: Prompt, output: Output, answer: str)
     spoken = get_task(prompt.example.task).spoken(answer)
     answer_end = len(model.processor.reply_ids(spoken))
     return _log_prob(output, Span(answer_end, len(opening(model, prompt, answer))))
+
+
+def answer_log_probs(
+    model: Backbone, batch: Batch, sets: Sequence[Sequence[str]]
+) -> list[list[float]]:
+    """Of each row's possible answers."""
+    rows = list(zip(batch.prompts, sets, strict=True))
+    forced = force(model, batch, [[opening(model, p, a) for a in answers] for p, answers in rows])
+    return [
+        [given_log_prob(model, prompt, *pair) for pair in zip(outputs, answers, strict=True)]
+        for (prompt, answers), outputs in zip(rows, forced, strict=True)
+    ]
+
+
+def force(model: Backbone, batch: Batch, texts: Sequence[list[list[int]]]) -> list[list[Output]]:
+    """Has the model say each of each row's texts, to learn how likely it finds them."""
+    width = max(map(len, texts))
+    if not width:
+        return [[] for _ in texts]
+    nothing = list(model.processor.end_tokens[:1])
+    prefixes = [ids for own in texts for ids in own + [nothing] * (width - len(own))]
+    outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
+    return [outputs[row * width : row * width + len(own)] for row, own in enumerate(texts)]
 
 
 def log_probs(
@@ -79,14 +99,15 @@ def log_probs(
 def _own_span(model: Backbone, prompt: Prompt, output: Output) -> Span | None:
     """None if the output has no "because"."""
     whole = parse_ids(model, prompt, output.ids)
-    if "because" not in whole.text.lower():
+    form = model.processor.reply_format
+    if form.link not in whole.text.lower():
         return None
     answer_end = None
     for length in range(len(output.ids) + 1):
         start = parse_ids(model, prompt, output.ids[:length])
         if start.answer != whole.answer:
             continue
-        if start.text.lower().endswith("because"):
+        if form.is_opening(start.text):
             # One token may hold both the answer's last letters and "because".
             return Span(length - 1 if answer_end is None else answer_end, length)
         if answer_end is None:
@@ -99,11 +120,10 @@ def _bare_log_probs(model: Backbone, batch: Batch, bare: dict[int, list[int]]) -
     pass does.
     """
     processor = model.processor
-    because = processor.reply_ids("yes because")[len(processor.reply_ids("yes")) :]
-    nothing = processor.end_tokens[:1]
-    prefixes = [bare[row] + because if row in bare else nothing for row in range(len(batch.rows))]
-    outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
+    because = processor.ids_after("yes", processor.reply_format.opening("yes"))
+    texts = [[bare[row] + because] if row in bare else [] for row in range(len(batch.rows))]
+    outputs = force(model, batch, texts)
     return {
-        row: _log_prob(outputs[row], Span(len(ids), len(ids) + len(because)))
+        row: _log_prob(outputs[row][0], Span(len(ids), len(ids) + len(because)))
         for row, ids in bare.items()
     }

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-MAX_NEW_TOKENS = 200
+from ofax.models.traits import MAX_NEW_TOKENS
+
 _FREE = -1
 
 
@@ -42,6 +43,9 @@ class Output:
 
     def ended(self, ends: Sequence[int]) -> bool:
         return bool(self.ids) and self.ids[-1] in ends
+
+    def first(self, count: int) -> "Output":
+        return Output(self.ids[:count], self.log_probs[:count], self.end_log_probs[:count])
 
     def extend(self, steps: Sequence[Sequence[float]], ends: Sequence[int]) -> None:
         """Takes what `Picker` gave at some steps, as far as an end token."""

@@ -21,7 +21,7 @@ from ofax.models.ofa.config import NAMES, PUBLISHED, SIZES
 from ofax.models.ofa.convert import import_file, import_hub_folder
 from ofax.models.ofa.model import Ofa, with_options
 from ofax.models.options import REMOTE, Caching, ModelOptions
-from ofax.models.store import CONFIG, apply_notes, backbone_of, is_pretrained, model_notes
+from ofax.models.store import CONFIG, backbone_of, is_pretrained, read_traits
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import PretrainedVlm
 from ofax.tracking.store import as_global_store, store_for_lookup
@@ -59,14 +59,8 @@ def _with_options(model: Backbone, options: ModelOptions) -> Backbone:
             log.warning(
                 f"{flag_of(name)} does nothing for {options.model}, whose kind is {model.kind}."
             )
-    if options.instruction is not None and options.instruction != model.processor.instruction:
-        model.processor.instruction = options.instruction
-        model.temperatures = {}  # They were fitted to another prompt.
-    if options.reason_first not in (None, model.processor.reason_first):
-        model.processor.reason_first = bool(options.reason_first)
-        model.temperatures = {}
-    model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
-    if model.max_new_tokens > model.max_positions:
+    model.processor.traits = options.applied_to(model.traits)
+    if model.traits.max_new_tokens > model.max_positions:
         raise OfaxError(
             f"This model has {model.max_positions:,} positions. Lower --max-new-tokens."
         )
@@ -169,10 +163,7 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     """Adds what ofax noted when it wrote the folder, if it did."""
     if backbone_of(folder):
         model.pretrained = is_pretrained(folder)
-        apply_notes(model, model_notes(folder))
-        marker = read_stored_object(folder / CONFIG)["ofax"]
-        model.processor.instruction = marker.get("instruction")
-        model.processor.reason_first = marker.get("reason_first", False)
+        model.processor.traits = read_traits(folder)
     return model
 
 

@@ -1,7 +1,7 @@
 """The settings that say which model to open, which parts of it train, and how it decodes."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,16 +14,19 @@ from ofax.common.config import (
     Formerly,
     MayChangeOnResume,
     OnlyFor,
-    describe_unknown,
+    Takes,
     flag_of,
 )
 from ofax.errors import OfaxError
+from ofax.models.traits import Traits
+from ofax.replies import ANSWER_FIRST, FORMATS, REASON_FIRST
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 MAX_BEAMS = 16
 REMOTE = "openai:"
 """Starts the name of a model behind an address."""
 
+LOCATION = Takes("Location")
 _OFA = OnlyFor("ofa")
 _TRANSFORMERS = OnlyFor("transformers")
 
@@ -55,9 +58,11 @@ class Opening(Config):
     """How to answer: words that follow every question. Default: what the model was trained with,
     or else the task's own for a chat model, and none for OFA."""
 
+    reply_format: Literal[tuple(FORMATS)] | None = None  # type: ignore[valid-type]
+    """The form of a reply. Default: what the model was trained with, or else answer-first."""
+
     reason_first: bool | None = None
-    """Give the reason, and then the answer. Default: the order that the model was trained with, or
-    else the answer first."""
+    """Short for --reply-format reason-first: give the reason, and then the answer."""
 
     max_new_tokens: Annotated[
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("max_completion_length")
@@ -66,6 +71,23 @@ class Opening(Config):
 
     trust_remote_code: bool = False
     """Let a transformers model run the Python code in its repository."""
+
+    def applied_to(self, traits: Traits) -> Traits:
+        """A model's own traits, with those that the user has stated in their place."""
+        form = traits.reply_format
+        if self.reply_format:
+            form = FORMATS[self.reply_format]
+        elif self.reason_first is not None:
+            form = REASON_FIRST if self.reason_first else ANSWER_FIRST
+        if self.reason_first == form.answer_leads:
+            raise OfaxError("--reply-format and --reason-first contradict each other. Drop one.")
+        instruction = traits.instruction if self.instruction is None else self.instruction
+        asked = dataclasses.replace(traits, instruction=instruction, reply_format=form)
+        return dataclasses.replace(
+            asked,
+            max_new_tokens=self.max_new_tokens or traits.max_new_tokens,
+            temperatures=traits.temperatures if asked == traits else {},  # They fit one prompt.
+        )
 
 
 class TrainedParts(Config):
@@ -153,9 +175,6 @@ class Caching(Config):
     """The most that the cache may hold, for all ranks and trials together. 0 turns it off."""
 
 
-NO_CACHE = Caching()
-
-
 class FixedDecoding(Config):
     """How validation and --test decode."""
 
@@ -179,7 +198,15 @@ class FixedDecoding(Config):
         return self
 
 
-class Decoding(FixedDecoding):
+class Reviewing(Config):
+    """When a person should take over."""
+
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Answers under this confidence need review. Predictions are marked, scores count them, and
+    `label` drops them, by default under 0.5. --target-accuracy finds a value."""
+
+
+class Decoding(FixedDecoding, Reviewing):
     """How a model's words are chosen. The defaults are the paper's: greedy."""
 
     sample: Annotated[bool, ElsewhereCalled("do_sample")] = False
@@ -187,9 +214,6 @@ class Decoding(FixedDecoding):
 
     seed: int | None = None
     """Decides what --sample draws. Default: 0."""
-
-    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None
-    """Mark each answer under this confidence as needs_review. `ofax score` finds a value."""
 
     @model_validator(mode="after")
     def _samples_or_searches(self) -> Self:
@@ -225,28 +249,18 @@ class Decoding(FixedDecoding):
 GREEDY = Decoding()
 
 
-@dataclass(frozen=True)
-class Asking:
-    """The settings of a model that is only to be asked."""
+class Loading(Opening, Caching):
+    """The model that is asked."""
 
-    options: ModelOptions
-    decoding: Decoding = GREEDY
-    caching: Caching = NO_CACHE
-    precision: str = "auto"
+    model: str = Field(description=ModelChoice.model_fields["model"].description)
 
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Of a command's flags, or a call's keywords."""
-        known = {**Opening.fields(), **Caching.fields(), **Decoding.fields()}
-        if unknown := sorted(values.keys() - {*known, "model", "precision"}):
-            raise OfaxError(describe_unknown(unknown[0], known))
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is bf16 where the hardware has it, else fp32."""
 
-        def among(names: Iterable[str]) -> dict[str, Any]:
-            return {name: values[name] for name in names if name in values}
+    batch_size: PositiveInt | None = None
+    """The most rows that are answered together. Default: 16, or on a GPU what fits; 32 in a
+    server, and 8 behind an address."""
 
-        return cls(
-            ModelOptions.parse(among(["model", *Opening.fields()]), "the settings"),
-            Decoding.parse(among(Decoding.fields()), "the settings"),
-            Caching.parse(among(Caching.fields()), "the settings"),
-            values.get("precision", "auto"),
-        )
+
+class Asking(Loading, Decoding):
+    """All the settings of a model that is only to be asked."""

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ofax.models.base import Backbone, Batch
-from ofax.models.confidence import parse_ids
+from ofax.models.confidence import force, parse_ids
 from ofax.models.decoding import Output, Search
-from ofax.records import SO_THE_ANSWER_IS, THE_ANSWER_IS, Prediction, Prompt
+from ofax.records import Prediction, Prompt, Target
 from ofax.tasks import get_task
-from ofax.tasks.base import concludes
 
 _ANSWER_TOKENS = 48
 """What an answer may take beyond the limit, after a reason that has used it up."""
@@ -46,12 +45,7 @@ def reason(model: Backbone, batch: Batch, search: Search) -> list[Reasoned]:
         again = model.generate(batch, Search(max(map(len, prefixes)) + _ANSWER_TOKENS, prefixes))
         for row, lead in unanswered.items():
             leads[row] = lead
-            outputs[row] = Output(
-                *(
-                    values[: len(lead) + _ANSWER_TOKENS]
-                    for values in dataclasses.astuple(again[row])
-                )
-            )
+            outputs[row] = again[row].first(len(lead) + _ANSWER_TOKENS)
     return [
         Reasoned(
             lead,
@@ -63,32 +57,31 @@ def reason(model: Backbone, batch: Batch, search: Search) -> list[Reasoned]:
 
 
 def _lead_of(model: Backbone, given_reason: str | None) -> list[int]:
-    return model.processor.reply_ids(given_reason + SO_THE_ANSWER_IS) if given_reason else []
+    processor = model.processor
+    return processor.reply_ids(processor.reply_format.opening(given_reason)) if given_reason else []
 
 
 def _own_lead(model: Backbone, output: Output) -> list[int]:
     """Empty if the output never comes to its answer."""
-    decode = model.processor.decode
-    if THE_ANSWER_IS not in decode(output.ids).lower():
+    processor = model.processor
+    if processor.reply_format.link not in processor.decode(output.ids).lower():
         return []
-    lengths = (n for n in range(len(output.ids), 0, -1) if concludes(decode(output.ids[:n])))
-    length = next(lengths, 0)
-    while length > 1 and concludes(decode(output.ids[: length - 1])):  # A space, or the end token.
+
+    def is_lead(length: int) -> bool:
+        return processor.reply_format.is_opening(processor.decode(output.ids[:length]))
+
+    length = next(filter(is_lead, range(len(output.ids), 0, -1)), 0)
+    while length > 1 and is_lead(length - 1):  # A space, or the end token.
         length -= 1
     return output.ids[:length]
 
 
-def _after(model: Backbone, start: str, more: str) -> list[int]:
-    """The tokens of `more`, as they stand in the middle of a reply."""
-    reply_ids = model.processor.reply_ids
-    return reply_ids(start + more)[len(reply_ids(start)) :]
-
-
 def _concluded(model: Backbone, output: Output) -> list[int]:
-    ids = output.ids[:-1] if output.ended(model.processor.end_tokens) else output.ids
-    if not model.processor.decode(ids):
-        return model.processor.reply_ids(THE_ANSWER_IS)
-    conclusion = _after(model, "it", SO_THE_ANSWER_IS)
+    processor = model.processor
+    ids = output.ids[:-1] if output.ended(processor.end_tokens) else output.ids
+    if not processor.decode(ids):
+        return processor.reply_ids(processor.reply_format.opening(""))
+    conclusion = processor.ids_after("it", processor.reply_format.opening("it"))
     room = min(model.max_positions - len(conclusion) - _ANSWER_TOKENS - 2, len(ids))
     return ids[: int(room)] + conclusion
 
@@ -103,26 +96,21 @@ def answer_log_probs(
     model: Backbone, batch: Batch, reasoned: Sequence[Reasoned], sets: Sequence[Sequence[str]]
 ) -> list[list[float]]:
     """Of each row's possible answers, after its reason."""
-    width = max(map(len, sets))
-    if not width:
-        return [[] for _ in sets]
     end = model.processor.end_tokens[0]
-    prefixes = []
-    for prompt, own, answers in zip(batch.prompts, reasoned, sets, strict=True):
-        prefixes += [[*own.lead, *_answer_ids(model, prompt, answer), end] for answer in answers]
-        prefixes += [[end]] * (width - len(answers))
-    outputs = model.generate(batch, Search(max(map(len, prefixes)), prefixes))
+    texts = [
+        [[*own.lead, *_answer_ids(model, prompt, answer), end] for answer in answers]
+        for prompt, own, answers in zip(batch.prompts, reasoned, sets, strict=True)
+    ]
     return [
-        [
-            _log_prob(model, output, len(own.lead))
-            for output in outputs[row * width :][: len(answers)]
-        ]
-        for row, (own, answers) in enumerate(zip(reasoned, sets, strict=True))
+        [_log_prob(model, output, len(own.lead)) for output in outputs]
+        for own, outputs in zip(reasoned, force(model, batch, texts), strict=True)
     ]
 
 
 def _answer_ids(model: Backbone, prompt: Prompt, answer: str) -> list[int]:
-    return _after(model, THE_ANSWER_IS, f" {get_task(prompt.example.task).spoken(answer)}")
+    form = model.processor.reply_format
+    spoken = get_task(prompt.example.task).spoken(answer)
+    return model.processor.ids_after(form.opening(""), form.write(Target(spoken, "")))
 
 
 def with_answer(model: Backbone, prompt: Prompt, own: Reasoned, answer: str) -> Prediction:

@@ -18,11 +18,14 @@ from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
+from ofax.models.traits import MAX_NEW_TOKENS, Traits
 from ofax.records import Inputs
+from ofax.replies import ANSWER_FIRST, REASON_FIRST, get_format
 from ofax.tasks import task_names
 
-FORMAT_VERSION = 2
-"""Only a model that gives its reason first needs 2. Any other is written as 1."""
+FORMAT_VERSION = 3
+_FIRST_VERSION = {"answer-first": 1, "reason-first": 2}
+"""A model is written in the first version that can hold its reply format."""
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
 _NOTES = "notes.json"
@@ -62,25 +65,33 @@ def save_model(
 
 
 def own_notes(model: Backbone) -> dict[str, Any]:
+    traits = model.traits
     notes = {
-        "task": ",".join(model.trained_tasks),
-        "max_new_tokens": model.max_new_tokens,
-        "temperatures": dict(model.temperatures),
-        "inputs": dataclasses.asdict(model.inputs) if model.inputs != Inputs() else None,
-        "lineage": list(model.lineage),
-        "base": model.lineage[-1] if model.lineage else None,
+        "task": ",".join(traits.trained_tasks),
+        "max_new_tokens": traits.max_new_tokens,
+        "temperatures": dict(traits.temperatures),
+        "inputs": dataclasses.asdict(traits.inputs) if traits.inputs != Inputs() else None,
+        "lineage": list(traits.lineage),
+        "base": traits.lineage[-1] if traits.lineage else None,
     }
     return {name: value for name, value in notes.items() if value}
 
 
-def apply_notes(model: Backbone, notes: Mapping[str, Any]) -> None:
-    """The reverse of `own_notes`."""
-    model.trained_tasks = task_names(notes["task"]) if notes.get("task") else ()
-    model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
-    model.temperatures = notes.get("temperatures", {})
-    model.inputs = Inputs(**notes.get("inputs", {}))
+def read_traits(folder: Path) -> Traits:
+    """The reverse of `own_notes` and `save_setup`."""
+    notes = model_notes(folder)
+    marker = read_stored_object(folder / CONFIG)["ofax"]
     origin = notes.get("base") or notes.get("converted_from")
-    model.lineage = tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin])))
+    unnamed = REASON_FIRST if marker.get("reason_first") else ANSWER_FIRST
+    return Traits(
+        trained_tasks=task_names(notes["task"]) if notes.get("task") else (),
+        inputs=Inputs(**notes.get("inputs", {})),
+        instruction=marker.get("instruction"),
+        reply_format=get_format(marker.get("reply_format", unnamed.name)),
+        max_new_tokens=notes.get("max_new_tokens", MAX_NEW_TOKENS),
+        temperatures=notes.get("temperatures", {}),
+        lineage=tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin]))),
+    )
 
 
 def save_weightless(model: Backbone, folder: Path) -> None:
@@ -92,15 +103,15 @@ def save_weightless(model: Backbone, folder: Path) -> None:
 def save_setup(model: Backbone, folder: Path, dtype: str = "float32") -> None:
     """All of a model folder but the weights, which are to be of that type."""
     folder.mkdir(exist_ok=True)
+    reply_format = model.traits.reply_format
     marker = {
-        "format_version": FORMAT_VERSION if model.processor.reason_first else 1,
+        "format_version": _FIRST_VERSION.get(reply_format.name, FORMAT_VERSION),
         "backbone": model.kind,
         "pretrained": model.pretrained,
+        "instruction": model.traits.instruction,
+        "reason_first": not reply_format.answer_leads,
+        "reply_format": reply_format.name,
     }
-    if model.processor.instruction is not None:
-        marker["instruction"] = model.processor.instruction
-    if model.processor.reason_first:
-        marker["reason_first"] = True
     write_json(folder / CONFIG, {**_with_dtype(model.save_setup(folder), dtype), "ofax": marker})
 
 
@@ -157,10 +168,10 @@ def model_notes(folder: Path) -> dict[str, Any]:
 def model_digest(model: Backbone) -> str:
     """Tells apart any two models that could say different things, wherever they came from."""
     digest = hashlib.sha256(model.processor.describe().encode())
-    if model.processor.instruction is not None:
-        digest.update(f"instruction: {model.processor.instruction}".encode())
-    if model.processor.reason_first:
-        digest.update(b"reason first")
+    if model.traits.instruction is not None:
+        digest.update(f"instruction: {model.traits.instruction}".encode())
+    if model.traits.reply_format is not ANSWER_FIRST:
+        digest.update(model.traits.reply_format.name.replace("-", " ").encode())
     for name, tensor in model.tensors(Tensor.detach):
         digest.update(name.encode())
         digest.update(tensor_bytes(tensor))

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from ofax.common.images import MAX_PIXELS, check_image, count_pixels, upright_size
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, naming
 from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.pictures import asset_names, pictures_in, refuse_other_pictures
@@ -37,7 +36,7 @@ class TableQuestion:
     assets: Assets
 
     def pictures(self) -> list[bytes]:
-        with naming(self.row):
+        with naming(self.row.origin):
             if self.image_names == [NO_PICTURE] and "image" not in self.row.headers:
                 raise OfaxError(f"the image is missing. {self.row.hint('image')}")
             return list(map(self.assets.read, self.image_names))
@@ -61,10 +60,10 @@ def prompt_of(
     row: TableRow, task_name: str, pictures: Sequence[bytes], defaults: Defaults = NO_DEFAULTS
 ) -> Prompt:
     """With every part checked."""
-    example = row.asked(task_name).with_pictures(pictures)
+    example = dataclasses.replace(row.asked(task_name), pictures=tuple(pictures))
     given = row.one("given_answer") or defaults.given_answer
     instruction = example.instruction or defaults.instruction
-    with naming(row):
+    with naming(row.origin):
         task = get_task(task_name)
         task.check(example)
         for data in pictures:
@@ -92,12 +91,3 @@ def _check_boxes(example: Example) -> None:
             raise OfaxError(
                 f"The box of {name} lies outside the picture, which is {width} x {height}."
             )
-
-
-@contextmanager
-def naming(row: TableRow) -> Iterator[None]:
-    """Adds the row's place to an error."""
-    try:
-        yield
-    except OfaxError as error:
-        raise OfaxError(f"{row.origin}: {error}") from None

@@ -1,6 +1,5 @@
 """OpenAI's chat protocol, translated to the fields of POST /predict and back."""
 
-import dataclasses
 import json
 import time
 import uuid
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from starlette.responses import JSONResponse, Response
 
 from ofax.errors import OfaxError
-from ofax.predict import Traits
+from ofax.models.traits import Traits
 from ofax.readers.tables.chats import as_context
 
 _OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
@@ -20,9 +19,7 @@ _OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
 def listed_model(name: str, traits: Traits) -> dict[str, Any]:
     """With what another ofax needs to know, to ask it."""
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
-    own = dataclasses.asdict(dataclasses.replace(traits, temperatures={}))
-    told = ("trained_tasks", "inputs", "max_new_tokens", "reason_first")
-    return {"object": "list", "data": [model | {name: own[name] for name in told}]}
+    return {"object": "list", "data": [model | traits.as_json()]}
 
 
 def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The model as MLflow serves it. MLflow stores this file, and runs it to load a version.
 
-`ofax.tracking.registry` has its columns and parameters.
+`ofax.tracking.registry` has its signature.
 """
 
 import json
@@ -14,6 +14,7 @@ from ofax.common.doors import without_flags
 from ofax.errors import OfaxError
 from ofax.predict import Predictor
 from ofax.readers.fields.cells import plain_value
+from ofax.records import SAID, SAID_COLUMNS
 from ofax.request import parse_request
 
 
@@ -40,20 +41,15 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         for number, said in enumerate(self.predictor.answer_each(questions, batch_size), 1):
             if isinstance(said, Exception):
                 raise _refusal(number, said) if isinstance(said, OfaxError) else said
-            ranked = json.dumps(said.probabilities) if said.probabilities else ""
-            rows.append(
-                (
-                    said.answer,
-                    said.explanation,
-                    said.confidence,
-                    ranked,
-                    said.choice or "",
-                    said.context_cut,
-                )
-            )
-        names = ["answer", "explanation", "confidence", "probabilities", "choice", "context_cut"]
-        table = pd.DataFrame(rows, columns=names)
-        return table if self.predictor.traits.inputs.context else table.drop(columns="context_cut")
+            rows.append([_cell(getattr(said, name), SAID[name]) for name in SAID_COLUMNS])
+        return pd.DataFrame(rows, columns=list(SAID_COLUMNS))
+
+
+def _cell(value: Any, kind: type) -> Any:
+    """A column has one type and no gaps. What is no number or flag is a text."""
+    if kind in (str, bool, int, float):
+        return value or kind()
+    return json.dumps(value) if value else ""
 
 
 def _refusal(number: int, error: Exception) -> Exception:

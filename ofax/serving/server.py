@@ -43,12 +43,13 @@ MAX_BODY_BYTES = 32 << 20
 _MAX_IMAGE_MB = 24  # What base64 turns into that.
 _BODY_BUDGET_BYTES = 4 * MAX_BODY_BYTES
 _MAX_CONNECTIONS = 64
+_CPU_BATCH_SIZE = 32
 
 
 def serve(
-    predictor: Predictor, name: str, listener: socket.socket, batch_size: int | None = None
+    predictor: Predictor, name: str, listener: socket.socket, *, has_batch_size: bool = False
 ) -> None:
-    if not predictor.traits.is_local:
+    if not predictor.local:
         raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
     name = without_secrets(name)
     key = os.environ.get("OFAX_API_KEY", "").strip()
@@ -57,9 +58,8 @@ def serve(
         print(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.", flush=True)
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
-    batcher = Batcher(
-        predictor, batch_size or (predictor.batch_size if is_gpu(predictor.device) else 32)
-    )
+    is_chosen = has_batch_size or is_gpu(predictor.local.device)
+    batcher = Batcher(predictor, predictor.local.batch_size if is_chosen else _CPU_BATCH_SIZE)
     trained = list(predictor.traits.trained_tasks)
     page = render_page(
         "ask",
@@ -70,7 +70,7 @@ def serve(
         max_beams=MAX_BEAMS,
         max_pictures=MAX_PICTURES,
         inputs=predictor.traits.inputs,
-        reason_first=predictor.traits.reason_first,
+        answer_leads=predictor.traits.reply_format.answer_leads,
         max_image_mb=_MAX_IMAGE_MB,
         needs_key=bool(key),
     )

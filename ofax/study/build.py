@@ -11,11 +11,10 @@ from PIL import Image
 from ofax.common.console import log
 from ofax.common.files import atomic_folder
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import Row
-from ofax.evaluation.score import by_task
+from ofax.evaluation.rows import Row, by_task
 from ofax.models.boxes import as_shown
 from ofax.records import Example, mentions
-from ofax.study import database, mturk
+from ofax.study import database
 from ofax.study.protocol import Item, blinded
 from ofax.tasks import get_task
 
@@ -40,10 +39,15 @@ def sample(
 
     def usable(row: Row) -> bool:
         other = row if others is None else others.get((row.task, row.id))
-        if not (other and other.answer == row.answer and row.credit and row.references):
+        if not (
+            other
+            and other.said.answer == row.said.answer
+            and row.credit
+            and row.example.explanations
+        ):
             return False
-        rivals = row.references if others is None else [other.explanation]
-        return bool(blinded(row.explanation) and _unlike(row.explanation, rivals))
+        rivals = row.example.explanations if others is None else [other.said.explanation]
+        return bool(blinded(row.said.explanation) and _unlike(row.said.explanation, rivals))
 
     chosen = []
     for task, own in by_task(rows).items():
@@ -67,17 +71,19 @@ def _options(
 ) -> tuple[list[str], int]:
     """The answers to offer, and which of them the model gave."""
     if example.task == "esnlive":
-        return list(_ENTAILMENT.values()), list(_ENTAILMENT).index(row.answer)
+        return list(_ENTAILMENT.values()), list(_ENTAILMENT).index(row.said.answer)
     if example.task == "vcr":
         choices = list(map(get_task("vcr").reference, example.choices))
-        return choices, int(row.answer.removeprefix("answer"))
+        return choices, int(row.said.answer.removeprefix("answer"))
     task = get_task(example.task)
 
     def wrong(pool: Iterable[str]) -> list[str]:
         return [a for a in pool if not task.credit(a, example.answers, example.choices)]
 
     # As the dataset spells it, which for a user's own task may differ in letter case.
-    right = next(a for a in example.answers if task.credit(row.answer, {a: 1}, example.choices))
+    right = next(
+        a for a in example.answers if task.credit(row.said.answer, {a: 1}, example.choices)
+    )
     if example.choices:
         options = [c for c in example.choices if c == right or wrong([c])]
     else:
@@ -108,14 +114,13 @@ def build(
     size: int,
     raters: int,
     seed: int,
-    image_url: str,
 ) -> list[Item]:
     if out.is_file() or any(out.glob("*")):
         raise OfaxError(f"{out} is not empty, and may hold ratings. Choose another --out.")
     theirs = None if others is None else {(row.task, row.id): row for row in others}
     chosen = {(row.task, row.id): row for row in sample(rows, theirs, size, seed)}
     answers = {
-        task: sorted({a for row in own for a in row.gold_answers if a})
+        task: sorted({a for row in own for a in row.example.answers if a})
         for task, own in by_task(rows).items()
     }
     items = {}
@@ -130,17 +135,24 @@ def build(
             if row.task == "esnlive":
                 question = f"What does the picture say about this statement? {question}"
             question = f"{example.context} {question}".strip()
-            rivals = [theirs[key].explanation] if theirs else row.references
+            rivals = [theirs[key].said.explanation] if theirs else row.example.explanations
             explanations = {
-                "model": row.explanation,
-                "reference": rng.choice(_unlike(row.explanation, rivals)),
+                "model": row.said.explanation,
+                "reference": rng.choice(_unlike(row.said.explanation, rivals)),
             }
             name = f"{secrets.token_hex(12)}.jpg"
             # Either side's boxes are drawn alike, so that they do not tell which side is which.
             picture, boxes = _picture(example, [question, *options, *explanations.values()])
             (folder / "images" / name).write_bytes(picture)
             items[key] = Item(
-                *key, question, options, right, explanations, list(row.references), name, boxes
+                *key,
+                question,
+                options,
+                right,
+                explanations,
+                list(row.example.explanations),
+                name,
+                boxes,
             )
         if absent := [key[1] for key in chosen if key not in items]:
             raise OfaxError(
@@ -152,5 +164,4 @@ def build(
             ordered,
             {"raters": raters, "seed": seed, "name": out.resolve().name, "names": dict(names)},
         )
-        mturk.write_batches(folder / "mturk", ordered, image_url, seed)
     return ordered

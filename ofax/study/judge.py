@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.formats import Table, with_interval
-from ofax.evaluation.metrics import Array
-from ofax.evaluation.protocols import JUDGE, describe_judge
+from ofax.evaluation.metrics.judge import JUDGE
+from ofax.evaluation.reporting.formats import Table, with_interval
+from ofax.evaluation.reporting.notes import describe_judge
+from ofax.evaluation.statistics import Array
+from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample
 
 _COLUMNS = {JUDGE: "judge", "bertscore": "BERTScore", "both": "their mean rank"}
 

@@ -1,4 +1,4 @@
-"""Mechanical Turk: writing a batch, and reading the export of one, ours or the paper's.
+"""Reads an export of Mechanical Turk, on which the paper's study ran.
 
 A row holds five items. Their answers are one JSON object in `Answer.taskAnswers`, whose keys
 `task1_...` to `task5_...` belong to the columns `Input...._0` to `Input...._4`.
@@ -6,19 +6,14 @@ A row holds five items. Their answers are one JSON object in `Answer.taskAnswers
 
 import dataclasses
 import html
-import itertools
-import json
-import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ofax.common.csv_files import format_table, from_cell, read_table
-from ofax.common.files import write_text
+from ofax.common.csv_files import from_cell, read_table
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
-from ofax.pages import render_page
-from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Item, Judgement, Rating
+from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Judgement, Rating
 
 PER_PAGE = 5
 _INPUTS = (
@@ -31,55 +26,6 @@ _INPUTS = (
     "statement",
     "answer0",
 )
-
-
-def _as_html(text: str) -> str:
-    """Mechanical Turk pastes cells into the form as they are, and refuses emoji in a CSV."""
-    escaped = html.escape(text).encode("ascii", "xmlcharrefreplace").decode()
-    return f"&#{ord(escaped[0])};{escaped[1:]}" if escaped[:1] in tuple("=+-@") else escaped
-
-
-def _cells(item: Item, options: int, image_url: str, rng: random.Random) -> dict[str, str]:
-    """The form uses only the columns from `image_url` on, so no browser sees the others."""
-    sides = rng.sample(SIDES, 2)
-    offered = itertools.zip_longest(range(options), item.options, fillvalue="")
-    return {
-        "task": item.task,
-        "id": item.id,
-        "answer": f"option{item.right}",
-        "first": sides[0],
-        "output_explanation": _as_html(item.explanations["model"]),
-        "explanation": _as_html(item.references[0]),
-        "image_url": _as_html(f"{image_url.rstrip('/')}/{item.image}"),
-        "boxes": _as_html(json.dumps(item.boxes)) if item.boxes else "",
-        "question": _as_html(item.question),
-        **{f"option{index}": _as_html(text) for index, text in offered},
-        **{f"shown{place}": _as_html(item.shown(side)) for place, side in enumerate(sides, 1)},
-    }
-
-
-def write_batches(folder: Path, items: Sequence[Item], image_url: str, seed: int) -> None:
-    """For each task, `<task>.csv` and the form `<task>.html`."""
-    rng = random.Random(seed)
-    for task in dict.fromkeys(item.task for item in items):
-        own = [item for item in items if item.task == task]
-        options = max(len(item.options) for item in own)
-        cells = [_cells(item, options, image_url, rng) for item in own]
-        cells += [dict.fromkeys(cells[0], "")] * (-len(cells) % PER_PAGE)
-        header = [f"{name}_{place}" for place in range(PER_PAGE) for name in cells[0]]
-        pages = (cells[start : start + PER_PAGE] for start in range(0, len(cells), PER_PAGE))
-        write_text(
-            folder / f"{task}.csv",
-            format_table(header, ([v for c in page for v in c.values()] for page in pages)),
-        )
-        form = render_page(
-            "mturk",
-            per_page=PER_PAGE,
-            options=options,
-            verdicts=VERDICTS,
-            shortcomings=SHORTCOMINGS,
-        )
-        write_text(folder / f"{task}.html", form)
 
 
 def read_export(path: Path) -> Iterator[Rating]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ofax.common.csv_files import format_table
-from ofax.evaluation.formats import Table
+from ofax.evaluation.reporting.formats import Table
 from ofax.study.database import Study
 
 _COLUMNS = ("participant", "rater_code", "status", "rated", "of", "completion_code", "excluded")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ofax.evaluation.formats import Table
+from ofax.evaluation.reporting.formats import Table
 from ofax.pages import render_page
 from ofax.study.database import ATTEMPTS, Study
 from ofax.study.participants import participant_table, participants

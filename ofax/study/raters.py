@@ -11,7 +11,7 @@ from ofax.common.console import figure, log
 from ofax.common.csv_files import field_key, from_cell
 from ofax.common.text import read_lines
 from ofax.errors import OfaxError, abridge
-from ofax.evaluation.formats import Table
+from ofax.evaluation.reporting.formats import Table
 from ofax.study.protocol import SIDES, VERDICTS, Rating, Ratings
 
 AGREEMENT = (

@@ -6,7 +6,6 @@ are not blank. Shortcomings and preferences are shares of all kept ratings.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -14,14 +13,15 @@ import numpy as np
 
 from ofax.common.console import figure
 from ofax.errors import OfaxError
-from ofax.evaluation.bootstrap import SAMPLES, estimate, interval, resample
-from ofax.evaluation.formats import RENDERERS, Table, with_interval
 from ofax.evaluation.measure import Scorer
-from ofax.evaluation.metrics import Array, Statistic, mean
-from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import JUDGE, METRICS, Scoring
-from ofax.evaluation.tables import describe_unavailable
-from ofax.records import Example
+from ofax.evaluation.metrics.judge import JUDGE
+from ofax.evaluation.reporting.formats import RENDERERS, Table, label, with_interval
+from ofax.evaluation.reporting.notes import describe_unavailable
+from ofax.evaluation.rows import Results, Row
+from ofax.evaluation.settings import Scoring
+from ofax.evaluation.statistics import Array, Statistic, mean
+from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample
+from ofax.records import Example, Prediction
 from ofax.study.judge import following, judge_table
 from ofax.study.protocol import SHORTCOMINGS, SIDES, VERDICTS, Rating, Ratings
 from ofax.study.raters import AGREEMENT, describe_raters, is_among, rater_table
@@ -52,10 +52,8 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
     statistics: dict[tuple[str, str], Statistic] = {}
     for side in SIDES:
         judged = [rating.judgements[side] for rating in kept]
-        counts = np.array(
-            [[VERDICTS.get(j.verdict or "", 0), bool(j.verdict)] for j in judged], float
-        )
-        statistics[side, "rating"] = Statistic(counts, lambda sums: sums[:, 0] / sums[:, 1])
+        worth = [VERDICTS.get(j.verdict or "", 0) for j in judged]
+        statistics[side, "rating"] = mean(worth, counted=[bool(j.verdict) for j in judged])
         statistics |= {
             (side, name): mean([name in j.shortcomings for j in judged]) for name in SHORTCOMINGS
         }
@@ -63,13 +61,8 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
         ("preference", p): mean([(r.preference or "blank") == p for r in kept]) for p in PREFERENCES
     }
     pairs = [[rating.judgements[side].verdict for side in SIDES] for rating in kept]
-    leads = [
-        [VERDICTS[ours] - VERDICTS[theirs], 1] if ours and theirs else [0, 0]
-        for ours, theirs in pairs
-    ]
-    statistics["difference", "rating"] = Statistic(
-        np.array(leads, float), lambda sums: sums[:, 0] / sums[:, 1]
-    )
+    leads = [VERDICTS[ours] - VERDICTS[theirs] if ours and theirs else 0 for ours, theirs in pairs]
+    statistics["difference", "rating"] = mean(leads, counted=list(map(all, pairs)))
     examples = [(rating.task, rating.example) for rating in kept]
     drawn = (
         resample(lambda w: {k: 100 * s(w) for k, s in statistics.items()}, examples, SAMPLES)
@@ -103,7 +96,7 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
 
 
 def _beside_raters(
-    ratings: Sequence[Rating], scorer: Scorer, answers: Mapping[tuple[str, str], str]
+    ratings: Sequence[Rating], scorer: Scorer, examples: Sequence[Example]
 ) -> tuple[Array, dict[str, Array]]:
     """Each example's mean rating of the model, and each metric's value for it."""
     kept = [rating for rating in ratings if rating.answered_right and rating.references]
@@ -112,28 +105,26 @@ def _beside_raters(
     human = np.array([fmean(values) for values in verdicts.values()])
     if len(set(human)) < 2:
         return human, {}
-    rows = [
-        Row(key[1], key[0], answers.get(key, ""), texts[key].explanation, {}, texts[key].references)
-        for key in verdicts
-    ]
-    measured = scorer.measure(rows)
-    statistics = measured.unfiltered | measured.own
+    # A study holds only rows that the model answered rightly.
+    examples = [example for example in examples if example.task == ratings[0].task]
+    answers = {example.id: example.best_answer for example in examples}
+    rows = []
+    for task, key in verdicts:
+        example = Example(key, task, "", explanations=texts[task, key].references)
+        rows.append(
+            Row(example, Prediction(key, answers.get(key, ""), texts[task, key].explanation))
+        )
+    statistics = scorer.measure(rows, Results(rows, examples=lambda _: examples)).statistics
     with np.errstate(invalid="ignore"):  # A judge has no figure for a row without a picture.
-        return human, {name: each.formula(each.counts) for name, each in statistics.items()}
+        return human, {m.name: each.formula(each.counts) for m, each in statistics.items()}
 
 
-def _correlations(
-    human: Array, values: Mapping[str, Array], own: Sequence[str]
-) -> dict[str, float | None]:
+def _correlation(human: Array, values: Array | None) -> float | None:
     from scipy.stats import spearmanr
 
-    return {
-        name: float(spearmanr(values[name], human).statistic)
-        if np.ptp(values.get(name, 0))
-        else None
-        for name in [*METRICS, *own]
-        if name != JUDGE
-    }
+    return (
+        float(spearmanr(values, human).statistic) if values is not None and np.ptp(values) else None
+    )
 
 
 def score_study(
@@ -153,19 +144,17 @@ def score_study(
         raise OfaxError(
             f"{rater} rated the {task} example {example} {count} times. Remove the repeated rows."
         )
-    # A study holds only rows that the model answered rightly.
-    answers = {(example.task, example.id): example.best_answer for example in examples}
     tasks, judged = {}, {}
-    with closing(Scorer(scoring, lambda _: examples)) as scorer:
+    with Scorer(scoring) as scorer:
         for task in dict.fromkeys(rating.task for rating in ratings):
             own = [rating for rating in ratings if rating.task == task]
-            human, values = _beside_raters(own, scorer, answers)
+            human, values = _beside_raters(own, scorer, examples)
             if JUDGE in values:
                 judged[task] = human, values
-            tasks[task] = {
-                **_summary(own),
-                "metric_correlations": _correlations(human, values, scoring.own_names),
+            correlations = {
+                n: _correlation(human, values.get(n)) for n in scorer.metrics if n != JUDGE
             }
+            tasks[task] = {**_summary(own), "metric_correlations": correlations}
     return {
         **_summary(ratings),
         "study": gathered.study,
@@ -182,80 +171,60 @@ def score_study(
 
 
 def render_study(result: Mapping[str, Any], form: str = "text") -> str:
-    rated, preferred, faults, tracked = [], [], [], []
     names = result["names"]
-    overall = {"all": result} if len(result["tasks"]) > 1 else {}
-    for task, found in [*result["tasks"].items(), *overall.items()]:
-        bounds = found["intervals"]
-        sides = [with_interval(found[side]["rating"], bounds[side]["rating"]) for side in SIDES]
-        rated.append(
-            [
-                task,
-                f"{found['kept']} of {found['total']}",
-                *sides,
-                with_interval(found["difference"], bounds["difference"], "+"),
-                figure(found["agreement"], 2),
-            ]
-        )
-        preferred.append(
-            [
-                task,
-                *(
-                    with_interval(found["preference"][p], bounds["preference"][p])
-                    for p in PREFERENCES
-                ),
-            ]
-        )
-        for side in SIDES:
-            pairs = zip(
-                found[side]["shortcomings"].values(),
-                bounds[side]["shortcomings"].values(),
-                strict=True,
-            )
-            faults.append([task, names[side], *(with_interval(*pair) for pair in pairs)])
-        if "metric_correlations" in found:
-            tracked.append([task, *(figure(v, 2) for v in found["metric_correlations"].values())])
-    tables = [
-        Table(
-            "Ratings",
-            ["task", "kept", *map(names.get, SIDES), "paired difference", "agreement"],
-            rated,
-            1,
-        ),
-        Table(
-            "Preferences, in percent",
-            ["task", *(names.get(p, p) for p in PREFERENCES)],
-            preferred,
-            1,
-        ),
-        Table(
-            "Shortcomings, in percent",
-            ["task", "side", *(n.replace("_", " ") for n in SHORTCOMINGS)],
-            faults,
-            2,
-        ),
-        Table(
-            f"Spearman's correlation with the ratings of {names['model']}, protocol ofax",
-            [
-                "task",
-                *(
-                    METRICS.get(name, name)
-                    for name in next(iter(result["tasks"].values()))["metric_correlations"]
-                ),
-            ],
-            tracked,
-            1,
-        ),
-    ]
+    tasks = result["tasks"] | ({"all": result} if len(result["tasks"]) > 1 else {})
+    tables = [make(tasks, names) for make in (_ratings, _preferences, _shortcomings)]
+    tables.append(_correlations(result["tasks"], names))
     if "judge" in result:
         tables.append(judge_table(result["judge"]["model"], result["judge"]["tasks"]))
     tables.append(rater_table(result["by_rater"], most=30))
-    notes = ["Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha."]
-    notes.append("Agreement needs two raters of one item, and a correlation values that vary.")
-    notes.append(
-        f"The paired difference is {names['model']} less {names['reference']}, within each rating."
-    )
-    notes.append(AGREEMENT)
+    notes = [
+        "Intervals are 95%, from resampling examples. Agreement is Krippendorff's alpha.",
+        "Agreement needs two raters of one item, and a correlation values that vary.",
+        f"The paired difference is {names['model']} less {names['reference']}, within each rating.",
+        AGREEMENT,
+    ]
     if result["excluded_ratings"]:
         notes.append(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
     return RENDERERS[form](tables, notes + describe_unavailable(result["missing"]))
+
+
+def _ratings(tasks: Mapping[str, Any], names: Mapping[str, str]) -> Table:
+    rows = []
+    for task, found in tasks.items():
+        bounds = found["intervals"]
+        sides = (with_interval(found[side]["rating"], bounds[side]["rating"]) for side in SIDES)
+        lead = with_interval(found["difference"], bounds["difference"], "+")
+        kept = f"{found['kept']} of {found['total']}"
+        rows.append([task, kept, *sides, lead, figure(found["agreement"], 2)])
+    header = ["task", "kept", *(names[side] for side in SIDES), "paired difference", "agreement"]
+    return Table("Ratings", header, rows)
+
+
+def _preferences(tasks: Mapping[str, Any], names: Mapping[str, str]) -> Table:
+    rows = [
+        [task, *_cells(found, found["intervals"], "preference")] for task, found in tasks.items()
+    ]
+    return Table("Preferences, in percent", ["task", *(names.get(p, p) for p in PREFERENCES)], rows)
+
+
+def _shortcomings(tasks: Mapping[str, Any], names: Mapping[str, str]) -> Table:
+    rows = [
+        [task, names[side], *_cells(found[side], found["intervals"][side], "shortcomings")]
+        for task, found in tasks.items()
+        for side in SIDES
+    ]
+    header = ["task", "side", *(name.replace("_", " ") for name in SHORTCOMINGS)]
+    return Table("Shortcomings, in percent", header, rows, 2)
+
+
+def _cells(found: Mapping[str, Any], bounds: Mapping[str, Any], part: str) -> list[str]:
+    return list(map(with_interval, found[part].values(), bounds[part].values()))
+
+
+def _correlations(tasks: Mapping[str, Any], names: Mapping[str, str]) -> Table:
+    rows = []
+    for task, found in tasks.items():
+        rows.append([task, *(figure(value, 2) for value in found["metric_correlations"].values())])
+    caption = f"Spearman's correlation with the ratings of {names['model']}, protocol ofax"
+    return Table(caption, ["task", *map(label, found["metric_correlations"])], rows)

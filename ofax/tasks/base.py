@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ofax.errors import OfaxError
-from ofax.records import THE_ANSWER_IS, Example, Prediction, Prompt, Target
+from ofax.records import Example, Prediction, Prompt, Target
+from ofax.replies import ANSWER_FIRST
+from ofax.replies.base import Reading
 
-BECAUSE = re.compile(r"\bbecause\b", re.IGNORECASE)
 _DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
-_CONCLUDING = re.compile(r"(?:,?\s*\bso\s+)?\bthe answer is\b", re.IGNORECASE)
 _BIN = r"<bin_\d+>"
 _CUT_BIN = r"<(?:b(?:i(?:n(?:_\d*)?)?)?)?"
 _BOXES = re.compile(
@@ -28,17 +28,8 @@ class Task:
 
     name: str
     kind_of_answer = "a short answer"
-    verbatim = False
-
-    @property
-    def instruction(self) -> str:
-        return (
-            f'Reply with {self.kind_of_answer}, then "because" and a reason, all in one sentence.'
-        )
-
-    @property
-    def reason_first_instruction(self) -> str:
-        return f'Reply with a reason, then "so the answer is" and {self.kind_of_answer}.'
+    published = True
+    """Published figures rest on how its texts are tidied and scored, so those rules are fixed."""
 
     def check(self, example: Example) -> None:
         """Refuses a question that does not fit the task."""
@@ -117,16 +108,14 @@ class Task:
         return self.reference(explanation).rstrip(".")
 
     def prompt(self, example: Example, target: Target | None = None) -> Prompt:
-        text = self.text(example)
         return Prompt(
             example,
-            text,
+            self.text(example),
             self.frame,
-            self.instruction,
+            self.kind_of_answer,
             target,
             own_instruction=example.instruction or None,
-            verbatim=self.verbatim,
-            reason_first_instruction=self.reason_first_instruction,
+            verbatim=not self.published,
         )
 
     def target(
@@ -140,27 +129,9 @@ class Task:
         explanation = reasons[explanation_turn % len(reasons)]
         return Target(self.spoken(ranked[turn % len(ranked)]), self.taught(explanation))
 
-    def parse(self, example_id: str, text: str, *, whole_word: bool = True) -> Prediction:
-        """Splits an output at its first "because". Without one, all of it is the answer."""
-        answer, *rest = BECAUSE.split(text, 1) if whole_word else text.split("because", 1)
-        return Prediction(example_id, self.meant(answer.strip()), strip_boxes("".join(rest)), text)
-
-    def parse_reason_first(self, example_id: str, text: str) -> Prediction:
-        """Splits an output at its last "the answer is". Without one, it has no answer yet."""
-        marks = list(_CONCLUDING.finditer(text))
-        if not marks:
-            return Prediction(example_id, "", strip_boxes(text), text)
-        answer = self.meant(text[marks[-1].end() :].strip())
-        return Prediction(example_id, answer, strip_boxes(text[: marks[-1].start()]), text)
-
-    def answer_span(self, text: str, *, reason_first: bool) -> tuple[int, int]:
-        """Where in an output its answer starts and ends."""
-        if not reason_first:
-            return 0, len(BECAUSE.split(text, 1)[0].rstrip())
-        starts = [mark.end() for mark in _CONCLUDING.finditer(text)]
-        return starts[-1] if starts else len(text), len(text.rstrip())
-
-
-def concludes(text: str) -> bool:
-    """Whether a reason-first reply has just come to its answer."""
-    return text.lower().rstrip().endswith(THE_ANSWER_IS)
+    def parse(
+        self, example_id: str, text: str, read: Callable[[str], Reading] = ANSWER_FIRST.read
+    ) -> Prediction:
+        """What a model meant by its output."""
+        answer, reason = read(text)
+        return Prediction(example_id, self.meant(answer), strip_boxes(reason), text)

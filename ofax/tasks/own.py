@@ -13,7 +13,7 @@ from ofax.tasks.spelling import INVISIBLE, TRUTHS, as_any_program_writes, differ
 
 
 class Own(General):
-    verbatim = True
+    published = False
 
     def spoken(self, answer: str) -> str:
         return super().spoken(visible(answer))

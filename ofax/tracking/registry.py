@@ -17,15 +17,16 @@ from PIL import Image
 
 from ofax.common.files import sha256
 from ofax.common.privacy import for_sharing
+from ofax.common.signatures import plain_type
 from ofax.errors import OfaxError
 from ofax.models.card import write_card
 from ofax.models.loading import load_setup
-from ofax.models.options import ModelOptions
+from ofax.models.options import Decoding, ModelOptions
 from ofax.models.store import model_notes
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
-from ofax.records import Inputs
+from ofax.records import SAID, SAID_COLUMNS, Inputs
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
 
@@ -45,6 +46,7 @@ _NEEDED = (
     "tqdm",
     "transformers",
 )
+_TYPES: dict[type, str] = {bool: "boolean", int: "long", float: "double"}
 
 
 @dataclass(frozen=True)
@@ -174,22 +176,14 @@ def _interface(folder: Path) -> dict[str, Any]:
     ]
     names = [name.replace(" ", "_") for name in names if name not in ("task", "text", "image")]
     optional = [ColSpec(AnyType(), name, required=False) for name in (*names, *"ABCDEFGHIJ")]
-    said = Schema(
-        [
-            ColSpec("double" if name == "confidence" else "string", name)
-            for name in ("answer", "explanation", "confidence", "probabilities", "choice")
-        ]
-        + ([ColSpec("boolean", "context_cut")] if inputs.context else [])
-    )
-    switches = [
-        ParamSpec(name, "boolean", False)
-        for name in ("rank_answers", "rotate_choices", "sample", "ask_why")
-    ]
-    numbers = [ParamSpec(name, "long", 0) for name in ("beams", "seed", "batch_size")]  # 0: unset.
+    said = Schema([ColSpec(_TYPES.get(SAID[name], "string"), name) for name in SAID_COLUMNS])
+    kinds = {name: plain_type(field.annotation) for name, field in Decoding.fields().items()}
+    kinds["batch_size"] = int
+    params = [ParamSpec(name, _TYPES[kind], kind()) for name, kind in kinds.items()]  # 0: unset.
     picture = io.BytesIO()
     Image.new("RGB", (32, 32), "red").save(picture, "PNG")
     example = {"task": "vqax", "text": "What colour is this?", "image": picture.getvalue()}
-    signature = ModelSignature(Schema([*needed, *optional]), said, ParamSchema(switches + numbers))
+    signature = ModelSignature(Schema([*needed, *optional]), said, ParamSchema(params))
     return {"signature": signature, "input_example": pd.DataFrame([example])}
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance
 from ofax.audits.bias import added_terms, audit_bias
 from ofax.audits.exclusions import read_exclusions, write_exclusions
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row
+from ofax.evaluation.rows import make_row
 from ofax.records import Example, Prediction
 from sharding.writer import shard_task
 from tests.helpers import ofax, settings
@@ -105,7 +105,11 @@ def test_a_model_that_amplifies_its_data_is_told_from_one_that_does_not():
     def gender(share):
         examples = [
             Example(
-                str(i), "vqax", "Why?", bytes([i]), explanations=("he can" if i < 20 else "it can",)
+                str(i),
+                "vqax",
+                "Why?",
+                (bytes([i]),),
+                explanations=("he can" if i < 20 else "it can",),
             )
             for i in range(100)
         ]
@@ -113,7 +117,7 @@ def test_a_model_that_amplifies_its_data_is_told_from_one_that_does_not():
             make_row(e, Prediction("", "", "he can" if int(e.id) < share else "it can", ""))
             for e in examples
         )
-        return audit_bias(examples, {("vqax", row.id): row for row in said})["tasks"]["vqax"][
+        return audit_bias(examples, {("vqax", row.id): row.said for row in said})["tasks"]["vqax"][
             "gender"
         ]
 

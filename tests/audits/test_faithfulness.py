@@ -12,19 +12,18 @@ from ofax.audits.faithfulness import LABELS, audit_task
 from ofax.audits.findings import judge
 from ofax.audits.trials import Trial, correlation
 from ofax.common.images import decode_image, encode_image
-from ofax.predict import Traits
-from ofax.records import Example, Inputs, Prediction
+from ofax.models.traits import Traits
+from ofax.records import Example, Prediction
 from ofax.tasks import get_task
 from sharding.writer import shard_task
 from tests.helpers import ofax
-
-ANSWER_FIRST = Traits((), Inputs(), 200, None, False, {})
 
 
 class Scripted:
     """Answers by the brightness of one cell of the picture, and explains by that of a given one."""
 
-    traits = ANSWER_FIRST
+    traits = Traits()
+    local = property(lambda self: self)
 
     def __init__(self, cell, heeds_answer):
         self.cell, self.heeds_answer = cell, heeds_answer
@@ -63,7 +62,7 @@ def test_a_faithful_and_an_unfaithful_model_get_the_figures_that_they_must():
                 str(index),
                 "vqax",
                 "Is it?",
-                encode_image(Image.fromarray(cells)),
+                (encode_image(Image.fromarray(cells)),),
                 answers={truth: 1},
             )
         )
@@ -108,7 +107,8 @@ def test_changes_that_both_grow_with_the_noise_are_not_taken_for_changing_togeth
 class Wordy:
     """Says no if the question has a word with an e near its start, and explains as it is told."""
 
-    traits = ANSWER_FIRST
+    traits = Traits()
+    local = property(lambda self: self)
 
     def __init__(self, explain):
         self.explain = explain
@@ -137,7 +137,7 @@ def test_cct_tells_naming_the_deciding_word_from_chance_and_from_repeating(choic
             str(i),
             "mine",
             "Is the dog here?",
-            encode_image(Image.new("L", (4, 4), i)),
+            (encode_image(Image.new("L", (4, 4), i)),),
             choices,
             answers={"yes": 1},
         )

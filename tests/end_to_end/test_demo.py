@@ -48,7 +48,7 @@ def test_the_demo_learns_and_needs_the_picture(runs, seed):
     Image.new("RGB", (96, 96), (40, 40, 40)).save(blank, "PNG")
     for task, dataset in open_data(settings(runs / "demo/shards", None)).held_out("test").items():
         scores = json.loads((runs / f"demo/eval/{task}-test/scores.json").read_text())
-        examples = [dataclasses.replace(e, image=blank.getvalue()) for e in stream(dataset)]
+        examples = [dataclasses.replace(e, pictures=(blank.getvalue(),)) for e in stream(dataset)]
         blind = sum(
             p.answer in e.answers for e, p in zip(examples, model.predict(examples), strict=True)
         )

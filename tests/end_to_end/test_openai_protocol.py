@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import ofax as library
-from tests.helpers import free_port, lines, listening, ofax, started, wait_until
+from tests.helpers import INSTRUCTION, free_port, lines, listening, ofax, started, wait_until
 
 KEY = "open-sesame"
 pytestmark = pytest.mark.xdist_group("openai")
@@ -117,8 +117,6 @@ def exported(tiny_qwen, shards, tmp_path_factory):
 def test_an_exports_template_adds_the_instruction_once_and_ofaxs_prompts_stay(exported, tiny_qwen):
     from transformers import AutoProcessor
 
-    from ofax.tasks import get_task
-
     def rendered(folder, content):
         chat = [{"role": "user", "content": content}]
         return AutoProcessor.from_pretrained(folder).apply_chat_template(chat)
@@ -126,12 +124,15 @@ def test_an_exports_template_adds_the_instruction_once_and_ofaxs_prompts_stay(ex
     def parts(text):
         return [{"type": "image"}, {"type": "text", "text": text}]
 
-    first, second = (f"Why?\n{get_task(task).instruction}" for task in ("vqax", "esnlive"))
+    first, second = (
+        f"Why?\n{INSTRUCTION.replace('a short answer', kind)}"
+        for kind in ("a short answer", "yes, no or maybe")
+    )
     assert rendered(exported, parts("Why?")) == rendered(tiny_qwen, parts(first))
     assert rendered(exported, "Why?") == rendered(tiny_qwen, first)
     for whole in (first, second):
         assert rendered(exported, parts(whole)) == rendered(tiny_qwen, parts(whole))
-    ours, base = (library.load(f).model.processor.template for f in (exported, tiny_qwen))
+    ours, base = (library.load(f).local.model.processor.template for f in (exported, tiny_qwen))
     assert ours.open_turn("Why?") == base.open_turn("Why?")
 
 

@@ -13,12 +13,10 @@ from PIL import Image
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.common.web import listen
-from ofax.evaluation.predictions import make_row
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.report import write_report
-from ofax.evaluation.score import score
+from ofax.evaluation.reporting.report import write_report
+from ofax.evaluation.rows import make_row
 from ofax.records import Example, Prediction
-from tests.helpers import MARKUP, free_port, lines, listening, settings, started, wait_until
+from tests.helpers import MARKUP, free_port, lines, listening, score, settings, started, wait_until
 from trainer.data import open_data
 
 pytestmark = pytest.mark.xdist_group("pages")
@@ -35,7 +33,7 @@ def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, 
     training = lines(trained / "metrics.jsonl"), lines(trained / "validation.jsonl")
     write_report(
         tmp_path / "r.html",
-        score(rows, Scoring("paper", ["bleu1"])),
+        score(rows, "paper", ["bleu1"]),
         rows,
         examples,
         "train",
@@ -76,15 +74,13 @@ def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, 
 def test_published_rows_stand_beside_a_full_test_set_only(scenes, tmp_path):
     image = next(scenes.glob("vqax/images/*")).read_bytes()
     examples = [
-        Example(str(i), "vqax", "?", image, answers={"a": 1}, explanations=("b",))
+        Example(str(i), "vqax", "?", (image,), answers={"a": 1}, explanations=("b",))
         for i in range(1968)
     ]
 
     def report(chosen):
         rows = [make_row(example, Prediction("", "a", "b", "")) for example in chosen]
-        write_report(
-            tmp_path / "r.html", score(rows, Scoring("paper", ()), samples=0), rows, chosen, "test"
-        )
+        write_report(tmp_path / "r.html", score(rows, "paper", (), samples=0), rows, chosen, "test")
         return (tmp_path / "r.html").read_text()
 
     assert "NLX-GPT" in report(examples) and "NLX-GPT" not in report(examples[1:])
@@ -262,7 +258,7 @@ def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, sce
             f"{n:02}",
             "mine",
             "Is the old weld sound?",
-            image,
+            (image,),
             answers={"ab"[n % 2]: 1},
             columns={"site": MARKUP if n < 5 else "b"},
         )
@@ -272,7 +268,7 @@ def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, sce
         make_row(e, Prediction("", "a", "so", "", confidence=1 - (30 - n) * 1e-5))
         for n, e in enumerate(examples)
     ]
-    scores = score(rows, Scoring("paper", ()).deciding("site", 90, 0.5))
+    scores = score(rows, "paper", (), by="site", target_accuracy=90, min_confidence=0.5)
     write_report(tmp_path / "r.html", scores, rows, examples, "test")
     page.set_viewport_size({"width": 375, "height": 700})
 

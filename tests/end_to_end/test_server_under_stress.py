@@ -57,7 +57,7 @@ def test_a_text_that_the_model_cannot_read_to_its_end_is_refused(
 
 def test_a_wide_request_costs_its_neighbours_nothing(trained, picture, monkeypatch):
     model = ofax.load(trained, precision="fp32", max_new_tokens=12, rank_answers=True)
-    generate, searches, busy = model.model.generate, [], threading.Event()
+    generate, searches, busy = model.local.model.generate, [], threading.Event()
 
     def watched(batch, search):
         busy.wait()
@@ -68,7 +68,7 @@ def test_a_wide_request_costs_its_neighbours_nothing(trained, picture, monkeypat
         fields = request_for(picture.read_bytes(), choices=list(map(str, range(choices))))
         return parse_request(fields | {"task": "aokvqa"}, None, model.decoding)
 
-    monkeypatch.setattr(model.model, "generate", watched)
+    monkeypatch.setattr(model.local.model, "generate", watched)
     batcher = Batcher(model, 32)
     first = batcher.submit(question(2))
     wait_until(first.running)

@@ -2,20 +2,19 @@
 
 import json
 import shutil
-from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 import ofax as library
-from ofax.evaluation import measure, metrics
-from ofax.evaluation.java import Meteor
-from ofax.evaluation.predictions import Row, write_predictions
-from ofax.evaluation.threshold import find_threshold
+from ofax.evaluation.metrics import bertscore, meteor, tokens
+from ofax.evaluation.metrics.java import Aligner
+from ofax.evaluation.predictions import write_predictions
+from ofax.evaluation.statistics import Statistic
+from ofax.evaluation.statistics.threshold import find_threshold
 from ofax.request import parse_request
-from tests.helpers import lines, ofax
+from tests.helpers import changed, lines, ofax, scored_row
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="there is no Java")
 
@@ -26,7 +25,9 @@ def saved(path, rows):
 
 
 def with_accuracy(right, count=300, **more):
-    return [Row(str(n), "mine", "ab"[n >= right], "", {"a": 1}, (), **more) for n in range(count)]
+    return [
+        scored_row(str(n), "mine", "ab"[n >= right], "", {"a": 1}, (), **more) for n in range(count)
+    ]
 
 
 def test_each_answers_figures_are_scikit_learns(tmp_path):
@@ -34,7 +35,7 @@ def test_each_answers_figures_are_scikit_learns(tmp_path):
     gold = rng.choice(names, 200).tolist()
     said = [g if rng.random() < 0.6 else rng.choice([*names[:2], "pardon"]).item() for g in gold]
     rows = [
-        Row(str(n), "esnlive", s, "", {g: 1}, ())
+        scored_row(str(n), "esnlive", s, "", {g: 1}, ())
         for n, (g, s) in enumerate(zip(gold, said, strict=True))
     ]
 
@@ -51,7 +52,7 @@ def test_each_answers_figures_are_scikit_learns(tmp_path):
     )
     table = confusion_matrix(gold, said, labels=[*names, "pardon"])[:3]
     assert [list(counts.values()) for counts in found["confusion"].values()] == table.tolist()
-    open_rows = [replace(row, task="mine", gold_answers={row.id: 1}) for row in rows]
+    open_rows = [changed(row, task="mine", answers={row.id: 1}) for row in rows]
     assert (
         "labels"
         not in library.score(saved(tmp_path / "b.jsonl", open_rows), metrics=[])["tasks"]["mine"]
@@ -61,7 +62,7 @@ def test_each_answers_figures_are_scikit_learns(tmp_path):
 def test_slices_come_worst_first_with_intervals(tmp_path, capsys):
     sites = ["north"] * 50 + [None] * 50 + ["=south"] * 100
     rows = [
-        replace(row, columns={"Site": site})
+        changed(row, columns={"Site": site})
         for row, site in zip(with_accuracy(90, 200), sites, strict=True)
     ]
     path = saved(tmp_path / "a.jsonl", rows)
@@ -108,7 +109,7 @@ def test_a_threshold_keeps_its_promise_on_new_rows_nine_times_in_ten(target, row
 
 
 def test_too_few_rows_give_no_threshold_and_say_so(tmp_path, capsys):
-    rows = [replace(row, confidence=1 - n / 100) for n, row in enumerate(with_accuracy(30, 40))]
+    rows = [changed(row, confidence=1 - n / 100) for n, row in enumerate(with_accuracy(30, 40))]
     command = ("score", saved(tmp_path / "a.jsonl", rows), "--metrics")
 
     assert ofax(*command, "--target-accuracy=95") == 0
@@ -172,7 +173,9 @@ def test_the_spread_of_seeds_widens_a_comparison(tmp_path, capsys):
 @needs_java
 def test_the_lenient_protocol_takes_a_hosted_models_spelling(tmp_path):
     rows = [
-        Row(str(n), "vqax", "Yellow.", "it is so", {"yellow": 1}, ("it is so",), confidence=0.9)
+        scored_row(
+            str(n), "vqax", "Yellow.", "it is so", {"yellow": 1}, ("it is so",), confidence=0.9
+        )
         for n in range(3)
     ]
     path = saved(tmp_path / "a.jsonl", rows)
@@ -194,22 +197,24 @@ def test_the_lenient_protocol_takes_a_hosted_models_spelling(tmp_path):
 def test_kept_scores_need_no_scorer_and_follow_the_predictions(tmp_path, monkeypatch):
     texts = ["a man rides a wave", "he is surfing on the sea", "dogs ran", "a man rides a wave", ""]
     rows = [
-        Row(str(n), "vqax", "a", text, {"a": 1}, ("a man rides a wave", f"the dog runs {n}"))
+        scored_row(str(n), "vqax", "a", text, {"a": 1}, ("a man rides a wave", f"the dog runs {n}"))
         for n, text in enumerate(texts)
     ]
     saved(tmp_path / "predictions.jsonl", rows)
     how = {"metrics": ["meteor", "bertscore", "cider"]}
     first = library.score(tmp_path, **how)
-    with closing(Meteor()) as java:
-        counts = np.array([java.counts(row.explanation, row.references) for row in rows])
+    with Aligner() as java:
+        counts = np.array([java.counts(row.said.explanation, row.references) for row in rows])
         weights = np.vstack([np.eye(5), np.random.default_rng(0).integers(1, 4, (9, 5))])
-        assert metrics.meteor(counts)(weights) == pytest.approx(java.scores(weights @ counts))
+        sums = [" ".join(f"{value:.1f}" for value in row) for row in weights @ counts]
+        its_own = np.array(java.ask(["EVAL", *sums], len(sums) + 1))[:-1, 0]
+        assert Statistic(counts, meteor.formula)(weights) == pytest.approx(its_own)
 
-    for name in ("Meteor", "BertScore", "ptb_tokenize"):
-        monkeypatch.setattr(measure, name, lambda *_, **__: 1 / 0)
+    for module, name in ((meteor, "Aligner"), (bertscore, "BertScore"), (tokens, "ptb_tokenize")):
+        monkeypatch.setattr(module, name, lambda *_, **__: 1 / 0)
 
     assert library.score(tmp_path, **how) == first
     assert library.table({"a": tmp_path}, **how)["a"]["vqax"]["filtered"]["meteor"]["runs"] == 1
-    saved(tmp_path / "predictions.jsonl", [replace(row, explanation="other") for row in rows])
+    saved(tmp_path / "predictions.jsonl", [changed(row, explanation="other") for row in rows])
     with pytest.raises(ZeroDivisionError):
         library.score(tmp_path, **how)

@@ -53,12 +53,12 @@ def test_an_interrupted_evaluation_goes_on_and_predictions_outlast_the_scorer(
 ):
     predict, seen = Predictor.predict, []
 
-    def counting(self, examples, size):
+    def counting(self, examples):
         if len(seen) == 2:
             seen.append(0)
             raise KeyboardInterrupt
         seen.append(len(examples))
-        return predict(self, examples, size)
+        return predict(self, examples)
 
     monkeypatch.setattr(Predictor, "predict", counting)
     monkeypatch.setattr(generating, "score", lambda *_, **__: 1 / 0)

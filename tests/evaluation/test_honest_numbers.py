@@ -1,22 +1,21 @@
 """A number is right, or it is absent and the reason is given."""
 
-import dataclasses
 import shutil
 
 import pytest
 
 from ofax.common.hub import pretrained_folder
-from ofax.evaluation import bertscore
-from ofax.evaluation.compare import compare, render_comparison
-from ofax.evaluation.predictions import Row, read_predictions
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.results import Results
-from ofax.evaluation.score import score
-from ofax.evaluation.tables import render_scores
-from tests.helpers import SAMPLES
+from ofax.evaluation.compare import compare
+from ofax.evaluation.metrics import bertscore
+from ofax.evaluation.predictions import read_predictions
+from ofax.evaluation.reporting.comparison import render_comparison
+from ofax.evaluation.reporting.scores import render_scores
+from ofax.evaluation.rows import Results
+from ofax.evaluation.settings import Scoring
+from tests.helpers import SAMPLES, changed, score, scored_row
 
 CASES = SAMPLES / "cases"
-ANSWERS = Scoring("paper", ())
+ANSWERS = {"protocol": "paper", "metrics": ()}
 
 
 def said(case):
@@ -24,7 +23,9 @@ def said(case):
 
 
 def answered(answers, task="vqax"):
-    return [Row(f"{n}000", task, a, "", {"baseball": 1.0}, ()) for n, a in enumerate(answers)]
+    return [
+        scored_row(f"{n}000", task, a, "", {"baseball": 1.0}, ()) for n, a in enumerate(answers)
+    ]
 
 
 @pytest.mark.parametrize("form", ["text", "markdown", "latex"])
@@ -32,7 +33,7 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
     untuned = answered(["baseball"] + ["Baseball."] * 13 + ["golf"] * 2)
     tuned = answered(["baseball"] * 12 + ["golf"] * 4)
 
-    compared = compare([Results(untuned)], [Results(tuned)], ANSWERS)
+    compared = compare([Results(untuned)], [Results(tuned)], Scoring(**ANSWERS))
 
     found = compared["tasks"]["vqax"]
     assert (found["accuracy"]["difference"], found["lenient_accuracy"]["difference"]) == (
@@ -40,19 +41,17 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
         -12.5,
     )
     assert "the first scores 6.2 strictly and 87.5 leniently" in render_comparison(compared, form)
-    explained = [
-        dataclasses.replace(row, explanation="a bat", references=("a big bat",)) for row in untuned
-    ]
-    both_tables = render_scores(score(explained, Scoring("paper", ("rouge_l",))), form)
+    explained = [changed(row, explanation="a bat", explanations=("a big bat",)) for row in untuned]
+    both_tables = render_scores(score(explained, "paper", ("rouge_l",)), form)
     assert both_tables.count("6.2 strictly and 87.5 leniently") == 2
-    assert "leniently" not in render_scores(score(tuned, ANSWERS), form)
+    assert "leniently" not in render_scores(score(tuned, **ANSWERS), form)
 
 
 @pytest.mark.parametrize(
     ("right", "wrong", "has_one"), [(40, 0, False), (3, 2, False), (8, 4, True)]
 )
 def test_an_interval_needs_enough_rows_that_differ(right, wrong, has_one):
-    scores = score(answered(["baseball"] * right + ["golf"] * wrong), ANSWERS)
+    scores = score(answered(["baseball"] * right + ["golf"] * wrong), **ANSWERS)
 
     assert (scores["tasks"]["vqax"]["intervals"]["accuracy"] is not None) == has_one
     assert ("There is no interval" in render_scores(scores)) != has_one
@@ -60,11 +59,11 @@ def test_an_interval_needs_enough_rows_that_differ(right, wrong, has_one):
 
 def test_a_full_stop_costs_a_published_task_with_a_note_and_a_users_task_nothing():
     rows = [
-        Row("1", task, "a", "a dog runs", {"a": 1}, ("A dog runs.",))
+        scored_row("1", task, "a", "a dog runs", {"a": 1}, ("A dog runs.",))
         for task in ("esnlive", "mine")
     ]
 
-    scores = score(rows, Scoring("paper", ["bertscore"]))
+    scores = score(rows, "paper", ["bertscore"])
 
     published, own = (result["filtered"]["bertscore"] for result in scores["tasks"].values())
     assert published < 99 and own == pytest.approx(100, abs=1e-3)
@@ -79,9 +78,9 @@ def test_bertscore_does_not_depend_on_its_models_path(tmp_path):
 
 
 def test_a_model_that_cannot_read_a_task_gives_it_no_number():
-    english = Row("1", "english", "a", "a dog", {"a": 1}, ("a dog",))
+    english = scored_row("1", "english", "a", "a dog", {"a": 1}, ("a dog",))
 
-    scores = score([*said("bertscore-blind"), english], Scoring("paper", ["bertscore"]))
+    scores = score([*said("bertscore-blind"), english], "paper", ["bertscore"])
 
     found = {task: result["filtered"]["bertscore"] for task, result in scores["tasks"].items()}
     assert found == {"vietnamese": None, "thai": None, "english": pytest.approx(100, abs=1e-3)}
@@ -96,16 +95,16 @@ def test_a_multilingual_model_can_and_gives_the_librarys_figure():
 
     rows = said("bertscore-blind")
 
-    scores = score(rows, Scoring("paper", ["bertscore"], bertscore.MULTILINGUAL))
+    scores = score(rows, "paper", ["bertscore"], bertscore.MULTILINGUAL)
 
-    texts = [row.explanation for row in rows], [row.references[0] for row in rows]
+    texts = [row.said.explanation for row in rows], [row.references[0] for row in rows]
     expected = library(*texts, model_type=bertscore.MULTILINGUAL, num_layers=9)[2] * 100
     found = [result["filtered"]["bertscore"] for result in scores["tasks"].values()]
     assert found == pytest.approx(expected.tolist(), abs=0.01) and found[1] < found[0] < 99
 
 
 def test_text_without_spaces_is_scored_by_its_characters():
-    scores = score(said("cjk-ngram"), Scoring(metrics=["bleu1", "bleu4", "meteor"]))
+    scores = score(said("cjk-ngram"), metrics=["bleu1", "bleu4", "meteor"])
 
     same, near = (result["filtered"] for result in scores["tasks"].values())
     assert same["bleu4"] == pytest.approx(100) and near["bleu1"] == pytest.approx(100 * 25 / 28)
@@ -114,9 +113,9 @@ def test_text_without_spaces_is_scored_by_its_characters():
 
 def test_a_metric_that_the_rows_are_too_few_or_short_for_has_no_number():
     (row,) = said("cider-one-row")
-    short = dataclasses.replace(row, task="short", explanation="a dog", references=("a dog",))
+    short = changed(row, task="short", explanation="a dog", explanations=("a dog",))
 
-    scores = score([row, short], Scoring("paper", ["cider", "bleu2", "bleu3"]))
+    scores = score([row, short], "paper", ["cider", "bleu2", "bleu3"])
 
     one, brief = (result["unfiltered"] for result in scores["tasks"].values())
     assert (
@@ -127,6 +126,8 @@ def test_a_metric_that_the_rows_are_too_few_or_short_for_has_no_number():
 
 def test_rows_without_references_do_not_lower_the_references_per_row():
     references = [("x", "y"), ("x", "z"), ()]
-    rows = [Row(str(i), "vcr", "a", "x", {"a": 1.0}, own) for i, own in enumerate(references)]
+    rows = [
+        scored_row(str(i), "vcr", "a", "x", {"a": 1.0}, own) for i, own in enumerate(references)
+    ]
 
-    assert score(rows, ANSWERS)["tasks"]["vcr"]["references_per_row"] == 2
+    assert score(rows, **ANSWERS)["tasks"]["vcr"]["references_per_row"] == 2

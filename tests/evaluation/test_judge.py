@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from scipy.stats import spearmanr
 import ofax as library
 from ofax.common.images import encode_image
 from ofax.errors import OfaxError
-from ofax.judge import Judge
 from ofax.models.options import Asking
+from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction
 from ofax.study.judge import following
 from tests.chat_server import chat_server, completion, question_in
@@ -29,11 +30,11 @@ def test_a_local_judge_gives_plain_transformers_odds_of_yes(tiny_qwen):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     picture = Image.effect_noise((56, 56), 60).convert("RGB")
-    example = Example("1", "vqax", "Is it day", encode_image(picture))
+    example = Example("1", "vqax", "Is it day", (encode_image(picture),))
     said, silent = Prediction("1", "yes", "the sun is up", ""), Prediction("1", "yes", "", "")
     judge = Judge(Asking.parse({"model": str(tiny_qwen), "precision": "fp32"}))
 
-    found = judge([(example, said), (example, silent), (example.with_pictures([]), said)])
+    found = judge([(example, said), (example, silent), (replace(example, pictures=()), said)])
 
     text = (
         "Question: Is it day? Answer: yes, because the sun is up. Is this reason true of the "
@@ -84,7 +85,7 @@ def test_every_table_names_the_judge_and_no_row_is_judged_twice(
 
 @pytest.mark.parametrize("reply", ["I cannot say", "8/10", "0.85", "-5", "101"])
 def test_a_reply_that_is_no_rating_gets_no_number(reply, monkeypatch):
-    example = Example("1", "vqax", "Why?", encode_image(Image.new("RGB", (8, 8))))
+    example = Example("1", "vqax", "Why?", (encode_image(Image.new("RGB", (8, 8))),))
     server = chat_server(lambda _: completion(reply), monkeypatch)
     with server, pytest.raises(OfaxError, match=r"row 1: .* no number"):
         Judge("openai:critic")([(example, Prediction("1", "a", "b", ""))])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ofax as library
-from ofax.evaluation.predictions import Row, write_predictions
-from tests.helpers import ofax
+from ofax.evaluation.predictions import write_predictions
+from tests.helpers import ofax, scored_row
 
 CODE = "def words(example, prediction):\n    return len(prediction.explanation.split())\n"
 
@@ -19,7 +19,8 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "my_measures.py").write_text(CODE)
     for name, times in (("a", 1), ("b", 2)):
         rows = [
-            Row(str(n), "mine", "xy"[n >= 20], "w " * n * times, {"x": 1}, ()) for n in range(30)
+            scored_row(str(n), "mine", "xy"[n >= 20], "w " * n * times, {"x": 1}, ())
+            for n in range(30)
         ]
         write_predictions(tmp_path / f"{name}.jsonl", rows)
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ofax.evaluation.predictions import Row, write_predictions
-from ofax.evaluation.results import read_results
+from ofax.evaluation.predictions import write_predictions
+from ofax.evaluation.reading import read_results
 from ofax.jobs.splits import Selection
 from sharding.writer import shard_task
-from tests.helpers import SAMPLES, ofax
+from tests.helpers import SAMPLES, ofax, scored_row
 
 RESULTS = SAMPLES / "results"
 QUICK = ("--protocol", "paper", "--metrics", "rouge_l", "--json")
@@ -48,7 +48,7 @@ def test_each_format_gives_what_it_can_and_withholds_the_rest(data, tmp_path, ca
 def test_the_authors_outputs_lose_the_word_because_and_no_letters(data):
     rows = Selection(data).results(RESULTS / "ofax_test_predict.json").rows
 
-    assert [(row.answer, row.explanation, row.credit) for row in rows] == [
+    assert [(row.said.answer, row.said.explanation, row.credit) for row in rows] == [
         ("entailment", "baking is a job", 1),
         ("contradiction", "a sleeper cannot knead", 1),
         ("neutral", "", 0),
@@ -84,7 +84,8 @@ def test_a_file_saved_by_windows_reads_the_same(tmp_path):
 
 def system(folder, right, explanation, protocol="paper", gold="a", count=100):
     rows = [
-        Row(str(i), "vcr", "ab"[i >= right], explanation, {gold: 1}, ("x y",)) for i in range(count)
+        scored_row(str(i), "vcr", "ab"[i >= right], explanation, {gold: 1}, ("x y",))
+        for i in range(count)
     ]
     write_predictions(folder / "predictions.jsonl", rows)
     (folder / "scores.json").write_text(json.dumps({"protocol": protocol, "format_version": 1}))
@@ -106,14 +107,14 @@ def test_differences_are_paired(tmp_path, capsys):
     assert result["warnings"] == []
 
 
-def test_different_data_and_protocols_are_flagged(tmp_path, capsys):
-    first, second = (
-        system(tmp_path / "a", 50, "x"),
-        system(tmp_path / "b", 50, "x", "evil", "b", 90),
-    )
+def test_only_common_rows_are_compared_and_never_under_two_keys(tmp_path, capsys):
+    first = system(tmp_path / "a", 50, "x")
+    fewer = system(tmp_path / "b", 50, "x", "evil", count=90)
+    corrected = system(tmp_path / "c", 50, "x", gold="b")
 
-    assert ofax("compare", first, second, *QUICK[:-1]) == 0
+    assert ofax("compare", first, fewer, *QUICK[:-1]) == 0
+    assert ofax("compare", first, corrected, *QUICK) == 1
 
-    shown = capsys.readouterr().out
-    assert "Only the 90 in both" in shown and "differ in their right answers" in shown
-    assert "different protocols (paper and evil)" in shown
+    shown, told = capsys.readouterr()
+    assert "Only the 90 in all" in shown and "different protocols (paper and evil)" in shown
+    assert "different right answers" in told and "--data" in told

@@ -1,23 +1,20 @@
 """Scores equal the reference libraries', and odd rows harm nothing."""
 
 import csv
-import dataclasses
 import io
 import json
 import shutil
-from contextlib import closing
 
 import numpy as np
 import pytest
 
-from ofax.evaluation import metrics
-from ofax.evaluation.java import Meteor, ptb_tokenize
-from ofax.evaluation.predictions import Row, read_predictions
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.score import score
-from ofax.evaluation.tables import render_scores
+from ofax.evaluation.metrics import meteor
+from ofax.evaluation.metrics.java import Aligner, ptb_tokenize
+from ofax.evaluation.predictions import read_predictions
+from ofax.evaluation.reporting.scores import render_scores
+from ofax.evaluation.statistics import Statistic
 from ofax.tasks.vqa_answers import normalise
-from tests.helpers import SAMPLES, ofax
+from tests.helpers import SAMPLES, changed, ofax, score, scored_row
 
 THREE = SAMPLES / "results/predictions.jsonl"
 QUICK = ("bleu1", "bleu4", "rouge_l", "cider")
@@ -25,7 +22,7 @@ needs_java = pytest.mark.skipif(not shutil.which("java"), reason="there is no Ja
 
 
 def row(number, explanation, *references, answer="a", **fields):
-    return Row(str(number), "vcr", answer, explanation, {"a": 1.0}, references, **fields)
+    return scored_row(str(number), "vcr", answer, explanation, {"a": 1.0}, references, **fields)
 
 
 @needs_java
@@ -38,7 +35,7 @@ def test_real_outputs_score_as_the_reference_libraries_do(sample, protocol, key)
         *["bertscore"] * (protocol == "ofax"),
     ]
 
-    tasks = score(rows, Scoring(protocol, wanted), samples=0)["tasks"]
+    tasks = score(rows, protocol, wanted, samples=0)["tasks"]
 
     for task, result in tasks.items():
         file = expected["files"][f"{task}_predictions.jsonl"]
@@ -56,7 +53,10 @@ def test_the_three_accuracies_and_the_three_views():
     from pycocoevalcap.cider.cider import Cider
 
     def library(rows):
-        texts = {r.id: list(r.references) for r in rows}, {r.id: [r.explanation] for r in rows}
+        texts = (
+            {r.id: list(r.example.explanations) for r in rows},
+            {r.id: [r.said.explanation] for r in rows},
+        )
         return [
             100 * Bleu(4).compute_score(*texts, verbose=0)[0][0],
             100 * Cider().compute_score(*texts)[0],
@@ -64,7 +64,7 @@ def test_the_three_accuracies_and_the_three_views():
 
     rows = read_predictions(THREE)
 
-    result = score(rows, Scoring("paper", QUICK))["tasks"]["vqax"]
+    result = score(rows, "paper", QUICK)["tasks"]["vqax"]
 
     assert [result["accuracies"][n] for n in ("majority", "any", "soft")] == pytest.approx(
         [100 / 3, 200 / 3, 190 / 3]
@@ -82,9 +82,9 @@ def test_the_three_accuracies_and_the_three_views():
 @needs_java
 def test_nlxgpt_reports_any_keeps_the_majority_and_takes_the_last_because():
     rows = read_predictions(THREE)
-    rows[1] = dataclasses.replace(rows[1], explanation="it sleeps because Its eyes are shut.")
+    rows[1] = changed(rows[1], explanation="it sleeps because Its eyes are shut.")
 
-    result = score(rows, Scoring("nlxgpt", QUICK))["tasks"]["vqax"]
+    result = score(rows, "nlxgpt", QUICK)["tasks"]["vqax"]
 
     assert (result["accuracy"], result["kept"]) == (pytest.approx(200 / 3), 1)
     assert result["filtered"]["rouge_l"] == pytest.approx(100)
@@ -117,9 +117,9 @@ def test_odd_texts_and_a_german_locale_move_no_other_row(monkeypatch):
     for name in ("JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS"):
         monkeypatch.setenv(name, "-Duser.language=de -Duser.country=DE")
 
-    with closing(Meteor()) as process:
+    with Aligner() as process:
         pairs = zip([*ODD, *candidates], [*([text] for text in ODD), *references], strict=True)
-        ours = metrics.meteor([process.counts(*pair) for pair in pairs])
+        ours = Statistic(np.array([process.counts(*pair) for pair in pairs]), meteor.formula)
         weights = np.eye(len(ODD) + 4)[len(ODD) :]
         assert ours(weights) == pytest.approx(each)
         assert ours(weights.sum(0, keepdims=True)) == pytest.approx([whole])
@@ -130,7 +130,7 @@ def test_odd_texts_and_a_german_locale_move_no_other_row(monkeypatch):
 def test_an_empty_explanation_scores_zero_and_still_counts():
     rows = [row(1, "a dog runs", "a dog runs"), row(2, " ", "a cat sits")]
 
-    result = score(rows, Scoring("paper", ("rouge_l", "bertscore")))["tasks"]["vcr"]["filtered"]
+    result = score(rows, "paper", ("rouge_l", "bertscore"))["tasks"]["vcr"]["filtered"]
 
     assert [result["rouge_l"], result["bertscore"]] == pytest.approx([50, 50], abs=1e-3)
 
@@ -147,17 +147,17 @@ def test_what_cannot_run_is_missing_with_a_remedy_and_never_a_number(monkeypatch
         "apt install" in scores["missing"]["cider"]
         and "OFAX_BERTSCORE_MODEL" in scores["missing"]["bertscore"]
     )
-    wrong = score([row(1, "a", "a", answer="b")], Scoring("paper", QUICK))["tasks"]["vcr"]
+    wrong = score([row(1, "a", "a", answer="b")], "paper", QUICK)["tasks"]["vcr"]
     assert wrong["filtered"]["rouge_l"] is None and wrong["unfiltered"]["rouge_l"] == 100
 
 
 def test_intervals_resample_images_and_not_rows():
     def width(rows_per_image):
         rows = [
-            row(i, "", "", answer="ab"[i // 200], image=str(i // rows_per_image))
+            row(i, "", "", answer="ab"[i // 200], picture=str(i // rows_per_image))
             for i in range(400)
         ]
-        low, high = score(rows, Scoring("paper", ()))["tasks"]["vcr"]["intervals"]["accuracy"]
+        low, high = score(rows, "paper", ())["tasks"]["vcr"]["intervals"]["accuracy"]
         return high - low
 
     # 2 x 1.96 x 50 / sqrt(n), for n of 400 and of 100
@@ -165,8 +165,8 @@ def test_intervals_resample_images_and_not_rows():
 
 
 def test_every_export_names_its_protocol_and_keeps_text_as_text():
-    rows = [dataclasses.replace(r, task="=a|b_c") for r in read_predictions(THREE)]
-    scores = score([*rows, row(1, "a", "a")], Scoring("paper", QUICK))
+    rows = [changed(r, task="=a|b_c") for r in read_predictions(THREE)]
+    scores = score([*rows, row(1, "a", "a")], "paper", QUICK)
 
     exports = {form: render_scores(scores, form) for form in ("text", "markdown", "latex", "csv")}
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import ofax
-from ofax.evaluation.tables import render_scores
+from ofax.evaluation.reporting.scores import render_scores
 from tests import helpers
 
 

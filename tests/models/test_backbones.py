@@ -14,6 +14,7 @@ from ofax.models.loading import load_model
 from ofax.models.options import Decoding, ModelOptions
 from ofax.models.store import model_digest, model_notes, save_model
 from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.records import Target
 from ofax.tasks import get_task
 from tests.helpers import EXACT, fit_on_two_ranks, lines, losses, settings
@@ -131,8 +132,11 @@ def placeholders(model, ids):
 
 
 def test_ranked_and_given_answers_have_the_probabilities_of_plain_passes(model, prompts):
-    predictor = Predictor(model, "fp32", torch.device("cpu"), Decoding(rank_answers=True))
-    model.max_new_tokens, processor = 12, model.processor
+    predictor = Predictor(
+        LocalModel(model, "fp32", torch.device("cpu")), Decoding(rank_answers=True)
+    )
+    model.revise(max_new_tokens=12)
+    processor = model.processor
 
     def probability(prompt, words):
         """Of the words, and then either "because" or the end."""
@@ -198,7 +202,9 @@ def test_it_can_overfit_one_batch(model, prompts):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
 
-    said = Predictor(model, "fp32", torch.device("cpu")).predict([p.example for p in prompts])
+    said = Predictor(LocalModel(model, "fp32", torch.device("cpu"))).predict(
+        [p.example for p in prompts]
+    )
 
     for prediction, prompt in zip(said, prompts, strict=True):
         assert prompt.example.answers == {prediction.answer: 1}

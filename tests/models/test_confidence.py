@@ -64,13 +64,13 @@ def half_explained(scenes, tmp_path_factory):
 def test_an_own_answer_and_the_same_answer_given_count_both_endings(half_explained):
     run, _, picture = half_explained
     model = ofax.load(run.model, precision="fp32")
-    model.model.temperatures = {}
-    example = Example("", "mine", "What is 1?", picture.read_bytes())
+    model.local.model.revise(temperatures={})
+    example = Example("", "mine", "What is 1?", (picture.read_bytes(),))
     targets = Target(LONG_ANSWER, ""), Target(LONG_ANSWER, "it is")
-    bare, explained = model.log_probabilities(
+    bare, explained = model.local.log_probabilities(
         [get_task("mine").prompt(example, t) for t in targets]
     )
-    through_because = len(model.model.processor.reply_ids(f"{LONG_ANSWER} because"))
+    through_because = len(model.local.model.processor.reply_ids(f"{LONG_ANSWER} because"))
     endings = math.exp(sum(bare)), math.exp(sum(explained[:through_because]))
 
     samples = [model.ask(picture, example.question, sample=True, seed=seed) for seed in range(40)]
@@ -99,7 +99,7 @@ def test_labelling_names_an_overlong_answer_first_and_takes_a_raised_limit(
 ):
     run, data, _ = half_explained
     where = {"model": run.model, "data": data, "task": "mine", "out": tmp_path}
-    forced = len(ofax.load(run.model).model.processor.reply_ids(f"{LONG_ANSWER} because"))
+    forced = len(ofax.load(run.model).local.model.processor.reply_ids(f"{LONG_ANSWER} because"))
 
     with pytest.raises(ofax.OfaxError, match=r"The mine row \S+: An answer takes"):
         ofax.label(**where, max_new_tokens=5)

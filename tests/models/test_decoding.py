@@ -13,9 +13,6 @@ from sklearn.metrics import roc_auc_score
 
 import ofax
 from ofax.common.images import decode_image
-from ofax.evaluation.predictions import Row
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.score import score
 from ofax.models.calibration import fit_temperature, softmax
 from ofax.models.decoding import Picker, Search
 from ofax.models.loading import load_model
@@ -23,6 +20,7 @@ from ofax.models.ofa.config import EOS
 from ofax.models.options import ModelOptions
 from ofax.records import Example, Target
 from ofax.tasks import get_task
+from tests.helpers import score, scored_row
 from tests.models.tiny_vlm import save_tiny_vlm
 
 
@@ -47,7 +45,7 @@ def test_wide_beams_find_what_an_exhaustive_search_of_a_tiny_vocabulary_does(pic
     texts += map(list, itertools.product((0, 3, 4), repeat=3))
     beaten = 0
     for number in range(12):
-        example = Example("", "vqax", "?", pictures[number % 4].read_bytes())
+        example = Example("", "vqax", "?", (pictures[number % 4].read_bytes(),))
         (batch,) = nano.processor.batches([get_task("vqax").prompt(example)], 1)
         batch.inputs["source"] = torch.randint(3, 5, (1, 6))
         table.weight.data.normal_(std=0.12)
@@ -110,18 +108,18 @@ def test_a_sample_depends_on_its_seed_and_question_and_not_on_its_neighbours(mod
 
 def test_confidence_runs_through_because_and_a_temperature_changes_no_text(trained, pictures):
     model, question = ofax.load(trained, precision="fp32"), "What colour is the shape?"
-    model.model.temperatures = {}
+    model.local.model.revise(temperatures={})
     said = model.ask(pictures[0], question)
-    example = Example("", "vqax", question, pictures[0].read_bytes())
+    example = Example("", "vqax", question, (pictures[0].read_bytes(),))
     prompt = get_task("vqax").prompt(example, Target(said.answer, said.explanation))
-    length = len(model.model.processor.reply_ids(f"{said.answer} because"))
+    length = len(model.local.model.processor.reply_ids(f"{said.answer} because"))
 
-    (plain,) = model.log_probabilities([prompt])
+    (plain,) = model.local.log_probabilities([prompt])
 
     assert said.explanation and said.confidence == pytest.approx(
         math.exp(sum(plain[:length])), rel=1e-3
     )
-    model.model.temperatures = {"open": 0.5}
+    model.local.model.revise(temperatures={"open": 0.5})
     squares = said.confidence**2, (1 - said.confidence) ** 2
     sharper = pytest.approx(squares[0] / sum(squares))
     assert model.ask(pictures[0], question) == dataclasses.replace(said, confidence=sharper)
@@ -140,11 +138,13 @@ def test_ece_and_auroc_are_as_defined():
     confidence = rng.random(300).round(1) * 0.98 + 0.011  # With ties.
     right = rng.random(300) < confidence**2
     rows = [
-        Row(str(i), "vcr", "ab"[int(not right[i])], "", {"a": 1}, (), confidence=confidence[i])
+        scored_row(
+            str(i), "vcr", "ab"[int(not right[i])], "", {"a": 1}, (), confidence=confidence[i]
+        )
         for i in range(300)
     ]
 
-    found = score(rows, Scoring("paper", ()))["tasks"]["vcr"]
+    found = score(rows, "paper", ())["tasks"]["vcr"]
 
     bins = [np.floor(10 * confidence) == number for number in range(10)]
     ece = sum(b.mean() * abs(right[b].mean() - confidence[b].mean()) for b in bins if b.any())
@@ -180,11 +180,11 @@ def test_an_instruction_and_temperatures_stay_with_the_model_and_a_bare_answer_i
         model.ask(pictures[0], "What shape is this?", ask_why=on) for on in (False, True)
     )
 
-    assert model.model.processor.question(prompt, (1, 1)) == "why? be brief."
-    assert model.model.temperatures == run.validations[0]["temperatures"]
+    assert model.local.model.processor.question(prompt, (1, 1)) == "why? be brief."
+    assert model.traits.temperatures == run.validations[0]["temperatures"]
     assert plain.answer == plain.text and asked_on.text.startswith(f"{plain.answer} because")
     assert (asked_on.answer, asked_on.confidence) == (plain.answer, plain.confidence)
-    assert not ofax.load(run.model, instruction="Be long.").model.temperatures
+    assert not ofax.load(run.model, instruction="Be long.").traits.temperatures
 
 
 def test_decoding_is_named_in_the_results_and_compare_flags_a_difference(trained, shards, tmp_path):
@@ -212,7 +212,8 @@ def test_samples_of_a_model_that_learnt_with_smoothing_hold_no_random_tokens():
 
 def test_a_questions_own_settings_win_and_its_instruction_drops_the_temperature(trained, pictures):
     sampling = ofax.load(trained, precision="fp32", sample=True, seed=1)
-    sampling.model.temperatures, asked = {"open": 0.2}, (pictures[0], "What shape is this?")
+    sampling.local.model.revise(temperatures={"open": 0.2})
+    asked = (pictures[0], "What shape is this?")
 
     said = sampling.ask(*asked, sample=False, instruction="Be brief.")
 
@@ -225,7 +226,7 @@ def test_a_models_own_generation_config_changes_nothing(tmp_path, pictures):
     model = ofax.load(save_tiny_vlm(tmp_path, "gemma3"), precision="fp32", max_new_tokens=8)
     before = model.ask(pictures[0], "Why?")
 
-    model.model.network.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=5)
+    model.local.model.network.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=5)
 
     assert model.ask(pictures[0], "Why?") == before
 

@@ -12,7 +12,7 @@ import pytest
 
 from ofax.common.hub import pretrained_folder
 from ofax.errors import OfaxError
-from ofax.evaluation import bertscore
+from ofax.evaluation.metrics import bertscore
 from ofax.models.download import published_checkpoint
 from tests.helpers import SAMPLES, flags, ofax, run
 from tests.models.test_convert import assert_golden, load, save_fairseq, save_hub
@@ -143,7 +143,7 @@ def test_a_model_from_the_hub_knows_its_tasks_and_an_untuned_one_takes_any(
     server, trained, tmp_path
 ):
     shutil.copytree(trained / "model", server.folder, dirs_exist_ok=True)
-    script = "import ofax; print(ofax.load('someone/tuned').model.trained_tasks)"
+    script = "import ofax; print(ofax.load('someone/tuned').traits.trained_tasks)"
     picture = SAMPLES / "cases/bool-choice/a.png"
 
     done = run("python", "-c", script, HF_ENDPOINT=server.url, HF_HOME=str(tmp_path / "hub"))

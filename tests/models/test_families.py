@@ -16,7 +16,7 @@ from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.tasks import get_task
-from tests.helpers import LORA, lines, losses, settings
+from tests.helpers import INSTRUCTION, LORA, lines, losses, settings
 from tests.models.tiny_vlm import FAMILIES, MAKERS, save_tiny_vlm
 from trainer.data import open_data
 from trainer.loop import fit
@@ -31,7 +31,7 @@ def plain_loss(folder, examples):
     limits = {"idefics3": {"do_image_splitting": False}, "internvl": {"max_patches": 1}}
     one_tile = limits.get(network.config.model_type, {})
     for example in examples:
-        text = f"{example.question}\n{get_task('vqax').instruction}"
+        text = f"{example.question}\n{INSTRUCTION}"
         reply = f"{next(iter(example.answers))} because {example.explanations[0]}"
         chat = [
             {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]},
@@ -124,7 +124,7 @@ def test_max_pixels_limits_a_pictures_tokens_and_stays_with_the_model(tmp_path, 
     def tokens(folder):
         model = load_model(ModelOptions(model=str(folder)))
         prompt = get_task("vqax").prompt(
-            ofax.records.Example("", "vqax", "?", picture.read_bytes())
+            ofax.records.Example("", "vqax", "?", (picture.read_bytes(),))
         )
         ids = next(model.processor.batches([prompt], 1)).inputs["open.input_ids"]
         return int((ids == model.network.config.image_token_id).sum())

@@ -9,6 +9,7 @@ from ofax.models.loading import load_model
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from ofax.models.options import Decoding, ModelOptions
 from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.tasks import get_task
 from tests.helpers import settings
 from tests.models.tiny_vlm import save_tiny_vlm
@@ -45,7 +46,7 @@ def test_a_model_trains_and_decodes_on_it(kind, shards, tmp_path):
     (batch,) = model.processor.batches(prompts, 3)
 
     with stock_kernels(), SecondDevice():
-        predictor = Predictor(model.to(DEVICE), "bf16", DEVICE)
+        predictor = Predictor(LocalModel(model.to(DEVICE), "bf16", DEVICE))
         with autocast("bf16", DEVICE):
             assert model(batch.to(DEVICE)).device == DEVICE
             assert model.reply_logits(batch.to(DEVICE), [[7, 8]] * 6).device == DEVICE

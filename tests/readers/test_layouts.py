@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row
+from ofax.evaluation.rows import make_row
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.processor import spell_boxes
 from ofax.readers import read_task
@@ -83,7 +83,7 @@ def test_raw_votes_are_normalised_counted_and_reach_the_scorer(tmp_path):
 
     assert sport.answers == {"table tennis": 1.0, "ping pong": 0.9}  # "ping-pong" counts too.
     row = make_row(flower, Prediction("", "", "", ""))
-    assert (row.answer_counts, row.majority_answer) == ({"tulip": 8, "poppy": 1, "": 1}, "tulip")
+    assert (row.example.votes, row.majority_answer) == ({"tulip": 8, "poppy": 1, "": 1}, "tulip")
 
 
 def test_a_tsvs_answers_merge_by_id_wherever_they_stand(tmp_path, capsys):

@@ -12,7 +12,8 @@ import pytest
 import ofax as library
 from datasets_wds.stream import stream
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row, write_predictions
+from ofax.evaluation.predictions import write_predictions
+from ofax.evaluation.rows import make_row
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.records import Prediction
@@ -213,4 +214,4 @@ def test_splits_in_folders_whose_ids_start_again_are_never_confused(rows, tmp_pa
     assert (found["rows"], found["gender"]["references"]) == (3, 0)
     assert ofax(*bias, "--write-ids", tmp_path / "ids.csv") == 1
     assert ofax("score", tmp_path / "bare.jsonl", "--data", data) == 1
-    assert "alike. Give --split" in capsys.readouterr().err
+    assert "fits several rows of the data" in capsys.readouterr().err

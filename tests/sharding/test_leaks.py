@@ -9,7 +9,8 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageEnhance
 
 import ofax
-from ofax.evaluation.predictions import make_row, write_predictions
+from ofax.evaluation.predictions import write_predictions
+from ofax.evaluation.rows import make_row
 from ofax.readers.split_names import splits_in_names
 from ofax.records import Prediction
 from tests import helpers

@@ -18,7 +18,8 @@ import pytest
 
 from datasets_wds.stream import stream
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row, write_predictions
+from ofax.evaluation.predictions import write_predictions
+from ofax.evaluation.rows import make_row
 from ofax.records import Example, Prediction
 from ofax.study.build import _options, sample
 from ofax.study.database import Study
@@ -43,7 +44,7 @@ def built(shards, folder, size, raters, seed=0):
     folders = [folder / task for task in ("vqax", "esnlive", "vcr")]  # As --test writes them.
     for each in folders:
         write_predictions(each / "predictions.jsonl", [r for r in rows if r.task == each.name])
-    options = ("--size", size, "--raters", raters, "--seed", seed, "--image-url", "pictures")
+    options = ("--size", size, "--raters", raters, "--seed", seed)
     where = ("--data", shards, "--out", folder / f"study{seed}", "--names", "ours")
     assert ofax("study", "build", *folders, *where, *options) == 0
     return Study(folder / f"study{seed}"), {(row.task, row.id) for row in rows if row.credit}
@@ -324,44 +325,21 @@ def test_a_request_without_its_key_or_with_a_bad_rating_is_refused(shards, tmp_p
     assert [rating.judgements["model"].verdict for rating in study.ratings()] == ["yes"]
 
 
-def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
-    shards, tmp_path, page
-):
-    study, _ = built(shards, tmp_path, 7, 5)
-    with (study.path.parent / "mturk/vcr.csv").open() as file:
-        cells = list(csv.DictReader(file))[-1]  # Two items, and three empty places.
-    form = (study.path.parent / "mturk/vcr.html").read_text()
-    assert {name.rpartition("_")[0] for name in re.findall(r"\$\{(\w+)\}", form)} == {
-        *(
-            "boxes",
-            "image_url",
-            "question",
-            "shown1",
-            "shown2",
-            "option0",
-            "option1",
-            "option2",
-            "option3",
-        )
-    }
-    assert not any(cell.startswith("=") for cell in cells.values())
-
-    page.set_content(
-        re.sub(r"\$\{(\w+)\}", lambda match: cells[match[1]], form.partition("</script>")[2])
-    )
-    assert page.locator(".item").count() == page.locator(".box").count() == 2
-    for place in range(2):
-        item = page.locator(".item").nth(place)
-        item.locator(f"[value={cells[f'answer_{place}']}]").check()
-        item.locator("button").click()
-        assert item.locator(".option input:enabled").count() == 1
-        ours = item.locator(".explanation", has_text=html.unescape(SAID.lower()))
-        ours.locator("[value=weak_no]").check()
-        ours.locator("[name$=confusing_sentence]").check()
-        item.locator(".explanation", has_not_text="bold").locator("[name$=preference]").check()
-    gather = """inputs => inputs.reduce(
-        (all, i) => ({...all, [i.name]: {...all[i.name], [i.value]: i.checked}}), {})"""
-    answers = json.dumps([page.eval_on_selector_all("input", gather)])
+def test_the_export_of_a_batch_that_an_earlier_release_wrote_scores(tmp_path):
+    cells, ticked = {}, {}
+    for place, first in enumerate(("model", "reference")):
+        inputs = {"task": "vcr", "id": place, "answer": "option2", "first": first}
+        inputs |= {"output_explanation": html.escape(SAID), "explanation": "it is so"}
+        cells |= {f"{name}_{place}": value for name, value in inputs.items()}
+        ours, theirs = (1, 2) if first == "model" else (2, 1)
+        own = {
+            "answer": "option2",
+            "preference": f"expl_{theirs}",
+            f"explanation{ours}_explanation_justifies_answer": "weak_no",
+            f"explanation{ours}_shortcomings_confusing_sentence": "selected",
+        }
+        ticked |= {f"task{place + 1}_{name}": {value: True} for name, value in own.items()}
+    answers = json.dumps([ticked])
     row = {"WorkerId": "W", "AssignmentStatus": "Approved", "Answer.taskAnswers": answers}
     row |= {f"Input.{name}": value for name, value in cells.items()}
     with (tmp_path / "export.csv").open("w") as file:
@@ -369,7 +347,7 @@ def test_a_mechanical_turk_batch_fills_its_form_blindly_and_its_export_scores(
 
     ratings = list(read_export(tmp_path / "export.csv"))
 
-    assert page.title() != "ran" and len(ratings) == 2
+    assert len(ratings) == 2
     for rating in ratings:
         assert (rating.answered_right, rating.preference, rating.explanation) == (
             True,

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from ofax.evaluation.protocols import Scoring
+from ofax.evaluation.settings import Scoring
 from ofax.study.export import format_ratings
 from ofax.study.protocol import UNNAMED, Judgement, Rating, Ratings, blinded
 from ofax.study.score import agreement, score_study
@@ -140,7 +140,6 @@ def test_a_second_study_is_logged_beside_the_first(trained, runs):
     (logged,) = client.search_runs([client.get_experiment_by_name("ofax").experiment_id])
 
     assert {name for name in logged.data.metrics if name.endswith("/kept")} == {
-        "study/vqax/kept",
         "study/first - large against small/vqax/kept",
         "study/second - large against the dataset/vqax/kept",
     }

@@ -8,15 +8,13 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.score import score
+from ofax.evaluation.rows import make_row
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.readers import read_task
 from ofax.readers.assets import Assets
 from ofax.tasks import get_task
-from tests.helpers import ROOT, SAMPLES, ofax
+from tests.helpers import ROOT, SAMPLES, ofax, score
 from tests.models.tiny_vlm import save_tiny_vlm
 
 CASES = SAMPLES / "cases"
@@ -64,7 +62,7 @@ def processor(request, tmp_path_factory):
 
 def encoded(processor, row):
     (found,) = read_task("mine", [[{"image": "a.png", "split": "train", **row}]], Assets([]))
-    task, accepted = get_task("mine"), dataclasses.replace(found.example, image=PICTURE)
+    task, accepted = get_task("mine"), dataclasses.replace(found.example, pictures=(PICTURE,))
     prompt = task.prompt(accepted, task.target(accepted))
     return accepted, processor.encode(prompt, processor.prepare_image(PICTURE))
 
@@ -85,9 +83,9 @@ def test_awkward_texts(processor, answer, explanation, other, boxed):
     said = get_task("mine").parse(accepted.id, processor.decode(ids.target))
 
     row = make_row(accepted, said)
-    result = score([row], Scoring("paper", ["rouge_l"]), samples=0)["tasks"]["mine"]
+    result = score([row], "paper", ["rouge_l"], samples=0)["tasks"]["mine"]
     assert result["accuracy"] == 100
-    assert result["filtered"]["rouge_l"] == (pytest.approx(100) if row.scored_references else None)
+    assert result["filtered"]["rouge_l"] == (pytest.approx(100) if row.references else None)
 
 
 def test_different_questions_stay_different_except_in_a_model_stored_before(processor):

@@ -5,6 +5,7 @@ from datasets_wds.sampler import TemperatureSampler
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.records import Example, Target
+from ofax.replies.answer_first import AuthorsSplit
 from ofax.tasks import COMBINED, get_task
 from sharding.storage import Storage
 from tests.helpers import SAMPLES
@@ -37,7 +38,7 @@ def test_an_output_splits_at_its_first_because(task, text, answer, explanation):
 
 
 def test_the_authors_split_inside_a_word():
-    assert get_task("vqax").parse("1", "becauseway", whole_word=False).explanation == "way"
+    assert get_task("vqax").parse("1", "becauseway", AuthorsSplit().read).explanation == "way"
 
 
 def test_the_best_answer_is_taught_unless_they_take_turns():
@@ -74,7 +75,7 @@ def test_all_explanations_teaches_them_in_turn_by_epoch(rotates, taught):
         storage = Storage(".")
 
     rows = OneRow(
-        [Example("1", "vqax", "Is it?", picture, answers={"no": 1}, explanations=tuple("abc"))]
+        [Example("1", "vqax", "Is it?", (picture,), answers={"no": 1}, explanations=tuple("abc"))]
     )
     sampler = TemperatureSampler({"vqax": 1}, 1, 0)
     loader = StepLoader(

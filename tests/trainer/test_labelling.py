@@ -10,13 +10,13 @@ import pytest
 
 import ofax as library
 from datasets_wds.stream import stream
-from ofax.evaluation.predictions import Row, make_row
+from ofax.evaluation.rows import make_row
 from ofax.jobs.labelling import explain, reasons_to_drop
 from ofax.records import Prediction
 from ofax.tasks import get_task
 from sharding.writer import shard_task
 from tests.chat_server import chat_server, completion, question_in
-from tests.helpers import ofax, run, settings
+from tests.helpers import ofax, run, scored_row, settings
 from trainer.data import open_data
 
 
@@ -40,11 +40,11 @@ def test_labelling_resumes_marks_its_work_and_leaves_held_out_rows_alone(
     out, predict, seen = tmp_path / "labelled", explain, []
     command = ("label", "--model", trained, "--data", sparse, "--task=vqax", "--out", out)
 
-    def interrupted(self, examples, size):
+    def interrupted(self, examples):
         seen.append(len(examples) * (len(seen) != 1))
         if not seen[-1]:
             raise KeyboardInterrupt
-        return predict(self, examples, size)
+        return predict(self, examples)
 
     monkeypatch.setattr("ofax.jobs.labelling.explain", interrupted)
     assert ofax(*command) == 130 and not (out / "vqax").exists()
@@ -68,12 +68,12 @@ def test_labelling_resumes_marks_its_work_and_leaves_held_out_rows_alone(
     said = model.ask(example.image, example.question, answer=next(iter(example.answers)))
     assert get_task("vqax").target(example).explanation == said.explanation
     assert example.labelled_by == result["labeller"] and str(trained) in example.labelled_by
-    assert make_row(example, Prediction("", "", "", "")).references == ()
+    assert make_row(example, Prediction("", "", "", "")).references == []
 
 
 def test_each_filter_drops_its_own():
     def row(name, text, answer="a", confidence=0.9, **more):
-        return Row(name, "vqax", answer, text, {}, (), confidence=confidence, **more)
+        return scored_row(name, "vqax", answer, text, {}, (), confidence=confidence, **more)
 
     stock = [row(f"stock{i}", "It just is.", "ab"[i % 2]) for i in range(6)]
     common = [row(f"common{i}", "it is round") for i in range(6)]

@@ -12,7 +12,7 @@ import torch
 
 from ofax.common.files import sha256
 from ofax.errors import OfaxError
-from ofax.predict import Predictor
+from ofax.predict.local import LocalModel
 from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings, wait_until
@@ -66,14 +66,14 @@ def test_a_resumed_run_is_the_same_run(paused, undisturbed, runs):
 
 def test_a_signal_cuts_validation_short_and_the_resume_makes_it_up(shards, runs, monkeypatch):
     config = settings(shards, runs / "a", max_steps=4, eval_every=2, explanations=False)
-    complete, calls = Predictor.in_batches, []
+    complete, calls = LocalModel.in_batches, []
 
     def signalled(*arguments, **options):
         calls.append(signal.raise_signal(signal.SIGTERM))
         return complete(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Predictor, "in_batches", signalled)
+        patch.setattr(LocalModel, "in_batches", signalled)
         result = fit(config)
 
     assert (result.step, result.signal, len(calls)) == (2, signal.SIGTERM, 1)

@@ -123,7 +123,7 @@ def test_a_wrong_name_suggests_the_right_one(capsys):
         library.train(task="vqax", learning_rate=1e-4)
     with pytest.raises(OfaxError, match=r"Did you mean max_new_tokens\?"):
         library.load("nano", max_tokens=5)
-    with pytest.raises(TypeError, match=r"Did you mean metrics\?"):
+    with pytest.raises(OfaxError, match=r"Did you mean metrics\?"):
         library.score("a", metric=[])
     assert ofax("train", "--num-train-epochs", 3) == 2
     assert "did you mean --epochs?" in capsys.readouterr().err

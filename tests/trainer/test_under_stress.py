@@ -15,6 +15,7 @@ from ofax.measures.fingerprint import fingerprint
 from ofax.models.loading import load_model, load_setup
 from ofax.models.options import ModelOptions, Opening
 from ofax.models.store import model_notes
+from ofax.replies import ReplyFormat
 from ofax.tasks import COMBINED
 from tests.helpers import LORA, QUICK, flags, losses, settings, started, wait_until
 from tests.models.tiny_vlm import save_tiny_vlm
@@ -22,7 +23,12 @@ from trainer.loop import fit
 
 OPENED = {
     "ofa": {"resolution": 48, "boxes": "text", "instruction": "Be brief.", "max_new_tokens": 12},
-    "smolvlm": {"image_tiles": 2, "instruction": "", "max_new_tokens": 12},
+    "smolvlm": {
+        "image_tiles": 2,
+        "instruction": "",
+        "reply_format": "reason-first",
+        "max_new_tokens": 12,
+    },
     "qwen2.5": {"max_pixels": 3136, "reason_first": True, "max_new_tokens": 12},
 }
 
@@ -42,8 +48,8 @@ def test_a_checkpoint_holds_all_that_the_run_took_from_its_start_model(kind, sha
     config = settings(shards, runs / "a", model=str(start), resolution=None, max_steps=2)
 
     def traits(model):
-        plain = str | int | float | bool | tuple | None
-        both = vars(model) | vars(model.processor)
+        plain = str | int | float | bool | tuple | ReplyFormat | None
+        both = vars(model) | vars(model.processor) | vars(model.traits)
         found = {name: value for name, value in both.items() if isinstance(value, plain)}
         return found | {"processor": model.processor.describe(), "lineage": None, "training": None}
 
@@ -54,7 +60,7 @@ def test_a_checkpoint_holds_all_that_the_run_took_from_its_start_model(kind, sha
     fit(config)
 
     assert traits(resumed) == expected
-    assert traits(ofax.load(runs / "a").model) == expected | {"trained_tasks": COMBINED}
+    assert traits(ofax.load(runs / "a").local.model) == expected | {"trained_tasks": COMBINED}
     assert expected["max_new_tokens"] == 12
 
 
@@ -182,7 +188,7 @@ def test_a_folder_that_has_a_models_name_is_never_passed_over(name, trained, tmp
     with pytest.raises(ofax.OfaxError, match=f"Give './{name}'"):
         ofax.load(name)
     for folder in (f"./{name}", Path(name), ofax.export(Path(name), out="copy")):
-        assert ofax.load(folder).model.trained_tasks
+        assert ofax.load(folder).traits.trained_tasks
 
 
 @pytest.mark.long

@@ -21,24 +21,24 @@ def open_model(
     """
     if saved is None:
         model = load_model(config)
-        model.lineage = (*model.lineage, lasting_name(config.model))
+        model.revise(lineage=(*model.traits.lineage, lasting_name(config.model)))
         return model
     if (saved.folder / checkpoint.SETUP).is_dir():
         model = load_setup(saved.folder / checkpoint.SETUP, config)
     else:
         model = _open_without_setup(config, folder, saved)
-    if not model.lineage:
+    if not model.traits.lineage:
         _inherit_again(model, config)
     return model
 
 
 def _inherit_again(model: Backbone, config: TrainConfig) -> None:
     """For a checkpoint without notes, which must take them from the start model."""
-    model.lineage = (lasting_name(config.model),)
+    model.revise(lineage=(lasting_name(config.model),))
     if config.max_new_tokens is None:
         with suppress(OfaxError), local_folder(config.model) as start:
             notes = model_notes(start) if start else {}
-            model.max_new_tokens = notes.get("max_new_tokens", model.max_new_tokens)
+            model.revise(max_new_tokens=notes.get("max_new_tokens", model.traits.max_new_tokens))
 
 
 def _open_without_setup(

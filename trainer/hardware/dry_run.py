@@ -20,11 +20,11 @@ from datasets_wds.stream import stream
 from ofax.common.console import log, table
 from ofax.common.hardware import is_gpu, release_memory
 from ofax.errors import OfaxError
-from ofax.evaluation.predictions import make_row
-from ofax.evaluation.protocols import Scoring
-from ofax.evaluation.report import REPORT, write_report
+from ofax.evaluation.reporting.notes import describe_unavailable
+from ofax.evaluation.reporting.report import REPORT, write_report
+from ofax.evaluation.rows import Results, make_row
 from ofax.evaluation.score import score
-from ofax.evaluation.tables import describe_unavailable
+from ofax.evaluation.settings import Scoring
 from ofax.predict import Predictor
 from ofax.tracking.registry import register
 from ofax.tracking.store import connect
@@ -174,7 +174,7 @@ def _try_scorer(scratch: RunFolder, data: Data, config: TrainConfig) -> list[str
     examples = [e for d in datasets.values() for e in itertools.islice(stream(d), _SCORED_ROWS)]
     predictor = Predictor.load(config.asking(scratch.model, scratch.choices()["precision"]))
     rows = list(map(make_row, examples, predictor.predict(examples)))
-    scores = score(rows, Scoring(bertscore_model=config.bertscore_model))
+    scores = score(Results(rows), Scoring(bertscore_model=config.bertscore_model))
     write_report(scratch.path / REPORT, scores, rows, examples, "val")
     return describe_unavailable(scores["missing"])
 

@@ -99,7 +99,7 @@ def _quantized(whole: Footprint, model: Backbone, config: TrainConfig) -> Footpr
 
 def _made_up_row(model: Backbone) -> Row:
     photo = encode_image(Image.new("RGB", PHOTO, "grey"))
-    example = Example("", "vqax", " ".join(["a"] * PROMPT_TOKENS), photo)
+    example = Example("", "vqax", " ".join(["a"] * PROMPT_TOKENS), (photo,))
     prompt = get_task("vqax").prompt(example, Target("a", " ".join(["a"] * TARGET_TOKENS)))
     (row,) = model.processor.encode_all([dataclasses.replace(prompt, own_instruction="")])
     return row._replace(
@@ -130,12 +130,12 @@ def _outline(options: ModelOptions) -> Backbone:
         if (described.get("model_type"), described.get("d_model")) == ("ofa", size.width):
             return _ofa(size, options)
     model = PretrainedVlm.from_setup(folder, options)
-    model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
+    model.processor.traits = options.applied_to(model.traits)
     return model
 
 
 def _ofa(config: OfaConfig, options: ModelOptions, pretrained: bool = True) -> Ofa:
     model = Ofa.outline(with_options(config, options), new_tokenizer(config.vocabulary))
     model.pretrained = pretrained and options.pretrained
-    model.max_new_tokens = options.max_new_tokens or model.max_new_tokens
+    model.processor.traits = options.applied_to(model.traits)
     return model

@@ -9,13 +9,12 @@ from typing import Any
 from ofax.common.console import log
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
-from ofax.evaluation.folder import made_with
-from ofax.evaluation.protocols import VIEWS
-from ofax.evaluation.score import SCORES, read_scores
+from ofax.evaluation.folder import SCORES, made_with, read_scores
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_digest
 from ofax.models.vlm.model import NeedsOwnCode
+from ofax.results import VIEWS, Scores
 from ofax.tracking.registry import Registration, register
 from ofax.tracking.store import connect, store_for_run
 from trainer.run.folder import RunFolder
@@ -40,12 +39,15 @@ def mlflow_run(folder: RunFolder, remedy: str) -> Iterator[tuple[str, str]]:
         ) from None
 
 
-def headline(scores: Mapping[str, Any]) -> dict[str, Any]:
+def headline(scores: Scores) -> dict[str, Any]:
     """What MLflow gets of a scores.json."""
     return {
-        task: {name: result[name] for name in ("accuracy", *VIEWS)}
-        | {"lenient_accuracy": result["accuracies"]["lenient"]}
-        | {"pictures_in_train": result.get("pictures_in_train")}
+        task: {
+            "accuracy": result["accuracy"],
+            **{str(view): result[view] for view in VIEWS},
+            "lenient_accuracy": result["accuracies"]["lenient"],
+            "pictures_in_train": result.get("pictures_in_train"),
+        }
         for task, result in scores["tasks"].items()
     }
 
@@ -98,7 +100,7 @@ def own_scores(folder: RunFolder) -> dict[str, Any]:
             log.warning(f"{path.parent} holds only part of its split. It is left out.")
             continue
         for task, figures in headline(scores).items():
-            about = {"protocol": scores["protocol"], "data": scores["data"][task]}
+            about: dict[str, Any] = {"protocol": scores["protocol"], "data": scores["data"][task]}
             about |= {"decoding": scores.get("decoding"), "rows": scores["tasks"][task]["rows"]}
             splits[scores["split"]][task] = figures | about
     return dict(flatten(splits))

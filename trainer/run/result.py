@@ -1,9 +1,13 @@
 """What a training job came to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+from ofax.common.console import figure
+from ofax.evaluation.reporting.formats import Table
+from ofax.evaluation.reporting.notes import shared_pictures
 from ofax.results import Scores, StepLine, ValidationLine
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 
@@ -38,8 +42,8 @@ class Run:
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
-        from ofax.evaluation.plots import training_plots
-        from ofax.evaluation.tables import score_tables, validation_table
+        from ofax.evaluation.reporting.plots import training_plots
+        from ofax.evaluation.reporting.scores import score_tables
         from ofax.pages import render_fragment
 
         tables = [validation_table(self.validations[-1])] if self.validations else []
@@ -49,3 +53,13 @@ class Run:
             curves=training_plots(self.history, self.validations) if self.history else {},
             tables=tables + (score_tables(self.scores) if self.scores else []),
         )
+
+
+def validation_table(line: Mapping[str, Any]) -> Table:
+    rows = []
+    for task, found in line["tasks"].items():
+        whole = f" of {found['sampled_from']:,}" if "sampled_from" in found else ""
+        figures = (figure(found["loss"], 3), figure(found["accuracy"]), figure(found["bertscore"]))
+        rows.append([task, f"{found['examples']:,}{whole}", *figures])
+    caption = f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}"
+    return Table(caption, ["task", "rows", "loss", "accuracy", "BERTScore"], rows)

@@ -27,6 +27,7 @@ from ofax.models.options import (
     Opening,
     TrainedParts,
 )
+from ofax.models.traits import Traits
 from trainer.objectives import OBJECTIVES, ObjectiveSettings, choose_objective
 from trainer.settings.groups import Hardware, Mix, Outputs, Schedule, Targets, Validating
 from trainer.settings.recipes import DEMO, paper_recipe
@@ -52,9 +53,8 @@ class TrainConfig(
     _source: _Source = PrivateAttr()
     _objective: ObjectiveSettings = PrivateAttr()
 
-    @staticmethod
-    def groups() -> list[type[Config]]:
-        """In the order of `--help`."""
+    @classmethod
+    def groups(cls) -> list[type[Config]]:
         return [
             *(Mix, ModelChoice, Opening, TrainedParts, Targets, Schedule),
             *(Validating, FixedDecoding, Hardware, Caching, Outputs),
@@ -87,7 +87,7 @@ class TrainConfig(
 
     @model_validator(mode="after")
     def _has_reasons_to_put_first(self) -> Self:
-        if self.reason_first and not self.explanations:
+        if not (self.explanations or self.applied_to(Traits()).reply_format.answer_leads):
             raise OfaxError("--reason-first and --no-explanations contradict each other. Drop one.")
         return self
 
@@ -134,11 +134,11 @@ class TrainConfig(
 
     def asking(self, folder: Path, precision: str) -> Asking:
         """How to ask the model that this run made."""
-        kept = self.model_dump(include={"max_new_tokens", "trust_remote_code"})
-        caching = Caching()
+        kept = {"max_new_tokens", "trust_remote_code", *FixedDecoding.fields()}
         if self.cache_dir:
-            caching = Caching(cache_dir=self.cache_dir, cache_gb=self.cache_gb)
-        return Asking(ModelOptions(model=str(folder), **kept), self.decoding, caching, precision)
+            kept.update(Caching.fields())
+        values = self.model_dump(include=kept)
+        return Asking.parse({**values, "model": str(folder), "precision": precision})
 
     def micro_size(self, ranks: int) -> int:
         """Examples per forward pass. Without a setting, this is the size for a CPU."""

@@ -24,6 +24,8 @@ from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_pl
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, Target, mentions
+from ofax.replies import ANSWER_FIRST, ReplyFormat
+from ofax.replies.answer_first import AuthorsSplit
 
 Bins = Mapping[str, list[int]]
 
@@ -53,8 +55,13 @@ class OfaProcessor(Processor):
     def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
         self.tokenizer, self.resolution = tokenizer, config.resolution
         self.conventions = config.conventions
-        self.whole_word_because = config.conventions.whole_word_because
         self._first_code, self._first_bin = len(tokenizer), config.vocabulary - BINS
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        if self.traits.reply_format is ANSWER_FIRST and not self.conventions.whole_word_because:
+            return AuthorsSplit()
+        return self.traits.reply_format
 
     def describe(self) -> str:
         # Stored evaluations know a model by this text, so it names only the rule's absence.
@@ -107,7 +114,7 @@ class OfaProcessor(Processor):
     def _boxes(self, prompt: Prompt, image_size: tuple[int, int]) -> tuple[Bins, Bins]:
         """The boxes to spell out, and those to give as location tokens."""
         bins = scaled_boxes(prompt.example, image_size, BINS - 1)
-        if prompt.example.more_images:  # The first picture has the top left cell.
+        if len(prompt.example.pictures) > 1:  # The first picture has the top left cell.
             divisors = grid_for(len(prompt.example.pictures)) * 2
             bins = {
                 name: [value // by for value, by in zip(box, divisors, strict=True)]
@@ -135,7 +142,7 @@ class OfaProcessor(Processor):
     def check_reply(self, prompt: Prompt) -> None:
         target = prompt.target or Target("", "")
         as_text, as_tokens = self._boxes(prompt, (1, 1))
-        reply = target.text(reason_first=self.reason_first)
+        reply = self.reply_format.write(target)
         tokens = len(self._ids(spell_boxes(f" {reply}", as_text), as_tokens))
         if tokens >= MAX_POSITIONS:
             raise OfaxError(
@@ -148,7 +155,7 @@ class OfaProcessor(Processor):
         as_typed = prompt.verbatim and not self.conventions.tidies_own_tasks
         clean = (lambda text: " ".join(text.split())) if as_typed else self._clean
         text = prompt.frame(clean(spell_boxes(prompt.text, as_text)))
-        if instruction := prompt.own_instruction or self.instruction:
+        if instruction := prompt.own_instruction or self.traits.instruction:
             text += f" {clean(instruction)}"
         return self._ids(text, {clean(name): box for name, box in as_tokens.items()})
 
@@ -171,18 +178,18 @@ class OfaProcessor(Processor):
 
     def _target(self, prompt: Prompt, target: Target, image_size: tuple[int, int]) -> list[int]:
         as_text, as_tokens = self._boxes(prompt, image_size)
-
-        def reason_ids(text: str) -> list[int]:
-            ids = self._ids(spell_boxes(text, as_text), as_tokens) if target.explanation else []
-            return ids[: self.conventions.explanation_tokens]
-
-        limit = MAX_POSITIONS - 1
-        if not self.reason_first:
-            return _fit(self.reply_ids(target.answer) + reason_ids(target.reason), limit, prompt)
-        lead = "" if target.explanation else " "
-        conclusion = _fit(self._ids(lead + target.conclusion, {}), limit, prompt)
-        reason = _fit(reason_ids(f" {target.explanation}"), limit - len(conclusion), prompt)
-        return reason + conclusion
+        pieces = [p for p in self.reply_format.pieces(target) if p.text or not p.is_reason]
+        pieces[0] = pieces[0]._replace(text=f" {pieces[0].text}")
+        room = MAX_POSITIONS - 1
+        ids = {}
+        for piece in sorted(pieces, key=lambda piece: piece.is_reason):  # The reason gives way.
+            if piece.is_reason:
+                whole = self._ids(spell_boxes(piece.text, as_text), as_tokens)
+                ids[piece] = _fit(whole[: self.conventions.explanation_tokens], room, prompt)
+            else:
+                ids[piece] = _fit(self._ids(piece.text, {}), room, prompt)
+            room -= len(ids[piece])
+        return [token for piece in pieces for token in ids[piece]]
 
     def reply_ids(self, text: str) -> list[int]:
         return self._ids(f" {text}", {})

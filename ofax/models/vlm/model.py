@@ -133,7 +133,7 @@ class PretrainedVlm(Backbone):
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         saved = copy.copy(self.processor.processor)
-        tasks = self.trained_tasks or (() if self.processor.instruction is None else ("any",))
+        tasks = self.traits.trained_tasks or (() if self.traits.instruction is None else ("any",))
         prompts = (get_task(task).prompt(Example("", task, "")) for task in tasks)
         instructions = list(map(self.processor.instruction_for, prompts))
         saved.chat_template = with_instructions(saved.chat_template, instructions)
@@ -238,7 +238,7 @@ class PretrainedVlm(Backbone):
         return weights.adapter_of(self.network, gather)
 
     def plain_usage(self, prompt: Prompt, base: Base | None) -> str:
-        return plain_usage(self.network, self.processor, prompt, base, self.max_new_tokens)
+        return plain_usage(self.network, self.processor, prompt, base, self.traits.max_new_tokens)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -337,7 +337,7 @@ class PretrainedVlm(Backbone):
     def _can_share_prompts(self) -> bool:
         """No gradient passes through the cache of a layer that is recomputed, or is recurrent."""
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
-        if self._frozen_tower is None and not self.inputs.fewest_pictures:
+        if self._frozen_tower is None and not self.traits.inputs.fewest_pictures:
             return False  # Such a pass may need `_through_the_tower`.
         return not (self.network.is_activation_checkpointing or "linear_attention" in kinds)
 

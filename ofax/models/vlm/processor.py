@@ -120,7 +120,7 @@ class ChatProcessor(Processor):
         return "\n".join(filter(None, parts))
 
     def instruction_for(self, prompt: Prompt) -> str:
-        return self._plain(prompt.instruction_for(self.instruction, reason_first=self.reason_first))
+        return self._plain(self.traits.instruction_for(prompt))
 
     def check_length(self, prompt: Prompt) -> None:
         tokens = len(self._ids(self.question(_with_context(prompt, ""), (1, 1))))
@@ -140,7 +140,7 @@ class ChatProcessor(Processor):
                 encoded = self._with_shorter_context(prompt, opened, excess)
         if prompt.target is None:
             return encoded
-        reply = prompt.target.text(reason_first=self.reason_first)
+        reply = self.reply_format.write(prompt.target)
         target = self.up_to_end(
             self._ids(self.template.lead + self._plain(reply) + self.template.tail)
         )

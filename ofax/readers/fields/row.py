@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ofax.common.csv_files import as_written, field_key
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, naming
 from ofax.readers.fields.cells import as_json, looks_like_list, parse_written, plain_value, spelt
 from ofax.readers.rows import Fields, is_number, is_text
-from ofax.readers.tables.replies import divide, is_tagged
 from ofax.readers.tables.workbooks.sheet import SheetCell
 from ofax.records import Box, Example, checked_box
+from ofax.replies.forgiving import is_tagged, read_any
 from ofax.tasks.spelling import visible
 
 _SHEET_ERROR = re.compile(r"\s*#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|CALC!)\s*")
@@ -145,7 +145,7 @@ class TableRow(Fields):
     def tagged_reply(self, field: str) -> tuple[str, str] | None:
         """The answer and the reasoning, of a cell with tags such as <think> and <answer>."""
         value = self.get(field)
-        return divide(self.text(field)) if is_text(value) and is_tagged(value) else None
+        return read_any(self.text(field)) if is_text(value) and is_tagged(value) else None
 
     def boxes(self) -> dict[str, Box]:
         value = self.get("boxes") or {}
@@ -155,14 +155,14 @@ class TableRow(Fields):
         if not named:
             return {}
         texts = " ".join([self.question(), *self.choices(), *self.explanations()])
-        try:  # Parquet gives every row every name, with None where it has no such box.
+        with naming(
+            self.origin
+        ):  # Parquet gives every row every name, with None where it has no such box.
             return {
                 name: checked_box(name, box, texts)
                 for name, box in sorted(named.items())
                 if box is not None
             }
-        except OfaxError as error:
-            raise OfaxError(f"{self.origin}: {error}") from None
 
     def asked(self, task: str) -> Example:
         """What a model gets of the row, apart from its picture."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from ofax.errors import OfaxError
 from ofax.readers.rows import Fields, is_text
-from ofax.readers.tables.replies import divide
+from ofax.replies.forgiving import read_any
 
 _KEYS = ("conversations", "messages")
 _ROLES = {
@@ -106,7 +106,7 @@ def _is_filled(cell: Any) -> bool:
 
 def _add_reply(row: dict[Any, Any], reply: _Message, columns: Mapping[str, Any]) -> None:
     """A column beside the chat wins, and the reply is then kept as a column too."""
-    answer, reason = divide(reply.text)
+    answer, reason = read_any(reply.text)
     parts = {"answer": answer, "explanation": (reason or reply.reasoning).strip()}
     for field, text in parts.items():
         if not _is_filled(row.get(columns[field])):

@@ -11,12 +11,12 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import without_images
 from ofax.common.console import progress
 from ofax.errors import OfaxError
-from ofax.evaluation.bertscore import BertScore
-from ofax.evaluation.scripts import unicode_tokens
-from ofax.evaluation.unavailable import Unavailable
-from ofax.judge import Judge
+from ofax.evaluation.metrics.base import Unavailable
+from ofax.evaluation.metrics.bertscore import BertScore
+from ofax.evaluation.metrics.tokens import unicode_tokens
+from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction
-from ofax.tasks import TASKS, get_task
+from ofax.tasks import get_task
 from trainer.distributed.ranks import Ranks
 from trainer.objectives.reward.settings import RewardSettings
 from trainer.settings.config import TrainConfig
@@ -111,7 +111,7 @@ def _words(text: str, *, ended: bool = True) -> str:
 def _bertscore(config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks) -> Reward:
     try:
         scorer = BertScore(ranks.device, config.bertscore_model)
-        for task in set(train) - set(TASKS):
+        for task in (task for task in train if not get_task(task).published):
             some = itertools.islice(without_images(train[task]), 1000)
             scorer.require_reading(text for example in some for text in references(example))
     except Unavailable as reason:

@@ -82,7 +82,7 @@ class SelfCritical(Objective):
 
     def largest(self, batch: Batch) -> Batch:
         """Every sample runs to the limit on its length, and earns another reward."""
-        endless = Output(ids=batch.targets[:1].tolist() * self.model.max_new_tokens)
+        endless = Output(ids=batch.targets[:1].tolist() * self.model.traits.max_new_tokens)
         rewards = np.tile(np.eye(self.samples)[0], (len(batch.rows), 1))
         return self.weighted(batch, [endless] * rewards.size, rewards)
 
@@ -92,7 +92,9 @@ class SelfCritical(Objective):
         keys = itertools.product([self.config.seed], [step], places, range(self.samples))
         seeds = [int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) for key in keys]
         with autocast(self.config.precision, ranks.device):
-            return model.generate(batch.to(ranks.device), Search(model.max_new_tokens, seeds=seeds))
+            return model.generate(
+                batch.to(ranks.device), Search(model.traits.max_new_tokens, seeds=seeds)
+            )
 
     def _judge(self, batch: Batch, outputs: Sequence[Output]) -> NDArray[np.float64]:
         """[prompts, samples]: the weighted sum of the rewards."""
@@ -130,7 +132,7 @@ class SelfCritical(Objective):
                 replies.append(output.ids if advantage else output.ids[:1])
                 weights += [(advantage, 0.0)] * len(replies[-1])
             replies.append(self._taught(prompt, target.tolist()))
-            teaches = len(replies[-1]) > 1 or not self.model_reasons_first
+            teaches = len(replies[-1]) > 1 or self.model.traits.reply_format.answer_leads
             share = self.likelihood_weight * self.samples if teaches else 0.0
             weights += [(share, self.config.label_smoothing)] * len(replies[-1])
         return dataclasses.replace(
@@ -139,14 +141,10 @@ class SelfCritical(Objective):
             targets=torch.tensor([token for reply in replies for token in reply]),
         )
 
-    @property
-    def model_reasons_first(self) -> bool:
-        return self.model.processor.reason_first
-
     def _taught(self, prompt: Prompt, target: list[int]) -> list[int]:
         """A row that merely lacks an explanation must not teach the model to give none."""
         lacking = self.config.explanations and prompt.target and not prompt.target.explanation
-        if lacking and self.model_reasons_first:
+        if lacking and not self.model.traits.reply_format.answer_leads:
             return target[:1]  # `weighted` gives it no weight.
         return target[:-1] if lacking and target[1:] else target
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from ofax.common.config import ElsewhereCalled, flag_of
+from ofax.common.config import ElsewhereCalled, Takes, flag_of
 from ofax.errors import OfaxError
 from ofax.measures import OwnMeasure, label_of, own_measure
 from trainer.objectives.base import Objective, ObjectiveSettings
@@ -37,7 +37,10 @@ class RewardSettings(ObjectiveSettings):
     also_reads = frozenset({"max_new_tokens", "bertscore_model"})
 
     reward: Annotated[
-        tuple[str, ...], BeforeValidator(_one_or_several), ElsewhereCalled("reward_funcs")
+        tuple[str, ...],
+        BeforeValidator(_one_or_several),
+        ElsewhereCalled("reward_funcs"),
+        Takes("Measures"),
     ] = ()
     """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, judge, or a
     function of your own as FILE.py:FUNCTION or package.module:FUNCTION."""

@@ -1,0 +1,73 @@
+"""What a metric is, and what it is given. One that cannot run is never given a number."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ofax.errors import OfaxError
+from ofax.evaluation.row_scores import RowScores
+from ofax.evaluation.rows import Examples, Row
+from ofax.evaluation.statistics import Statistic
+
+T = TypeVar("T")
+
+
+class Unavailable(OfaxError):
+    """Says why a metric cannot run here, and what would let it."""
+
+
+class Unreadable(Unavailable):
+    """The metric runs, but cannot judge one task's texts."""
+
+
+class Shared(ExitStack):
+    """Holds what is slow to make, such as a model or a Java process, until the job ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[Any, Any] = {}
+
+    def get(self, make: Callable[..., T], *arguments: Any) -> T:
+        if (make, arguments) not in self._made:
+            made = self._made[make, arguments] = make(*arguments)
+            if isinstance(made, AbstractContextManager):
+                self.enter_context(made)
+        return self._made[make, arguments]
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """One task's rows."""
+
+    rows: Sequence[Row]
+    explanations: list[str]
+    """As the protocol has them scored."""
+    ptb: bool
+    bertscore_model: str | None
+    examples: Examples
+    kept: RowScores
+    shared: Shared
+
+    @functools.cached_property
+    def references(self) -> list[list[str]]:
+        """A row without any has an empty one, and does not count."""
+        return [row.references or [""] for row in self.rows]
+
+    @property
+    def every_reference(self) -> list[str]:
+        return [text for texts in self.references for text in texts]
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    compute: Callable[[Corpus], Statistic]
+    meaning: str = ""
+    """For the report's list of terms."""
+    scale: float = 100
+    """What the statistic is multiplied by."""
+    is_percentage: bool = True
+    needs_references: bool = True

@@ -1,0 +1,129 @@
+"""Finds the same question in two places: in results and in the data, or in two systems' results."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from ofax.errors import OfaxError
+from ofax.evaluation.rows import Row
+from ofax.readers.fields.pictures import NAME_SEPARATOR
+
+NUMBERED = "row "
+"""Starts an id that only gives a row's place in its table."""
+_HASH = re.compile("[0-9a-f]{16}")
+
+
+def letters(text: str) -> str:
+    """A dataset may space and end a text otherwise than a person types it."""
+    return "".join(text.split()).rstrip(".?").casefold()
+
+
+def _file_name(row: Row) -> str:
+    names = row.example.file.replace("\\", "/").split(NAME_SEPARATOR)
+    return NAME_SEPARATOR.join(PurePosixPath(name).stem for name in names)
+
+
+def _hash(row: Row) -> str:
+    return row.picture if row.picture and _HASH.fullmatch(row.picture) else ""
+
+
+def _agree(first: object, second: object) -> bool:
+    """What one side does not state cannot disagree."""
+    return not (first and second) or first == second
+
+
+def _same_question(first: Row, second: Row) -> bool:
+    picture = _hash if _hash(first) and _hash(second) else _file_name
+    questions = (letters(row.example.question) for row in (first, second))
+    return _agree(picture(first), picture(second)) and _agree(*questions)
+
+
+def _details(row: Row) -> tuple[tuple[str, ...], str]:
+    return tuple(map(letters, row.example.choices)), letters(row.example.context)
+
+
+def _truth(row: Row) -> tuple[object, ...]:
+    return dict(row.example.answers), row.references
+
+
+def _keys(row: Row) -> tuple[Hashable, ...]:
+    """What it asks, with its choices and context, and then without them."""
+    pictures = [name for name in (_hash(row), _file_name(row)) if name] or [""]
+    asked = [(picture, letters(row.example.question)) for picture in pictures]
+    return (*((*key, _details(row)) for key in asked), *asked)
+
+
+def matches(rows: Iterable[Row], known: Sequence[Row]) -> Iterator[tuple[list[Row], list[Row]]]:
+    """Rows that cannot be told apart, with the known rows that they fit.
+
+    A row is found by its id if that is the same question, or else by what it asks.
+    """
+    index: dict[Hashable, list[Row]] = defaultdict(list)
+    for each in known:
+        for key in (each.id, *_keys(each)):
+            index[key].append(each)
+    contexts = {letters(each.example.context) for each in known} - {""}
+    by_id: dict[Hashable, tuple[list[Row], list[Row]]] = {}
+    others: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in rows:
+        is_numbered = row.id.startswith(NUMBERED)
+        found = [] if is_numbered else [k for k in index[row.id] if _same_question(row, k)]
+        if found := _likeliest(row, found):
+            by_id.setdefault(id(found[0]), ([], found))[0].append(row)
+        elif is_numbered or (row.example.question and (_hash(row) or _file_name(row))):
+            row = _with_context(row, contexts)
+            others[_keys(row), row.example.file, row.task].append(row)
+        else:
+            yield [row], []
+    yield from by_id.values()
+    for alike in others.values():
+        fitting = (_asking_the_same(alike[0], index[key]) for key in _keys(alike[0]))
+        free = [each for each in next(filter(None, fitting), []) if id(each) not in by_id]
+        yield alike, _likeliest(alike[0], free)
+
+
+def _with_context(row: Row, contexts: Collection[str]) -> Row:
+    """A table may hold it under any name."""
+    cells = (cell for cell in row.example.columns.values() if isinstance(cell, str))
+    context = row.example.context or next((c for c in cells if letters(c) in contexts), "")
+    return replace(row, example=replace(row.example, context=context))
+
+
+def _asking_the_same(row: Row, known: Iterable[Row]) -> list[Row]:
+    alike = (each for each in known if _same_question(row, each))
+    return [each for each in alike if all(map(_agree, _details(row), _details(each)))]
+
+
+def _likeliest(row: Row, found: list[Row]) -> list[Row]:
+    """Files in two folders may have one name, and ids may start again in each task."""
+    found = [each for each in found if each.example.file == row.example.file] or found
+    return [each for each in found if each.task == row.task] or found
+
+
+def in_common(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
+    """Of each run of one task, the rows that all of them hold, in the first one's order."""
+    first = runs[0]
+    paired = [{row.id: row for row in first}, *(_paired(rows, first) for rows in runs[1:])]
+    shared = [row.id for row in first if all(row.id in each for each in paired)]
+    return [[each[key] for key in shared] for each in paired]
+
+
+def _paired(rows: Sequence[Row], known: Sequence[Row]) -> dict[str, Row]:
+    """By the id of the known row that each one is. Rows that ask the same pair in their order."""
+    paired: dict[str, Row] = {}
+    for alike, fitting in matches(rows, known):
+        if fitting and len(fitting) != len(alike):
+            raise OfaxError(
+                f"{alike[0].origin}: {len(alike):,} row(s) here and {len(fitting):,} in the other "
+                "file cannot be told apart. Give both a column id, or --column image=NAME."
+            )
+        for each, row in zip(fitting, alike, strict=False):
+            if not all(map(_agree, _truth(each), _truth(row))):
+                raise OfaxError(
+                    f"{each.origin} and {row.origin} give one question different right answers or "
+                    "references. Give --data the shards by which to score both."
+                )
+            paired[each.id] = row
+    return paired

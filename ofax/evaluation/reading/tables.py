@@ -1,0 +1,147 @@
+"""A user's own table that also holds a system's answers, as `ofax predict` writes one.
+
+There `answer` and `explanation` are the right ones, and `predicted_answer` and
+`predicted_explanation` the system's. In a table without those two, the first two are the system's.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ofax.common.console import log
+from ofax.errors import OfaxError, naming
+from ofax.evaluation.reading.matching import NUMBERED
+from ofax.evaluation.reading.programs import NO_ANSWERS, OF_ANSWERS
+from ofax.evaluation.rows import Results, hash_of, make_row
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.cells import parse_written, plain_value
+from ofax.readers.fields.columns import ANSWERS, QUESTION, Renames
+from ofax.readers.fields.pictures import NAME_SEPARATOR, pictures_in
+from ofax.readers.fields.row import TableRow
+from ofax.readers.rows import Fields
+from ofax.records import SAID, SAID_COLUMNS, Example, Prediction
+from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, VIEWS
+from ofax.tasks import TASKS, get_task
+
+PREDICTED = ("predicted_answer", "predicted_explanation")
+TO_SCORE = (*QUESTION, *ANSWERS, "explanation", "id", *PREDICTED, "predicted_choice", "confidence")
+UNNAMED_TASK = "table"
+_HASHED = "sha256:"
+_GIVEN_ANSWERS = "The model was given its answers to explain."
+
+
+def picture_label(image: bytes) -> str:
+    """What stands in a table for a picture that has no name."""
+    return _HASHED + hash_of([image])
+
+
+def read_table(
+    entries: Sequence[Fields], name: str, task: str | None, renames: Renames, *, has_data: bool
+) -> Results:
+    """With data, the table's own right answers are not read."""
+    reader = RowReader(TO_SCORE, renames, strict=False)
+    table = list(reader.read(entries, name))
+    if has_data and not reader.used.keys() & PREDICTED:
+        own = {
+            f"predicted_{f}": reader.used[f] for f in ("answer", "explanation") if f in reader.used
+        }
+        others = {f: v for f, v in renames.items() if f not in (*ANSWERS, "explanation")}
+        reader = RowReader(TO_SCORE, others | own, strict=False)
+        table = list(reader.read(entries, name))
+    _require_columns(table[0], reader, name, has_data=has_data)
+    rows = []
+    for row, row_id in zip(table, _ids(table, has_data=has_data), strict=True):
+        asked = _asked(row, row_id, task)
+        example = asked if has_data else _with_right_answers(asked, row, reader)
+        label = example.file.removeprefix(_HASHED) if example.file.startswith(_HASHED) else None
+        made = make_row(example, _said(row, row_id))
+        rows.append(replace(made, picture=label, origin=row.origin))
+    unusable = [row.origin for row in rows if row.said.confidence is None]
+    if unusable and any(row.one("confidence") for row in table):
+        log.warning(
+            f"{unusable[0]}: the confidence is no number from 0 to 1, so there are no figures on "
+            "confidence."
+        )
+    withheld = {}
+    if "predicted_answer" not in reader.used:
+        withheld = dict.fromkeys(OF_ANSWERS, NO_ANSWERS)
+    elif any(row.one("given_answer") for row in table):
+        withheld = dict.fromkeys(OF_ANSWERS, _GIVEN_ANSWERS)
+    if "predicted_explanation" not in reader.used:
+        withheld |= dict.fromkeys(VIEWS, NO_EXPLANATIONS)
+    elif not has_data and "explanation" not in reader.used:
+        withheld |= dict.fromkeys(VIEWS, NO_REFERENCES)
+    return Results(rows, withheld)
+
+
+def _require_columns(first: TableRow, reader: RowReader, name: str, *, has_data: bool) -> None:
+    used = reader.used.keys()
+    if has_data:
+        needed = [] if first.one("id") or first.alias() else ["image", "question"]
+        if lacking := [field for field in needed if field not in used]:
+            raise OfaxError(
+                f"{first.origin}: without an id, a row is found by its picture and question, and "
+                f"the {lacking[0]} is missing. {first.hint(lacking[0])}"
+            )
+        if not used & PREDICTED:
+            raise OfaxError(f"{first.origin}: the answer is missing. {first.hint('answer')}")
+    elif not any({field, f"predicted_{field}"} <= used for field in ("answer", "explanation")):
+        raise OfaxError(
+            f"{name} lacks the right answers. Give --data the shards that have them. Or if it "
+            "holds both them and a system's, say which is which, with --column answer=NAME and "
+            "--column predicted_answer=NAME."
+        )
+    elif "image" not in used:
+        log.warning(
+            f"{name} has no column image, so intervals and thresholds take each row for a "
+            "picture of its own. If rows share pictures, give --column image=NAME."
+        )
+
+
+def _ids(table: Sequence[TableRow], *, has_data: bool) -> list[str]:
+    """The data can tell apart rows that share an id."""
+    ids = [row.one("id") or row.alias() or "" for row in table]
+    if not has_data and len(set(ids)) < len(ids):
+        ids = [""] * len(ids)
+    width = len(str(len(ids)))
+    return [own or f"{NUMBERED}{number:0{width}}" for number, own in enumerate(ids, 1)]
+
+
+def _asked(row: TableRow, row_id: str, task: str | None) -> Example:
+    own = row.one("task").lower()
+    labels = (picture_label(each.data) if each.data else each.name for each in pictures_in(row))
+    return Example(
+        row_id,
+        get_task(own if own in TASKS else task or UNNAMED_TASK).name,
+        row.one("question"),
+        choices=row.choices(),
+        file=NAME_SEPARATOR.join(labels),
+        columns=row.other_cells(TO_SCORE),
+        typed=True,
+        context=row.one("context"),
+    )
+
+
+def _with_right_answers(asked: Example, row: TableRow, reader: RowReader) -> Example:
+    answers = reader.answers(row)
+    with naming(row.origin):
+        credits = {get_task(asked.task).given(asked, answer): 1.0 for answer in answers}
+    return replace(asked, answers=credits, explanations=row.explanations())
+
+
+def _said(row: TableRow, row_id: str) -> Prediction:
+    values = {}
+    for field, column in SAID_COLUMNS.items():
+        cell = row.one(column) if column in row.headers else plain_value(row.raw.get(column))
+        is_written = isinstance(cell, str) and SAID[field] is not str
+        values[field] = parse_written(cell) if is_written else cell or None
+    return Prediction.from_json(row_id, values | {"confidence": _confidence(row)})
+
+
+def _confidence(row: TableRow) -> float | None:
+    """Another program's may be on a scale of its own, and is then not used."""
+    with suppress(ValueError):
+        value = float(row.one("confidence"))
+        if 0 <= value <= 1:
+            return value
+    return None

@@ -1,0 +1,55 @@
+"""Two systems' differences, as a table for each task."""
+
+from ofax.evaluation.reporting.formats import (
+    RENDERERS,
+    Table,
+    highest,
+    label,
+    number_form,
+    with_interval,
+)
+from ofax.evaluation.reporting.notes import describe_gap, describe_method, shared_pictures
+from ofax.results import Comparison, TaskComparison
+
+
+def render_comparison(result: Comparison, form: str = "text") -> str:
+    tables = [_table(task, result) for task in result["tasks"]]
+    return RENDERERS[form](tables, describe_method(result) + result["warnings"] + result["notes"])
+
+
+def describe_gaps(found: TaskComparison) -> str:
+    gaps = {
+        side: describe_gap(found["soft_accuracy"][side], found["lenient_accuracy"][side])
+        for side in ("first", "second")
+    }
+    return "; ".join(f"the {side} scores {gap}" for side, gap in gaps.items() if gap)
+
+
+def _table(task: str, result: Comparison) -> Table:
+    found = result["tasks"][task]
+    caption = f"{task}, protocol {result['protocol']}: {found['rows']} rows, "
+    caption += f"{found['rows_both_right']} right in both"
+    if max(result["seeds"].values()) > 1:
+        caption += ". Means over {first} and {second} seed(s)".format(**result["seeds"])
+    for side, decoding in result["decoding"].items():
+        caption += f". The {side} was decoded with {decoding}" if decoding else ""
+    caption += shared_pictures({task: found})
+    entries = [("accuracy", "", ".1f", found["accuracy"])]
+    if describe_gaps(found):
+        caption += f". Strict and lenient accuracy disagree: {describe_gaps(found)}"
+        entries.append(("accuracy", "lenient", ".1f", found["lenient_accuracy"]))
+    for view in ("filtered", "unfiltered", "both_right"):
+        words = view.replace("_", " ")
+        entries += ((label(m), words, number_form(m), entry) for m, entry in found[view].items())
+    rows: list[list[str]] = []
+    best: set[tuple[int, int]] = set()
+    for name, words, form, entry in entries:
+        sides = [entry["first"], entry["second"]]
+        if sides != [None, None]:
+            best.update((len(rows), 2 + side) for side in highest(sides, form))
+            difference = with_interval(entry["difference"], entry["interval"], "+", form)
+            rows.append(
+                [name, words, *(with_interval(s, None, "", form) for s in sides), difference]
+            )
+    header = ["metric", "view", "first", "second", "difference [95%]"]
+    return Table(caption, header, rows, 2, frozenset(best))

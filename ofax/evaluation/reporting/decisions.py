@@ -1,0 +1,55 @@
+"""The tables that say where a model fails, and when a person should take over."""
+
+from collections.abc import Iterator, Mapping
+
+from ofax.common.console import figure
+from ofax.evaluation.reporting.formats import Table, label, number_form, with_interval
+from ofax.results import Decisions, Slice
+
+_OUTCOME = ["percent left to the model", "their accuracy"]
+
+
+def decision_tables(tasks: Mapping[str, Decisions]) -> Iterator[Table]:
+    yield from (_labels(task, result) for task, result in tasks.items() if "labels" in result)
+    thresholds = []
+    reviews = []
+    for task, result in tasks.items():
+        yield from (_slices(task, *pair) for pair in result.get("by", {}).items())
+        if threshold := result.get("threshold"):
+            confidence = "-" if threshold["confidence"] is None else str(threshold["confidence"])
+            outcome = map(figure, (threshold["coverage"], threshold["accuracy"]))
+            thresholds.append([task, f"{threshold['target']:g}", confidence, *outcome])
+        if review := result.get("review"):
+            outcome = map(figure, (review["coverage"], review["accuracy"]))
+            reviews.append([task, str(review["min_confidence"]), str(review["rows"]), *outcome])
+    header = ["task", "target", "confidence from", *_OUTCOME]
+    yield Table("The confidence that reaches the target accuracy", header, thresholds)
+    yield Table("Answers that need review", ["task", "under", "rows to review", *_OUTCOME], reviews)
+
+
+def _labels(task: str, result: Decisions) -> Table:
+    rows = []
+    for answer, found in result["labels"].items():
+        shares = map(figure, (found["precision"], found["recall"], found["f1"]))
+        taken_for = result["confusion"][answer]
+        rows.append([answer, str(found["rows"]), *shares, *map(str, taken_for.values())])
+    header = [
+        "right answer",
+        "rows",
+        "precision",
+        "recall",
+        "F1",
+        *(f"said {a}" for a in taken_for),
+    ]
+    return Table(f"Each answer of {task}, and what it was taken for", header, rows)
+
+
+def _slices(task: str, column: str, slices: Mapping[str, Slice]) -> Table:
+    rows = []
+    for value, found in slices.items():
+        accuracy = with_interval(found["accuracy"], found["interval"])
+        metrics = found["unfiltered"]
+        cells = (with_interval(metrics[name], None, form=number_form(name)) for name in metrics)
+        rows.append([" ".join(value.split()), str(found["rows"]), accuracy, *cells])
+    header = [column, "rows", "accuracy [95%]", *map(label, metrics)]
+    return Table(f"{task} by {column}, the worst first, with unfiltered explanations", header, rows)

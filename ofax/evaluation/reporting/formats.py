@@ -1,0 +1,102 @@
+"""A table, and how the terminal, Markdown and LaTeX show it."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+from ofax.common.console import alignment, table
+from ofax.evaluation.metrics import METRICS
+from ofax.evaluation.metrics.judge import JUDGE
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    """How many columns, from the left, hold names rather than figures."""
+    best: frozenset[tuple[int, int]] = frozenset()
+    """The row and column of each cell that LaTeX sets in bold."""
+
+
+def with_interval(
+    value: float | None, bounds: list[float] | None, sign: str = "", form: str = ".1f"
+) -> str:
+    if value is None or bounds is None:
+        return "-" if value is None else f"{value:{sign}{form}}"
+    return f"{value:{sign}{form}} [{bounds[0]:{sign}{form}}, {bounds[1]:{sign}{form}}]"
+
+
+def label(metric: str) -> str:
+    return METRICS[metric].label if metric in METRICS else metric
+
+
+def number_form(metric: str) -> str:
+    """A user's own metric may be on any scale."""
+    return ".1f" if metric in (*METRICS, JUDGE) else ".4g"
+
+
+def _text(tables: list[Table], notes: list[str]) -> str:
+    parts = [f"{t.caption}\n{table(t.header, t.rows, t.labels)}" for t in tables]
+    return "\n\n".join([*parts, "\n".join(notes)]) + "\n"
+
+
+def _markdown(tables: list[Table], notes: list[str]) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\|*_<>`&]|\](?=[(\[]))", r"\\\1", " ".join(text.split()))
+
+    parts = []
+    for t in tables:
+        header, *rows = (list(map(escape, row)) for row in (t.header, *t.rows))
+        lines = tabulate(rows, header, "pipe", **alignment(header, t.labels))
+        parts.append(f"**{escape(t.caption)}**\n\n{lines}")
+    return "\n\n".join([*parts, *map(escape, notes)]) + "\n"
+
+
+def _latex(tables: list[Table], notes: list[str]) -> str:
+    named = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
+
+    def escape(text: str) -> str:
+        return re.sub(
+            r"[\\~^&%$#_{}]",
+            lambda m: f"\\{named[m[0]]}{{}}" if m[0] in named else f"\\{m[0]}",
+            " ".join(text.split()),
+        ).replace("±", r"$\pm$")
+
+    parts = []
+    for t in tables:
+        cells = [list(map(escape, row)) for row in t.rows]
+        for row, column in t.best:
+            cells[row][column] = rf"\textbf{{{cells[row][column]}}}"
+        header, *rows = (" & ".join(row) + r" \\" for row in (map(escape, t.header), *cells))
+        columns = "l" * t.labels + "r" * (len(t.header) - t.labels)
+        lines = [
+            r"\begin{table*}\centering\small",
+            rf"\begin{{tabular}}{{{columns}}}\toprule",
+            header + r" \midrule",
+            *rows,
+            r"\bottomrule\end{tabular}",
+            rf"\caption{{{escape(t.caption)}. {escape(notes[0])}}}",
+            r"\end{table*}",
+        ]
+        parts.append("\n".join(lines))
+    comments = (f"% {escape(note)}" for note in [*notes[1:], "This needs the package booktabs."])
+    return "\n".join(["\n\n".join(parts), *comments, ""])
+
+
+RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
+    "text": _text,
+    "markdown": _markdown,
+    "latex": _latex,
+}
+FORMATS = (*RENDERERS, "csv")
+
+
+def highest(values: Sequence[float | None], form: str) -> list[int]:
+    """The places of the highest of several figures, with any that look the same."""
+    shown = [None if value is None else float(f"{value:{form}}") for value in values]
+    known = [value for value in shown if value is not None]
+    return [place for place, value in enumerate(shown) if known[1:] and value == max(known)]

@@ -1,0 +1,52 @@
+"""The words that go with a table: how its figures were made, and why any is absent."""
+
+from collections.abc import Mapping
+
+from ofax.evaluation.metrics import METRICS
+from ofax.results import NOT_ASKED, Scored, SharedPictures
+
+LENIENCY = (
+    'Lenient accuracy forgives case, punctuation and articles, as in "Baseball." for "baseball". '
+    "Where it is higher, strict accuracy and the filtered view measure spelling too."
+)
+
+
+def describe_gap(strict: float | None, lenient: float | None) -> str | None:
+    """Says so if the spelling of answers costs a point or more."""
+    if strict is None or lenient is None or lenient - strict < 1:
+        return None
+    return f"{strict:.1f} strictly and {lenient:.1f} leniently"
+
+
+def describe_judge(model: str) -> str:
+    return f"The figures of judge are model-judged, by {model}, from 0 to 100. No person gave them."
+
+
+def describe_method(result: Scored) -> list[str]:
+    method = result["method"]
+    judge = f" {describe_judge(method['judge'])}" if "judge" in method else ""
+    return [
+        f"Protocol {result['protocol']}: {method['accuracy']} accuracy, {method['filter']} filter, "
+        f"{method['tokens']} text, BERTScore from {method['bertscore']}.{judge}",
+        *describe_unavailable(result["missing"], result["protocol"]),
+        *(f"No {part} figures. {reason}" for part, reason in result["withheld"].items()),
+    ]
+
+
+def describe_unavailable(missing: Mapping[str, str], protocol: str = "") -> list[str]:
+    """Few installations have SPICE, and only e-ViL's selection score needs it."""
+    was_named = NOT_ASKED in missing.values()
+    names: dict[str, list[str]] = {}
+    for name, reason in missing.items():
+        if reason != NOT_ASKED and (name != "spice" or was_named or protocol == "evil"):
+            names.setdefault(reason, []).append(METRICS[name].label)
+    return [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
+
+
+def shared_pictures(tasks: Mapping[str, SharedPictures]) -> str:
+    """To end a caption with, since such pictures may flatter the figures."""
+    return "".join(
+        f". {result['pictures_in_train']:,} of these {task} pictures are also in train"
+        for task, result in tasks.items()
+        if "pictures_in_train" in result
+    )

@@ -1,0 +1,159 @@
+"""report.html: scores, learning curves and every example, in one file that needs no server."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ofax.common.files import write_text
+from ofax.common.images import data_url
+from ofax.common.threads import ordered_map, usable_cores
+from ofax.evaluation.answers import ACCURACIES
+from ofax.evaluation.metrics import METRICS
+from ofax.evaluation.protocols import PROTOCOLS
+from ofax.evaluation.reporting.plots import Log, confidence_plots, training_plots
+from ofax.evaluation.reporting.published import CAVEAT, published_tables
+from ofax.evaluation.reporting.scores import score_notes, score_tables
+from ofax.evaluation.rows import Row
+from ofax.evaluation.statistics.slices import value_in
+from ofax.models.boxes import as_shown, scaled_boxes
+from ofax.pages import render_page
+from ofax.records import Example
+from ofax.replies import in_words
+from ofax.results import Scores
+
+REPORT = "report.html"
+_PIXEL_BUDGET = 300_000_000
+"""Shared by all the pictures, which keeps the largest reports to some tens of megabytes."""
+_MOST_FILTERS = 6
+
+TERMS = {
+    "Protocol": "The rules of scoring. Figures can be compared only under the same one.",
+    "soft": "Accuracy with partial credit: in VQA-X, 30% for each person who gave the answer.",
+    "any, majority": "Accuracy if any accepted answer counts in full, or only the commonest.",
+    "lenient": "As soft, but forgiving letter case, punctuation and articles.",
+    "filtered": "Explanations are scored only where the answer was right, as the papers do.",
+    "unfiltered": "All explanations are scored.",
+    "scaled": "The unfiltered score times the share of right answers.",
+    "refs": "References for each row: the explanations that people wrote.",
+    **{metric.label: metric.meaning for metric in METRICS.values() if metric.meaning},
+    "ECE": "The mean gap between confidence and accuracy, in points. Lower is better.",
+    "AUROC": "How often a right answer has more confidence than a wrong one. 50 is chance.",
+    "precision, recall, F1": "Of the rows given an answer, the share that have it; of those that "
+    "have it, the share that were given it; and the harmonic mean of the two.",
+    "[low, high]": "A 95% interval, from resampling the pictures.",
+    "-": "Not measured. The notes under the tables say why.",
+}
+
+
+def write_report(
+    path: Path,
+    scores: Scores,
+    rows: Sequence[Row],
+    examples: Iterable[Example],
+    split: str,
+    training: tuple[Log, Log] | None = None,
+    about: Mapping[str, str] | None = None,
+) -> None:
+    """`examples` come with those of one image together. `about` names the model and the data."""
+    said = {(row.task, row.id): row for row in rows}
+    side = int(min(max((_PIXEL_BUDGET / len({row.picture for row in rows})) ** 0.5, 96), 640))
+    groups = (
+        list(group) for _, group in itertools.groupby(examples, lambda example: example.pictures)
+    )
+    threads = min(usable_cores(), 16)
+    credit = ACCURACIES[PROTOCOLS[scores["protocol"]].accuracy]
+    columns = _filters(rows, scores)
+    cards = []
+    pictures: list[str] = []
+    for group, picture, boxes in ordered_map(
+        lambda g: (g, *_thumbnail(g, side)), groups, threads, 4 * threads
+    ):
+        for example, own in zip(group, boxes, strict=True):
+            card = _card(said[example.task, example.id], columns, credit)
+            cards.append(card | {"picture": len(pictures) if picture else None, "boxes": own})
+        pictures += [picture] if picture else []
+    published = published_tables(scores, split)
+    page = render_page(
+        "report",
+        title=f"{', '.join(scores['tasks'])}: {split} split",
+        tables=[*score_tables(scores), *published],
+        notes=[*score_notes(scores), CAVEAT] if published else score_notes(scores),
+        about=about or {},
+        terms=TERMS,
+        training=training_plots(*training) if training and training[0] else None,
+        samples=training[0][-1].get("samples") if training and training[0] else None,
+        confidence=confidence_plots(rows, credit),
+        tasks=list(scores["tasks"]),
+        columns=columns,
+        data={"rows": cards, "pictures": pictures},
+    )
+    write_text(path, page)
+
+
+Boxes = dict[str, list[int]]
+
+
+def _filters(rows: Sequence[Row], scores: Scores) -> dict[str, list[str]]:
+    """The values of each column that was sliced by, and of the user's others that have few."""
+    asked = [name for result in scores["tasks"].values() for name in result.get("by", ())]
+    found: dict[str, list[str]] = {}
+    for name in dict.fromkeys([*asked, *(name for row in rows for name in row.example.columns)]):
+        values = sorted({value_in(row, name) for row in rows})
+        is_grouping = 1 < len(values) <= min(30, len(rows) / 2) and max(map(len, values)) < 80
+        if name in asked or (is_grouping and len(found) < _MOST_FILTERS):
+            found[name] = values
+    return found
+
+
+def _percent(confidence: float) -> str:
+    """With enough digits to tell apart answers that are all but certain."""
+    doubt = max(1 - confidence, 1e-8)
+    return f"{confidence:.{max(math.ceil(-math.log10(doubt)) - 1, 1)}%}"
+
+
+def _thumbnail(group: Sequence[Example], side: int) -> tuple[str | None, list[Boxes]]:
+    """Of examples that share their pictures, with each one's boxes."""
+    image, _ = as_shown(group[0])
+    if image is None:
+        return None, [{} for _ in group]
+    if len(group[0].pictures) > 1:
+        return data_url(image, 2 * side), [as_shown(e)[1] if e.boxes else {} for e in group]
+    return data_url(image, side), [scaled_boxes(example, image.size, 1000) for example in group]
+
+
+def _card(row: Row, columns: Iterable[str], credit_of: Callable[[Row], float]) -> dict[str, Any]:
+    """The page shows, and searches, exactly these lines."""
+    example = row.example
+    task = row.rules
+
+    def named(answer: str) -> str:
+        return f"{answer} ({text})" if (text := task.choice(example, answer)) else answer
+
+    earned = credit_of(row)
+    verdict = "right" if earned == 1 else "partly right" if earned else "wrong"
+    gold = (
+        f"{named(answer)} [{credit:.0%}]" if credit < 1 else named(answer)
+        for answer, credit in example.answers.items()
+    )
+    lines = [("Context:", textwrap.shorten(example.context, 600))] if example.context else []
+    lines.append(("Question:", task.reference(example.question)))
+    if example.choices:
+        lines.append(("Choices:", "; ".join(map(named, task.candidates(example)))))
+    lines.append(("Model:", in_words(named(row.said.answer), row.said.explanation)))
+    if row.said.confidence is not None:
+        lines.append(("Confidence:", _percent(row.said.confidence)))
+    if example.answers:
+        lines.append(("Accepted:", ", ".join(gold)))
+    lines += (("Reference:", text) for text in example.explanations)
+    lines += ((f"{name}:", value_in(row, name)) for name in columns)
+    return {
+        "name": " ".join(filter(None, (row.task, row.id, example.file))),
+        "task": row.task,
+        "confidence": row.said.confidence,
+        "verdict": verdict if row.labelled else "unlabelled",
+        "cells": [value_in(row, name) for name in columns],
+        "lines": lines,
+    }

@@ -1,0 +1,51 @@
+"""What a model knows of itself. It is saved with the weights, and a server tells its clients."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ofax.records import Inputs, Prompt
+from ofax.replies import ANSWER_FIRST, ReplyFormat, get_format
+
+MAX_NEW_TOKENS = 200
+
+
+@dataclass(frozen=True)
+class Traits:
+    trained_tasks: tuple[str, ...] = ()
+    inputs: Inputs = field(default_factory=Inputs)
+    """What the rows that it was trained on held."""
+    instruction: str | None = None
+    """Its own, in place of each task's."""
+    reply_format: ReplyFormat = ANSWER_FIRST
+    max_new_tokens: int = MAX_NEW_TOKENS
+    temperatures: Mapping[str, float] = field(default_factory=dict)
+    """By kind of answer; see `ofax.models.calibration`."""
+    lineage: tuple[str, ...] = ()
+    """The models that it was trained from, the oldest first."""
+
+    def as_json(self) -> dict[str, Any]:
+        """What a client needs, to ask the model through a server."""
+        return {
+            "trained_tasks": self.trained_tasks,
+            "inputs": asdict(self.inputs),
+            "max_new_tokens": self.max_new_tokens,
+            "reply_format": self.reply_format.name,
+        }
+
+    @classmethod
+    def from_json(cls, told: Mapping[str, Any]) -> "Traits":
+        return cls(
+            trained_tasks=tuple(told.get("trained_tasks", ())),
+            inputs=Inputs(**told.get("inputs", {})),
+            max_new_tokens=told.get("max_new_tokens", MAX_NEW_TOKENS),
+            reply_format=get_format(told.get("reply_format", ANSWER_FIRST.name)),
+        )
+
+    def instruction_for(self, prompt: Prompt) -> str:
+        """For a chat model: the user's, or else its own, or else its reply format's."""
+        if prompt.own_instruction is not None:
+            return prompt.own_instruction
+        if self.instruction is not None:
+            return self.instruction
+        return self.reply_format.instruction(prompt.kind_of_answer)
