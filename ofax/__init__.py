@@ -66,7 +66,7 @@ for _name, _value in {
 
 
 def _import_job(name: str) -> Any:
-    """On its first use, so that a served model never imports the trainer."""
+    """On its first use, so that `import ofax` stays quick."""
     if name not in __all__:
         raise AttributeError(f"module 'ofax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ofax.jobs.{_MODULES.get(name, name)}"), name)

@@ -144,6 +144,8 @@ class Prediction:
     """The prompt was too long, so the model read only the start of its context."""
     needs_review: bool | None = None
     """Its confidence is under the `min_confidence` that was asked for. None if none was."""
+    untuned: bool = False
+    """The model is not known to have been trained on this task, so it is scored leniently."""
 
     def as_json(self) -> dict[str, Any]:
         """Without the id, and without what does not apply: a None, or a mark that is not set."""
@@ -169,7 +171,7 @@ def _kind(annotation: Any) -> type:
 
 SAID = {each.name: _kind(each.type) for each in fields(Prediction)[1:]}
 """The type of each of a prediction's fields, apart from its id."""
-_UNPREFIXED = ("confidence", "probabilities", "context_cut", "needs_review")
+_UNPREFIXED = ("confidence", "probabilities", "context_cut", "needs_review", "untuned")
 SAID_COLUMNS = {
     name: name if name in _UNPREFIXED else f"predicted_{name}" for name in SAID if name != "text"
 }

@@ -98,6 +98,8 @@ class Method(TypedDict):
     tokens: str
     bertscore: str
     bootstrap_samples: int
+    untuned: NotRequired[bool]
+    """The protocol is lenient because a model was not tuned on its task."""
     judge: NotRequired[str]
 
 
@@ -163,6 +165,7 @@ class SystemScores(Figures[Spread], SharedPictures):
     rows: int
     same_rows: bool
     """If not, only the rows that all runs hold were scored."""
+    untuned: bool
     judge: NotRequired[str]
 
 

@@ -198,17 +198,16 @@ def test_another_systems_csv_is_scored(shards, tmp_path):
         assert found["accuracy"] == pytest.approx(right) and found["unfiltered"]["bleu1"] is None
 
 
-def test_rows_of_several_splits_are_told_apart(pictures, tmp_path, capsys):
+def test_rows_of_several_splits_are_told_apart(pictures, tmp_path):
     rows = [{"image": p.name, "question": "What?", "answer": "red"} for p in pictures[:20]]
     data = ofax.shard(task="mine", source=rows, images=pictures[0].parent, out=tmp_path)
     said = [{"image": row["image"], "question": "What?", "predicted_answer": "Red"} for row in rows]
 
-    whole, test = (
-        ofax.score(said, data=data, split=s, metrics=[])["tasks"]["mine"] for s in (None, "test")
-    )
+    test = ofax.score(said, data=data, split="test", metrics=[])["tasks"]["mine"]
 
-    assert (whole["rows"], test["rows"], test["accuracy"]) == (20, 2, 100)
-    assert "of several splits" in capsys.readouterr().err
+    assert (test["rows"], test["accuracy"]) == (2, 100)
+    with pytest.raises(ofax.OfaxError, match="several splits: 16 of train"):
+        ofax.score(said, data=data, metrics=[])
 
 
 def test_a_typed_vcr_question_is_spaced_as_the_stored_one(trained, shards, prompts):
@@ -356,7 +355,9 @@ def test_saved_progress_never_lets_predict_replace_a_file(trained, pictures, tmp
 
 def test_a_table_without_ids_is_matched_or_says_which_column_is_missing(pictures, tmp_path):
     rows = [{"image": p.name, "question": "What?", "answer": "red"} for p in pictures[:4]]
-    data = ofax.shard(task="mine", source=rows, images=pictures[0].parent, out=tmp_path)
+    data = ofax.shard(
+        task="mine", source=rows, images=pictures[0].parent, out=tmp_path, split="test"
+    )
     theirs = [
         row | {"answer": answer} for row, answer in zip(rows, ["red", "a", "b", "c"], strict=True)
     ]

@@ -68,7 +68,7 @@ def test_own_choices_are_shuffled_where_that_keeps_their_meaning(tmp_path, choic
         right = ("red", "green") if answer == "AC" else (answer,)
         assert prompt.target.answer == ", ".join(c for c in prompt.example.choices if c in right)
         stored = loader.datasets["mine"][0]
-        assert get_task("mine").credit(prompt.target.answer, stored.answers, stored.choices) == 1
+        assert get_task("mine").credit(prompt.target.answer, stored) == 1
 
 
 def test_the_papers_tasks_and_stored_runs_keep_their_choices_in_order(shards):

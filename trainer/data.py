@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 from pathlib import Path
 
 from datasets_wds.dataset import ShardDataset
@@ -10,6 +9,7 @@ from datasets_wds.sampler import TemperatureSampler
 from ofax.audits.exclusions import read_exclusions
 from ofax.common.cache import DiskCache
 from ofax.common.console import log, table
+from ofax.common.files import user_cache
 from ofax.errors import OfaxError
 from ofax.readers.scenes import draw_dataset
 from ofax.tasks import COMBINED
@@ -77,8 +77,7 @@ def open_data(config: TrainConfig) -> Data:
     manifests = read_manifests(storage, config.tasks)
     cache = None
     if storage.remote and config.cache_gb:
-        user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = config.cache_dir or user_caches / "ofax" / "records"
+        folder = config.cache_dir or user_cache("records")
         cache = DiskCache(folder, config.cache_gb, "record", storage.root)
     train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
     excluded = read_exclusions(config.exclude) if config.exclude else {}

@@ -17,7 +17,7 @@ from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.metrics.base import Unavailable
 from ofax.evaluation.metrics.bertscore import BertScore
 from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
-from ofax.evaluation.rows import Row, make_row, pictures_in_train
+from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
 from ofax.models.batching import GPU_BATCH_SIZE
@@ -125,7 +125,7 @@ class Validator:
         every_row: list[Row] = []
         for task in self.datasets:
             shares, losses, tokens = zip(*(part[task] for part in parts), strict=True)
-            rows = sorted((row for share in shares for row in share), key=lambda row: row.id)
+            rows = by_task([row for share in shares for row in share])[task]
             every_row += rows
             accuracy = 100 * fmean(row.credit for row in rows)
             bertscore = self._explanation_score(task, rows)

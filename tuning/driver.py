@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ofax.common.cache import delete_cache
-from ofax.common.console import log
+from ofax.common.console import log, show
 from ofax.common.files import exclusive, is_run
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
@@ -163,7 +163,7 @@ def _record(client: Any, parent: str, result: Mapping[str, Any], space: Space, o
 
 
 def _conclude(result: Mapping[str, Any], space: Space, out: Path) -> None:
-    print(summary.describe(result, list(space.axes)), flush=True)
+    show(summary.describe(result, list(space.axes)))
     if result["best"] is None:
         raise OfaxError(
             f"Every trial failed, or one seed of every setting. The causes are above, and in "
@@ -173,9 +173,9 @@ def _conclude(result: Mapping[str, Any], space: Space, out: Path) -> None:
     for trial in folder.trials(out):
         if trial != winner and trial.settled:
             trial.prune()
-    print(
+    show(
         f"The best run is {winner.path}\nTrain it again with: ofax train --config "
         f"{out / summary.BEST}"
     )
     if space.base.register_as:
-        print(register_run(winner.run, space.base.register_as).describe())
+        show(register_run(winner.run, space.base.register_as).describe())

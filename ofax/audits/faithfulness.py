@@ -170,7 +170,8 @@ def _altered_pictures(
 
 
 def _credit(example: Example, said: Prediction) -> float:
-    return get_task(example.task).credit(said.answer, example.answers, example.choices)
+    task = get_task(example.task)
+    return (task.lenient_credit if said.untuned else task.credit)(said.answer, example)
 
 
 def _changes(trials: Sequence[Trial], part: str) -> list[bool]:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ofax.common.console import print_json
+from ofax.common.console import print_json, show
 
 
 def count(text: str) -> int:
@@ -40,4 +40,4 @@ def print_result(
     if arguments.json:
         print_json(result)
     else:
-        print(in_words().removesuffix("\n"))
+        show(in_words().removesuffix("\n"))

@@ -6,7 +6,7 @@ import argparse
 
 from ofax.cli.flags import add_training_flags, training_config
 from ofax.cli.train import exit_status
-from ofax.common.console import only_bars_and_warnings, table
+from ofax.common.console import only_bars_and_warnings, show, table
 from ofax.jobs.train import start
 from ofax.replies import in_words
 from trainer.settings.config import TrainConfig
@@ -24,10 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.data_only:
         make_demo_data(config.run_folder, config.seed)
-        print(f"The raw files are in {config.run_folder / 'source'}, the shards in {config.shards}")
+        show(f"The raw files are in {config.run_folder / 'source'}, the shards in {config.shards}")
         return 0
 
-    print("Drawing scenes, then training, testing and registering. It takes a few minutes.")
+    show("Drawing scenes, then training, testing and registering. It takes a few minutes.")
     with only_bars_and_warnings():
         result = start(config, 1)
     if config.test and result.finished:
@@ -54,13 +54,11 @@ def _show_around(config: TrainConfig) -> None:
         answers.append(f"  {task:8}{row.rules.reference(row.example.question)}")
         answers.append(f"  {'':8}{reply} [{'right' if row.credit else 'wrong'}]")
     picture = max((folder.path / "source/vqax/images").iterdir())
-    print(
+    show(
         f"\n{table(['task', 'test accuracy', 'questions'], accuracies)}\n\n"
         f"Ask it:       ofax predict --model {folder.model} --task vqax --image {picture} "
         '--text "What colour is the shape?"\n'
         f"Read more:    {folder.evaluation('vcr', 'test') / 'report.html'}\n"
         f"Open MLflow:  {mlflow_command(folder)}\n\n"
-        "Three answers about scenes that it has never seen:",
-        *answers,
-        sep="\n",
+        "Three answers about scenes that it has never seen:\n" + "\n".join(answers)
     )

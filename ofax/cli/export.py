@@ -4,6 +4,7 @@ import argparse
 
 from ofax.cli.arguments import keywords
 from ofax.cli.flags import add_flags
+from ofax.common.console import show
 from ofax.jobs.settings import Exporting
 
 
@@ -17,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ofax.jobs.export import export
 
-    print(f"Wrote {export(**keywords(arguments))}. Its README.md says how to use it.")
+    show(f"Wrote {export(**keywords(arguments))}. Its README.md says how to use it.")

@@ -6,7 +6,7 @@ import argparse
 
 from ofax.cli import train
 from ofax.cli.flags import training_config
-from ofax.common.console import log, print_json, table
+from ofax.common.console import log, print_json, show, table
 
 add_arguments = train.add_arguments
 
@@ -31,4 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(fetched)
     else:
-        print(table(["Ready without network:", ""], [list(pair) for pair in fetched.items()], 2))
+        show(table(["Ready without network:", ""], [list(pair) for pair in fetched.items()], 2))

@@ -3,7 +3,7 @@
 import argparse
 
 from ofax.cli.arguments import add_json
-from ofax.common.console import print_json, table
+from ofax.common.console import print_json, show, table
 from ofax.tasks import task_names
 
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         for task, splits in tasks.items()
         for name, split in splits.items()
     ]
-    print(table(["task", "split", "examples", "images", "shards", "bytes"], rows, labels=2))
-    print(f"fingerprint {fingerprint(manifests)}")
+    show(table(["task", "split", "examples", "images", "shards", "bytes"], rows, labels=2))
+    show(f"fingerprint {fingerprint(manifests)}")
     if arguments.verify:
-        print("Every checksum matches.")
+        show("Every checksum matches.")

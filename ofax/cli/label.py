@@ -6,7 +6,7 @@ import argparse
 
 from ofax.cli.arguments import add_json, keywords
 from ofax.cli.flags import add_flags
-from ofax.common.console import log, print_json
+from ofax.common.console import log, print_json, show
 from ofax.jobs.label import label
 from ofax.jobs.settings import Labelling
 from ofax.models.options import REMOTE
@@ -28,15 +28,15 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for task, found in result["tasks"].items():
         lacking, dropped = found["without_explanation"], found["dropped"]
-        print(
+        show(
             f"{task}: {lacking:,} of {found['rows']:,} training rows had no explanation, and "
             f"{found['labelled']:,} are now model-labelled."
         )
         for name, number in dropped.items():
-            print(f"  dropped {number:,}: {FILTERS[name]}")
+            show(f"  dropped {number:,}: {FILTERS[name]}")
         if 2 * dropped["unlikely"] > lacking and not arguments.model.startswith(REMOTE):
             log.warning(
                 "An untuned model may spell answers in its own way, and so find yours unlikely. "
                 "Try --rank-answers. A lower --min-confidence filters the saved labels anew."
             )
-    print(f"The shards, and lists of what was dropped, are in {arguments.out}")
+    show(f"The shards, and lists of what was dropped, are in {arguments.out}")

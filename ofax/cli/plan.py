@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ofax.cli.arguments import add_json, count
 from ofax.cli.flags import add_training_flags, given_settings
-from ofax.common.console import print_json, table
+from ofax.common.console import print_json, show, table
 from ofax.errors import OfaxError
 from trainer.settings.config import TrainConfig, read_settings, resolve
 
@@ -51,13 +51,13 @@ def run(arguments: argparse.Namespace) -> None:
         print_json(plan)
         return
     micro_batch = plan["micro_batch_size"] or config.micro_size(arguments.ranks)
-    print(
+    show(
         f"{config.model}: {plan['parameters']:,} parameters, of which "
         f"{plan['trained_parameters']:,} train.\n{arguments.ranks} {device} rank(s), micro-batches "
         f"of {micro_batch}, {config.precision}:\n\n{_describe(plan, arguments.memory_gb)}"
     )
     if assumed:
-        print("That assumes bf16. For a GPU without it, such as a T4, plan with --precision fp16.")
+        show("That assumes bf16. For a GPU without it, such as a T4, plan with --precision fp16.")
 
 
 def _plan(planner: "Planner", config: TrainConfig, flags: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ofax.cli.arguments import add_json, keywords, print_result
 from ofax.cli.flags import add_flags, given_settings
-from ofax.common.console import log, print_json, table
+from ofax.common.console import log, print_json, show, table
 from ofax.errors import OfaxError
 from ofax.jobs.settings import Predicting
 from ofax.replies import in_words
@@ -75,7 +75,7 @@ def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
     if arguments.json:
         print_json(said.as_json())
         return
-    print(in_words(said.answer, said.explanation, said.choice))
+    show(in_words(said.answer, said.explanation, said.choice))
     if said.needs_review:
         log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]

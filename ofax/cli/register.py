@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ofax.cli.arguments import keywords
+from ofax.common.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,4 +21,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ofax.jobs.register import register
 
-    print(register(**keywords(arguments)).describe())
+    show(register(**keywords(arguments)).describe())

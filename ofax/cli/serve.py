@@ -4,6 +4,7 @@ import argparse
 
 from ofax.cli.arguments import add_address, keywords
 from ofax.cli.flags import add_flags
+from ofax.common.console import show
 from ofax.models.options import Asking, Caching
 
 
@@ -19,5 +20,5 @@ def run(arguments: argparse.Namespace) -> None:
 
     with listen(arguments.host, arguments.port) as listener:
         predictor = load(**keywords(arguments, "host", "port"))
-        print(f"Serving on http://{arguments.host}:{listener.getsockname()[1]}", flush=True)
+        show(f"Serving on http://{arguments.host}:{listener.getsockname()[1]}")
         serve(predictor, arguments.model, listener, has_batch_size="batch_size" in arguments)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ofax.cli.arguments import add_address, add_formats, count, keywords, print_result
 from ofax.cli.flags import add_flags, given_settings
-from ofax.common.console import log
+from ofax.common.console import log, show
 from ofax.evaluation.reporting.formats import RENDERERS
 from ofax.evaluation.settings import Measuring, Scoring
 from ofax.records import SPLITS
@@ -82,7 +82,7 @@ def _build(arguments: argparse.Namespace) -> None:
     from ofax.jobs.study import build_study
 
     items = build_study(**keywords(arguments, "step"))
-    print(f"Wrote {items} items. Host them with: ofax study serve {arguments.out}")
+    show(f"Wrote {items} items. Host them with: ofax study serve {arguments.out}")
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -94,8 +94,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     with listen(arguments.host, arguments.port) as listener:
         address = f"http://{arguments.host}:{listener.getsockname()[1]}"
         form = f"{address}/rate/{study.settings['rater_key']}/"
-        print(f"For raters:    {form}\nFor Prolific:  {form}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")
-        print(f"For you alone: {address}/results/{study.settings['results_key']}/", flush=True)
+        show(f"For raters:    {form}\nFor Prolific:  {form}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")
+        show(f"For you alone: {address}/results/{study.settings['results_key']}/")
         run_server(create_app(study, excluded), listener, connections=1000)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ofax.cli.arguments import add_json, count
 from ofax.cli.flags import add_training_flags, training_config
-from ofax.common.console import is_first_rank, print_json
+from ofax.common.console import is_first_rank, print_json, show
 from ofax.jobs.train import rehearse, start
 from trainer.run.result import Run
 
@@ -37,7 +37,7 @@ def _dry_run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(forecast.as_json())
     else:
-        print(forecast.describe())
+        show(forecast.describe())
     forecast.require_disk()
     return 0
 
@@ -47,7 +47,7 @@ def _train(arguments: argparse.Namespace) -> int:
     if is_first_rank() and arguments.json:
         print_json(_as_json(result))
     elif is_first_rank() and result.finished:
-        print(_describe(result))
+        show(_describe(result))
     return exit_status(result)
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,15 +17,27 @@ from tqdm import tqdm
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 
+_CONTROL = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
-def _star_secrets(record: logging.LogRecord) -> bool:
-    record.msg = without_secrets(record.getMessage())
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def show(text: str) -> None:
+    """Prints a result, which may quote a user's cell or a model's reply."""
+    print(printable(text), flush=True)
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    record.msg = printable(without_secrets(record.getMessage()))
     record.args = None
     return True
 
 
 log = logging.getLogger("ofax")
-log.addFilter(_star_secrets)
+log.addFilter(_make_safe)
 
 _is_program = False
 _running_commands = 0
@@ -139,11 +152,11 @@ def run_command(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except OfaxError as error:
-        print(f"error: {without_secrets(str(error))}", file=sys.stderr)
+        print(f"error: {printable(without_secrets(str(error)))}", file=sys.stderr)
     except OSError as error:
         if error.errno is None:
             raise
-        place = f"{error.filename}: " if error.filename else ""
+        place = printable(f"{error.filename}: ") if error.filename else ""
         print(
             f"error: {place}{error.strerror}. Mend that and run this again.",
             file=sys.stderr,
@@ -176,9 +189,8 @@ def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:
     from tabulate import tabulate
 
-    return tabulate(
-        [header, *rows], (), "plain", preserve_whitespace=True, **alignment(header, labels)
-    )
+    cells = [list(map(printable, row)) for row in (header, *rows)]
+    return tabulate(cells, (), "plain", preserve_whitespace=True, **alignment(header, labels))
 
 
 def alignment(header: Sequence[str], labels: int) -> dict[str, Any]:

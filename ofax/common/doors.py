@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ofax.common.console import in_command, log
+from ofax.common.console import in_command, log, printable
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 
@@ -72,7 +72,7 @@ def python_door() -> Iterator[None]:
     try:
         yield
     except OfaxError as error:
-        error.args = (without_flags(without_secrets(str(error))),)
+        error.args = (printable(without_flags(without_secrets(str(error)))),)
         raise
     finally:
         _for_python.reset(token)

@@ -84,6 +84,10 @@ def refuse_to_take_over(folder: Path, mark: str, names: Iterable[str]) -> None:
         raise OfaxError(f"{taken} is not ofax's, and would be written over. Choose another --out.")
 
 
+def user_cache(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ofax", name)
+
+
 def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file()
 

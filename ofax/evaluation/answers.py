@@ -1,9 +1,9 @@
 """Each row's credit under each definition of accuracy. They differ only on VQA-X."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ofax.evaluation.rows import Row
-from ofax.tasks.vqa_answers import normalise
 
 
 def majority_candidates(row: Row) -> list[str]:
@@ -15,14 +15,12 @@ def majority_candidates(row: Row) -> list[str]:
 
 
 def _majority(row: Row) -> float:
-    first = dict.fromkeys(majority_candidates(row)[:1], 1.0)
-    return row.rules.credit(row.said.answer, first, row.example.choices)
+    example = replace(row.example, answers=dict.fromkeys(majority_candidates(row)[:1], 1.0))
+    return row.rules.credit(row.said.answer, example, row.told_apart)
 
 
 def _lenient(row: Row) -> float:
-    answer = row.rules.meant(normalise(row.said.answer))
-    scores = (score for gold, score in row.example.answers.items() if normalise(gold) == answer)
-    return max(row.credit, max(scores, default=0.0) if answer else 0.0)
+    return row.rules.lenient_credit(row.said.answer, row.example, row.told_apart)
 
 
 ACCURACIES: dict[str, Callable[[Row], float]] = {

@@ -28,7 +28,7 @@ def compare(first: Sequence[Results], second: Sequence[Results], scoring: Scorin
     runs = [*first, *second]
     tasks = {}
     warnings = []
-    with Scorer(scoring) as scorer:
+    with Scorer(scoring, runs) as scorer:
         for task in by_task(runs[0].rows):
             held = [by_task(run.rows).get(task, []) for run in runs]
             common = in_common(held)
@@ -41,7 +41,10 @@ def compare(first: Sequence[Results], second: Sequence[Results], scoring: Scorin
                 measured = list(map(scorer.measure, common, runs))
                 tasks[task] = _compare_task(measured, len(first), scorer)
     if not tasks:
-        raise OfaxError("The files have no row in common. Compare results on the same split.")
+        raise OfaxError(
+            "The files have no row in common. Compare results on the same split, and give a "
+            "table its --task."
+        )
     before, after = (decoding_of(r for run in side for r in run.rows) for side in (first, second))
     if before != after:
         warnings.append(
@@ -69,13 +72,13 @@ def _compare_task(runs: Sequence[Measured], firsts: int, scorer: Scorer) -> Task
     both_right = np.all([run.passed & run.explained for run in runs], axis=0)
     all_passed = np.all([run.passed for run in runs], axis=0)
     groups = [row.group for row in runs[0].corpus.rows]
-    drawn = []
+    drawn: list[dict[Key, Array]] = []
     for run in runs:
         estimators = run.estimators()
         for metric, estimator in run.view(all_passed).items():
             if ("filtered", metric.name) in estimators:
                 estimators["both_right", metric.name] = estimator
-        drawn.append(draw(estimators, groups, SAMPLES))
+        drawn.append(draw(estimators, groups, SAMPLES, side=int(len(drawn) >= firsts)))
     shared = stacked(drawn)
 
     def difference(key: Key) -> Difference:

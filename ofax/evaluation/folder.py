@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ofax.common.files import read_versioned
+from ofax.common.text import read_stored_object
 from ofax.evaluation.predictions import PREDICTIONS
 from ofax.results import Scores
 
@@ -19,6 +20,11 @@ _UNRECORDED = {"max_new_tokens": 200}
 
 def read_scores(path: Path) -> Scores:
     return cast(Scores, read_versioned(path, FORMAT_VERSION))
+
+
+def split_of(out: Path) -> str | None:
+    is_scored = (out / SETTINGS).exists() and (out / SCORES).exists()
+    return read_stored_object(out / SCORES).get("split") if is_scored else None
 
 
 def made_with(out: Path) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from ofax.evaluation.metrics.base import Corpus, Metric, Shared, Unavailable, Un
 from ofax.evaluation.metrics.bertscore import BertScore, describe_model
 from ofax.evaluation.metrics.judge import judge_metric
 from ofax.evaluation.metrics.own import own_metric
-from ofax.evaluation.protocols import PROTOCOLS, Protocol
+from ofax.evaluation.protocols import PROTOCOLS, Protocol, any_untuned
 from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.rows import Results, Row
 from ofax.evaluation.settings import Scoring
-from ofax.evaluation.statistics import Array, Estimator, Mask, Statistic, mean
+from ofax.evaluation.statistics import Array, Estimator, Mask, Statistic, mean, share
 from ofax.evaluation.statistics.calibration import auroc, ece
 from ofax.measures import OwnMeasure
 from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, NOT_ASKED, Method
@@ -59,7 +59,7 @@ class Measured:
         right = (self.credits[self.protocol.right] > 0).astype(np.float64)
         if "accuracies" not in self.withheld:
             for name, credits in self.credits.items():
-                found["accuracies", name] = mean(credits).over(self.labelled)
+                found["accuracies", name] = share(credits, self.labelled)
             confidence = np.array([row.said.confidence for row in self.corpus.rows], float)
             if not np.isnan(confidence).any():
                 found["calibration", "ece"] = Estimator(ece(confidence, right), self.labelled)
@@ -88,10 +88,12 @@ def _times(estimator: Estimator, share: Statistic) -> Estimator:
 class Scorer(Shared):
     """Also notes why any metric could not run."""
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: Scoring, runs: Sequence[Results] = ()) -> None:
+        """All the `runs` get one protocol."""
         super().__init__()
         self.scoring = scoring
-        self.protocol = PROTOCOLS[scoring.protocol or "ofax"]
+        self.for_untuned = not scoring.protocol and any(any_untuned(run.rows) for run in runs)
+        self.protocol = PROTOCOLS[scoring.protocol or ("lenient" if self.for_untuned else "ofax")]
         asked = METRICS if scoring.metrics is None else scoring.metrics
         self.metrics = dict(METRICS)
         own = [own_metric(each) for each in asked if isinstance(each, OwnMeasure)]
@@ -114,6 +116,8 @@ class Scorer(Shared):
             "bertscore": describe_model(self.scoring.bertscore_model),
             "bootstrap_samples": samples,
         }
+        if self.for_untuned:
+            method["untuned"] = True
         if self.scoring.judge:
             method["judge"] = without_secrets(self.scoring.judge)
         return method
@@ -131,9 +135,10 @@ class Scorer(Shared):
             self,
         )
         statistics = {}
+        has_pairs = results.withheld.get("unfiltered") not in (NO_EXPLANATIONS, NO_REFERENCES)
         for name, metric in self.metrics.items():
             try:
-                if name not in self._absent:
+                if name not in self._absent and (has_pairs or not metric.needs_references):
                     statistics[metric] = metric.compute(corpus)
             except Unreadable as reason:
                 self._unread.setdefault(name, {})[task] = f"For {task}: {reason}"

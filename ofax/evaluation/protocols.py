@@ -1,6 +1,9 @@
 """The published ways of scoring, which give different numbers for the same predictions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from ofax.evaluation.rows import Row, by_task
 
 
 @dataclass(frozen=True)
@@ -29,3 +32,18 @@ PROTOCOLS = {
         Protocol("nlxgpt", accuracy="any", filter="majority", nlxgpt_rules=True),
     )
 }
+
+
+def any_untuned(rows: Sequence[Row]) -> bool:
+    """Whether a model has answered a task that it was not tuned on.
+
+    Other programs' results do not say. But the published tasks teach answers in small letters and
+    without a full stop, so a model that mostly writes them otherwise has not been taught.
+    """
+    for own in by_task(rows).values():
+        answers = [row.said.answer for row in own]
+        untaught = sum(answer != answer.lower().removesuffix(".") for answer in answers)
+        is_shown = own[0].rules.published and not own[0].example.choices
+        if any(row.said.untuned for row in own) or (is_shown and 2 * untaught > len(own)):
+            return True
+    return False

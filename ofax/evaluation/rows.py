@@ -10,6 +10,7 @@ from ofax.records import Example, Prediction
 from ofax.results import SharedPictures
 from ofax.tasks import rules_of
 from ofax.tasks.base import Task
+from ofax.tasks.sameness import told_apart_by_case
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Row:
     split: str | None = field(default=None, compare=False)
     origin: str = field(default="", compare=False)
     """Its file and line."""
+    told_apart: frozenset[str] = field(default=frozenset(), compare=False)
+    """Its task's answers whose letter case counts. `by_task` finds them."""
 
     @property
     def id(self) -> str:
@@ -45,7 +48,7 @@ class Row:
 
     @property
     def credit(self) -> float:
-        return self.rules.credit(self.said.answer, self.example.answers, self.example.choices)
+        return self.rules.credit(self.said.answer, self.example, self.told_apart)
 
     @property
     def references(self) -> list[str]:
@@ -101,6 +104,9 @@ def by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:
     tasks: dict[str, list[Row]] = {row.task: [] for row in rows}
     for row in sorted(rows, key=lambda row: row.id):
         tasks[row.task].append(row)
+    for task, own in tasks.items():
+        if told_apart := told_apart_by_case(a for row in own for a in row.example.answers):
+            tasks[task] = [dataclasses.replace(row, told_apart=told_apart) for row in own]
     return tasks
 
 

@@ -54,7 +54,7 @@ def score(
         raise OfaxError(f"{no_answers} So leave out --by, --target-accuracy and --min-confidence.")
     tasks = {}
     drawn = []
-    with Scorer(scoring) as scorer:
+    with Scorer(scoring, [results]) as scorer:
         for task, rows in by_task(results.rows).items():
             measured = scorer.measure(rows, results)
             # Tasks are resampled independently, each in the same way whatever stands beside it.

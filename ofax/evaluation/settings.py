@@ -67,7 +67,7 @@ class Scoring(Measuring):
     """How predictions are scored."""
 
     protocol: Literal[tuple(PROTOCOLS)] | None = None  # type: ignore[valid-type]
-    """The rules of scoring. Default: ofax."""
+    """The rules of scoring. Default: ofax, or lenient for a model not tuned on the task."""
 
 
 class Deciding(Reviewing):

@@ -21,7 +21,7 @@ def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring
     """Each task is scored on the rows that all of its runs hold."""
     summary: Systems = {name: {} for name in systems}
     runs = [(name, run, by_task(run.rows)) for name, own in systems.items() for run in own]
-    with Scorer(scoring) as scorer:
+    with Scorer(scoring, [run for _, run, _ in runs]) as scorer:
         for task in dict.fromkeys(task for *_, tasks in runs for task in tasks):
             having = [(name, run, tasks[task]) for name, run, tasks in runs if task in tasks]
             common = in_common([rows for *_, rows in having])
@@ -58,6 +58,7 @@ def _over_runs(
         "decoding": decoding_of(rows),
         "rows": int(runs[0].labelled.sum()),
         "same_rows": same_rows,
+        "untuned": scorer.for_untuned,
         "judge": scorer.method(0).get("judge", ""),
         **shared,
     }

@@ -10,6 +10,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.stream import chunks, read_chunks, stream
+from datasets_wds.stream import chunks, read_chunks, stream, without_images
 from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
@@ -139,13 +140,15 @@ def _saved_rows(out: Path, datasets: Mapping[str, ShardDataset]) -> dict[str, li
 
 
 def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor) -> None:
-    if not (out / PARTS).exists():
-        return
-    rows = [row for own in _saved_rows(out, datasets).values() for row in own if row]
-    if len(rows) < sum(map(len, datasets.values())):
-        raise OfaxError(f"Not every rank's predictions reached {out}. All machines must share it.")
+    """The data's other columns may have been corrected since a row was answered."""
+    rows = []
+    for task, saved in _saved_rows(out, datasets).items():
+        for row, example in zip(saved, without_images(datasets[task]), strict=False):
+            if row is None:
+                raise OfaxError(f"Not every rank's predictions reached {out}. All must share it.")
+            rows.append(replace(row, example=make_row(example, row.said).example))
     write_predictions(out / PREDICTIONS, rows)
-    shutil.rmtree(out / PARTS)
+    shutil.rmtree(out / PARTS, ignore_errors=True)
     if predictor.decoding.rank_answers and not any(row.said.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     predictor.warn_of_cuts([row.said for row in rows])

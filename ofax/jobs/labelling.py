@@ -103,7 +103,8 @@ def write_labelled(
     dropped = reasons_to_drop(rows, filters.min_confidence)
     left = [row for row in rows if row.id not in dropped]
     if filters.judge and left:
-        rated = ratings(filters.judge, left, stream(dataset), RowScores(saved))
+        with filters.judge.answerer.remembering(saved / ".replies"):
+            rated = ratings(filters.judge, left, stream(dataset), RowScores(saved))
         dropped |= {key: "judged" for key, rating in rated.items() if rating < filters.min_judged}
 
     def labelled() -> Iterator[Example]:

@@ -89,7 +89,7 @@ def predict_table(source: Path, out: Path, settings: Predicting) -> int:
                 journal.add({key: each.as_json() for key, each in zip(some, new, strict=True)})
                 bar.update(len(some))
         _refuse_to_replace(out)
-        _write(out, list(map(_cells, questions)), [journal[key] for key in keys])
+        _write(out, _with_splits(questions), [journal[key] for key in keys])
         saved.unlink()
         lock.unlink()
     predictor.warn_of_cuts([Prediction.from_json("", journal[key]) for key in keys])
@@ -109,6 +109,16 @@ def _key(predictor: Predictor, prompt: Prompt) -> str:
     asked = (example.task, prompt.text, example.context, example.boxes, prompt.given_answer)
     content = repr((how, predictor.traits.temperatures, asked, prompt.own_instruction))
     return hashlib.sha256(content.encode() + b"".join(example.pictures)).hexdigest()
+
+
+def _with_splits(questions: Sequence[TableQuestion]) -> list[dict[Any, Any]]:
+    """Rows from files of several splits must not pass for one split's when they are scored."""
+    rows = list(map(_cells, questions))
+    if len({question.split for question in questions}) > 1:
+        for row, question in zip(rows, questions, strict=True):
+            if "split" not in question.row.headers:
+                row["split"] = question.split
+    return rows
 
 
 def _cells(question: TableQuestion) -> dict[Any, Any]:

@@ -11,8 +11,9 @@ from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
-from ofax.evaluation.folder import SCORES, read_scores
+from ofax.evaluation.folder import SCORES, limit_of, read_scores
 from ofax.evaluation.reading import prediction_files
+from ofax.evaluation.reading.programs import ONLY_RIGHT
 from ofax.evaluation.reading.tables import UNNAMED_TASK
 from ofax.evaluation.rows import Results
 from ofax.evaluation.systems import summarise_systems
@@ -70,7 +71,16 @@ def table(
 
 def _read(predictions: Predictions, settings: Comparing) -> Results:
     selection = Selection(settings.data, settings.task, settings.split)
-    return selection.results(predictions, settings.column)
+    results = selection.results(predictions, settings.column)
+    is_part = limit_of(results.folders.values()) or ONLY_RIGHT in results.withheld.values()
+    if results.absent and not is_part:
+        row = results.rows[0]
+        raise OfaxError(
+            f"{row.origin.rpartition(',')[0]} answers {len(results.rows):,} rows of the "
+            f"{row.split} split, and lacks {results.absent:,}. Answer them all, or give those an "
+            "empty answer, which counts as wrong."
+        )
+    return results
 
 
 def _runs(system: Predictions) -> list[Predictions]:
@@ -116,6 +126,7 @@ def _protocols_used(systems: Mapping[str, Sequence[Predictions]]) -> list[str]:
 
 
 def _with_protocol(settings: Comparing, earlier: Sequence[str]) -> Comparing:
-    if settings.protocol or len(earlier) != 1:
+    """A published protocol that all were scored under is kept."""
+    if settings.protocol or len(earlier) != 1 or earlier[0] == "ofax":
         return settings
     return settings.model_copy(update={"protocol": earlier[0]})

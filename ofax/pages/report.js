@@ -32,7 +32,7 @@ function matching() {
     (row) =>
       allows("task", row.task) &&
       allows("verdict", row.verdict) &&
-      COLUMNS.every((id, place) => allows(id, row.cells[place])) &&
+      COLUMNS.every((id, place) => row.cells[place].some((value) => allows(id, value))) &&
       words.every((word) => !word || texts(row).includes(word)),
   );
   const sign = { surest: -1, least: 1 }[$("sort").value];

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +74,13 @@ class ChatClient:
         models = getattr(listed, "data", None) or ()
         return next((model.to_dict() for model in models if model.owned_by == "ofax"), {})
 
-    def chat(self, text: str, pictures: Sequence[bytes], **settings: Any) -> Reply:
+    def chat(
+        self,
+        text: str,
+        pictures: Sequence[bytes],
+        worth_keeping: Callable[[str], object] = lambda _: True,
+        **settings: Any,
+    ) -> Reply:
         """The reply to one turn."""
         parts = [{"type": "image_url", "image_url": {"url": _url(each)}} for each in pictures]
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
@@ -89,7 +95,7 @@ class ChatClient:
             reply = Reply.of(body)
         except (AttributeError, LookupError, TypeError):
             raise self._failure(f"{body}, which is no chat completion", _CHECK) from None
-        if kept:
+        if kept and worth_keeping(reply.text):
             write_text(kept, json.dumps(body))
         return reply
 

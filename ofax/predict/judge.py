@@ -77,7 +77,7 @@ class Judge:
         def rate(prompt: Prompt) -> float:
             question = remote.question(prompt)
             reply = remote.client.chat(
-                question, prompt.example.pictures, max_tokens=16, temperature=0
+                question, prompt.example.pictures, _RATING.match, max_tokens=16, temperature=0
             )
             rating = _RATING.match(reply.text)
             if not rating:

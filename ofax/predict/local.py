@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -23,6 +24,9 @@ from ofax.models.options import GREEDY, Caching, Decoding, Loading, ModelOptions
 from ofax.models.store import model_digest
 from ofax.models.traits import Traits
 from ofax.records import Prediction, Prompt
+from ofax.replies.answer_first import AuthorsSplit
+from ofax.replies.forgiving import read_any
+from ofax.tasks import get_task
 
 T = TypeVar("T")
 
@@ -65,9 +69,20 @@ class LocalModel:
         check_answerable(self.model, prompt, decoding)
 
     def answer(self, prompts: Sequence[Prompt], decoding: Decoding, size: int) -> list[Prediction]:
-        return self.in_batches(
+        said = self.in_batches(
             lambda batch: answer_batch(self.model, batch, decoding), prompts, size, decoding
         )
+        return list(map(self._as_tuned, prompts, said))
+
+    def _as_tuned(self, prompt: Prompt, said: Prediction) -> Prediction:
+        """Where ofax has not taught a model the task, it replies in its own way."""
+        form = self.model.processor.reply_format
+        if prompt.example.task in self.traits.trained_tasks or isinstance(form, AuthorsSplit):
+            return said
+        if prompt.given_answer or said.probabilities or not form.answer_leads:  # It was made to.
+            return replace(said, untuned=True)
+        read = get_task(prompt.example.task).parse(said.id, said.text, read_any)
+        return replace(said, answer=read.answer, explanation=read.explanation, untuned=True)
 
     def in_batches(
         self,

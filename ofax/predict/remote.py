@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ofax.common.config import Config, flag_of
 from ofax.common.console import log
@@ -22,7 +22,7 @@ from ofax.predict.chat_client import ChatClient
 from ofax.records import Example, Prediction, Prompt
 from ofax.replies.forgiving import find_answer, read_any
 from ofax.tasks import get_task
-from ofax.tasks.vqa_answers import normalise
+from ofax.tasks.sameness import words_of
 
 T = TypeVar("T")
 
@@ -97,19 +97,22 @@ class RemoteModel:
     def _ask_in_words(self, prompt: Prompt, decoding: Decoding) -> Prediction:
         example = prompt.example
         task = get_task(example.task)
-        sampling = {"temperature": 1, "seed": decoding.seed or 0}
+        sampling: dict[str, Any] = {"temperature": 0}
+        if decoding.sample:
+            sampling = {"temperature": 1, "seed": decoding.seed or 0}
         reply = self.client.chat(
             self.question(prompt),
             example.pictures,
             max_tokens=self.traits.max_new_tokens,
-            **(sampling if decoding.sample else {"temperature": 0}),
+            **sampling,
         )
         said = task.parse(example.id, reply.text, read_any)
         if prompt.given_answer:
             said = _explaining(said, prompt.given_answer, task.spoken(prompt.given_answer))
         else:
             said = dataclasses.replace(said, confidence=_confidence(reply.tokens))
-        return dataclasses.replace(said, cut=reply.cut, choice=task.choice(example, said.answer))
+        choice = task.choice(example, said.answer)
+        return dataclasses.replace(said, cut=reply.cut, choice=choice, untuned=True)
 
     def question(self, prompt: Prompt) -> str:
         """The words that a local chat model would get. A known answer is told, not forced."""
@@ -163,10 +166,10 @@ def _confidence(tokens: Sequence[tuple[str, float]]) -> float | None:
 def _explaining(said: Prediction, answer: str, spoken: str) -> Prediction:
     """A model that is told the answer may give the reason alone, or argue for another answer."""
     if not said.explanation:
-        is_bare = normalise(said.text) == normalise(spoken)
+        is_bare = words_of(said.text) == words_of(spoken)
         return dataclasses.replace(said, answer=answer, explanation="" if is_bare else said.answer)
-    words = f" {normalise(said.answer)} "
-    agrees = not said.answer or any(f" {normalise(each)} " in words for each in (answer, spoken))
+    words = f" {words_of(said.answer)} "
+    agrees = not said.answer or any(f" {words_of(each)} " in words for each in (answer, spoken))
     return dataclasses.replace(said, answer=answer) if agrees else said
 
 

@@ -18,6 +18,7 @@ from ofax.readers.tables import find_tables
 from ofax.readers.tables.chats import Turn
 from ofax.readers.tables.table import Table
 from ofax.records import Example
+from ofax.tasks.sameness import same_answer
 from ofax.tasks.spelling import variant_key
 
 _UNCHECKED = "rows that `predict` answered and nobody checked, since their answer is empty"
@@ -146,8 +147,8 @@ def _argues_for_the_prediction(row: TableRow, answers: tuple[str, ...]) -> bool:
     if not {"predicted_answer", "predicted_explanation"} <= row.headers.keys():
         return False
     is_copied = row.explanations() == row.explanations("predicted_explanation") != ()
-    said = row.one("predicted_answer").casefold()
-    return is_copied and said not in map(str.casefold, answers)
+    said = row.one("predicted_answer")
+    return is_copied and not any(same_answer(said, answer, row.choices()) for answer in answers)
 
 
 def _hashed_id(

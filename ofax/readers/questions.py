@@ -34,6 +34,8 @@ class TableQuestion:
     row: TableRow
     image_names: list[str]
     assets: Assets
+    split: str | None
+    """That which the name of its file or its sheet gives."""
 
     def pictures(self) -> list[bytes]:
         with naming(self.row.origin):
@@ -50,9 +52,8 @@ def read_questions(
             names = asset_names(row, pictures_in(row), table, assets)
             if "image" in row.headers or reader.optional_pictures:
                 refuse_other_pictures(row, names, assets)
-            yield TableQuestion(
-                row, names or ([] if reader.optional_pictures else [NO_PICTURE]), assets
-            )
+            names = names or ([] if reader.optional_pictures else [NO_PICTURE])
+            yield TableQuestion(row, names, assets, table.named_split)
     reader.columns.require_ignored()
 
 

@@ -16,6 +16,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 
+from ofax.common.console import show
 from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
 from ofax.common.privacy import without_secrets
@@ -55,7 +56,7 @@ def serve(
     key = os.environ.get("OFAX_API_KEY", "").strip()
     if not key and not is_loopback(listener):
         key = secrets.token_urlsafe(24)
-        print(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.", flush=True)
+        show(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.")
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
     is_chosen = has_batch_size or is_gpu(predictor.local.device)

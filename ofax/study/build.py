@@ -17,6 +17,7 @@ from ofax.records import Example, mentions
 from ofax.study import database
 from ofax.study.protocol import Item, blinded
 from ofax.tasks import get_task
+from ofax.tasks.sameness import same_answer
 
 _SIDE = 1200
 _YES_NO = ("yes", "no")
@@ -78,12 +79,11 @@ def _options(
     task = get_task(example.task)
 
     def wrong(pool: Iterable[str]) -> list[str]:
-        return [a for a in pool if not task.credit(a, example.answers, example.choices)]
+        return [a for a in pool if not task.credit(a, example, row.told_apart)]
 
     # As the dataset spells it, which for a user's own task may differ in letter case.
-    right = next(
-        a for a in example.answers if task.credit(row.said.answer, {a: 1}, example.choices)
-    )
+    accepted = (a for a in example.answers if same_answer(row.said.answer, a, example.choices))
+    right = next(accepted, example.best_answer)
     if example.choices:
         options = [c for c in example.choices if c == right or wrong([c])]
     else:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ofax.errors import OfaxError
 from ofax.records import Example, Prediction, Prompt, Target
 from ofax.replies import ANSWER_FIRST
 from ofax.replies.base import Reading
+from ofax.tasks.sameness import same_answer
 
 _DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
 _BIN = r"<bin_\d+>"
@@ -57,11 +58,11 @@ class Task:
         candidates, typed = self.candidates(example), " ".join(typed.split())
         if not candidates or typed in candidates:
             return typed
-        for tidy in (str, str.casefold, lambda text: text.casefold().rstrip(". ")):
-            for answer in candidates:
-                spellings = (answer, self.spoken(answer), self.choice(example, answer) or answer)
-                if tidy(typed) in map(tidy, spellings):
-                    return answer
+        for answer in candidates:
+            if any(
+                same_answer(typed, each, candidates) for each in self._spellings(example, answer)
+            ):
+                return answer
         raise OfaxError(f"{typed!r} is no answer to this. Give one of: {', '.join(candidates)}.")
 
     def movable(self, example: Example) -> list[range]:
@@ -91,9 +92,25 @@ class Task:
         """The reverse of `spoken`."""
         return _DISGUISED.sub(lambda match: match[1] + match[2][1:] + match[3], words)
 
-    def credit(self, answer: str, accepted: Mapping[str, float], choices: Sequence[str]) -> float:
+    def _spellings(self, example: Example, answer: str) -> list[str]:
+        return [answer, self.spoken(answer), self.choice(example, answer) or answer]
+
+    def credit(self, answer: str, example: Example, told_apart: Collection[str] = ()) -> float:
         """From 0 to 1. A gold answer can normalise to nothing, but saying nothing earns nothing."""
-        return accepted.get(answer, 0.0) if answer else 0.0
+        return example.answers.get(answer, 0.0) if answer else 0.0
+
+    def lenient_credit(
+        self, answer: str, example: Example, told_apart: Collection[str] = ()
+    ) -> float:
+        """For a model that was not taught how the answers are spelt."""
+        earned = [self.credit(answer, example, told_apart)]
+        for gold, credit in example.answers.items():
+            for spelling in self._spellings(example, gold):
+                if same_answer(
+                    answer, spelling, self.candidates(example), told_apart, lenient=True
+                ):
+                    earned.append(credit)
+        return max(earned)
 
     def as_scored(self, explanation: str) -> str:
         """A model's explanation, or a reference, as the metrics see it."""

@@ -1,8 +1,11 @@
-"""Answers that name several choices, and choices that speak of the others."""
+"""Answers that name choices by letter or name several, and choices that speak of the others."""
 
 import re
 from collections.abc import Sequence
 
+LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
+_APART = re.compile(r"[a-z](?:(?:[\s,;|&+/]|\band\b)+[a-z]\b)+", re.IGNORECASE)
+_LABEL_IN_A_REPLY = re.compile(r"^([A-Z])[.):]\s|\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b")
 _SEPARATOR = r"(?:\s*[,;|]\s*(?:and\s+)?|\s+and\s+)"
 _LABEL = r"\(?(?:[a-h]|[1-9]|i{1,3}|iv)\)?"
 _BY_LABEL = re.compile(
@@ -24,7 +27,8 @@ def naming(choices: Sequence[str]) -> str:
 
 def choices_named(answer: str, choices: Sequence[str]) -> list[str]:
     """Those that an answer lists, in the order of `choices`. Empty unless it is such a list."""
-    longest_first = sorted(filter(None, choices), key=len, reverse=True)
+    mentioned = (choice for choice in choices if choice and choice.lower() in answer.lower())
+    longest_first = sorted(mentioned, key=len, reverse=True)
     found = set()
     rest = answer
     while choice := next((each for each in longest_first if _starts_with(rest, each)), None):
@@ -39,6 +43,26 @@ def choices_named(answer: str, choices: Sequence[str]) -> list[str]:
 def _starts_with(text: str, choice: str) -> bool:
     is_spelt = text[: len(choice)].lower() == choice.lower()
     return is_spelt and bool(re.match(f"$|{_SEPARATOR}", text[len(choice) :]))
+
+
+def by_letters(text: str, places: Sequence[str]) -> str | None:
+    """The one answer that names the choices of B, AC or "A, C". A blank choice has its place."""
+    if _APART.fullmatch(text) or LETTER.fullmatch(text):
+        letters = re.findall(r"\b[A-Z]\b", text.upper())
+    elif re.fullmatch("[A-Z]+", text) and list(text) == sorted(text):  # Or it may be a word.
+        letters = list(text)
+    else:
+        return None
+    wanted = sorted({ord(letter) - ord("A") for letter in letters})
+    if len(wanted) < len(letters) or not all(p < len(places) and places[p] for p in wanted):
+        return None
+    return naming([places[place] for place in wanted])
+
+
+def label_in(reply: str) -> str:
+    """The letter in "(B) pink", "B. pink", "it is (B)" or "option B". Any other reply is left."""
+    letters = {"".join(groups) for groups in _LABEL_IN_A_REPLY.findall(reply)}
+    return letters.pop() if len(letters) == 1 else reply
 
 
 def movable(choices: Sequence[str]) -> list[range]:

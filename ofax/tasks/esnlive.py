@@ -28,7 +28,7 @@ class ESnliVe(Task):
         return tuple(_WORDS)
 
     def spoken(self, answer: str) -> str:
-        return _WORDS[answer]
+        return _WORDS.get(answer, answer)
 
     def meant(self, words: str) -> str:
         return LABELS.get(words, words)

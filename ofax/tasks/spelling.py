@@ -22,13 +22,6 @@ def as_any_program_writes(answer: str) -> str:
     return answer.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", answer) else answer
 
 
-def differ_in_a_unit(first: str, second: str) -> bool:
-    """As 5 MW and 5 mW do. Writing all in small letters is only a habit."""
-    units = (re.findall(r"\d\s?([^\W\d_]{1,3})\b", text) for text in (first, second))
-    pairs = zip(*units, strict=False)
-    return any(one != other and not (one.islower() or other.islower()) for one, other in pairs)
-
-
 def variant_key(answer: str) -> str:
     """The same for Yes, YES and yes. A symbol's case is part of it: 5 MW and 5 mW, CO and Co."""
     is_phrase = " " in answer

@@ -107,7 +107,7 @@ def test_a_later_releases_results_are_refused(trained, shards, alone, tmp_path, 
     )
 
     assert ofax(*command(trained, shards, out)) == 1
-    assert ofax("compare", out, alone, "--metrics") == (name == "scores.json")
+    assert ofax("compare", out, alone, "--metrics") == 1
 
     assert f"{name} has format version 2" in capsys.readouterr().err
 

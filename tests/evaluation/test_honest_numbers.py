@@ -1,8 +1,10 @@
 """A number is right, or it is absent and the reason is given."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
+from scipy.stats import binomtest
 
 from ofax.common.hub import pretrained_folder
 from ofax.evaluation.compare import compare
@@ -47,14 +49,22 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
     assert "leniently" not in render_scores(score(tuned, **ANSWERS), form)
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong", "has_one"), [(40, 0, False), (3, 2, False), (8, 4, True)]
-)
-def test_an_interval_needs_enough_rows_that_differ(right, wrong, has_one):
+@pytest.mark.parametrize(("right", "wrong"), [(20, 0), (0, 20), (40, 0), (3, 2)])
+def test_rows_that_are_few_or_all_agree_get_the_exact_binomial_interval(right, wrong):
     scores = score(answered(["baseball"] * right + ["golf"] * wrong), **ANSWERS)
 
-    assert (scores["tasks"]["vqax"]["intervals"]["accuracy"] is not None) == has_one
-    assert ("There is no interval" in render_scores(scores)) != has_one
+    exact = binomtest(right, right + wrong).proportion_ci()
+    found = scores["tasks"]["vqax"]["intervals"]["accuracy"]
+    assert found == pytest.approx([100 * exact.low, 100 * exact.high], abs=0.05)
+    assert "There is no interval" not in render_scores(scores)
+
+
+def test_an_exact_interval_counts_pictures():
+    rows = [replace(row, picture=str(n % 4)) for n, row in enumerate(answered(["baseball"] * 40))]
+
+    found = score(rows, **ANSWERS)["tasks"]["vqax"]["intervals"]["accuracy"]
+
+    assert found == pytest.approx([100 * 0.025 ** (1 / 4), 100], abs=0.05)
 
 
 def test_a_full_stop_costs_a_published_task_with_a_note_and_a_users_task_nothing():

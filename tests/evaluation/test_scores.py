@@ -171,7 +171,7 @@ def test_every_export_names_its_protocol_and_keeps_text_as_text():
     exports = {form: render_scores(scores, form) for form in ("text", "markdown", "latex", "csv")}
 
     assert all("paper" in text for text in exports.values())
-    assert r"=a\|b\_c" in exports["markdown"] and r"=a|b\_c &" in exports["latex"]
+    assert r"=a\|b\_c" in exports["markdown"] and r"=a\textbar{}b\_c &" in exports["latex"]
     table = {
         (r["task"], r["view"], r["metric"]): r["value"]
         for r in csv.DictReader(io.StringIO(exports["csv"]))

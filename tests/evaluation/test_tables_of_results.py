@@ -25,7 +25,7 @@ def rows(count=45, **changes):
     )
 
 
-def test_rows_about_few_pictures_get_no_interval_or_a_warning(tmp_path, capsys):
+def test_rows_about_few_pictures_get_a_wide_interval_or_a_warning(tmp_path, capsys):
     rows().to_csv(first := tmp_path / "a.csv")
     rows(predicted_answer=lambda n: "a").to_csv(second := tmp_path / "b.csv")
 
@@ -36,7 +36,8 @@ def test_rows_about_few_pictures_get_no_interval_or_a_warning(tmp_path, capsys):
 
     interval, warned = compared()
     assert interval and warned
-    assert compared("--column", "image=before") == (None, False)
+    wide, warned = compared("--column", "image=before")
+    assert wide[0] < interval[0] - 30 and wide[1] > interval[1] + 30 and not warned
     assert helpers.ofax("table", f"a={first}", "--column", "image=before", "--metrics") == 0
 
 

@@ -31,10 +31,12 @@ class Shared(ExitStack):
 
     def get(self, make: Callable[..., T], *arguments: Any) -> T:
         if (make, arguments) not in self._made:
-            made = self._made[make, arguments] = make(*arguments)
-            if isinstance(made, AbstractContextManager):
-                self.enter_context(made)
+            self._made[make, arguments] = make(*arguments)
         return self._made[make, arguments]
+
+    def open(self, make: Callable[..., AbstractContextManager[T]], *arguments: Any) -> T:
+        """The same, of what must be closed."""
+        return self.get(self.enter_context, self.get(make, *arguments))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,10 +2,12 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ofax.common.console import log, progress
+from ofax.common.files import user_cache
 from ofax.errors import OfaxError
 from ofax.evaluation.metrics.base import Corpus, Metric
 from ofax.evaluation.row_scores import RowScores
@@ -20,11 +22,19 @@ JUDGE = "judge"
 _AT_ONCE = 16
 
 
+@contextmanager
+def _opened(model: str) -> Iterator["Judge"]:
+    """If the job fails, the replies of a judge behind an address wait for its next attempt."""
+    from ofax.predict.judge import Judge  # It imports torch, which scoring seldom needs.
+
+    judge = Judge(model)
+    with judge.answerer.remembering(user_cache(f"ratings-{judge.answerer.digest!s:.16}")):
+        yield judge
+
+
 def judge_metric(model: str) -> Metric:
     def compute(corpus: Corpus) -> Statistic:
-        from ofax.predict.judge import Judge  # It imports torch, which scoring seldom needs.
-
-        judge = corpus.shared.get(Judge, model)
+        judge = corpus.shared.open(_opened, model)
         found = ratings(judge, corpus.rows, corpus.examples(corpus.rows), corpus.kept)
         values = [found.get(row.id, 0) for row in corpus.rows]
         return mean(values, counted=[row.id in found for row in corpus.rows])

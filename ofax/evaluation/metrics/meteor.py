@@ -31,7 +31,7 @@ def formula(sums: Array) -> Array:
 
 def meteor(corpus: Corpus) -> Statistic:
     def align(pairs: list[tuple[str, list[str]]]) -> list[list[float]]:
-        return [corpus.shared.get(Aligner).counts(*pair) for pair in pairs]
+        return [corpus.shared.open(Aligner).counts(*pair) for pair in pairs]
 
     pairs = list(zip(*english_tokens_of(corpus), strict=True))
     return Statistic(np.array(corpus.kept.get("METEOR", pairs, align)), formula)

@@ -13,9 +13,11 @@ from typing import Any
 from ofax.common.console import log
 from ofax.common.files import is_run
 from ofax.errors import OfaxError
+from ofax.evaluation.folder import split_of
 from ofax.evaluation.predictions import PREDICTIONS, parse_row, unique
 from ofax.evaluation.reading import programs, tables
 from ofax.evaluation.reading.joining import Join, Scan
+from ofax.evaluation.reading.said import as_meant
 from ofax.evaluation.rows import Results, Row
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.cells import parse_written, plain_value
@@ -23,6 +25,7 @@ from ofax.readers.fields.columns import Renames
 from ofax.readers.rows import Fields
 from ofax.readers.tables import find_tables, tables_in_file
 from ofax.records import SAID
+from ofax.tasks import task_names
 
 _STRUCTURED = {
     "gold_answers",
@@ -44,22 +47,27 @@ def read_results(
 ) -> Results:
     """`source` is a file, an evaluation's or a tested run's folder, or rows in memory."""
     name = str(source) if isinstance(source, Path) else "The table"
-    entries = _entries(source, renames)
+    entries, splits = _entries(source, renames)
     if not entries:
         raise OfaxError(f"{name} holds no predictions. Check the file.")
     columns = entries[0].values
+
+    def selected(results: Results) -> Results:
+        rows = [replace(row, split=row.split or splits.get(row.origin)) for row in results.rows]
+        join = Join(rows, scan, split) if scan else None
+        rows = _of_one_split(join.all_rows() if join else rows, split, name)
+        return replace(results, rows=rows, absent=join.absent(rows) if join else None)
+
     if "gold_answers" in columns:
-        return _selected(_read_stored(entries, source), scan, split)
+        return selected(_read_stored(entries, source, task))
     if "references" in columns:
         return programs.read_bare(list(map(_as_in_json, entries)))
     if scan and "caption" in columns and "image_id" in columns:
-        results = programs.divide_captions(_selected(programs.read_captions(entries), scan, split))
-    elif "generated_explanation" in columns and not renames:
-        results = _selected(programs.read_evil(entries), scan, split)
-    else:
-        table = tables.read_table(entries, name, task, renames or {}, has_data=bool(scan))
-        results = _answerable(_selected(table, scan, split))
-    return replace(results, rows=list(map(_as_meant, results.rows)))
+        return programs.divide_captions(selected(programs.read_captions(entries)))
+    if "generated_explanation" in columns and not renames:
+        return as_meant(selected(programs.read_evil(entries)))
+    table = tables.read_table(entries, name, task, renames or {}, has_data=bool(scan))
+    return as_meant(_answerable(selected(table)))
 
 
 def prediction_files(path: Path) -> list[Path]:
@@ -74,10 +82,20 @@ def prediction_files(path: Path) -> list[Path]:
     return tested or [path / PREDICTIONS]
 
 
-def _entries(source: Path | Iterable[Any], renames: Renames | None) -> list[Fields]:
+def _entries(
+    source: Path | Iterable[Any], renames: Renames | None
+) -> tuple[list[Fields], dict[str, str | None]]:
+    """Also the split of each, by its origin, where sheets or a dataset's parts are named so."""
     reader = RowReader(tables.TO_SCORE, renames)
     spellings = reader.required(*tables.PREDICTED, "answer", "explanation").values()
-    required = {"answer": [*itertools.chain(*spellings), "caption", "generated_explanation"]}
+    required = {
+        "answer": [
+            *itertools.chain(*spellings),
+            *tables.REPLIES,
+            "caption",
+            "generated_explanation",
+        ]
+    }
     if isinstance(source, Path):
         found = [t for file in prediction_files(source) for t in tables_in_file(file, required)]
     else:
@@ -87,16 +105,21 @@ def _entries(source: Path | Iterable[Any], renames: Renames | None) -> list[Fiel
             f"{source} is not a results file: it holds references. docs/evaluation.md lists the "
             "formats."
         )
-    return [row for table in found for row in table.rows]
+    named = [(row, table.named_split) for table in found for row in table.rows]
+    return [row for row, _ in named], {row.origin: split for row, split in named}
 
 
-def _read_stored(entries: Sequence[Fields], source: Path | Iterable[Any]) -> Results:
+def _read_stored(
+    entries: Sequence[Fields], source: Path | Iterable[Any], task: str | None
+) -> Results:
     rows = unique(parse_row(_as_in_json(entry)) for entry in entries)
+    rows = [row for row in rows if task and row.task in task_names(task)] or rows
     folders: dict[str, Path] = {}
     for file in prediction_files(source) if isinstance(source, Path) else ():
         if file.name == PREDICTIONS:
             folders |= {row.task: file.parent for row in rows if row.origin.startswith(str(file))}
-    return Results(rows, folders=folders)
+    splits = {task: split_of(folder) for task, folder in folders.items()}
+    return Results([replace(row, split=splits.get(row.task)) for row in rows], folders=folders)
 
 
 def _as_in_json(entry: Fields) -> Fields:
@@ -113,17 +136,21 @@ def _as_in_json(entry: Fields) -> Fields:
     return Fields(values, entry.origin)
 
 
-def _selected(results: Results, scan: Scan | None, split: str | None) -> Results:
-    if not scan:
-        return results
-    join = Join(results.rows, scan, split)
-    join.require_all()
-    counts = Counter(row.split for row in join.rows)
+def _of_one_split(rows: list[Row], split: str | None, name: str) -> list[Row]:
+    """Rows that a model has trained on must never pass for a test."""
+    counts = Counter(row.split for row in rows if row.split)
+    held = ", ".join(f"{count:,} of {each}" for each, count in counts.items())
     if split is None and len(counts) > 1:
-        held = ", ".join(f"{count:,} of {name}" for name, count in counts.items())
-        log.warning(f"The rows are of several splits: {held}. To score one, give --split.")
-    rows = [row for row in join.rows if split in (None, row.split)]
-    return replace(results, rows=rows, absent=join.absent(rows))
+        raise OfaxError(
+            f"{name} has rows of several splits: {held}. Say which, as in --split test."
+        )
+    if split and not counts:
+        raise OfaxError(
+            f"{name} does not say which of its rows are of {split}. Give --data, or a column split."
+        )
+    if split and split not in counts:
+        raise OfaxError(f"{name} has no rows of {split}, and {held}. Give another --split.")
+    return [row for row in rows if split in (None, row.split)]
 
 
 def _answerable(results: Results) -> Results:
@@ -131,20 +158,11 @@ def _answerable(results: Results) -> Results:
     if not any(row.example.answers for row in results.rows):
         withheld = dict.fromkeys(programs.OF_ANSWERS, programs.NO_ANSWERS)
         return replace(results, withheld={**withheld, **results.withheld})
-    rows = [row for row in results.rows if row.example.answers or row.split or not row.labelled]
+    if results.absent is not None:  # The data's own rows all count.
+        return results
+    rows = [row for row in results.rows if row.example.answers or not row.labelled]
     if len(rows) < len(results.rows):
         log.warning(
             f"{len(results.rows) - len(rows):,} rows have no right answer, and are left out."
         )
     return replace(results, rows=rows)
-
-
-def _as_meant(row: Row) -> Row:
-    """In its task's words. "because" goes once, where the authors' scorer strips its letters."""
-    answer = row.said.answer.strip()
-    if not row.rules.published:  # A VCR model's answer only names a choice.
-        answer = row.said.choice or answer
-    elif answer not in row.rules.candidates(row.example):
-        answer = row.rules.meant(answer)
-    explanation = row.said.explanation.strip().removeprefix("because ").strip()
-    return replace(row, said=replace(row.said, answer=answer, explanation=explanation))

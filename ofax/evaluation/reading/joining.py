@@ -17,7 +17,7 @@ class Join:
     """Some rows, as the data has them."""
 
     def __init__(self, rows: Sequence[Row], scan: Scan, split: str | None) -> None:
-        """Where a row fits several splits, `split` wins."""
+        """Where a row fits several splits, its own wins, or else `split`."""
         ids = {row.id for row in rows}
         questions = {letters(row.example.question) for row in rows}
 
@@ -39,13 +39,14 @@ class Join:
                 fitting = [each for each in fitting if each.split == split] or fitting
                 self.rows += _joined(alike, _in_one_split(alike[0], fitting, fits))
 
-    def require_all(self) -> None:
+    def all_rows(self) -> list[Row]:
         if self.unknown:
             raise OfaxError(
                 f"The data lacks {len(self.unknown):,} of the rows. Check --data and --task, or "
                 "leave out --data if the file has its own right answers."
                 + abridge([row.origin for row in self.unknown])
             )
+        return self.rows
 
     def absent(self, rows: Sequence[Row]) -> int:
         """How many labelled rows of their splits `rows` lack."""

@@ -74,7 +74,7 @@ def matches(rows: Iterable[Row], known: Sequence[Row]) -> Iterator[tuple[list[Ro
             by_id.setdefault(id(found[0]), ([], found))[0].append(row)
         elif is_numbered or (row.example.question and (_hash(row) or _file_name(row))):
             row = _with_context(row, contexts)
-            others[_keys(row), row.example.file, row.task].append(row)
+            others[_keys(row), row.example.file, row.split, row.task].append(row)
         else:
             yield [row], []
     yield from by_id.values()
@@ -97,8 +97,9 @@ def _asking_the_same(row: Row, known: Iterable[Row]) -> list[Row]:
 
 
 def _likeliest(row: Row, found: list[Row]) -> list[Row]:
-    """Files in two folders may have one name, and ids may start again in each task."""
+    """Files in two folders may have one name, and ids may start again in each split or task."""
     found = [each for each in found if each.example.file == row.example.file] or found
+    found = [each for each in found if each.split == row.split] or found
     return [each for each in found if each.task == row.task] or found
 
 

@@ -4,27 +4,32 @@ There `answer` and `explanation` are the right ones, and `predicted_answer` and
 `predicted_explanation` the system's. In a table without those two, the first two are the system's.
 """
 
+import itertools
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from ofax.common.console import log
+from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError, naming
 from ofax.evaluation.reading.matching import NUMBERED
 from ofax.evaluation.reading.programs import NO_ANSWERS, OF_ANSWERS
+from ofax.evaluation.reading.said import read_said
 from ofax.evaluation.rows import Results, hash_of, make_row
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.cells import parse_written, plain_value
+from ofax.readers.fields.cells import plain_value
 from ofax.readers.fields.columns import ANSWERS, QUESTION, Renames
 from ofax.readers.fields.pictures import NAME_SEPARATOR, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
-from ofax.records import SAID, SAID_COLUMNS, Example, Prediction
+from ofax.readers.split_names import split_named
+from ofax.records import Example
 from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, VIEWS
 from ofax.tasks import TASKS, get_task
 
 PREDICTED = ("predicted_answer", "predicted_explanation")
 TO_SCORE = (*QUESTION, *ANSWERS, "explanation", "id", *PREDICTED, "predicted_choice", "confidence")
+REPLIES = ("response", "reply", "output", "completion")
+"""What other programs call a model's whole reply."""
 UNNAMED_TASK = "table"
 _HASHED = "sha256:"
 _GIVEN_ANSWERS = "The model was given its answers to explain."
@@ -41,21 +46,19 @@ def read_table(
     """With data, the table's own right answers are not read."""
     reader = RowReader(TO_SCORE, renames, strict=False)
     table = list(reader.read(entries, name))
-    if has_data and not reader.used.keys() & PREDICTED:
-        own = {
-            f"predicted_{f}": reader.used[f] for f in ("answer", "explanation") if f in reader.used
-        }
-        others = {f: v for f, v in renames.items() if f not in (*ANSWERS, "explanation")}
-        reader = RowReader(TO_SCORE, others | own, strict=False)
+    if not reader.used.keys() & PREDICTED:
+        reader = RowReader(TO_SCORE, _finding_the_systems(reader, has_data=has_data), strict=False)
         table = list(reader.read(entries, name))
     _require_columns(table[0], reader, name, has_data=has_data)
     rows = []
-    for row, row_id in zip(table, _ids(table, has_data=has_data), strict=True):
+    for row, row_id, split in zip(
+        table, _ids(table, has_data=has_data), _splits(table), strict=True
+    ):
         asked = _asked(row, row_id, task)
         example = asked if has_data else _with_right_answers(asked, row, reader)
         label = example.file.removeprefix(_HASHED) if example.file.startswith(_HASHED) else None
-        made = make_row(example, _said(row, row_id))
-        rows.append(replace(made, picture=label, origin=row.origin))
+        made = make_row(example, read_said(row, row_id))
+        rows.append(replace(made, picture=label, split=split, origin=row.origin))
     unusable = [row.origin for row in rows if row.said.confidence is None]
     if unusable and any(row.one("confidence") for row in table):
         log.warning(
@@ -67,11 +70,35 @@ def read_table(
         withheld = dict.fromkeys(OF_ANSWERS, NO_ANSWERS)
     elif any(row.one("given_answer") for row in table):
         withheld = dict.fromkeys(OF_ANSWERS, _GIVEN_ANSWERS)
-    if "predicted_explanation" not in reader.used:
+    if "predicted_explanation" not in reader.used and not any(row.said.explanation for row in rows):
         withheld |= dict.fromkeys(VIEWS, NO_EXPLANATIONS)
     elif not has_data and "explanation" not in reader.used:
         withheld |= dict.fromkeys(VIEWS, NO_REFERENCES)
     return Results(rows, withheld)
+
+
+def _finding_the_systems(reader: RowReader, *, has_data: bool) -> Renames:
+    """For a table in which no column is called a prediction."""
+    replies = [name for name in reader.unused if field_key(name) in REPLIES]
+    if len(replies) == 1 and ("answer" in reader.used or has_data):
+        return {**reader.renames, "predicted_answer": replies}
+    if not has_data:
+        return reader.renames
+    own = (field for field in ("answer", "explanation") if field in reader.used)
+    others = {f: v for f, v in reader.renames.items() if f not in (*ANSWERS, "explanation")}
+    return others | {f"predicted_{field}": reader.used[field] for field in own}
+
+
+def _splits(table: Sequence[TableRow]) -> list[str | None]:
+    """From the column split, or else from any other whose cells all name splits."""
+    if any("split" in row.headers for row in table):
+        return [split_named(row.one("split")) for row in table]
+    for name in table[0].raw.values:
+        cells = (plain_value(row.raw.get(name)) for row in table)
+        splits = list(itertools.takewhile(bool, (split_named(str(cell)) for cell in cells)))
+        if len(splits) == len(table) and len(set(splits)) > 1:
+            return splits
+    return [None] * len(table)
 
 
 def _require_columns(first: TableRow, reader: RowReader, name: str, *, has_data: bool) -> None:
@@ -127,21 +154,3 @@ def _with_right_answers(asked: Example, row: TableRow, reader: RowReader) -> Exa
     with naming(row.origin):
         credits = {get_task(asked.task).given(asked, answer): 1.0 for answer in answers}
     return replace(asked, answers=credits, explanations=row.explanations())
-
-
-def _said(row: TableRow, row_id: str) -> Prediction:
-    values = {}
-    for field, column in SAID_COLUMNS.items():
-        cell = row.one(column) if column in row.headers else plain_value(row.raw.get(column))
-        is_written = isinstance(cell, str) and SAID[field] is not str
-        values[field] = parse_written(cell) if is_written else cell or None
-    return Prediction.from_json(row_id, values | {"confidence": _confidence(row)})
-
-
-def _confidence(row: TableRow) -> float | None:
-    """Another program's may be on a scale of its own, and is then not used."""
-    with suppress(ValueError):
-        value = float(row.one("confidence"))
-        if 0 <= value <= 1:
-            return value
-    return None

@@ -8,7 +8,12 @@ from ofax.evaluation.reporting.formats import (
     number_form,
     with_interval,
 )
-from ofax.evaluation.reporting.notes import describe_gap, describe_method, shared_pictures
+from ofax.evaluation.reporting.notes import (
+    describe_gap,
+    describe_method,
+    name_protocol,
+    shared_pictures,
+)
 from ofax.results import Comparison, TaskComparison
 
 
@@ -27,7 +32,8 @@ def describe_gaps(found: TaskComparison) -> str:
 
 def _table(task: str, result: Comparison) -> Table:
     found = result["tasks"][task]
-    caption = f"{task}, protocol {result['protocol']}: {found['rows']} rows, "
+    protocol = name_protocol(result["protocol"], untuned="untuned" in result["method"])
+    caption = f"{task}, {protocol}: {found['rows']} rows, "
     caption += f"{found['rows_both_right']} right in both"
     if max(result["seeds"].values()) > 1:
         caption += ". Means over {first} and {second} seed(s)".format(**result["seeds"])

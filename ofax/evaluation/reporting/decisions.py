@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from ofax.common.console import figure
 from ofax.evaluation.reporting.formats import Table, label, number_form, with_interval
+from ofax.evaluation.statistics.labels import MOST_ANSWERS
 from ofax.results import Decisions, Slice
 
+_WIDEST_CELL = 100
 _OUTCOME = ["percent left to the model", "their accuracy"]
 
 
@@ -28,20 +30,25 @@ def decision_tables(tasks: Mapping[str, Decisions]) -> Iterator[Table]:
 
 
 def _labels(task: str, result: Decisions) -> Table:
+    labels = result["labels"]
+    is_few = len(labels) <= MOST_ANSWERS
+    asked = sorted((a for a in labels if labels[a]["rows"]), key=lambda a: labels[a]["f1"])
     rows = []
-    for answer, found in result["labels"].items():
+    for answer in labels if is_few else asked[:MOST_ANSWERS]:
+        found = labels[answer]
         shares = map(figure, (found["precision"], found["recall"], found["f1"]))
-        taken_for = result["confusion"][answer]
-        rows.append([answer, str(found["rows"]), *shares, *map(str, taken_for.values())])
-    header = [
-        "right answer",
-        "rows",
-        "precision",
-        "recall",
-        "F1",
-        *(f"said {a}" for a in taken_for),
-    ]
-    return Table(f"Each answer of {task}, and what it was taken for", header, rows)
+        counts = result["confusion"][answer]
+        taken_for = map(str, counts.values()) if is_few else [max(counts, key=counts.__getitem__)]
+        rows.append([_short(answer), str(found["rows"]), *shares, *map(_short, taken_for)])
+    said = [f"said {_short(answer)}" for answer in counts] if is_few else ["most often said"]
+    which = "Each answer" if is_few else f"The {len(rows)} weakest of the {len(labels):,} answers"
+    header = ["right answer", "rows", "precision", "recall", "F1", *said]
+    return Table(f"{which} of {task}, and what it was taken for", header, rows)
+
+
+def _short(cell: str) -> str:
+    text = " ".join(cell.split())
+    return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
 
 
 def _slices(task: str, column: str, slices: Mapping[str, Slice]) -> Table:
@@ -50,6 +57,6 @@ def _slices(task: str, column: str, slices: Mapping[str, Slice]) -> Table:
         accuracy = with_interval(found["accuracy"], found["interval"])
         metrics = found["unfiltered"]
         cells = (with_interval(metrics[name], None, form=number_form(name)) for name in metrics)
-        rows.append([" ".join(value.split()), str(found["rows"]), accuracy, *cells])
+        rows.append([_short(value), str(found["rows"]), accuracy, *cells])
     header = [column, "rows", "accuracy [95%]", *map(label, metrics)]
     return Table(f"{task} by {column}, the worst first, with unfiltered explanations", header, rows)

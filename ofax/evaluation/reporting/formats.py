@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from ofax.common.console import alignment, table
+from ofax.common.console import alignment, printable, table
 from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.metrics.judge import JUDGE
+
+_IN_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"±": r"$\pm$", "≤": r"$\le$", "≥": r"$\ge$", "\u2212": "$-$"}
+)
 
 
 @dataclass(frozen=True)
@@ -57,21 +64,17 @@ def _markdown(tables: list[Table], notes: list[str]) -> str:
 
 
 def _latex(tables: list[Table], notes: list[str]) -> str:
-    named = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
-
     def escape(text: str) -> str:
-        return re.sub(
-            r"[\\~^&%$#_{}]",
-            lambda m: f"\\{named[m[0]]}{{}}" if m[0] in named else f"\\{m[0]}",
-            " ".join(text.split()),
-        ).replace("±", r"$\pm$")
+        return printable(" ".join(text.split())).translate(_IN_LATEX).replace("--", "-{}-")
 
     parts = []
     for t in tables:
         cells = [list(map(escape, row)) for row in t.rows]
         for row, column in t.best:
             cells[row][column] = rf"\textbf{{{cells[row][column]}}}"
-        header, *rows = (" & ".join(row) + r" \\" for row in (map(escape, t.header), *cells))
+        # After a line's end, a bracket or a star would be taken for that command's option.
+        joined = (" & ".join(row) + r" \\" for row in (map(escape, t.header), *cells))
+        header, *rows = (re.sub(r"^(?=[\[*])", "{}", line) for line in joined)
         columns = "l" * t.labels + "r" * (len(t.header) - t.labels)
         lines = [
             r"\begin{table*}\centering\small",

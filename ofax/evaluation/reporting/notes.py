@@ -11,6 +11,10 @@ LENIENCY = (
 )
 
 
+def name_protocol(protocol: str, *, untuned: bool) -> str:
+    return f"protocol {protocol}" + (", for a model that was not tuned on this" if untuned else "")
+
+
 def describe_gap(strict: float | None, lenient: float | None) -> str | None:
     """Says so if the spelling of answers costs a point or more."""
     if strict is None or lenient is None or lenient - strict < 1:
@@ -29,8 +33,15 @@ def describe_method(result: Scored) -> list[str]:
         f"Protocol {result['protocol']}: {method['accuracy']} accuracy, {method['filter']} filter, "
         f"{method['tokens']} text, BERTScore from {method['bertscore']}.{judge}",
         *describe_unavailable(result["missing"], result["protocol"]),
-        *(f"No {part} figures. {reason}" for part, reason in result["withheld"].items()),
+        *_describe_withheld(result["withheld"]),
     ]
+
+
+def _describe_withheld(withheld: Mapping[str, str]) -> list[str]:
+    parts: dict[str, list[str]] = {}
+    for part, reason in withheld.items():
+        parts.setdefault(reason, []).append(part)
+    return [f"No {' or '.join(group)} figures. {reason}" for reason, group in parts.items()]
 
 
 def describe_unavailable(missing: Mapping[str, str], protocol: str = "") -> list[str]:

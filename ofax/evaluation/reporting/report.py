@@ -16,8 +16,8 @@ from ofax.evaluation.protocols import PROTOCOLS
 from ofax.evaluation.reporting.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.reporting.published import CAVEAT, published_tables
 from ofax.evaluation.reporting.scores import score_notes, score_tables
-from ofax.evaluation.rows import Row
-from ofax.evaluation.statistics.slices import value_in
+from ofax.evaluation.rows import Row, by_task
+from ofax.evaluation.statistics.slices import values_in
 from ofax.models.boxes import as_shown, scaled_boxes
 from ofax.pages import render_page
 from ofax.records import Example
@@ -43,7 +43,8 @@ TERMS = {
     "AUROC": "How often a right answer has more confidence than a wrong one. 50 is chance.",
     "precision, recall, F1": "Of the rows given an answer, the share that have it; of those that "
     "have it, the share that were given it; and the harmonic mean of the two.",
-    "[low, high]": "A 95% interval, from resampling the pictures.",
+    "[low, high]": "A 95% interval, from resampling the pictures. For an accuracy it is exact "
+    "where the pictures are few or all agree.",
     "-": "Not measured. The notes under the tables say why.",
 }
 
@@ -58,7 +59,7 @@ def write_report(
     about: Mapping[str, str] | None = None,
 ) -> None:
     """`examples` come with those of one image together. `about` names the model and the data."""
-    said = {(row.task, row.id): row for row in rows}
+    said = {(row.task, row.id): row for own in by_task(rows).values() for row in own}
     side = int(min(max((_PIXEL_BUDGET / len({row.picture for row in rows})) ** 0.5, 96), 640))
     groups = (
         list(group) for _, group in itertools.groupby(examples, lambda example: example.pictures)
@@ -101,7 +102,7 @@ def _filters(rows: Sequence[Row], scores: Scores) -> dict[str, list[str]]:
     asked = [name for result in scores["tasks"].values() for name in result.get("by", ())]
     found: dict[str, list[str]] = {}
     for name in dict.fromkeys([*asked, *(name for row in rows for name in row.example.columns)]):
-        values = sorted({value_in(row, name) for row in rows})
+        values = sorted({value for row in rows for value in values_in(row, name)})
         is_grouping = 1 < len(values) <= min(30, len(rows) / 2) and max(map(len, values)) < 80
         if name in asked or (is_grouping and len(found) < _MOST_FILTERS):
             found[name] = values
@@ -148,12 +149,12 @@ def _card(row: Row, columns: Iterable[str], credit_of: Callable[[Row], float]) -
     if example.answers:
         lines.append(("Accepted:", ", ".join(gold)))
     lines += (("Reference:", text) for text in example.explanations)
-    lines += ((f"{name}:", value_in(row, name)) for name in columns)
+    lines += ((f"{name}:", ", ".join(values_in(row, name))) for name in columns)
     return {
         "name": " ".join(filter(None, (row.task, row.id, example.file))),
         "task": row.task,
         "confidence": row.said.confidence,
         "verdict": verdict if row.labelled else "unlabelled",
-        "cells": [value_in(row, name) for name in columns],
+        "cells": [values_in(row, name) for name in columns],
         "lines": lines,
     }

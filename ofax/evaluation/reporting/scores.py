@@ -7,8 +7,13 @@ from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.reporting.decisions import decision_tables
 from ofax.evaluation.reporting.figures import as_csv, with_mean
 from ofax.evaluation.reporting.formats import RENDERERS, Table, label, number_form, with_interval
-from ofax.evaluation.reporting.notes import LENIENCY, describe_gap, describe_method, shared_pictures
-from ofax.evaluation.statistics.bootstrap import FEWEST_GROUPS
+from ofax.evaluation.reporting.notes import (
+    LENIENCY,
+    describe_gap,
+    describe_method,
+    name_protocol,
+    shared_pictures,
+)
 from ofax.results import VIEWS, Scores, TaskScores
 
 
@@ -19,7 +24,7 @@ def render_scores(scores: Scores, form: str = "text") -> str:
 
 
 def score_tables(scores: Scores) -> list[Table]:
-    how = f"protocol {scores['protocol']}"
+    how = name_protocol(scores["protocol"], untuned="untuned" in scores["method"])
     if scores["decoding"]:
         how += f", decoded with {scores['decoding']}"
     if "limit" in scores:
@@ -90,11 +95,6 @@ def score_notes(scores: Scores) -> list[str]:
         notes.append(f"The file lacks {scores['rows_absent']:,} of the data's rows.")
     if _gaps(scores):
         notes.append(LENIENCY)
-    results = scores["tasks"].values()
-    if any(r["accuracy"] is not None and not r["intervals"]["accuracy"] for r in results):
-        notes.append(
-            f"There is no interval where all rows agree, or under {FEWEST_GROUPS} pictures."
-        )
     for task, result in scores["tasks"].items():
         notes += (f"{task}: {note}" for note in _task_notes(result, scores))
     return notes
@@ -127,7 +127,10 @@ def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
         yield f"e-ViL's selection score is {figure(result['selection_score'])}."
     if "threshold" in result:
         threshold = result["threshold"]
-        yield threshold.get("reason") or (
-            f"with --min-confidence {threshold['confidence']}, new rows like these reach "
-            f"{threshold['target']:g}% in nine cases of ten."
-        )
+        promise = f"new rows like these reach {threshold['target']:g}% in nine cases of ten."
+        if "reason" in threshold:
+            yield f"there is no threshold. {threshold['reason']}"
+        elif threshold["confidence"]:
+            yield f"with --min-confidence {threshold['confidence']}, {promise}"
+        else:
+            yield f"all rows can be left to the model: {promise}"

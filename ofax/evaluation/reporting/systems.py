@@ -6,7 +6,12 @@ from ofax.common.csv_files import format_table
 from ofax.evaluation.metrics.judge import JUDGE
 from ofax.evaluation.reporting.figures import by_view
 from ofax.evaluation.reporting.formats import RENDERERS, Table, highest, label, number_form
-from ofax.evaluation.reporting.notes import describe_gap, describe_judge, shared_pictures
+from ofax.evaluation.reporting.notes import (
+    describe_gap,
+    describe_judge,
+    name_protocol,
+    shared_pictures,
+)
 from ofax.results import Spread, Systems, SystemScores, View
 
 
@@ -23,7 +28,8 @@ def render_systems(summary: Systems, form: str, view: View = "filtered") -> str:
 def _table(task: str, systems: Mapping[str, SystemScores], view: View) -> Table:
     first = next(iter(systems.values()))
     ran = [name for name in first[view] if any(s[view][name]["runs"] for s in systems.values())]
-    caption = f"{task}, protocol {first['protocol']}, {view} explanations"
+    protocol = name_protocol(first["protocol"], untuned=first["untuned"])
+    caption = f"{task}, {protocol}, {view} explanations"
     if not first["same_rows"]:
         caption += f". Only the {first['rows']:,} rows that all runs hold are scored"
     caption += shared_pictures({task: first})

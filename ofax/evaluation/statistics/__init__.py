@@ -20,6 +20,8 @@ class Estimator:
     rows: Mask
     """Those that the figure rests on."""
     scale: float = 100
+    is_share: bool = False
+    """Of rows, each right or wrong. Then it has an interval however few they are."""
 
     def __call__(self, weights: Array) -> Array:
         return self.scale * self.compute(weights * self.rows)
@@ -46,3 +48,7 @@ def mean(values: ArrayLike, counted: ArrayLike = 1) -> Statistic:
     """A row that is not `counted` must have the value 0."""
     counts = np.column_stack(np.broadcast_arrays(values, counted)).astype(np.float64)
     return Statistic(counts, lambda sums: sums[:, 0] / sums[:, 1])
+
+
+def share(credits: Array, rows: Mask) -> Estimator:
+    return Estimator(mean(credits), rows, is_share=True)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from ofax.evaluation.statistics import Array, Estimator
+from ofax.evaluation.statistics.binomial import independent_rows, plausible_shares
 
 K = TypeVar("K")
 
@@ -42,13 +43,26 @@ def resample(
 
 
 def draw(
-    estimators: Mapping[K, Estimator], groups: Sequence[Hashable], samples: int, seed: int = 0
+    estimators: Mapping[K, Estimator],
+    groups: Sequence[Hashable],
+    samples: int,
+    seed: int = 0,
+    side: int = 0,
 ) -> dict[K, Array]:
-    """The same, of figures that may each rest on far fewer pictures than there are."""
+    """The same, of figures that may each rest on far fewer pictures than there are.
+
+    Resampling shows nothing where all rows agree, or where they are few. A share then gets exact
+    bounds, which are independent between the two `side`s of a comparison.
+    """
     drawn = resample(lambda w: {key: e(w) for key, e in estimators.items()}, groups, samples, seed)
     for key, estimator in estimators.items():
-        if len(set(itertools.compress(groups, estimator.rows))) < FEWEST_GROUPS:
-            drawn[key][1:] = np.nan
+        values = drawn[key]
+        pictures = list(itertools.compress(groups, estimator.rows))
+        if len(set(pictures)) < FEWEST_GROUPS:
+            values[1:] = np.nan
+        if estimator.is_share and pictures and interval(values) is None:
+            shares = plausible_shares(values[0] / 100, independent_rows(pictures), samples)
+            values[1:] = 100 * np.random.default_rng([seed, side]).permutation(shares)
     return drawn
 
 

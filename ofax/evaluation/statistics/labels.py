@@ -1,5 +1,6 @@
 """Precision, recall and F1 for each answer, and the confusion table, from 0 to 100."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,18 +10,19 @@ from ofax.results import Decisions, Label
 
 OTHER = "(other)"
 """Stands for every reply that is none of the answers."""
-_MOST_ANSWERS = 20
+MOST_ANSWERS = 20
+"""With more, the confusion table holds only the cells that have rows."""
 
 
 def _answer_set(rows: Sequence[Row]) -> list[str]:
     """Empty unless each row has one right answer, and all come from one small set."""
     if not rows or any(len(row.example.answers) != 1 for row in rows):
         return []
-    offered = {tuple(sorted(row.rules.candidates(row.example))) for row in rows}
+    offered = {frozenset(row.rules.candidates(row.example)) for row in rows}
     right = sorted({answer for row in rows for answer in row.example.answers})
-    if len(offered) == 1 and () not in offered:
+    if len(offered) == 1 and all(offered):
         return sorted({*offered.pop(), *right})
-    recurring = len(right) <= min(_MOST_ANSWERS, len(rows) / 2)
+    recurring = len(right) <= min(MOST_ANSWERS, len(rows) / 2)
     return right if recurring else []
 
 
@@ -30,24 +32,31 @@ def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisi
     if len(answers) < 2:
         return {}
 
-    def said(row: Row) -> str:
-        for answer in (row.example.best_answer, *answers):
-            if credit(replace(row, example=replace(row.example, answers={answer: 1.0}))):
-                return answer
+    @functools.cache
+    def meant(answer: str) -> str:
+        """The rows share their answers, so any of them will do."""
+        row = replace(rows[0], said=replace(rows[0].said, answer=answer))
+        for each in [answer] if answer in answers else answers:
+            if credit(replace(row, example=replace(row.example, answers={each: 1.0}))):
+                return each
         return OTHER
 
-    pairs = Counter((row.example.best_answer, said(row)) for row in rows)
-    columns = [*answers, OTHER] if any(given == OTHER for _, given in pairs) else answers
-    confusion = {right: {given: pairs[right, given] for given in columns} for right in answers}
+    taken_for = {answer: Counter[str]() for answer in answers}
+    for row in rows:
+        right = row.example.best_answer
+        taken_for[right][right if credit(row) else meant(row.said.answer)] += 1
+    given = Counter(answer for counts in taken_for.values() for answer in counts.elements())
+    columns = [*answers, OTHER] if given[OTHER] else answers
     labels: dict[str, Label] = {}
-    for answer in answers:
-        hits = confusion[answer][answer]
-        actual = sum(confusion[answer].values())
-        predicted = sum(counts[answer] for counts in confusion.values())
+    confusion = {}
+    for answer, counts in taken_for.items():
+        hits = counts[answer]
         labels[answer] = {
-            "precision": 100 * hits / (predicted or 1),
-            "recall": 100 * hits / (actual or 1),
-            "f1": 200 * hits / (predicted + actual or 1),
-            "rows": actual,
+            "precision": 100 * hits / (given[answer] or 1),
+            "recall": 100 * hits / (counts.total() or 1),
+            "f1": 200 * hits / (given[answer] + counts.total() or 1),
+            "rows": counts.total(),
         }
+        shown = columns if len(answers) <= MOST_ANSWERS else counts
+        confusion[answer] = {each: counts[each] for each in shown}
     return {"labels": labels, "confusion": confusion}

@@ -8,11 +8,9 @@ from ofax.errors import OfaxError
 from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import is_number
-from ofax.tasks.choices import choices_named, naming
-from ofax.tasks.spelling import TRUTHS, as_any_program_writes, visible
-
-_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
-_APART = re.compile(r"[a-z](?:(?:[\s,;|&+/]|\band\b)+[a-z]\b)+", re.IGNORECASE)
+from ofax.tasks.choices import LETTER, by_letters, choices_named, naming
+from ofax.tasks.sameness import same_answer
+from ofax.tasks.spelling import as_any_program_writes, visible
 
 
 class NoneOfTheChoices(OfaxError):
@@ -45,7 +43,7 @@ class AnswerReader:
             return (several,)
         raise NoneOfTheChoices(
             f"{row.origin}: {field} is {value!r:.80}. It must be one of the row's choices, or its "
-            f"place from {_first_number(row)} or A, or name several, as AC does: "
+            f"place from {first_number(row)} or A, or name several, as AC does: "
             f"{' | '.join(places):.500}. Choices in one cell stand between bars. For a column "
             "that holds no choices, give --ignore-column."
         )
@@ -85,7 +83,7 @@ def _doubt(row: TableRow) -> NoReturn:
     )
 
 
-def _first_number(row: TableRow) -> int:
+def first_number(row: TableRow) -> int:
     """Places count from 0, unless the choices are labelled from 1, as option1 and option2 are."""
     if len(row.headers.get("choices", ())) > 1:
         return int(bool(re.search(r"(?<!\d)1$", row.header("choices"))))
@@ -98,38 +96,27 @@ def _place(row: TableRow, field: str) -> int | None:
     value = row.get(field)
     if isinstance(value, str):
         text = as_any_program_writes(value.strip())
-        if letter := _LETTER.fullmatch(text):
+        if letter := LETTER.fullmatch(text):
             return ord(letter[1].upper()) - ord("A")
         if name := re.fullmatch(r"answer([0-9])", text):
             return int(name[1])
         value = int(text) if re.fullmatch(r"[0-9]{1,4}", text) else None
-    if is_number(value) and value == int(value) and value >= _first_number(row):
-        return int(value) - _first_number(row)
+    if is_number(value) and value == int(value) and value >= first_number(row):
+        return int(value) - first_number(row)
     return None
 
 
 def _at_place(row: TableRow, field: str) -> str:
     place, places = _place(row, field), row.places()
     if place is None or place >= len(places) or not places[place]:
-        first = _first_number(row)
+        first = first_number(row)
         row.refuse(field, f"the place of one of the row's {len(places)} choices, from {first} or A")
     return places[place]
 
 
 def _by_letters(row: TableRow, field: str) -> str | None:
-    """The one answer that names the choices of AC or "A, C". A chat's reply may be one letter."""
-    value, places = row.get(field), row.places()
-    text = value.strip() if isinstance(value, str) else ""
-    if _APART.fullmatch(text) or _LETTER.fullmatch(text):
-        letters = re.findall(r"\b[A-Z]\b", text.upper())
-    elif re.fullmatch("[A-Z]+", text) and list(text) == sorted(text):  # Or it may be a word.
-        letters = list(text)
-    else:
-        return None
-    wanted = sorted({ord(letter) - ord("A") for letter in letters})
-    if len(wanted) < len(letters) or not all(p < len(places) and places[p] for p in wanted):
-        return None
-    return naming([places[place] for place in wanted])
+    value = row.get(field)
+    return by_letters(value.strip(), row.places()) if isinstance(value, str) else None
 
 
 def choice_meant(answer: str, choices: tuple[str, ...]) -> str | None:
@@ -140,11 +127,8 @@ def choice_meant(answer: str, choices: tuple[str, ...]) -> str | None:
         place = ord(labelled[1]) - ord("A")
         if choices[place : place + 1] == (labelled[2],):
             return labelled[2]
-    plain = as_any_program_writes(answer).casefold()
-    for spelling in (plain, TRUTHS.get(plain)):
-        alike = {each for each in choices if as_any_program_writes(each).casefold() == spelling}
-        if len(alike) == 1:
-            return alike.pop()
+    if same := next((each for each in choices if same_answer(answer, each, choices)), None):
+        return same
     return naming(choices_named(answer, choices)) or None
 
 

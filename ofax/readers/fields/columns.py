@@ -42,6 +42,7 @@ SECOND_CHOICES = {
     "image": ("images",),
     "question": ("text",),
     "context": ("earlier turns",),
+    "choices": ("index2ans",),  # MMMU's name.
     "answer_text": ("answer text",),
     "answer_index": ("answer index", "answer idx", "correct choice idx"),
     "predicted_answer": ("prediction",),

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from pycocoevalcap.cider import cider_scorer
 
@@ -17,6 +18,7 @@ from ofax.evaluation.metrics.tokens import unicode_tokens
 from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction
 from ofax.tasks import get_task
+from ofax.tasks.sameness import told_apart_by_case
 from trainer.distributed.ranks import Ranks
 from trainer.objectives.reward.settings import RewardSettings
 from trainer.settings.config import TrainConfig
@@ -35,7 +37,7 @@ def open_rewards(
 
     def opened(name: str) -> Reward:
         if name == "accuracy":
-            return accuracy
+            return Accuracy(ranks.on_first(lambda: _told_apart(train)))
         if name == "cider":
             return ranks.on_first(lambda: Cider.of(train))
         if name == "bertscore":
@@ -49,8 +51,23 @@ def open_rewards(
     return {name: opened(name) for name in settings.weights()}
 
 
-def accuracy(said: Said) -> list[float | None]:
-    return [get_task(e.task).credit(p.answer, e.answers, e.choices) for e, p in said]
+@dataclass(frozen=True)
+class Accuracy:
+    told_apart: Mapping[str, frozenset[str]]
+    """Of each task, the answers whose letter case counts."""
+
+    def __call__(self, said: Said) -> list[float | None]:
+        return [
+            get_task(e.task).credit(p.answer, e, self.told_apart.get(e.task, ())) for e, p in said
+        ]
+
+
+def _told_apart(train: Mapping[str, ShardDataset]) -> dict[str, frozenset[str]]:
+    return {
+        task: told_apart_by_case(a for example in without_images(rows) for a in example.answers)
+        for task, rows in train.items()
+        if not get_task(task).published
+    }
 
 
 def references(example: Example) -> list[str]:
