@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios from one run. Not installed; see docs/performance.md."""
+"""Speed and memory, as ratios from one run. Not installed; see docs/results.md."""

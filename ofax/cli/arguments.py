@@ -40,4 +40,4 @@ def print_result(
     if arguments.json:
         print_json(result)
     else:
-        show(in_words().removesuffix("\n"))
+        show(in_words().rstrip("\r\n"))

@@ -142,7 +142,7 @@ class Evaluating(Generating, Scoring, Deciding):
     """Which rows."""
 
     limit: PositiveInt | None = None
-    """Only each task's first N rows, for a quick look."""
+    """Only so many of each task's first rows, for a quick look."""
 
 
 class Labelling(Generating):

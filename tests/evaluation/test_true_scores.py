@@ -304,6 +304,7 @@ def test_no_escape_sequence_reaches_the_terminal(tmp_path, capsys, monkeypatch, 
 
     shown = "".join(capsys.readouterr())
     assert not re.search("[\x1b\x07\x9b]", shown) and r"red because \x1b[2J" in shown
+    assert r"\r" + "\n" not in shown  # A CSV's own line ends stay as they are.
 
 
 def test_notes_speak_only_of_what_was_asked_for():

@@ -29,7 +29,7 @@ def read_said(row: TableRow, row_id: str) -> Prediction:
         said = replace(
             said, answer=answer, explanation=said.explanation or reason, text=said.answer
         )
-    return replace(said, answer=_choice_meant(said.answer, row.places(), _first_place(row)))
+    return replace(said, answer=_choice_meant(said.answer, row.places, _first_place(row)))
 
 
 def _parsed(cell: str) -> object:
@@ -51,7 +51,7 @@ def _first_place(row: TableRow) -> int | None:
     """The number of the first choice, if this row gives its right answer as such a number."""
     field = next((name for name in ANSWERS if name in row.headers), "answer")
     answer = row.one(field)
-    is_number = answer.isdigit() and (field == "answer_index" or answer not in row.places())
+    is_number = answer.isdigit() and (field == "answer_index" or answer not in row.places)
     return first_number(row) if is_number else None
 
 
@@ -59,7 +59,7 @@ def _choice_meant(answer: str, places: Sequence[str], first: int | None = None) 
     """A system may name a choice as the table's right answer may: by its letter, or its number."""
     if first is not None and answer.isdigit() and first <= int(answer) < first + len(places):
         return places[int(answer) - first]
-    if any(same_answer(answer, choice) for choice in places):
+    if answer in places or any(same_answer(answer, choice) for choice in places):
         return answer
     return by_letters(label_in(answer), places) or answer
 

@@ -86,7 +86,8 @@ def _latex(tables: list[Table], notes: list[str]) -> str:
             r"\end{table*}",
         ]
         parts.append("\n".join(lines))
-    comments = (f"% {escape(note)}" for note in [*notes[1:], "This needs the package booktabs."])
+    remarks = [*notes[1:], "This needs the package booktabs."]
+    comments = (f"% {' '.join(remark.split())}" for remark in remarks)
     return "\n".join(["\n\n".join(parts), *comments, ""])
 
 

@@ -25,7 +25,7 @@ class AnswerReader:
 
     def __call__(self, row: TableRow) -> tuple[str, ...]:
         field = next((name for name in ANSWERS if name in row.headers), "answer")
-        value, places = row.get(field), row.places()
+        value, places = row.get(field), row.places
         if value is None:
             return ()
         if field == "answer_index":
@@ -107,7 +107,7 @@ def _place(row: TableRow, field: str) -> int | None:
 
 
 def _at_place(row: TableRow, field: str) -> str:
-    place, places = _place(row, field), row.places()
+    place, places = _place(row, field), row.places
     if place is None or place >= len(places) or not places[place]:
         first = first_number(row)
         row.refuse(field, f"the place of one of the row's {len(places)} choices, from {first} or A")
@@ -116,7 +116,7 @@ def _at_place(row: TableRow, field: str) -> str:
 
 def _by_letters(row: TableRow, field: str) -> str | None:
     value = row.get(field)
-    return by_letters(value.strip(), row.places()) if isinstance(value, str) else None
+    return by_letters(value.strip(), row.places) if isinstance(value, str) else None
 
 
 def choice_meant(answer: str, choices: tuple[str, ...]) -> str | None:

@@ -1,5 +1,6 @@
 """One row of a user's table, by its fields. A cell is checked only when a job asks for it."""
 
+import functools
 import json
 import re
 import string
@@ -104,6 +105,7 @@ class TableRow(Fields):
             value = parse_written(value)
         return value if isinstance(value, Mapping) else {}
 
+    @functools.cached_property
     def places(self) -> tuple[str, ...]:
         """The choices as they stand in the row, with any blank ones, which count as places."""
         value = self.written("choices")
@@ -117,7 +119,7 @@ class TableRow(Fields):
         return places if any(places) else ()
 
     def choices(self) -> tuple[str, ...]:
-        choices = tuple(filter(None, self.places()))
+        choices = tuple(filter(None, self.places))
         if len(set(map(visible, choices))) < len(set(choices)):
             self.refuse("choices", "texts that differ in more than their spacing")
         return choices

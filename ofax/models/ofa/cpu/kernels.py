@@ -1,5 +1,5 @@
 """The switch, and products, casts and dropout. On a GPU, and under torch.compile, each is the stock
-operation. docs/performance.md has the measurements behind them.
+operation. docs/results.md has the measurements behind them.
 """
 
 from collections.abc import Iterator, Sequence
