@@ -26,7 +26,7 @@ def _table(choices: int = 4, longest_cell: int = 5) -> list[dict[str, object]]:
             "image": f"{n}.jpg",
             "choices": names,
             "answer": names[n % choices],
-            "predicted_answer": names[(n - n % 2) % choices],
+            "predicted_answer": f"other {n}" if n % 2 else names[n % choices],
             "site": "north" if n else "x" * longest_cell,
         }
         for n in range(_ROWS)

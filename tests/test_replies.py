@@ -11,7 +11,7 @@ from datasets_wds.dataset import ShardDataset
 from ofax.evaluation.reading import read_results
 from ofax.records import Target
 from ofax.replies import FORMATS
-from ofax.replies.forgiving import read_any
+from ofax.replies.forgiving import find_answer, read_any
 from sharding.manifest import read_manifest
 from sharding.storage import Storage
 from tests.chat_server import chat_server, completion, question_in
@@ -37,6 +37,19 @@ REPLIES = {
     "<think>it shines</think><answer>gold</answer>": ("gold", "it shines"),
     "It is bright. The final answer is $\\boxed{lime}$.": ("lime", "It is bright"),
     "blue because the answer is in the sky": ("blue", "the answer is in the sky"),
+    "It cracked because of heat, so the answer is bad": ("bad", "It cracked because of heat"),
+    "He smiles because he won. The answer is happy": ("happy", "He smiles because he won"),
+    "**Answer:** one\n**Explanation:** the answer is clear": ("one", "the answer is clear"),
+    "Yes. The answer is obvious.": ("yes", "The answer is obvious"),
+    "Answer: two because the answer is on the sign": ("two", "the answer is on the sign"),
+    "Explanation: it rains.\nAnswer: wet": ("wet", "it rains"),
+    "I think the answer is three": ("three", "I think"),
+    "No, the weld is cracked.": ("no", "the weld is cracked"),
+    "No, because it is cracked": ("no", "it is cracked"),
+    "no entry because of the sign": ("no entry", "of the sign"),
+    "Yahoo! Mail because of the logo": ("yahoo! mail", "of the logo"),
+    "2**3 because it doubles": ("2**3", "it doubles"),
+    "We add them to get \\boxed{5}": ("5", "We add them to get 5"),
     "white": ("white", ""),
 }
 
@@ -109,6 +122,20 @@ def test_a_hosted_models_answer_is_found(monkeypatch, case, reason_first):
         ]
 
     assert [each.answer for each in said] == ["teal", "pink", "navy"]
+
+
+@pytest.mark.parametrize(
+    ("before", "answer", "after"),
+    [
+        ("<think>" + "Maybe no. " * 99 + "</think>", "no", " because no " * 99),
+        ("It is a cat. " * 99 + "So the answer is ", "a", "."),
+        ("The light is red, so the answer is **", "dark red", "**."),
+        ("", "Yes", ", Yes it is."),
+        ("It is 5 and 5, so $\\boxed{", "5", "}$"),
+    ],
+)
+def test_the_answer_is_told_from_the_same_words_elsewhere(before, answer, after):
+    assert find_answer(before + answer + after) == (len(before), len(before + answer))
 
 
 WORDS = st.sampled_from(["red", "a", "dog", "runs", "-4", "3.5", "St. Paul", "über", "so", "is"])

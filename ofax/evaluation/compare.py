@@ -42,8 +42,8 @@ def compare(first: Sequence[Results], second: Sequence[Results], scoring: Scorin
                 tasks[task] = _compare_task(measured, len(first), scorer)
     if not tasks:
         raise OfaxError(
-            "The files have no row in common. Compare results on the same split, and give a "
-            "table its --task."
+            "The files have no row in common. Compare results on the same split, with pictures "
+            "in the same folders, and give a table its --task."
         )
     before, after = (decoding_of(r for run in side for r in run.rows) for side in (first, second))
     if before != after:

@@ -27,6 +27,12 @@ def split_of(out: Path) -> str | None:
     return read_stored_object(out / SCORES).get("split") if is_scored else None
 
 
+def rows_scored(out: Path, task: str) -> int:
+    """How many of a task's rows had right answers when the evaluation was made."""
+    tasks = read_scores(out / SCORES)["tasks"] if split_of(out) else {}
+    return tasks[task]["rows"] if task in tasks else 0
+
+
 def made_with(out: Path) -> dict[str, Any]:
     """The settings that a folder's predictions come from. Empty if they are unknown."""
     if not (out / SETTINGS).exists():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ofax.evaluation.rows import Row, by_task
 
+_UNTAUGHT = 0.1
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -38,12 +40,17 @@ def any_untuned(rows: Sequence[Row]) -> bool:
     """Whether a model has answered a task that it was not tuned on.
 
     Other programs' results do not say. But the published tasks teach answers in small letters and
-    without a full stop, so a model that mostly writes them otherwise has not been taught.
+    without a full stop, so a model that often writes them otherwise has not been taught.
     """
     for own in by_task(rows).values():
-        answers = [row.said.answer for row in own]
-        untaught = sum(answer != answer.lower().removesuffix(".") for answer in answers)
-        is_shown = own[0].rules.published and not own[0].example.choices
-        if any(row.said.untuned for row in own) or (is_shown and 2 * untaught > len(own)):
+        if any(row.said.untuned for row in own):
+            return True
+        if own[0].rules.published and sum(map(_is_untaught, own)) > _UNTAUGHT * len(own):
             return True
     return False
+
+
+def _is_untaught(row: Row) -> bool:
+    answer = row.said.answer
+    is_offered = answer in row.example.answers or answer in row.example.choices
+    return answer != answer.lower().removesuffix(".") and not is_offered

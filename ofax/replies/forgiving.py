@@ -15,19 +15,22 @@ _THOUGHT = re.compile(
     rf"|\A((?:(?!<{_THINK}).)*?)</{_THINK}",  # A chat template may have opened it in the prompt.
     _FLAGS,
 )
-_BOXED = re.compile(r"\$*\\boxed\{(?:\\text\{([^{}]*)\}|([^{}]*))\}\$*")
-_THEREFORE = r"(?:\b(?:so|therefore|thus|hence),?\s+)?"
-_NAMING_THE_ANSWER = r"(?:(?:the|my) )?(?:(?:final|correct|right|best) )?answer(?: is\b|\s*:)"
-_NAMING_THE_REASON = re.compile(r"^(?:explanation|reason(?:ing)?|rationale)\s*:\s*", re.IGNORECASE)
-_NOT_ABBREVIATED = r"(?<!\b\w)(?<!\b(?:Mr|Ms|Dr|St|Mt|vs))(?<!\bMrs)"
-_NEXT_SENTENCE = re.compile(rf"(?:{_NOT_ABBREVIATED}|(?<=\d))[.!]\s+(?=[A-Z])|\s*\n\s*")
-_LEAD_IN = re.compile(
-    r"(?:[\s.!]*[,;:.!(\n\u2013\u2014]|\s+-)\s*"
-    r"(?:(?:and )?(?:this|that|it)(?: is|['\u2019]s)\s*)?$",
-    re.IGNORECASE,
+_BOLD = re.compile(r"(?<!\w)\*\*|\*\*(?!\w)")
+_BOXED = re.compile(r"\${0,2}\\boxed\{(?:\\text\{([^{}]*)\}|([^{}]*))\}\${0,2}")
+_LABELLED = re.compile(r"(?im)(?:^|(?<=[.!] ))(?:(?:final|correct) )?answer ?:")
+_THEREFORE = r"(?P<therefore>\b(?:so|therefore|thus|hence),? )?"
+_NAMING_THE_ANSWER = r"(?:(?:the|my) )?(?:(?:final|correct|right|best) )?answer(?: is\b| ?:)"
+_NAMING_THE_REASON = re.compile(r"^(?:explanation|reason(?:ing)?|rationale) ?:\s?", re.IGNORECASE)
+_NOT_ABBREVIATED = r"(?<!\b\w)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|vs))(?<!\b(?:Mrs|Gen))(?<!\bProf)"
+_NEXT_SENTENCE = re.compile(rf"(?:{_NOT_ABBREVIATED}|(?<=\d))[.!]\s(?=[A-Z])|\n")
+_YES_OR_NO = re.compile(r"(?i)(yes|no)(?:[,;:.!]\s|\n| ?[\u2013\u2014] ?| - )(?=\S)")
+_PAUSES = " \n,;:.!(\u2013\u2014"
+_THAT_IS = re.compile(
+    r"(?i)(?<=[,;:.!(\n\u2013\u2014-]) ?(?:and )?(?:this|that|it)(?: is|['\u2019]s)$"
 )
 _SHORT_ANSWER_WORDS = 3
 _MARK = "\ue000"
+_PLACES_TRIED = 16
 
 
 def is_tagged(reply: str) -> bool:
@@ -38,11 +41,15 @@ def read_any(reply: str) -> Reading:
     """By its tags, as reasoning models write them, or else by its words."""
     thought = _THOUGHT.search(reply)
     reasoning = " ".join((thought[1] or thought[2] or "").split()) if thought else ""
-    text = _THOUGHT.sub("", reply).replace("**", "")
-    text = _BOXED.sub(lambda boxed: boxed[1] or boxed[2], text).strip()
+    text = _BOLD.sub("", _THOUGHT.sub("", reply))
+    text = re.sub(r"\s+", lambda gap: "\n" if "\n" in gap[0] else " ", text).strip()
+    boxed = ["".join(groups) for groups in _BOXED.findall(text)]
+    text = _BOXED.sub(lambda found: found[1] or found[2], text)
     if tagged := _ANSWER.search(text):
         return Reading(tagged[1].strip(), reasoning or _ANSWER.sub("", text).strip())
-    answer, reason = _concluded(text) or _at_link(text) or _at_second_sentence(text)
+    answer, reason = _concluded(text) or _leading(text)
+    if boxed and answer != boxed[-1]:
+        return Reading(boxed[-1], text)
     return Reading(answer, _NAMING_THE_REASON.sub("", reason) or reasoning)
 
 
@@ -50,31 +57,58 @@ def find_answer(reply: str) -> tuple[int, int]:
     """Where its answer starts and ends. The same words may also stand in a thought or a reason, so
     it is the place at which a change to them changes the answer.
     """
-    answer = read_any(reply).answer
-    spelt = re.compile(r"\**".join(map(re.escape, answer)) or "(?!)")
-    for found in spelt.finditer(reply):
-        if _MARK in read_any(reply[: found.start()] + _MARK + reply[found.start() :]).answer:
+    letters = "".join(read_any(reply).answer.split())
+    spaced = r"[\s*]*".join(map(re.escape, letters)) or "(?!)"
+    spelt = re.compile(f"(?<![A-Za-z]){spaced}(?![A-Za-z])")
+    thought = _THOUGHT.match(reply.lstrip())
+    places = list(spelt.finditer(reply, thought.end() if thought else 0))
+    for found in places[:_PLACES_TRIED] + places[_PLACES_TRIED:][-_PLACES_TRIED:]:
+        marked = reply[: found.end()] + _MARK + reply[found.end() :]
+        if _MARK in read_any(marked).answer:
             return found.span()
     return 0, 0
 
 
+def _is_short(answer: str) -> bool:
+    return len(answer.split()) <= _SHORT_ANSWER_WORDS
+
+
 def _concluded(reply: str) -> Reading | None:
-    """At the last words that announce the answer, unless they are part of a reason for it."""
+    """At a label "Answer:", or else at the last words that announce the answer."""
+    if labels := list(_LABELLED.finditer(reply)):
+        return _after(labels[-1], reply)
     links = [re.escape(form.link) for form in FORMATS.values() if not form.answer_leads]
-    marks = list(
-        re.finditer(rf"(?i){_THEREFORE}\b(?:{'|'.join([_NAMING_THE_ANSWER, *links])})", reply)
-    )
+    announcing = rf"(?i){_THEREFORE}\b(?:{'|'.join([_NAMING_THE_ANSWER, *links])})"
+    marks = list(re.finditer(announcing, reply))
     if not marks:
         return None
-    before = reply[: marks[-1].start()].strip(", \n")
-    led = _at_link(f"{before} x") if before else None
-    if led and (len(led.answer.split()) < _SHORT_ANSWER_WORDS or led.reason == "x"):
-        return None
-    rest = reply[marks[-1].end() :].lstrip(": \n")
-    answer, after = _at_link(rest) or _first_sentence(rest)
-    return Reading(
-        answer.removesuffix("."), f"{before} {_NAMING_THE_REASON.sub('', after)}".strip()
+    before = reply[: marks[-1].start()]
+    concluded = _after(marks[-1], reply)
+    if marks[-1]["therefore"] or not before:
+        return concluded
+    led = _leading(before + "x")
+    starts_a_sentence = before.rstrip(" ").endswith((".", "!", "\n"))
+    is_reason = (  # As in "yes because the answer is on the sign".
+        led.answer.lower() in ("yes", "no")
+        or not starts_a_sentence
+        or (_is_short(led.answer) and not _is_short(concluded.answer))
     )
+    return None if led.reason and is_reason else concluded
+
+
+def _after(mark: re.Match[str], reply: str) -> Reading:
+    before = reply[: mark.start()].strip(", \n")
+    rest = reply[mark.end() :].lstrip(": \n")
+    answer, after = _at_link(rest) or _first_sentence(rest)
+    reason = f"{before} {_NAMING_THE_REASON.sub('', after)}"
+    return Reading(answer.removesuffix("."), reason.strip())
+
+
+def _leading(reply: str) -> Reading:
+    linked = _at_link(reply)
+    if (opening := _YES_OR_NO.match(reply)) and not (linked and linked.answer == opening[1]):
+        return Reading(opening[1], reply[opening.end() :])
+    return linked or _at_second_sentence(reply)
 
 
 def _at_link(reply: str) -> Reading | None:
@@ -83,8 +117,8 @@ def _at_link(reply: str) -> Reading | None:
     head, reason = min(readings, key=lambda reading: len(reading.answer))
     if head == reply or not head.strip(","):
         return None
-    answer = _LEAD_IN.sub("", head).strip()
-    if _NEXT_SENTENCE.search(answer):  # "Navy. The ball is dark because ..."
+    answer = _THAT_IS.sub("", head).removesuffix(" -").rstrip(_PAUSES)
+    if " " in _first_sentence(answer).reason:  # As in "Navy. It is dark because ...".
         return _first_sentence(reply)
     return Reading(answer, re.sub(r"\)\.?$", "", reason) if head.endswith("(") else reason)
 
@@ -101,6 +135,6 @@ def _at_second_sentence(reply: str) -> Reading:
     first = _first_sentence(reply)
     has_stop = reply[len(first.answer) :].startswith((".", "!"))
     is_named = _NAMING_THE_REASON.match(first.reason)
-    if is_named or (has_stop and first.reason and len(first.answer.split()) <= _SHORT_ANSWER_WORDS):
+    if is_named or (has_stop and first.reason and _is_short(first.answer)):
         return first
     return Reading(reply, "")

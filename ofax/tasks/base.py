@@ -8,6 +8,7 @@ from ofax.errors import OfaxError
 from ofax.records import Example, Prediction, Prompt, Target
 from ofax.replies import ANSWER_FIRST
 from ofax.replies.base import Reading
+from ofax.tasks.choices import choice_meant, label_in
 from ofax.tasks.sameness import same_answer
 
 _DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
@@ -99,16 +100,22 @@ class Task:
         """From 0 to 1. A gold answer can normalise to nothing, but saying nothing earns nothing."""
         return example.answers.get(answer, 0.0) if answer else 0.0
 
+    def named_in(self, answer: str, example: Example) -> str:
+        """What a model that was not taught means by a label, as in "(B) pink"."""
+        if not example.choices and re.fullmatch("[A-Z]", example.best_answer):
+            return label_in(answer)  # The question lists the choices itself.
+        return choice_meant(answer, example.choices)
+
     def lenient_credit(
         self, answer: str, example: Example, told_apart: Collection[str] = ()
     ) -> float:
         """For a model that was not taught how the answers are spelt."""
-        earned = [self.credit(answer, example, told_apart)]
+        said = self.named_in(answer, example)
+        candidates = self.candidates(example)
+        earned = [self.credit(each, example, told_apart) for each in (answer, said)]
         for gold, credit in example.answers.items():
             for spelling in self._spellings(example, gold):
-                if same_answer(
-                    answer, spelling, self.candidates(example), told_apart, lenient=True
-                ):
+                if same_answer(said, spelling, candidates, told_apart, lenient=True):
                     earned.append(credit)
         return max(earned)
 

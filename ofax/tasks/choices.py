@@ -3,9 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from ofax.tasks.sameness import same_answer
+
 LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _APART = re.compile(r"[a-z](?:(?:[\s,;|&+/]|\band\b)+[a-z]\b)+", re.IGNORECASE)
-_LABEL_IN_A_REPLY = re.compile(r"^([A-Z])[.):]\s|\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b")
+_LISTED = re.compile(r"(?:^|[,;\n] ?)(?:([A-Z])[.:](?=\s|[a-z]{2})|([A-Za-z])\)\s)")
+_MENTIONED = re.compile(r"[(\[]([A-Z])[)\]]|\b(?i:option|choice) ([A-Z])\b")
+_DENIAL = re.compile(r"(?i)\b(?:not|neither|nor|except) (?:[(\[]|option |choice )")
 _SEPARATOR = r"(?:\s*[,;|]\s*(?:and\s+)?|\s+and\s+)"
 _LABEL = r"\(?(?:[a-h]|[1-9]|i{1,3}|iv)\)?"
 _BY_LABEL = re.compile(
@@ -61,8 +65,21 @@ def by_letters(text: str, places: Sequence[str]) -> str | None:
 
 def label_in(reply: str) -> str:
     """The letter in "(B) pink", "B. pink", "it is (B)" or "option B". Any other reply is left."""
-    letters = {"".join(groups) for groups in _LABEL_IN_A_REPLY.findall(reply)}
+    if _LISTED.match(reply):
+        found = _LISTED.findall(reply)
+    else:
+        found = [] if _DENIAL.search(reply) else _MENTIONED.findall(reply)
+    letters = {"".join(groups).upper() for groups in found}
     return letters.pop() if len(letters) == 1 else reply
+
+
+def choice_meant(answer: str, places: Sequence[str]) -> str:
+    """The choice that an answer names by its letter, unless it is a choice's own text."""
+    named = by_letters(label_in(answer).removesuffix("."), places)
+    if not named or any(same_answer(answer, choice) for choice in places):
+        return answer
+    is_an_initial = _LISTED.match(answer) and any(map(_LISTED.match, places))  # As in E. coli.
+    return answer if is_an_initial else named
 
 
 def movable(choices: Sequence[str]) -> list[range]:

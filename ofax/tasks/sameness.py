@@ -17,11 +17,14 @@ _BESIDE_A_NUMBER = re.compile(r"(?<=\d) (?=[^\W\d]|[%°])|(?<=[<>=≤≥]) (?=[-
 _UNIT = re.compile(r"\d\s?([^\W\d_]{1,3})\b")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _TOKEN = regex.compile(
-    r"(?:(?<![\p{L}\d])[-.]{1,2})?\d+(?:[-.,:/]\d+)*"  # A number, with its sign and its marks.
+    r"(?:(?<![\p{L}\d])[-.,]{1,2})?\d+(?:(?:[-.,:/]|e[-+]?)\d+)*['\"]?"  # A number, and its marks.
     r"|[\p{L}\p{M}]+"
     r"|(?<=\w)[-#](?![\w-])"  # As in the blood group A-, or the note C#.
-    r"|!=|[%\p{Sm}\p{Sc}\p{So}]"
+    r"|(?<![\w-])-(?=[\p{L}\p{Sc}])|(?<=\w)\*+(?=\w)"  # As in -x, -$5 and x*y.
+    r"|!=|[%^\u2032\u2033\p{No}\p{Sm}\p{Sc}\p{So}]"
 )
+_QUOTED = re.compile(r"^(['\"])(.*)\1$")
+_WITHIN_A_WORD = re.compile(r"(?<!\d)['\u2019]|['\u2019](?=s\b)|(?<=[^\W\d])\.(?=[^\W\d])")
 _ARTICLES = ("a", "an", "the")
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _DIGITS = {"none": "0", **{word: str(value) for value, word in enumerate(_NUMBERS)}}
@@ -61,7 +64,7 @@ _seen = _remembered(visible)
 @_remembered
 def _written(answer: str) -> str:
     """Without a final full stop, and however a program or a person writes a value."""
-    text = _seen(answer).replace("\u2212", "-")
+    text = _seen(answer).replace("\u2212", "-").replace("\u2013", "-")
     text = as_any_program_writes(text.rstrip(".。 ") or text)
     return _BESIDE_A_NUMBER.sub("", TRUTHS.get(text, text))
 
@@ -80,7 +83,7 @@ def _uncased(answer: str) -> str:
 def words_of(answer: str) -> str:
     """Without punctuation and articles, and with digits for small numbers."""
     text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _uncased(answer))
-    tokens = _TOKEN.findall(re.sub(r"['\u2019]|(?<=[^\W\d])\.(?=[^\W\d])", "", text))
+    tokens = _TOKEN.findall(_WITHIN_A_WORD.sub("", _QUOTED.sub(r"\2", text)))
     # An article at the end is none, as in "vitamin A". Nor is one before a sign.
     kept = (
         token
@@ -95,7 +98,14 @@ def _differ_in_more_than_case(first: str, second: str) -> bool:
     Masse do, for only capitals spell ß as SS.
     """
     units = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
-    if any(one != other and not (one.islower() or other.islower()) for one, other in units):
+    if any(_are_other_units(*pair) for pair in units):
         return True
     in_capitals = first.isupper() or second.isupper()
     return not in_capitals and first.lower().count("ß") != second.lower().count("ß")
+
+
+def _are_other_units(one: str, other: str) -> bool:
+    """Case tells milli from mega, pico from peta, and bits from bytes."""
+    if one.islower() or other.islower():
+        return False
+    return {one[0], other[0]} in ({"m", "M"}, {"p", "P"}) or {one[-1], other[-1]} == {"b", "B"}

@@ -55,6 +55,11 @@ class Vcr(Task):
         texts = example.choices if example.typed else map(_detokenise, example.choices)
         return dict(zip(self.candidates(example), texts, strict=True)).get(answer)
 
+    def named_in(self, answer: str, example: Example) -> str:
+        """A model may copy a choice from the prompt, with its name."""
+        copied = re.match(r"(?i)answer ?(\d)\s*:", answer)
+        return choice_name(int(copied[1])) if copied else super().named_in(answer, example)
+
     def reordered(self, example: Example, order: Sequence[int]) -> Example:
         moved = {choice_name(old): choice_name(new) for new, old in enumerate(order)}
         answers = {moved[answer]: credit for answer, credit in example.answers.items()}

@@ -49,8 +49,8 @@ def test_every_table_shows_when_strict_and_lenient_accuracy_disagree(form):
     assert "leniently" not in render_scores(score(tuned, **ANSWERS), form)
 
 
-@pytest.mark.parametrize(("right", "wrong"), [(20, 0), (0, 20), (40, 0), (3, 2)])
-def test_rows_that_are_few_or_all_agree_get_the_exact_binomial_interval(right, wrong):
+@pytest.mark.parametrize(("right", "wrong"), [(20, 0), (0, 20), (40, 0), (3, 2), (19, 1)])
+def test_rows_that_are_few_or_nearly_all_agree_get_the_exact_binomial_interval(right, wrong):
     scores = score(answered(["baseball"] * right + ["golf"] * wrong), **ANSWERS)
 
     exact = binomtest(right, right + wrong).proportion_ci()

@@ -135,6 +135,59 @@ def test_training_rows_never_pass_for_a_test(column):
         figures(table(10), split="test")
 
 
+@pytest.mark.parametrize("cell", ["test.", "", "extra"])
+@pytest.mark.parametrize("column", ["split", "subset"])
+def test_a_row_of_no_known_split_is_neither_dropped_nor_scored(column, cell):
+    with pytest.raises(ofax.OfaxError, match="row 3: the split is none"):
+        figures(table(3, **{column: ["train", "test", cell].__getitem__}), split="test")
+
+
+@pytest.mark.parametrize(
+    ("task", "choices", "gold", "said"),
+    [
+        ("mine", (), "B", "(B) pink"),
+        ("mine", ("teal", "pink"), "pink", "B. pink"),
+        ("vcr", ("Up.", "Down.", "In.", "Out."), "answer1", "Answer1: Down."),
+    ],
+)
+def test_an_untuned_model_may_name_a_choice_by_its_label(task, choices, gold, said):
+    answers = (said, said.replace("B", "A").replace("1", "0"))
+    rows = [
+        scored_row(str(n), task, answer, "", {gold: 1}, (), choices=choices, untuned=True)
+        for n, answer in enumerate(answers)
+    ]
+
+    assert score(rows, metrics=[])["tasks"][task]["accuracy"] == 50
+
+
+@pytest.mark.parametrize(
+    ("choices", "gold", "right", "wrong"),
+    [
+        ("red | blue", "blue", ["b) blue", "B.blue", "[B]", "B. Option A is wrong"], ["Not (B)"]),
+        ("red | blue | tan", "red", ["A."], ["A. red, B. blue", "(A) or (B)"]),
+        ("red | blue | tan", "AC", ["AC", "A, C.", "tan, red"], ["A", "red, blue"]),
+        ("C. difficile | S. aureus | E. coli", "E. coli", ["C", "(C)"], ["C. diff"]),
+    ],
+)
+def test_a_letter_counts_only_where_it_names_the_choice(choices, gold, right, wrong):
+    def accuracy(said):
+        cells = {"choices": choices, "answer": gold, "predicted_answer": said}
+        return figures([table(1)[0] | cells])["accuracy"]
+
+    assert [accuracy(said) for said in right + wrong] == [100] * len(right) + [0] * len(wrong)
+
+
+def test_another_programs_untuned_answers_are_noticed():
+    said = ["Answer1.", "answer1", "answer1", "answer1"]
+    rows = [
+        scored_row(str(n), "vcr", answer, "", {"answer1": 1}, (), choices=tuple("abcd"))
+        for n, answer in enumerate(said)
+    ]
+
+    assert score(rows, metrics=[])["tasks"]["vcr"]["accuracy"] == 100
+    assert score(rows[1:], metrics=[])["protocol"] == "ofax"
+
+
 def test_a_file_that_answers_only_some_rows_stops_the_command(tmp_path):
     data = sharded(tmp_path, labelled(20))
     said = [{"id": f"q{n}", "answer": "red" if n < 2 else ""} for n in range(20)]
@@ -144,13 +197,18 @@ def test_a_file_that_answers_only_some_rows_stops_the_command(tmp_path):
         figures(said[:2], data=data)
 
 
-def test_a_limited_evaluation_is_scored_on_its_rows(tmp_path, monkeypatch):
+def test_only_a_limited_evaluation_may_lack_rows(tmp_path, monkeypatch):
     data = sharded(tmp_path / "shards", labelled(6))
     with chat_server(lambda _: completion("red"), monkeypatch):
         asked = {"data": data, "task": "mine", "split": "test", "metrics": []}
         ofax.evaluate(model="openai:m", out=tmp_path / "few", limit=2, **asked)
+        ofax.evaluate(model="openai:m", out=tmp_path / "all", **asked)
 
     assert figures(tmp_path / "few", data=data)["rows"] == 2
+    saved = tmp_path / "all/predictions.jsonl"
+    saved.write_text(saved.read_text().splitlines(keepends=True)[0])
+    with pytest.raises(ofax.OfaxError, match="lacks 5"):
+        figures(tmp_path / "all")
 
 
 def test_a_system_never_leads_a_part_of_itself(tmp_path):
@@ -162,6 +220,30 @@ def test_a_system_never_leads_a_part_of_itself(tmp_path):
     assert (compared["rows"], compared["accuracy"]["difference"]) == (12, 0)
     listed = ofax.table({"whole": first, "part": second}, metrics=[])
     assert [s["table"]["accuracy"]["mean"] for s in listed.values()] == [100, 100]
+
+
+def test_rows_pair_by_what_they_ask():
+    def common(first, second):
+        return ofax.compare(first, second, metrics=[])["tasks"]["table"]["rows"]
+
+    north, south = (table(4, image=f"{line}/{{}}.png".format) for line in ("north", "south"))
+    moved = table(4, image="/data/north/{}.png".format, answer=lambda _: "Red.")
+    assert common(north, moved) == 4
+    with pytest.raises(ofax.OfaxError, match="no row in common"):
+        common(north, south)
+
+    cases = table(4, image="case{}/scan.png".format, question=lambda _: "Sound?")
+    assert common(cases[:2], cases) == common(cases, cases[:2]) == 2
+
+    one = {"image": lambda _: "0.png", "question": lambda _: "Sound?", "id": str}
+    hints = table(4, context="hint {}".format, **one)
+    later = table(2, context=lambda n: f"hint {n + 2}", **one)
+    hints[0]["predicted_answer"] = "blue"
+    lead = ofax.compare(hints, later, metrics=[])["tasks"]["table"]["accuracy"]["difference"]
+    assert (common(hints, later), lead) == (2, 0)
+
+    ordered, turned = (table(4, choices=lambda _, c=c: c) for c in ("red | tan", "tan | red"))
+    assert common(ordered, turned) == 4
 
 
 def test_both_factors_of_a_scaled_score_come_from_the_same_rows():

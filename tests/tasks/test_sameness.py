@@ -19,6 +19,9 @@ from ofax.tasks.sameness import same_answer, told_apart_by_case
         ("5cm", "5 cm"),
         ("< 10", "<10"),
         ("\u22124", "-4"),
+        ("\u20135", "-5"),
+        ("3 MEN", "3 Men"),
+        ("5 KG", "5 Kg"),
         ("STRASSE", "Straße"),
         ("cafe\u0301", "café"),
     ],
@@ -29,7 +32,7 @@ def test_spellings_of_one_answer_are_the_same(said, gold):
 
 @pytest.mark.parametrize(
     ("said", "gold"),
-    [("The dog!", "dog"), ("Two.", "2"), ("1,000", "1000"), ("t-shirt", "T shirt")],
+    [("The dog!", "dog"), ("Two.", "2"), ("1,000", "1000"), ("t-shirt", "T shirt"), ('"5"', "5")],
 )
 def test_only_a_lenient_score_forgives_articles_and_punctuation(said, gold):
     assert same_answer(said, gold, lenient=True) and not same_answer(said, gold)
@@ -49,6 +52,17 @@ def test_only_a_lenient_score_forgives_articles_and_punctuation(said, gold):
         ("5", "5%"),
         ("vitamin", "vitamin A"),
         ("5 MW", "5 mW"),
+        ("5 Mb", "5 MB"),
+        ("\u20135", "5"),
+        ("-$5", "$5"),
+        ("-x", "x"),
+        ("1e-5", "1e5"),
+        (",5", "5"),
+        ("1½", "1"),
+        ("CO₂", "CO"),
+        ("5 m²", "5 m³"),
+        ("5'", '5"'),
+        ("x/y", "x*y"),
         ("?", "!"),
         ("", "a"),
     ],

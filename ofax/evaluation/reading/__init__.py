@@ -13,7 +13,7 @@ from typing import Any
 from ofax.common.console import log
 from ofax.common.files import is_run
 from ofax.errors import OfaxError
-from ofax.evaluation.folder import split_of
+from ofax.evaluation.folder import rows_scored, split_of
 from ofax.evaluation.predictions import PREDICTIONS, parse_row, unique
 from ofax.evaluation.reading import programs, tables
 from ofax.evaluation.reading.joining import Join, Scan
@@ -56,7 +56,7 @@ def read_results(
         rows = [replace(row, split=row.split or splits.get(row.origin)) for row in results.rows]
         join = Join(rows, scan, split) if scan else None
         rows = _of_one_split(join.all_rows() if join else rows, split, name)
-        return replace(results, rows=rows, absent=join.absent(rows) if join else None)
+        return replace(results, rows=rows, absent=join.absent(rows) if join else results.absent)
 
     if "gold_answers" in columns:
         return selected(_read_stored(entries, source, task))
@@ -119,7 +119,10 @@ def _read_stored(
         if file.name == PREDICTIONS:
             folders |= {row.task: file.parent for row in rows if row.origin.startswith(str(file))}
     splits = {task: split_of(folder) for task, folder in folders.items()}
-    return Results([replace(row, split=splits.get(row.task)) for row in rows], folders=folders)
+    held = Counter(row.task for row in rows)
+    absent = sum(max(rows_scored(out, task) - held[task], 0) for task, out in folders.items())
+    rows = [replace(row, split=splits.get(row.task)) for row in rows]
+    return Results(rows, folders=folders, absent=absent or None)
 
 
 def _as_in_json(entry: Fields) -> Fields:

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from ofax.errors import OfaxError
 from ofax.evaluation.rows import Row
 from ofax.readers.fields.pictures import NAME_SEPARATOR
+from ofax.tasks.sameness import same_answer
 
 NUMBERED = "row "
 """Starts an id that only gives a row's place in its table."""
@@ -20,9 +21,12 @@ def letters(text: str) -> str:
     return "".join(text.split()).rstrip(".?").casefold()
 
 
+def _paths(row: Row) -> list[PurePosixPath]:
+    return list(map(PurePosixPath, row.example.file.replace("\\", "/").split(NAME_SEPARATOR)))
+
+
 def _file_name(row: Row) -> str:
-    names = row.example.file.replace("\\", "/").split(NAME_SEPARATOR)
-    return NAME_SEPARATOR.join(PurePosixPath(name).stem for name in names)
+    return NAME_SEPARATOR.join(path.stem for path in _paths(row))
 
 
 def _hash(row: Row) -> str:
@@ -37,20 +41,24 @@ def _agree(first: object, second: object) -> bool:
 def _same_question(first: Row, second: Row) -> bool:
     picture = _hash if _hash(first) and _hash(second) else _file_name
     questions = (letters(row.example.question) for row in (first, second))
-    return _agree(picture(first), picture(second)) and _agree(*questions)
+    contexts = (letters(row.example.context) for row in (first, second))
+    return _agree(picture(first), picture(second)) and _agree(*questions) and _agree(*contexts)
 
 
 def _details(row: Row) -> tuple[tuple[str, ...], str]:
-    return tuple(map(letters, row.example.choices)), letters(row.example.context)
+    return tuple(sorted(map(letters, row.example.choices))), letters(row.example.context)
 
 
-def _truth(row: Row) -> tuple[object, ...]:
-    return dict(row.example.answers), row.references
+def _same_truth(first: Row, second: Row) -> bool:
+    ours, theirs = (row.example.answers.items() for row in (first, second))
+    alike = sum(any(n == m and same_answer(a, b) for b, m in theirs) for a, n in ours)
+    references = (list(map(letters, row.references)) for row in (first, second))
+    return (not (ours and theirs) or alike == len(ours) == len(theirs)) and _agree(*references)
 
 
 def _keys(row: Row) -> tuple[Hashable, ...]:
     """What it asks, with its choices and context, and then without them."""
-    pictures = [name for name in (_hash(row), _file_name(row)) if name] or [""]
+    pictures = [name for name in (_hash(row), row.example.file, _file_name(row)) if name] or [""]
     asked = [(picture, letters(row.example.question)) for picture in pictures]
     return (*((*key, _details(row)) for key in asked), *asked)
 
@@ -105,10 +113,18 @@ def _likeliest(row: Row, found: list[Row]) -> list[Row]:
 
 def in_common(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
     """Of each run of one task, the rows that all of them hold, in the first one's order."""
+    if all(_paths(row)[0].parent.name for rows in runs for row in rows):
+        runs = [list(map(_named_with_folder, rows)) for rows in runs]
     first = runs[0]
     paired = [{row.id: row for row in first}, *(_paired(rows, first) for rows in runs[1:])]
     shared = [row.id for row in first if all(row.id in each for each in paired)]
     return [[each[key] for key in shared] for each in paired]
+
+
+def _named_with_folder(row: Row) -> Row:
+    """north/1.png is not south/1.png. Above that, two machines may keep one folder anywhere."""
+    file = NAME_SEPARATOR.join(f"{path.parent.name}:{path.name}" for path in _paths(row))
+    return replace(row, example=replace(row.example, file=file))
 
 
 def _paired(rows: Sequence[Row], known: Sequence[Row]) -> dict[str, Row]:
@@ -121,7 +137,7 @@ def _paired(rows: Sequence[Row], known: Sequence[Row]) -> dict[str, Row]:
                 "file cannot be told apart. Give both a column id, or --column image=NAME."
             )
         for each, row in zip(fitting, alike, strict=False):
-            if not all(map(_agree, _truth(each), _truth(row))):
+            if not _same_truth(each, row):
                 raise OfaxError(
                     f"{each.origin} and {row.origin} give one question different right answers or "
                     "references. Give --data the shards by which to score both."

@@ -1,7 +1,5 @@
 """What a system meant by its cells in a table, which may hold a whole reply or only a letter."""
 
-import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +10,7 @@ from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow
 from ofax.records import SAID, SAID_COLUMNS, Prediction
 from ofax.replies.forgiving import is_tagged, read_any
-from ofax.tasks.choices import by_letters, label_in
+from ofax.tasks.choices import choice_meant
 from ofax.tasks.sameness import same_answer
 
 
@@ -29,7 +27,7 @@ def read_said(row: TableRow, row_id: str) -> Prediction:
         said = replace(
             said, answer=answer, explanation=said.explanation or reason, text=said.answer
         )
-    return replace(said, answer=_choice_meant(said.answer, row.places, _first_place(row)))
+    return replace(said, answer=_choice_meant(said.answer, row))
 
 
 def _parsed(cell: str) -> object:
@@ -55,13 +53,12 @@ def _first_place(row: TableRow) -> int | None:
     return first_number(row) if is_number else None
 
 
-def _choice_meant(answer: str, places: Sequence[str], first: int | None = None) -> str:
+def _choice_meant(answer: str, row: TableRow) -> str:
     """A system may name a choice as the table's right answer may: by its letter, or its number."""
-    if first is not None and answer.isdigit() and first <= int(answer) < first + len(places):
-        return places[int(answer) - first]
-    if answer in places or any(same_answer(answer, choice) for choice in places):
-        return answer
-    return by_letters(label_in(answer), places) or answer
+    first = _first_place(row)
+    if first is not None and answer.isdigit() and first <= int(answer) < first + len(row.places):
+        return row.places[int(answer) - first]
+    return choice_meant(answer, row.places)
 
 
 def as_meant(results: Results) -> Results:
@@ -74,9 +71,7 @@ def _meant(row: Row) -> Prediction:
     example = row.example
     if any(same_answer(said.text, gold) for gold in example.answers):  # It was no reason, then.
         said = replace(said, answer=said.text, explanation="")
-    answer = _choice_meant(said.answer.strip(), example.choices)
-    if not example.choices and re.fullmatch("[A-Z]", example.best_answer):
-        answer = label_in(answer)
+    answer = row.rules.named_in(said.answer.strip(), example)
     if not row.rules.published:  # A VCR model's answer only names a choice.
         answer = said.choice or answer
     elif answer in example.choices:

@@ -4,7 +4,6 @@ There `answer` and `explanation` are the right ones, and `predicted_answer` and
 `predicted_explanation` the system's. In a table without those two, the first two are the system's.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +15,6 @@ from ofax.evaluation.reading.programs import NO_ANSWERS, OF_ANSWERS
 from ofax.evaluation.reading.said import read_said
 from ofax.evaluation.rows import Results, hash_of, make_row
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.cells import plain_value
 from ofax.readers.fields.columns import ANSWERS, QUESTION, Renames
 from ofax.readers.fields.pictures import NAME_SEPARATOR, pictures_in
 from ofax.readers.fields.row import TableRow
@@ -51,9 +49,8 @@ def read_table(
         table = list(reader.read(entries, name))
     _require_columns(table[0], reader, name, has_data=has_data)
     rows = []
-    for row, row_id, split in zip(
-        table, _ids(table, has_data=has_data), _splits(table), strict=True
-    ):
+    ids = _ids(table, has_data=has_data)
+    for row, row_id, split in zip(table, ids, _splits(table, has_data=has_data), strict=True):
         asked = _asked(row, row_id, task)
         example = asked if has_data else _with_right_answers(asked, row, reader)
         label = example.file.removeprefix(_HASHED) if example.file.startswith(_HASHED) else None
@@ -89,16 +86,26 @@ def _finding_the_systems(reader: RowReader, *, has_data: bool) -> Renames:
     return others | {f"predicted_{field}": reader.used[field] for field in own}
 
 
-def _splits(table: Sequence[TableRow]) -> list[str | None]:
-    """From the column split, or else from any other whose cells all name splits."""
+def _splits(table: Sequence[TableRow], *, has_data: bool) -> list[str | None]:
+    """From the column split, or else from any other that names several splits."""
     if any("split" in row.headers for row in table):
-        return [split_named(row.one("split")) for row in table]
-    for name in table[0].raw.values:
-        cells = (plain_value(row.raw.get(name)) for row in table)
-        splits = list(itertools.takewhile(bool, (split_named(str(cell)) for cell in cells)))
-        if len(splits) == len(table) and len(set(splits)) > 1:
-            return splits
-    return [None] * len(table)
+        cells = [row.one("split") for row in table]
+    else:
+        columns = ([str(row.raw.get(name)) for row in table] for name in table[0].raw.values)
+        cells = next(filter(_names_splits, columns), [""] * len(table))
+    splits = list(map(split_named, cells))
+    if any(splits) and not all(splits) and not has_data:
+        raise OfaxError(
+            f"{table[splits.index(None)].origin}: the split is none of train, val and test, as "
+            "other rows' are. Correct it, or give --data."
+        )
+    return splits
+
+
+def _names_splits(cells: Sequence[str]) -> bool:
+    """An answer may be "train" now and then, but most of a column's cells are not."""
+    splits = [split for split in map(split_named, cells) if split]
+    return len(set(splits)) > 1 and 2 * len(splits) > len(cells)
 
 
 def _require_columns(first: TableRow, reader: RowReader, name: str, *, has_data: bool) -> None:
@@ -150,7 +157,8 @@ def _asked(row: TableRow, row_id: str, task: str | None) -> Example:
 
 
 def _with_right_answers(asked: Example, row: TableRow, reader: RowReader) -> Example:
-    answers = reader.answers(row)
+    answers = list(reader.answers(row))
     with naming(row.origin):
-        credits = {get_task(asked.task).given(asked, answer): 1.0 for answer in answers}
-    return replace(asked, answers=credits, explanations=row.explanations())
+        if (task := get_task(asked.task)).published:
+            answers = [task.given(asked, answer) for answer in answers]
+    return replace(asked, answers=dict.fromkeys(answers, 1.0), explanations=row.explanations())

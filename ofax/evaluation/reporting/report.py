@@ -44,7 +44,7 @@ TERMS = {
     "precision, recall, F1": "Of the rows given an answer, the share that have it; of those that "
     "have it, the share that were given it; and the harmonic mean of the two.",
     "[low, high]": "A 95% interval, from resampling the pictures. For an accuracy it is exact "
-    "where the pictures are few or all agree.",
+    "where the pictures are few, or nearly all rows agree.",
     "-": "Not measured. The notes under the tables say why.",
 }
 

@@ -30,7 +30,7 @@ def score_tables(scores: Scores) -> list[Table]:
     if "limit" in scores:
         how += f", on each task's first {scores['limit']:,} rows"
     how += shared_pictures(scores["tasks"])
-    if _gaps(scores):
+    if _gaps(scores) and scores["protocol"] != "lenient":
         how += f". Strict and lenient accuracy disagree: {_gaps(scores)}"
     tables = [make(scores, how) for make in (_answers, _explanations, _confidence, _own)]
     return [table for table in (*tables, *decision_tables(scores["tasks"])) if table.rows]

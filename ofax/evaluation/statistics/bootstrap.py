@@ -15,6 +15,8 @@ SAMPLES = 1000
 _AT_ONCE = 100
 FEWEST_GROUPS = 10
 """With fewer, a percentile interval is far too narrow."""
+_FEWEST_RARE = 4.5
+"""So is a share's, with under five wrong rows, or under five right ones."""
 
 
 def _weights(groups: Sequence[Hashable], samples: int, seed: int) -> Iterator[Array]:
@@ -51,8 +53,8 @@ def draw(
 ) -> dict[K, Array]:
     """The same, of figures that may each rest on far fewer pictures than there are.
 
-    Resampling shows nothing where all rows agree, or where they are few. A share then gets exact
-    bounds, which are independent between the two `side`s of a comparison.
+    Resampling shows too little where nearly all rows agree, or they are few. A share then gets
+    exact bounds, which are independent between the two `side`s of a comparison.
     """
     drawn = resample(lambda w: {key: e(w) for key, e in estimators.items()}, groups, samples, seed)
     for key, estimator in estimators.items():
@@ -60,7 +62,8 @@ def draw(
         pictures = list(itertools.compress(groups, estimator.rows))
         if len(set(pictures)) < FEWEST_GROUPS:
             values[1:] = np.nan
-        if estimator.is_share and pictures and interval(values) is None:
+        rarer = min(values[0], 100 - values[0]) / 100 * len(pictures)
+        if estimator.is_share and pictures and (rarer < _FEWEST_RARE or interval(values) is None):
             shares = plausible_shares(values[0] / 100, independent_rows(pictures), samples)
             values[1:] = 100 * np.random.default_rng([seed, side]).permutation(shares)
     return drawn

@@ -1,12 +1,13 @@
 """Precision, recall and F1 for each answer, and the confusion table, from 0 to 100."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ofax.evaluation.rows import Row
 from ofax.results import Decisions, Label
+from ofax.tasks.sameness import words_of
 
 OTHER = "(other)"
 """Stands for every reply that is none of the answers."""
@@ -32,11 +33,18 @@ def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisi
     if len(answers) < 2:
         return {}
 
+    by_words = defaultdict(list)
+    for answer in answers:
+        by_words[words_of(answer)].append(answer)
+
     @functools.cache
     def meant(answer: str) -> str:
         """The rows share their answers, so any of them will do."""
+        if answer in taken_for:
+            return answer
         row = replace(rows[0], said=replace(rows[0].said, answer=answer))
-        for each in [answer] if answer in answers else answers:
+        alike = by_words[words_of(row.rules.named_in(answer, row.example))]
+        for each in answers if len(answers) <= MOST_ANSWERS else alike:
             if credit(replace(row, example=replace(row.example, answers={each: 1.0}))):
                 return each
         return OTHER
