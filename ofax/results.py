@@ -88,6 +88,8 @@ class TaskScores(Estimates, Decisions, SharedPictures):
     references_per_row: float
     by_character: bool
     majority_ties: int
+    unexplained: int
+    not_a_choice: int
     untaught_full_stops: int
     selection_score: NotRequired[float | None]
 

@@ -50,6 +50,13 @@ REPLIES = {
     "Yahoo! Mail because of the logo": ("yahoo! mail", "of the logo"),
     "2**3 because it doubles": ("2**3", "it doubles"),
     "We add them to get \\boxed{5}": ("5", "We add them to get 5"),
+    "A. The cell is on the left.": ("a", "The cell is on the left"),
+    "The answer is B. The cell is on the right.": ("b", "The cell is on the right"),
+    "Left - the cell lies over there.": ("left", "the cell lies over there"),
+    "2\nTwo specks lie between them.": ("2", "Two specks lie between them"),
+    "top, since it floats": ("top", "it floats"),
+    '```json\n{"answer": 2.5, "reason": "it is wide"}\n```': ("2.5", "it is wide"),
+    "A. Lincoln": ("a. lincoln", ""),
     "white": ("white", ""),
 }
 
@@ -136,6 +143,13 @@ def test_a_hosted_models_answer_is_found(monkeypatch, case, reason_first):
 )
 def test_the_answer_is_told_from_the_same_words_elsewhere(before, answer, after):
     assert find_answer(before + answer + after) == (len(before), len(before + answer))
+
+
+@pytest.mark.parametrize(
+    "reply", ["STOP\nNo parking at any time", "eggs\nmilk\ntea", "[1, 2]", "7"]
+)
+def test_a_transcript_or_a_list_is_all_answer(reply):
+    assert read_any(reply) == (reply, "")
 
 
 WORDS = st.sampled_from(["red", "a", "dog", "runs", "-4", "3.5", "St. Paul", "über", "so", "is"])

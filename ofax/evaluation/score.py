@@ -20,6 +20,8 @@ from ofax.evaluation.statistics.labels import label_figures
 from ofax.evaluation.statistics.slices import check_columns, slices
 from ofax.evaluation.statistics.threshold import find_threshold, review
 from ofax.results import Decisions, Estimates, Figures, Scores, TaskScores
+from ofax.tasks.choices import choices_named
+from ofax.tasks.sameness import words_of
 
 T = TypeVar("T")
 
@@ -105,6 +107,8 @@ def _task_scores(measured: Measured, estimates: Estimates, decisions: Decisions)
         "images": len({row.group for row in rows}),
         "references_per_row": fmean(references or [0]),
         "majority_ties": sum(len(majority_candidates(row)) > 1 for row in rows),
+        "unexplained": sum(bool(row.references and not row.said.explanation) for row in rows),
+        "not_a_choice": sum(map(_is_no_choice, itertools.compress(rows, ~measured.passed))),
         "selection_score": _selection_score(estimates),
         **pictures_in_train(rows),
         **estimates,
@@ -139,6 +143,15 @@ def _decisions(measured: Measured, deciding: Deciding) -> Decisions:
     if deciding.min_confidence is not None:
         found["review"] = review(confidence, credits, deciding.min_confidence)
     return found
+
+
+def _is_no_choice(row: Row) -> bool:
+    offered = row.rules.candidates(row.example)
+    said = row.rules.named_in(row.said.answer, row.example)
+    if not offered or said in offered or choices_named(said, offered):
+        return False
+    spellings = (text for each in offered for text in row.rules.spellings(row.example, each))
+    return words_of(said) not in map(words_of, spellings)
 
 
 def _has_untaught_full_stop(row: Row) -> bool:

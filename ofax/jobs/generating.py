@@ -105,7 +105,8 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     elif differing:
         raise OfaxError(
             f"{out} holds predictions that differ from these in {' and '.join(differing)}. "
-            "Choose another --out, or delete that folder."
+            "Choose another --out. If only the right answers have changed, `ofax score` with "
+            "--data scores the old predictions by them."
         )
     if not (out / PREDICTIONS).exists():  # Whatever they were of, it was not these predictions.
         for name in (SCORES, REPORT):

@@ -2,7 +2,9 @@
 model that was not tuned.
 """
 
+import json
 import re
+from contextlib import suppress
 
 from ofax.replies import FORMATS
 from ofax.replies.base import Reading
@@ -20,10 +22,16 @@ _BOXED = re.compile(r"\${0,2}\\boxed\{(?:\\text\{([^{}]*)\}|([^{}]*))\}\${0,2}")
 _LABELLED = re.compile(r"(?im)(?:^|(?<=[.!] ))(?:(?:final|correct) )?answer ?:")
 _THEREFORE = r"(?P<therefore>\b(?:so|therefore|thus|hence),? )?"
 _NAMING_THE_ANSWER = r"(?:(?:the|my) )?(?:(?:final|correct|right|best) )?answer(?: is\b| ?:)"
-_NAMING_THE_REASON = re.compile(r"^(?:explanation|reason(?:ing)?|rationale) ?:\s?", re.IGNORECASE)
+_REASONS = ("explanation", "reason", "reasoning", "rationale")
+_NAMING_THE_REASON = re.compile(rf"(?i)^(?:{'|'.join(_REASONS)}) ?:\s?")
 _NOT_ABBREVIATED = r"(?<!\b\w)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|vs))(?<!\b(?:Mrs|Gen))(?<!\bProf)"
 _NEXT_SENTENCE = re.compile(rf"(?:{_NOT_ABBREVIATED}|(?<=\d))[.!]\s(?=[A-Z])|\n")
 _YES_OR_NO = re.compile(r"(?i)(yes|no)(?:[,;:.!]\s|\n| ?[\u2013\u2014] ?| - )(?=\S)")
+_THEN_A_SENTENCE = re.compile(
+    r"([^\n:]{1,40}?)"
+    r"(?:(?:(?<=^[A-H])\. |\n| - | ?\u2014 ?| \u2013 )(?=(?:\S+ ){3}.*\.$)|, since )"
+)
+"""A letter or a few words, and a pause. A list, or the lines of a sign, end without a full stop."""
 _PAUSES = " \n,;:.!(\u2013\u2014"
 _THAT_IS = re.compile(
     r"(?i)(?<=[,;:.!(\n\u2013\u2014-]) ?(?:and )?(?:this|that|it)(?: is|['\u2019]s)$"
@@ -47,7 +55,7 @@ def read_any(reply: str) -> Reading:
     text = _BOXED.sub(lambda found: found[1] or found[2], text)
     if tagged := _ANSWER.search(text):
         return Reading(tagged[1].strip(), reasoning or _ANSWER.sub("", text).strip())
-    answer, reason = _concluded(text) or _leading(text)
+    answer, reason = _as_object(text) or _concluded(text) or _leading(text)
     if boxed and answer != boxed[-1]:
         return Reading(boxed[-1], text)
     return Reading(answer, _NAMING_THE_REASON.sub("", reason) or reasoning)
@@ -71,6 +79,17 @@ def find_answer(reply: str) -> tuple[int, int]:
 
 def _is_short(answer: str) -> bool:
     return len(answer.split()) <= _SHORT_ANSWER_WORDS
+
+
+def _as_object(reply: str) -> Reading | None:
+    """JSON with the key "answer", perhaps in a Markdown fence."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        fields = json.loads(reply.removeprefix("```json").strip("`"), parse_float=str)
+        answer = fields["answer"]
+        reason = next((fields[name] for name in _REASONS if name in fields), "")
+        if isinstance(answer, str | int) and isinstance(reason, str):
+            return Reading(str(answer), reason)
+    return None
 
 
 def _concluded(reply: str) -> Reading | None:
@@ -99,7 +118,7 @@ def _concluded(reply: str) -> Reading | None:
 def _after(mark: re.Match[str], reply: str) -> Reading:
     before = reply[: mark.start()].strip(", \n")
     rest = reply[mark.end() :].lstrip(": \n")
-    answer, after = _at_link(rest) or _first_sentence(rest)
+    answer, after = _at_link(rest) or _before_a_sentence(rest) or _first_sentence(rest)
     reason = f"{before} {_NAMING_THE_REASON.sub('', after)}"
     return Reading(answer.removesuffix("."), reason.strip())
 
@@ -108,7 +127,14 @@ def _leading(reply: str) -> Reading:
     linked = _at_link(reply)
     if (opening := _YES_OR_NO.match(reply)) and not (linked and linked.answer == opening[1]):
         return Reading(opening[1], reply[opening.end() :])
-    return linked or _at_second_sentence(reply)
+    return linked or _before_a_sentence(reply) or _at_second_sentence(reply)
+
+
+def _before_a_sentence(reply: str) -> Reading | None:
+    lead = _THEN_A_SENTENCE.match(reply)
+    if not lead or not _is_short(lead[1]):
+        return None
+    return Reading(lead[1].removesuffix("."), reply[lead.end() :])
 
 
 def _at_link(reply: str) -> Reading | None:

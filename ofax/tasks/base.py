@@ -61,7 +61,7 @@ class Task:
             return typed
         for answer in candidates:
             if any(
-                same_answer(typed, each, candidates) for each in self._spellings(example, answer)
+                same_answer(typed, each, candidates) for each in self.spellings(example, answer)
             ):
                 return answer
         raise OfaxError(f"{typed!r} is no answer to this. Give one of: {', '.join(candidates)}.")
@@ -93,7 +93,7 @@ class Task:
         """The reverse of `spoken`."""
         return _DISGUISED.sub(lambda match: match[1] + match[2][1:] + match[3], words)
 
-    def _spellings(self, example: Example, answer: str) -> list[str]:
+    def spellings(self, example: Example, answer: str) -> list[str]:
         return [answer, self.spoken(answer), self.choice(example, answer) or answer]
 
     def credit(self, answer: str, example: Example, told_apart: Collection[str] = ()) -> float:
@@ -114,7 +114,7 @@ class Task:
         candidates = self.candidates(example)
         earned = [self.credit(each, example, told_apart) for each in (answer, said)]
         for gold, credit in example.answers.items():
-            for spelling in self._spellings(example, gold):
+            for spelling in self.spellings(example, gold):
                 if same_answer(said, spelling, candidates, told_apart, lenient=True):
                     earned.append(credit)
         return max(earned)

@@ -7,9 +7,11 @@ from ofax.tasks.sameness import same_answer
 
 LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _APART = re.compile(r"[a-z](?:(?:[\s,;|&+/]|\band\b)+[a-z]\b)+", re.IGNORECASE)
-_LISTED = re.compile(r"(?:^|[,;\n] ?)(?:([A-Z])[.:](?=\s|[a-z]{2})|([A-Za-z])\)\s)")
+_LISTED = re.compile(r"(?:^|[,;\n] ?)([A-Z])[.:](?=\s|[a-z]{2})|(?<!\S)([A-Za-z])\)\s")
 _MENTIONED = re.compile(r"[(\[]([A-Z])[)\]]|\b(?i:option|choice) ([A-Z])\b")
-_DENIAL = re.compile(r"(?i)\b(?:not|neither|nor|except) (?:[(\[]|option |choice )")
+_DENIAL = re.compile(
+    r"(?i)\b(?:not|neither|nor|except) (?:[(\[]|option |choice )|[)\]] is (?:not|wrong)"
+)
 _SEPARATOR = r"(?:\s*[,;|]\s*(?:and\s+)?|\s+and\s+)"
 _LABEL = r"\(?(?:[a-h]|[1-9]|i{1,3}|iv)\)?"
 _BY_LABEL = re.compile(
@@ -79,7 +81,9 @@ def choice_meant(answer: str, places: Sequence[str]) -> str:
     if not named or any(same_answer(answer, choice) for choice in places):
         return answer
     is_an_initial = _LISTED.match(answer) and any(map(_LISTED.match, places))  # As in E. coli.
-    return answer if is_an_initial else named
+    rest = answer.partition(" ")[2]
+    says_another = any(same_answer(rest, choice) for choice in places if choice != named)
+    return answer if is_an_initial or says_another else named
 
 
 def movable(choices: Sequence[str]) -> list[range]:

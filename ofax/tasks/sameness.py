@@ -15,9 +15,12 @@ from ofax.tasks.spelling import TRUTHS, as_any_program_writes, variant_key, visi
 _remembered = functools.lru_cache(1 << 16)
 _BESIDE_A_NUMBER = re.compile(r"(?<=\d) (?=[^\W\d]|[%°])|(?<=[<>=≤≥]) (?=[-+\d])")
 _UNIT = re.compile(r"\d\s?([^\W\d_]{1,3})\b")
+_DECIMAL = re.compile(r"(?<![\w.,])(\d*)([.,])(?!\d{3}\b)(\d+)(?![.,]?\d)")
+"""With three digits, the mark may divide thousands."""
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _TOKEN = regex.compile(
     r"(?:(?<![\p{L}\d])[-.,]{1,2})?\d+(?:(?:[-.,:/]|e[-+]?)\d+)*['\"]?"  # A number, and its marks.
+    r"|^a[.):](?= )"  # A choice's letter, and no article.
     r"|[\p{L}\p{M}]+"
     r"|(?<=\w)[-#](?![\w-])"  # As in the blood group A-, or the note C#.
     r"|(?<![\w-])-(?=[\p{L}\p{Sc}])|(?<=\w)\*+(?=\w)"  # As in -x, -$5 and x*y.
@@ -76,13 +79,20 @@ def _as_variant(answer: str) -> str:
 
 @_remembered
 def _uncased(answer: str) -> str:
-    return visible(_written(answer).lower()).casefold()
+    return _DECIMAL.sub(_shortest, visible(_written(answer).lower()).casefold())
+
+
+def _shortest(number: re.Match[str]) -> str:
+    whole, mark, fraction = number.groups()
+    fraction = fraction.rstrip("0")
+    return (whole or "0") + (mark + fraction if fraction else "")
 
 
 @_remembered
 def words_of(answer: str) -> str:
-    """Without punctuation and articles, and with digits for small numbers."""
+    """Without punctuation and articles, with digits for small numbers, and with decimal points."""
     text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _uncased(answer))
+    text = _DECIMAL.sub(r"\1.\3", text)
     tokens = _TOKEN.findall(_WITHIN_A_WORD.sub("", _QUOTED.sub(r"\2", text)))
     # An article at the end is none, as in "vitamin A". Nor is one before a sign.
     kept = (

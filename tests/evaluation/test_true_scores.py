@@ -164,7 +164,12 @@ def test_an_untuned_model_may_name_a_choice_by_its_label(task, choices, gold, sa
     ("choices", "gold", "right", "wrong"),
     [
         ("red | blue", "blue", ["b) blue", "B.blue", "[B]", "B. Option A is wrong"], ["Not (B)"]),
-        ("red | blue | tan", "red", ["A."], ["A. red, B. blue", "(A) or (B)"]),
+        (
+            "red | blue | tan",
+            "red",
+            ["A."],
+            ["A. red, B. blue", "(A) or (B)", "A. blue", "A) red B) blue", "(A) is wrong"],
+        ),
         ("red | blue | tan", "AC", ["AC", "A, C.", "tan, red"], ["A", "red, blue"]),
         ("C. difficile | S. aureus | E. coli", "E. coli", ["C", "(C)"], ["C. diff"]),
     ],
@@ -387,6 +392,23 @@ def test_no_escape_sequence_reaches_the_terminal(tmp_path, capsys, monkeypatch, 
     shown = "".join(capsys.readouterr())
     assert not re.search("[\x1b\x07\x9b]", shown) and r"red because \x1b[2J" in shown
     assert r"\r" + "\n" not in shown  # A CSV's own line ends stay as they are.
+
+
+def test_replies_that_could_not_be_used_are_counted():
+    said = ["Because.", "Right.", "left", "right"]
+    rows = table(
+        4,
+        choices=lambda n: "left | right" if n else "left | right | both",
+        answer=lambda _: "left",
+        predicted_answer=said.__getitem__,
+        explanation=lambda _: "it is",
+        predicted_explanation=lambda n: "it is" * (n > 2),
+    )
+
+    found = figures(rows)
+
+    assert (found["not_a_choice"], found["unexplained"]) == (1, 3)
+    assert found["confusion"]["left"] == {"left": 1, "right": 2, "(other)": 1}
 
 
 def test_notes_speak_only_of_what_was_asked_for():

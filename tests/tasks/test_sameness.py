@@ -20,6 +20,9 @@ from ofax.tasks.sameness import same_answer, told_apart_by_case
         ("< 10", "<10"),
         ("\u22124", "-4"),
         ("\u20135", "-5"),
+        ("2.50", "2.5"),
+        ("2,0", "2"),
+        (".5", "0.5"),
         ("3 MEN", "3 Men"),
         ("5 KG", "5 Kg"),
         ("STRASSE", "Straße"),
@@ -32,7 +35,14 @@ def test_spellings_of_one_answer_are_the_same(said, gold):
 
 @pytest.mark.parametrize(
     ("said", "gold"),
-    [("The dog!", "dog"), ("Two.", "2"), ("1,000", "1000"), ("t-shirt", "T shirt"), ('"5"', "5")],
+    [
+        ("The dog!", "dog"),
+        ("Two.", "2"),
+        ("1,000", "1000"),
+        ("2,5", "2.5"),
+        ("t-shirt", "T shirt"),
+        ('"5"', "5"),
+    ],
 )
 def test_only_a_lenient_score_forgives_articles_and_punctuation(said, gold):
     assert same_answer(said, gold, lenient=True) and not same_answer(said, gold)
@@ -52,6 +62,8 @@ def test_only_a_lenient_score_forgives_articles_and_punctuation(said, gold):
         ("5", "5%"),
         ("vitamin", "vitamin A"),
         ("5 MW", "5 mW"),
+        ("1,000", "1"),
+        ("1.2.30", "1.2.3"),
         ("5 Mb", "5 MB"),
         ("\u20135", "5"),
         ("-$5", "$5"),
@@ -79,6 +91,7 @@ def test_letter_case_counts_where_it_tells_two_answers_apart():
     assert not same_answer("CO", "Co", told_apart=apart, lenient=True)
     assert not same_answer("CO", "Co", choices=["CO", "Co"], lenient=True)
     assert same_answer("YES", "yes", told_apart=apart)
+    assert not same_answer("3.1", "3.10", told_apart=told_apart_by_case(["3.1", "3.10"]))
 
 
 def test_several_choices_may_be_named_in_any_order():

@@ -110,6 +110,10 @@ def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
         yield f"{result['unlabelled']:,} more row(s) have no right answer, and no part in accuracy."
     if result["cut"]:
         yield f"{result['cut']:,} output(s) were cut off at their limit. Raise --max-new-tokens."
+    if result["not_a_choice"] and "accuracies" not in scores["withheld"]:
+        yield f"{result['not_a_choice']:,} answer(s) are none of the choices. Try --rank-answers."
+    if result["unexplained"] and "unfiltered" not in scores["withheld"]:
+        yield f"{result['unexplained']:,} row(s) have no explanation, and score 0. Try --ask-why."
     if result["by_character"]:
         yield "its script is not Latin, so n-grams are of Unicode words or of characters."
     if result["majority_ties"]:

@@ -24,7 +24,8 @@ def _answer_set(rows: Sequence[Row]) -> list[str]:
     if len(offered) == 1 and all(offered):
         return sorted({*offered.pop(), *right})
     recurring = len(right) <= min(MOST_ANSWERS, len(rows) / 2)
-    return right if recurring else []
+    chosen = {row.said.answer for row in rows if row.said.answer in row.example.choices}
+    return sorted({*right, *chosen}) if recurring else []
 
 
 def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisions:
