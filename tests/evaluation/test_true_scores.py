@@ -11,6 +11,7 @@ import pytest
 
 import ofax
 from ofax.evaluation.reporting.scores import render_scores
+from ofax.evaluation.row_scores import ROW_SCORES, RowScores
 from ofax.evaluation.statistics.threshold import find_threshold
 from tests import helpers
 from tests.chat_server import chat_server, completion, question_in, refusal
@@ -365,6 +366,18 @@ def test_a_judge_that_fails_late_is_not_asked_anything_twice(tmp_path, monkeypat
 
     assert len(rated) == len(set(rated)) == 40
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_row_scores_are_appended_and_outlive_a_torn_line(tmp_path):
+    path = tmp_path / ROW_SCORES
+    RowScores(tmp_path).get("length", ["a", "bb"], lambda new: list(map(len, new)))
+    before = path.read_bytes() + b'\n{"entries": {"torn'
+    path.write_bytes(before)
+
+    RowScores(tmp_path).get("length", ["bb", "ccc"], lambda new: [10 * len(each) for each in new])
+
+    assert path.read_bytes().startswith(before)
+    assert RowScores(tmp_path).get("length", ["a", "bb", "ccc"], pytest.fail) == [1, 2, 30]
 
 
 def test_latex_shows_a_slices_name_as_text():
