@@ -252,6 +252,22 @@ def test_rows_pair_by_what_they_ask():
     assert common(ordered, turned) == 4
 
 
+def test_pictures_that_differ_only_in_a_higher_folder_stay_apart():
+    scans = table(
+        20,
+        image="case{}/img/scan.png".format,
+        question=lambda _: "Sound?",
+        predicted_answer=lambda n: "red" if n < 12 else "blue",
+    )
+    moved = [row | {"image": f"/data/{row['image']}"} for row in reversed(scans)]
+
+    whole, part = (ofax.compare(scans, rows, metrics=[]) for rows in (moved, moved[:5]))
+
+    assert whole["tasks"]["table"]["accuracy"]["interval"] is None  # No row differs.
+    assert whole["tasks"]["table"]["accuracy"]["difference"] == 0
+    assert (part["tasks"]["table"]["rows"], part["tasks"]["table"]["accuracy"]["first"]) == (5, 0)
+
+
 def test_both_factors_of_a_scaled_score_come_from_the_same_rows():
     rows = [scored_row(str(n), "mine", "a", "it is", {"a": 1}, ()) for n in range(9)]
     rows.append(scored_row("9", "mine", "b", "it is", {"a": 1}, ("it is",)))

@@ -114,17 +114,30 @@ def _likeliest(row: Row, found: list[Row]) -> list[Row]:
 def in_common(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
     """Of each run of one task, the rows that all of them hold, in the first one's order."""
     if all(_paths(row)[0].parent.name for rows in runs for row in rows):
-        runs = [list(map(_named_with_folder, rows)) for rows in runs]
+        depth = max(map(_telling_depth, runs))
+        runs = [[_named_with_folders(row, depth) for row in rows] for rows in runs]
     first = runs[0]
     paired = [{row.id: row for row in first}, *(_paired(rows, first) for rows in runs[1:])]
     shared = [row.id for row in first if all(row.id in each for each in paired)]
     return [[each[key] for key in shared] for each in paired]
 
 
-def _named_with_folder(row: Row) -> Row:
-    """north/1.png is not south/1.png. Above that, two machines may keep one folder anywhere."""
-    file = NAME_SEPARATOR.join(f"{path.parent.name}:{path.name}" for path in _paths(row))
-    return replace(row, example=replace(row.example, file=file))
+def _path_end(row: Row, depth: int) -> str:
+    return NAME_SEPARATOR.join(":".join(path.parts[-depth:]) for path in _paths(row))
+
+
+def _telling_depth(rows: Sequence[Row]) -> int:
+    """How many of their paths' last parts tell the pictures apart. One folder always counts, since
+    north/1.png is not south/1.png. Above those, two machines may keep the pictures anywhere.
+    """
+    files = len({tuple(_paths(row)) for row in rows})
+    longest = max((len(path.parts) for row in rows for path in _paths(row)), default=2)
+    telling = (n for n in range(2, longest) if len({_path_end(row, n) for row in rows}) == files)
+    return next(telling, longest)
+
+
+def _named_with_folders(row: Row, depth: int) -> Row:
+    return replace(row, example=replace(row.example, file=_path_end(row, depth)))
 
 
 def _paired(rows: Sequence[Row], known: Sequence[Row]) -> dict[str, Row]:
