@@ -53,7 +53,7 @@ class StepLoader:
 
     def prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
-        is_own = not get_task(draw.task).published
+        is_own = not task.published
         shuffles = is_own if self.shuffle_choices is None else self.shuffle_choices
         if shuffles and example.choices:
             key = f"{self.sampler.seed}/{draw.task}/{draw.example}/{draw.epoch}"

@@ -8,7 +8,7 @@ from ofax.errors import OfaxError
 from ofax.records import Example, Prediction, Prompt, Target
 from ofax.replies import ANSWER_FIRST
 from ofax.replies.base import Reading
-from ofax.tasks.choices import choice_meant, label_in
+from ofax.tasks.choices import choice_by_letter, label_in
 from ofax.tasks.sameness import same_answer
 
 _DISGUISED = re.compile(r"(be)(-*)(cause)", re.IGNORECASE)
@@ -104,7 +104,7 @@ class Task:
         """What a model that was not taught means by a label, as in "(B) pink"."""
         if not example.choices and re.fullmatch("[A-Z]", example.best_answer):
             return label_in(answer)  # The question lists the choices itself.
-        return choice_meant(answer, example.choices)
+        return choice_by_letter(answer, example.choices)
 
     def lenient_credit(
         self, answer: str, example: Example, told_apart: Collection[str] = ()

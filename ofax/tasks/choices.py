@@ -75,7 +75,7 @@ def label_in(reply: str) -> str:
     return letters.pop() if len(letters) == 1 else reply
 
 
-def choice_meant(answer: str, places: Sequence[str]) -> str:
+def choice_by_letter(answer: str, places: Sequence[str]) -> str:
     """The choice that an answer names by its letter, unless it is a choice's own text."""
     named = by_letters(label_in(answer).removesuffix("."), places)
     if not named or any(same_answer(answer, choice) for choice in places):

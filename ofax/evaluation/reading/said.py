@@ -10,7 +10,7 @@ from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow
 from ofax.records import SAID, SAID_COLUMNS, Prediction
 from ofax.replies.forgiving import is_tagged, read_any
-from ofax.tasks.choices import choice_meant
+from ofax.tasks.choices import choice_by_letter
 from ofax.tasks.sameness import same_answer
 
 
@@ -58,7 +58,7 @@ def _choice_meant(answer: str, row: TableRow) -> str:
     first = _first_place(row)
     if first is not None and answer.isdigit() and first <= int(answer) < first + len(row.places):
         return row.places[int(answer) - first]
-    return choice_meant(answer, row.places)
+    return choice_by_letter(answer, row.places)
 
 
 def as_meant(results: Results) -> Results:

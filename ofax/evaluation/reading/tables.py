@@ -91,7 +91,7 @@ def _splits(table: Sequence[TableRow], *, has_data: bool) -> list[str | None]:
     if any("split" in row.headers for row in table):
         cells = [row.one("split") for row in table]
     else:
-        columns = ([str(row.raw.get(name)) for row in table] for name in table[0].raw.values)
+        columns = ([_text_in(row, name) for row in table] for name in table[0].raw.values)
         cells = next(filter(_names_splits, columns), [""] * len(table))
     splits = list(map(split_named, cells))
     if any(splits) and not all(splits) and not has_data:
@@ -100,6 +100,12 @@ def _splits(table: Sequence[TableRow], *, has_data: bool) -> list[str | None]:
             "other rows' are. Correct it, or give --data."
         )
     return splits
+
+
+def _text_in(row: TableRow, column: str) -> str:
+    """Empty for any other cell, such as a picture's bytes."""
+    cell = row.raw.get(column)
+    return cell if isinstance(cell, str) else ""
 
 
 def _names_splits(cells: Sequence[str]) -> bool:

@@ -44,8 +44,10 @@ def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisi
         if answer in taken_for:
             return answer
         row = replace(rows[0], said=replace(rows[0].said, answer=answer))
-        alike = by_words[words_of(row.rules.named_in(answer, row.example))]
-        for each in answers if len(answers) <= MOST_ANSWERS else alike:
+        possible = answers
+        if len(answers) > MOST_ANSWERS:  # Too many to try each.
+            possible = by_words[words_of(row.rules.named_in(answer, row.example))]
+        for each in possible:
             if credit(replace(row, example=replace(row.example, answers={each: 1.0}))):
                 return each
         return OTHER

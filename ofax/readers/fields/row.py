@@ -157,9 +157,8 @@ class TableRow(Fields):
         if not named:
             return {}
         texts = " ".join([self.question(), *self.choices(), *self.explanations()])
-        with naming(
-            self.origin
-        ):  # Parquet gives every row every name, with None where it has no such box.
+        # Parquet gives every row every name, with None where it has no such box.
+        with naming(self.origin):
             return {
                 name: checked_box(name, box, texts)
                 for name, box in sorted(named.items())
