@@ -30,7 +30,7 @@ class ShardDataset:
                 f"{' and '.join(manifest.splits)}. Add its raw file and run `ofax shard` again."
             )
         self.storage, self.task, self.split = storage, manifest.task, manifest.splits[split]
-        self.split_name, self._cache = split, cache
+        self.manifest, self.split_name, self._cache = manifest, split, cache
         self.records = self._array(self.split.index).astype(RECORD, copy=False)
         self._ends = np.cumsum(self.records["examples"], dtype=np.int64)
         self.left_out = self._gaps = np.zeros(0, np.int64)

@@ -7,7 +7,7 @@ changes no gradient, and saves most of the padding.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from datasets_wds.dataset import ShardDataset
@@ -48,6 +48,8 @@ class StepLoader:
     shuffle_choices: bool | None = False
     """None shuffles those of the user's own tasks."""
     cut_long_rows: bool = True
+    answer_weight: float = 1
+    explained_tasks: Collection[str] = ()
     planted: Mapping[int, list[Draw]] = field(default_factory=dict)
     """Steps whose examples are given, and not the sampler's."""
 
@@ -65,7 +67,10 @@ class StepLoader:
             turn=draw.epoch if self.all_answers else 0,
             explanation_turn=draw.epoch if self.all_explanations else 0,
         )
-        prompt = task.prompt(example, target)
+        explains = draw.task in self.explained_tasks
+        prompt = task.prompt(
+            example, target and target.weighted(self.answer_weight, explains=explains)
+        )
         if is_own and not self.cut_long_rows:
             self.processor.check_whole(prompt)
         return prompt

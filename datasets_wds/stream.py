@@ -20,6 +20,8 @@ from ofax.records import Example
 from sharding.record import decode_examples
 
 CHUNK_EXAMPLES = 128
+_REMOTE_RECORDS = 2000
+_REMOTE_READS = 16
 
 
 def chunks(dataset: ShardDataset) -> list[range]:
@@ -57,6 +59,22 @@ def without_images(dataset: ShardDataset) -> Iterator[Example]:
     for name, file in _members(dataset):
         if name.endswith(".json"):
             yield from decode_examples(dataset.task, {"json": file.read()})
+
+
+def training_texts(of_task: ShardDataset) -> Iterator[Example] | None:
+    """The training rows of a dataset's task, if it has any, for what their texts show.
+
+    Object storage would send every picture along, so there an even sample of the records does.
+    """
+    if "train" not in of_task.manifest.splits:
+        return None
+    train = ShardDataset(of_task.storage, of_task.manifest, "train")
+    if not train.storage.remote or len(train.records) <= _REMOTE_RECORDS:
+        return without_images(train)
+    places = (len(train.records) * at // _REMOTE_RECORDS for at in range(_REMOTE_RECORDS))
+    records = (range(place, place + 1) for place in places)
+    read = ordered_map(lambda one: read_chunk(train, one), records, _REMOTE_READS, _REMOTE_READS)
+    return itertools.chain.from_iterable(read)
 
 
 def with_image_sizes(dataset: ShardDataset) -> Iterator[tuple[Example, tuple[int, int]]]:

@@ -136,6 +136,7 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     seed: int | None
     from_scratch: bool | None
     lora: int | None
+    lora_start: Literal["random", "data"] | None
     lora_alpha: float | None
     lora_targets: str | None
     quantize: Literal["4bit"] | None
@@ -149,6 +150,8 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     activation_checkpointing: bool | None
     objective: str | None
     label_smoothing: float | None
+    answer_weight: float | None
+    explained_tasks: str | None
     explanations: bool | None
     all_answers: bool | None
     all_explanations: bool | None
@@ -157,11 +160,14 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     epochs: float | None
     max_steps: int | None
     warmup_steps: int | None
+    decay_steps: int | None
     fit_schedule: bool | None
     weight_decay: float | None
     stop_after: int | None
     eval_every: int | None
     val_rows: int | None
+    stop_when_learnt: bool | None
+    keep_best: bool | None
     patience: int | None
     bertscore_model: str | None
     micro_batch_size: int | None

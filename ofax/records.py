@@ -94,6 +94,16 @@ class Target:
 
     answer: str
     explanation: str
+    answer_weight: float = 1
+    """What each token of the answer counts in the loss, where any other counts 1."""
+    has_reason: bool = True
+    """If not, the explanation only holds a reason's place, and is not learnt."""
+
+    def weighted(self, answer_weight: float, *, explains: bool) -> "Target":
+        """If the model `explains`, a row without a reason must not teach it to give none."""
+        if explains and not self.explanation:
+            return Target(self.answer, "...", answer_weight, has_reason=False)
+        return Target(self.answer, self.explanation, answer_weight)
 
 
 @dataclass(frozen=True)

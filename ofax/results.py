@@ -78,7 +78,39 @@ class SharedPictures(TypedDict, total=False):
     pictures_in_train: int
 
 
-class TaskScores(Estimates, Decisions, SharedPictures):
+class Templates(TypedDict, total=False):
+    templates: int
+    """How many different references there are, if they are few and recur."""
+
+
+Verdict = Literal["ahead", "no_better", "too_few_rows"]
+
+
+class Lead(TypedDict):
+    rows: int
+    accuracy: float
+    """That of guessing."""
+    lead: float
+    interval: Interval
+    ahead: bool
+    """The lead's interval is above zero."""
+    verdict: Verdict
+
+
+class QuestionLead(Lead):
+    question: str
+
+
+class Guess(Lead):
+    looks: int
+    """The validations that the interval allows for."""
+    from_train: bool
+    """If not, the scored rows' own commonest answers are the guesses."""
+    questions: NotRequired[list[QuestionLead]]
+
+
+class TaskScores(Estimates, Decisions, SharedPictures, Templates):
+    guess: Guess | None
     rows: int
     unlabelled: int
     cut: int
@@ -137,6 +169,8 @@ class Difference(TypedDict):
 class TaskComparison(SharedPictures):
     rows: int
     rows_both_right: int
+    guess: dict[str, Guess | None]
+    """For the first and for the second."""
     accuracy: Difference
     soft_accuracy: Difference
     lenient_accuracy: Difference
@@ -165,6 +199,7 @@ class SystemScores(Figures[Spread], SharedPictures):
     protocol: str
     decoding: str | None
     rows: int
+    guess: Guess | None
     same_rows: bool
     """If not, only the rows that all runs hold were scored."""
     untuned: bool
@@ -220,6 +255,7 @@ class ValidationLine(TypedDict):
     loss: float | None
     accuracy: float
     criterion: str
+    looks: NotRequired[int]
     tasks: dict[str, dict[str, Any]]
     temperatures: dict[str, float]
     seconds: float

@@ -16,8 +16,9 @@ from ofax.tasks import COMBINED
 from sharding.manifest import MANIFEST, Manifest, fingerprint, read_manifests
 from sharding.storage import Storage
 from sharding.writer import shard_task
+from trainer.settings.choosing import choose, count_steps
 from trainer.settings.config import TrainConfig
-from trainer.settings.length import count_steps
+from trainer.settings.survey import Survey
 
 
 def make_demo_data(run: Path, seed: int) -> None:
@@ -52,6 +53,13 @@ class Data:
             if split in manifest.splits
         }
 
+    def val_rows(self, most: int) -> int:
+        """Those that a validation answers, with at most so many of each task, or with 0 all."""
+        counts = (
+            each.splits["val"].examples for each in self.manifests.values() if "val" in each.splits
+        )
+        return sum(min(count, most or count) for count in counts)
+
     def fingerprints(self) -> dict[str, object]:
         splits = {
             f"{task}/{name}": split.fingerprint
@@ -70,6 +78,12 @@ class Data:
             epochs = share * examples_seen / len(dataset)
             rows.append([task, f"{len(dataset):,}", f"{share:.1%}", f"{epochs:,.2f}"])
         return table(["task", "examples", "share", "epochs"], rows)
+
+
+def with_choices(config: TrainConfig) -> TrainConfig:
+    """With all that depends on the data and on the model."""
+    data = open_data(config.replace(max_epochs_per_task=None))  # That cap needs the run's length.
+    return choose(config, Survey(config, data.train, data.val_rows(config.val_rows)))
 
 
 def open_data(config: TrainConfig) -> Data:

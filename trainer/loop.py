@@ -23,10 +23,12 @@ from trainer.distributed.signals import StopRequest, handling_stop_signals
 from trainer.engine import Engine
 from trainer.objectives.base import StepRefused
 from trainer.optim import learning_rate
+from trainer.run.announcing import Pace
 from trainer.run.folder import STEPS, VALIDATIONS
 from trainer.run.meter import Meter, mean_figures, profiled
 from trainer.settings.config import TrainConfig
 from trainer.setup import Setup, build_engine, open_run, start_loader, track
+from trainer.stopping import last_step, out_of_patience
 from trainer.validation import Validator, describe, is_better
 
 MAX_SKIPPED_STEPS = 10
@@ -90,6 +92,7 @@ class _Trainer:
             self.validator = Validator(setup.validation, setup.config, setup.ranks)
         self.skipped: list[int] = []
         self.saved = setup.step
+        self.last_step = self._planned_end()
         self.dismissed = False
         """The listener has asked for a pause."""
 
@@ -98,14 +101,16 @@ class _Trainer:
         if config.profile and self.ranks.first:
             steps = profiled(steps, self.folder.path / "trace.json")
         peak = measure_peak(self.engine.precision, self.ranks.device)
-        with closing(Meter(self.setup.step, config.max_steps, peak)) as meter:
+        with closing(Meter(self.setup.step, self.last_step, peak)) as meter:
             steps = meter.timing(steps)
+            pace = Pace(self.config, self.setup.data, self.engine.model)
             result = None
             if self.setup.step:  # A resumed run may still owe what follows its checkpoint's step.
                 result = self._after(self.setup.step, stop, meter, interrupted=True)
             while result is None:
                 step = next(steps)
                 interrupted = self._train(step, stop, meter)
+                pace.note(step.number, meter.seconds(), self.last_step)
                 result = self._after(step.number, stop, meter, interrupted=interrupted)
         self._save(result.step, in_background=False)
         self.saver.finish()
@@ -128,7 +133,7 @@ class _Trainer:
     ) -> Result | None:
         """Saves and validates if they are due. Gives a result if the run ends or pauses here."""
         config = self.config
-        last = step == config.max_steps
+        last = step >= self.last_step
         validates = self.validator is not None and (last or _due(step, config.eval_every))
         self.saver.check()
         with meter.paused():
@@ -137,7 +142,11 @@ class _Trainer:
                 self._save(step, in_background=validates or not last)
             if validates and not self._validate(step, stop):
                 return Result(step, False, self.ranks.max(stop.pending()))
-        if last or (validates and self.ranks.on_first(self._out_of_patience)):
+        if validates and not last and (end := self._planned_end()) < self.last_step:
+            log.info(f"Validation has stopped improving, so the run ends at step {end:,}.")
+            self.last_step = end
+            meter.end_at(end)
+        if step >= self.last_step or (validates and self.ranks.on_first(self._out_of_patience)):
             return Result(step, True)
         signal = self.ranks.max(stop.pending()) if interrupted or validates else 0
         pauses = signal or self.dismissed or step == config.stop_after
@@ -148,7 +157,7 @@ class _Trainer:
         if self.validator is None or self.ranks.on_first(lambda: self._validated(step)):
             return True
         began = time.perf_counter()
-        result = self.validator(self.engine, stop.pending)
+        result = self.validator(self.engine, stop.pending, 1 + self._validations())
         if result is None:
             return False
         result["seconds"] = time.perf_counter() - began
@@ -160,13 +169,13 @@ class _Trainer:
         """Takes one step, and says whether any rank has been asked to stop."""
         config, number = self.config, step.number
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
-        lr = learning_rate(number, config)
+        lr = learning_rate(number, config, self.last_step)
         batches = self._prepared(step)
         outcome = self.engine.step(batches, lr, stop.pending)
         counted = step.batches if batches is step.batches else ()  # Not an objective's own work.
         flops = sum(self.engine.model.flops(batch) or 0 for batch in counted)
         meter.count(config.batch_size, flops, self.engine.objective.progress(outcome.loss))
-        ends = number in (1, config.max_steps)
+        ends = number in (1, self.last_step)
         if ends or outcome.skipped or _due(number, config.log_every):
             figures = mean_figures(self.ranks.gather(outcome.tallies))
             row = {"step": number, **outcome.as_row(), **figures, "lr": lr}
@@ -216,7 +225,7 @@ class _Trainer:
         """Keeps the model if it is the best so far, and tells the listener."""
         kept = self._kept()
         best = not kept or is_better(result, kept)
-        if best:
+        if best or not self.config.keep_best:
             self._export(result["step"], result)
         if self.ranks.first:
             self._log(VALIDATIONS, result)
@@ -224,15 +233,21 @@ class _Trainer:
         going_on = self.ranks.on_first(lambda: self.listener is None or self.listener(result))
         self.dismissed = not going_on
 
+    def _validations(self) -> int:
+        return self.ranks.on_first(lambda: len(self.folder.rows(VALIDATIONS)))
+
+    def _planned_end(self) -> int:
+        def planned() -> int:
+            return last_step(
+                self.config, self.folder.rows(VALIDATIONS), self.folder.lengthened_at()
+            )
+
+        return self.ranks.on_first(planned)
+
     def _out_of_patience(self) -> bool:
         results = self.folder.rows(VALIDATIONS)
-        if not self.config.patience or not results:
-            return False
-        best = 0
-        for index, result in enumerate(results):
-            best = index if is_better(result, results[best]) else best
-        if exhausted := len(results) - 1 - best >= self.config.patience:
-            log.info(f"Stopping early: no better score since step {results[best]['step']}.")
+        if exhausted := out_of_patience(self.config, results, self.folder.lengthened_at()):
+            log.info(f"Stopping early: no better score in {self.config.patience} validation(s).")
         return exhausted
 
     def _export(self, step: int, validation: dict[str, Any] | None) -> None:

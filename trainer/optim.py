@@ -16,12 +16,15 @@ def new_optimizer(model: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
     )
 
 
-def learning_rate(step: int, schedule: Schedule) -> float:
-    """Up in a line over the warm-up, then down in a line to zero. Steps count from 1."""
+def learning_rate(step: int, schedule: Schedule, last_step: int | None = None) -> float:
+    """Up in a line over the warm-up, level, and down in a line to zero. Steps count from 1."""
     if step <= schedule.warmup_steps:
         return schedule.lr * step / schedule.warmup_steps
-    zero_at = schedule.max_steps + 1 if schedule.fit_schedule else schedule.max_steps
-    return schedule.lr * (zero_at - step) / (zero_at - schedule.warmup_steps)
+    zero_at = (last_step or schedule.max_steps) + bool(schedule.fit_schedule)
+    falling = zero_at - schedule.warmup_steps
+    if schedule.decay_steps:
+        falling = min(falling, schedule.decay_steps + 1)
+    return schedule.lr * min(zero_at - step, falling) / falling
 
 
 @dataclass

@@ -15,7 +15,7 @@ from ofax.audits.exclusions import read_exclusions
 from ofax.common.cache import DiskCache
 from ofax.common.console import log, owns_process
 from ofax.common.files import exclusive, write_json
-from ofax.common.hardware import forget_peak, is_gpu, release_memory, tune_allocator
+from ofax.common.hardware import autocast, forget_peak, is_gpu, release_memory, tune_allocator
 from ofax.errors import OfaxError
 from ofax.measures.fingerprint import fingerprint
 from ofax.models.base import Backbone
@@ -27,21 +27,22 @@ from trainer.checkpoints import files as checkpoint
 from trainer.checkpoints import resuming
 from trainer.checkpoints.frozen import rebuild_frozen
 from trainer.checkpoints.opening import open_model
-from trainer.data import Data, make_demo_data, open_data
+from trainer.data import Data, make_demo_data, open_data, with_choices
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
 from trainer.hardware import choices, compiling
 from trainer.hardware.largest import Largest, find_candidates, rank_candidates
 from trainer.hardware.trial import Trial
+from trainer.run.announcing import describe_choices
 from trainer.run.folder import RunFolder
 from trainer.run.tracking import Tracker
 from trainer.settings.config import TrainConfig
 from trainer.settings.ds_config import deepspeed_config, stated_stage
 from trainer.settings.effects import describe_idle
 from trainer.settings.groups import GPU_WORKERS
-from trainer.settings.length import settle_length
+from trainer.settings.survey import longest_reply
 
-_MANY_EPOCHS = 100
+_AIMING_ROWS = 16
 _FORK_BELOW = 50_000_000
 """Forked workers would double the memory of a larger model that trains on a CPU."""
 
@@ -92,20 +93,21 @@ def _fingerprint_functions(config: TrainConfig) -> dict[str, str]:
 
 def _claim(folder: RunFolder, config: TrainConfig, ranks: Ranks, stack: ExitStack) -> TrainConfig:
     """Checks the run and locks its folder, until `stack` closes. Returns the settled settings."""
+    if config.data:
+        config = with_choices(folder.with_kept_defaults(config))
     deepspeed_config(config, ranks.count)
-    data = open_data(config) if config.data else None
     busy = f"Another job is training in {folder.path}. Wait for it, or choose another --out."
     stack.enter_context(exclusive(folder.path / ".lock", busy))
     stack.enter_context(folder.keeping_messages())
-    if data is None:
+    if not config.data:
         make_demo_data(folder.path, config.seed)
-        data = open_data(config)
+        config = with_choices(folder.with_kept_defaults(config))
+    data = open_data(config)
     used = SPLITS if config.test else ("train", "val")
     verify(data.storage, data.manifests, contents=False, splits=used)
     _check_held_out(config, data)
-    settled = settle_length(folder.with_kept_defaults(config), data.rows)
-    folder.open(settled, identity(settled, data, ranks))
-    return settled
+    folder.open(config, identity(config, data, ranks))
+    return config
 
 
 def identity(config: TrainConfig, data: Data, ranks: Ranks) -> dict[str, Any]:
@@ -138,12 +140,14 @@ def build_engine(setup: Setup) -> Engine:
         earlier["zero_stage"] = saved.state.zero_stage
     release_memory()
     torch.manual_seed(setup.config.seed)
+    log.info(f"Opening {saved.folder if saved else setup.config.model}")
     model = open_model(setup.config, setup.folder, saved)
     model.revise(temperatures={})  # They belong to the weights that they were fitted to.
     model.revise(inputs=Inputs.covering([each.inputs for each in setup.data.manifests.values()]))
     model.prepare_training(setup.config)
     if not saved:
         ranks.on_first(lambda: _check_longest_rows(setup, model))
+        model.revise(**ranks.on_first(lambda: _traits_to_learn(setup, model)))
     config = choices.settle(setup.config, ranks, earlier)
     if config.quantize and stated_stage(config) == 3:
         raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")
@@ -161,6 +165,8 @@ def build_engine(setup: Setup) -> Engine:
     if saved and resuming.needs_conversion(saved, ranks.count, stage):
         ds_config["checkpoint"] = {"load_universal": True}
     _open_cache(setup, config, model)
+    if config.lora and config.lora_start == "data" and not saved:
+        _aim_adapters(setup, config, model)
     if stage < 3:  # ZeRO-3 takes each weight to the device as it divides it.
         model.to(ranks.device)
     compiled = _compile(setup, config, model, earlier)
@@ -171,6 +177,32 @@ def build_engine(setup: Setup) -> Engine:
     engine.objective.start(setup.data.train, ranks)
     ranks.on_first(lambda: _record_start(setup, engine, ds_config, compiled))
     return engine
+
+
+def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
+    """Checkpoints keep them, as the finished model does."""
+    config = setup.config
+    if not config.fit_schedule:
+        return {"bare_tasks": (), "rank_answers": False}
+    bare = tuple(task for task in config.tasks if task not in config.explained)
+    traits: dict[str, Any] = {"bare_tasks": bare, "rank_answers": config.rank_answers}
+    if config.max_new_tokens is None:
+        needed = 3 * longest_reply(setup.data.train, model.processor) // 2
+        traits["max_new_tokens"] = min(
+            max(needed, model.traits.max_new_tokens), model.max_positions
+        )
+    return traits
+
+
+def _aim_adapters(setup: Setup, config: TrainConfig, model: Backbone) -> None:
+    """Every rank takes the same rows. As in validation, the device holds the whole model."""
+    loader, device = _loader(setup, model, 1), setup.ranks.device
+    prompts = map(loader.prompt, setup.data.sampler.step(1, _AIMING_ROWS))
+    batches = [batch.to(device) for batch in model.processor.batches(prompts, 1)]
+    with autocast(config.precision, device):
+        model.to(device).aim_adapters(batches)
+    if stated_stage(config) == 3:
+        model.to("cpu")
 
 
 def _check_longest_rows(setup: Setup, model: Backbone) -> None:
@@ -239,6 +271,7 @@ def _announce(setup: Setup, engine: Engine, passes: int, compiled: bool) -> None
     log.info(
         f"Model {config.model}: {engine.parameters:,} parameters, of which "
         f"{engine.trained_parameters:,} train.\n"
+        f"{'At most ' if config.stop_when_learnt else ''}"
         f"{config.max_steps:,} steps of {config.batch_size} examples: {setup.ranks.count} "
         f"{setup.ranks.device.type} rank(s) x {passes} pass(es) "
         f"x {engine.micro_batch_size}, {engine.precision}, ZeRO stage {engine.stage}"
@@ -255,9 +288,8 @@ def _announce(setup: Setup, engine: Engine, passes: int, compiled: bool) -> None
         )
     if config.warmup_steps > config.max_steps:
         log.warning("The warm-up outlasts the run, so --lr is never reached. Lower --warmup-steps.")
-    epochs = config.max_steps * config.batch_size / setup.data.rows
-    if config.fit_schedule and not config.stated("max_steps") and epochs > _MANY_EPOCHS:
-        log.warning(f"This run makes {epochs:,.0f} passes over its rows. Give --epochs, such as 3.")
+    if config.fit_schedule and not setup.step:
+        log.info(describe_choices(config, folder.chosen() or (), engine.model))
     if setup.step:
         log.info(f"Resuming {folder.path} after step {setup.step:,}.")
 
@@ -280,6 +312,8 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         all_explanations=config.all_explanations,
         shuffle_choices=config.shuffle_choices,
         cut_long_rows=config.cut_long_rows,
+        answer_weight=config.answer_weight,
+        explained_tasks=() if config.objective_settings.generates else config.explained,
     )
 
 

@@ -8,22 +8,27 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import shuffled
+from datasets_wds.stream import training_texts
 from ofax.common.console import log, progress, table
 from ofax.common.hardware import release_memory
 from ofax.common.threads import ordered_map
 from ofax.evaluation.answers import ACCURACIES
+from ofax.evaluation.guessing import Guesser
 from ofax.evaluation.metrics.base import Unavailable
 from ofax.evaluation.metrics.bertscore import BertScore
 from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
-from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train
+from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train, templates
+from ofax.evaluation.statistics.lead import against_guessing
 from ofax.models.answering import answer_batch
 from ofax.models.base import Batch
 from ofax.models.batching import GPU_BATCH_SIZE
 from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperature
 from ofax.predict.local import LocalModel
-from ofax.records import Prediction
+from ofax.records import Example, Prediction, Prompt
 from ofax.tasks import get_task
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
@@ -48,6 +53,7 @@ class Validator:
     ) -> None:
         self.datasets, self.config, self.ranks = datasets, config, ranks
         self._places = {task: sample(len(d), config.val_rows) for task, d in datasets.items()}
+        self._guessers: dict[str, Guesser] = {}
         self._bertscore: BertScore | None = None
         if ranks.first and config.explanations:
             try:
@@ -60,9 +66,11 @@ class Validator:
         if decoding := config.decoding.describe():
             self.criterion += f", with {decoding}"
 
-    def __call__(self, engine: Engine, stopping: Callable[[], int]) -> dict[str, Any] | None:
+    def __call__(
+        self, engine: Engine, stopping: Callable[[], int], looks: int = 1
+    ) -> dict[str, Any] | None:
         """Ranks take a share each, and meet only at the end. All get the same result,
-        which is None if the job was asked to stop meanwhile.
+        which is None if the job was asked to stop meanwhile. `looks` counts this validation.
         """
         total = sum(map(len, self._places.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
@@ -72,21 +80,29 @@ class Validator:
         if self.ranks.max(stopping()):
             return None
         parts = self.ranks.gather(mine)
-        return self.ranks.on_first(lambda: self._summarise(parts))
+        return self.ranks.on_first(lambda: self._summarise(parts, looks))
 
     def _generate(
         self, local: LocalModel, name: str, bar: Any, stopping: Callable[[], int]
-    ) -> tuple[list[Row], float, int]:
+    ) -> tuple[list[Row], float, float]:
         dataset, task, config = self.datasets[name], get_task(name), self.config
         rows: list[Row] = []
-        loss, tokens = 0.0, 0
+        loss, tokens = 0.0, 0.0
 
-        def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[float]]]:
+        def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[list[float]]]]:
             """In one pass, so that the two share the encoder's work."""
             losses = token_losses(local.model(batch), batch.targets, config.label_smoothing)
             said = answer_batch(local.model, batch, config.decoding)
-            each = [own.tolist() for own in losses.cpu().split(list(batch.lengths))]
-            return list(zip(said, each, strict=True))
+            weights = torch.ones_like(losses) if batch.weights is None else batch.weights
+            each = torch.stack([losses * weights, weights]).cpu().split(list(batch.lengths), 1)
+            return list(zip(said, (own.tolist() for own in each), strict=True))
+
+        def prompt_of(example: Example) -> Prompt:
+            target = task.target(example, explain=config.explanations)
+            explains = name in config.explained
+            return task.prompt(
+                example, target and target.weighted(config.answer_weight, explains=explains)
+            )
 
         places, ranks = self._places[name], self.ranks
         share = -(-len(places) // ranks.count)
@@ -95,14 +111,12 @@ class Validator:
         while examples := list(itertools.islice(fetched, GPU_BATCH_SIZE)):
             if stopping():
                 break
-            prompts = [
-                task.prompt(e, task.target(e, explain=config.explanations)) for e in examples
-            ]
+            prompts = list(map(prompt_of, examples))
             results = local.in_batches(answers_and_losses, prompts, decoding=config.decoding)
-            for example, (prediction, losses) in zip(examples, results, strict=True):
+            for example, (prediction, (losses, weights)) in zip(examples, results, strict=True):
                 rows.append(make_row(example, prediction))
                 loss += math.fsum(losses)
-                tokens += len(losses)
+                tokens += math.fsum(weights)
             bar.update(len(examples))
         return rows, loss, tokens
 
@@ -120,7 +134,9 @@ class Validator:
         said = [get_task(task).as_scored(row.said.explanation) for row in rows]
         return 100 * fmean(self._bertscore(said, references))
 
-    def _summarise(self, parts: list[dict[str, tuple[list[Row], float, int]]]) -> dict[str, Any]:
+    def _summarise(
+        self, parts: list[dict[str, tuple[list[Row], float, float]]], looks: int
+    ) -> dict[str, Any]:
         tasks: dict[str, Any] = {}
         every_row: list[Row] = []
         for task in self.datasets:
@@ -135,7 +151,11 @@ class Validator:
                 "accuracy": accuracy,
                 "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
+                "guess": against_guessing(
+                    [self._with_guesses(task, rows)], ACCURACIES["soft"], looks
+                ),
                 **pictures_in_train(rows),
+                **templates(rows),
                 "cut": sum(row.said.cut for row in rows),
                 "unexplained": sum(not row.said.explanation.strip() for row in rows),
                 "score": accuracy if bertscore is None else accuracy * bertscore / 100,
@@ -147,7 +167,18 @@ class Validator:
             values = [result[name] for result in tasks.values()]
             means[name] = None if None in values else fmean(values)
         fitted = _temperatures(every_row)
-        return {**means, "criterion": self.criterion, "tasks": tasks, "temperatures": fitted}
+        return {
+            **means,
+            "criterion": self.criterion,
+            "looks": looks,
+            "tasks": tasks,
+            "temperatures": fitted,
+        }
+
+    def _with_guesses(self, task: str, rows: list[Row]) -> list[Row]:
+        if task not in self._guessers:
+            self._guessers[task] = Guesser(training_texts(self.datasets[task]) or (), rows)
+        return list(map(self._guessers[task], rows))
 
 
 def _temperatures(rows: Sequence[Row]) -> dict[str, float]:

@@ -8,10 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from ofax.common.config import SameInEveryTrial, describe_unknown, flag_of, marked
 from ofax.errors import OfaxError
-from trainer.data import open_data
+from trainer.data import with_choices
 from trainer.settings.config import TrainConfig
 from trainer.settings.effects import without_effect
-from trainer.settings.length import settle_length
 from trainer.settings.stored import keeping_defaults
 from tuning.folder import stored_settings
 from tuning.space import Axis, Range, Space
@@ -25,13 +24,17 @@ def build_space(base: TrainConfig, axes: Mapping[str, Axis]) -> Space:
                 raise OfaxError(
                     f"Searching {flag_of(name)} would repeat one run: {reason}. Leave it out."
                 )
+    given = {name: min(some_values(axes[name])) for name in ("lr", "batch_size") if name in axes}
+    base = base.replace(**given)
     stored = stored_settings(base.run_folder)
     if stored is not None:
-        base = keeping_defaults(base, stored)
-    if "batch_size" in axes:
-        base = base.replace(batch_size=min(some_values(axes["batch_size"])))
+        plain = {name: value for name, value in stored.items() if name not in axes}
+        single = {name: plain[name][0] for name in ("lr", "batch_size") if name in plain}
+        base = keeping_defaults(base, plain | single)
     if base.data or base.epochs:
-        base = settle_length(base, open_data(base).rows)
+        base = with_choices(base)
+    if not base.stated("stop_when_learnt"):  # Trials are compared after equal numbers of rows.
+        base = base.settle(stop_when_learnt=False)
     return Space(base, {"lr": [base.lr], "batch_size": [base.batch_size], **axes})
 
 

@@ -87,7 +87,7 @@ class Space:
         config = self.base.replace(**point, out=out, register=None, test=False)
         steps = {
             name: getattr(config, name)
-            for name in ("max_steps", "eval_every", "warmup_steps", "save_every")
+            for name in ("max_steps", "eval_every", "warmup_steps", "decay_steps", "save_every")
         }
         return config.replace(
             **{name: n and max(1, round(n * shrink)) for name, n in steps.items()}

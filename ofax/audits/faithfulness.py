@@ -18,10 +18,10 @@ from PIL import Image
 from ofax.audits import counterfactual, occlusion
 from ofax.audits.findings import FEWEST_EXAMPLES, Evidence, conclusion, find
 from ofax.audits.trials import Figure, Trial, average, correlation
-from ofax.common.console import progress
+from ofax.common.console import progress, with_interval
 from ofax.common.images import decode_image, encode_image
 from ofax.errors import OfaxError
-from ofax.evaluation.reporting.formats import Table, with_interval
+from ofax.evaluation.reporting.formats import Table
 from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction

@@ -8,7 +8,7 @@ from typing import Any
 
 from ofax.audits.occlusion import Map
 from ofax.audits.trials import Trial
-from ofax.evaluation.reporting.formats import with_interval
+from ofax.common.console import with_interval
 
 HOLDS, WARNING, TOO_FEW = "holds", "warning sign", "too few examples"
 FEWEST_EXAMPLES = 30

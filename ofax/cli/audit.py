@@ -7,8 +7,8 @@ from typing import Any
 from ofax.cli.arguments import add_json, keywords, print_result
 from ofax.cli.flags import add_flags
 from ofax.common.config import Config
-from ofax.common.console import figure, table
-from ofax.evaluation.reporting.formats import RENDERERS, with_interval
+from ofax.common.console import figure, table, with_interval
+from ofax.evaluation.reporting.formats import RENDERERS
 from ofax.jobs.audit import audit, flagged
 from ofax.jobs.settings import BiasAudit, DataAudit, FaithfulnessAudit
 

@@ -3,6 +3,7 @@ and prints a command that fits.
 """
 
 import argparse
+import functools
 from typing import TYPE_CHECKING, Any
 
 from ofax.cli.arguments import add_json, count
@@ -31,13 +32,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ofax.common.hardware import choose_precision, local_device
     from trainer.hardware.plan import Planner
+    from trainer.settings.choosing import choose_for_model
+    from trainer.settings.survey import start_of
 
     if not 0 < arguments.memory_gb < float("inf"):
         raise OfaxError("--memory-gb must be above 0.")
     in_file = read_settings(arguments.config) if arguments.config else {}
-    flags = {k: v for k, v in {"task": "combined", "data": "SHARDS"}.items() if not in_file.get(k)}
+    placeholders = {"task": "combined", "data": "SHARDS"}
+    flags: dict[str, Any] = {k: v for k, v in placeholders.items() if not in_file.get(k)}
     flags |= given_settings(arguments, TrainConfig)
     config = resolve(flags, arguments.config)
+    config = choose_for_model(config, functools.partial(start_of, config))
+    if config.fit_schedule and not config.stated("batch_size"):
+        flags["batch_size"] = config.batch_size  # The plan's micro-batches must divide it.
     device = arguments.device or local_device().type
     assumed = config.precision == "auto" and device == "cuda" and not torch.cuda.is_available()
     if config.precision == "auto":

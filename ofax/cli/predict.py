@@ -70,7 +70,7 @@ def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
     if not task:
         raise model.no_task()
     said = model.ask(arguments.image, arguments.text, task=task, context=arguments.context, **asked)
-    if model.decoding.rank_answers and not said.probabilities:
+    if model.told_to_rank and not said.probabilities:
         log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")
     if arguments.json:
         print_json(said.as_json())

@@ -7,7 +7,7 @@ from ofax.cli.arguments import add_json, count
 from ofax.cli.flags import add_training_flags, training_config
 from ofax.common.console import is_first_rank, print_json, show
 from ofax.jobs.train import rehearse, start
-from trainer.run.result import Run
+from trainer.run.result import Run, describe_outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, under_launcher: bool = False) -> None:
@@ -58,9 +58,10 @@ def exit_status(result: Run) -> int:
 def _describe(result: Run) -> str:
     from ofax.evaluation.reporting.scores import render_scores
 
-    lines = [f"Finished at step {result.step:,}. The model is in {result.model}"]
+    lines = [render_scores(result.scores) if result.scores else describe_outcome(result)]
+    lines.append(f"Finished at step {result.step:,}. The model is in {result.model}")
     if result.scores:
-        lines += [f"Each task's report is in {result.folder}/eval", render_scores(result.scores)]
+        lines.append(f"Each task's report is in {result.folder}/eval")
     if result.registered:
         lines.append(f"Registered as {result.registered}.")
     return "\n".join(lines)
@@ -72,6 +73,7 @@ def _as_json(result: Run) -> dict[str, Any]:
         "model": str(result.model) if result.model.exists() else None,
         "step": result.step,
         "finished": result.finished,
+        "verdict": result.verdict if result.finished else None,
         "scores": result.scores,
         "registered": result.registered,
     }

@@ -34,6 +34,10 @@ class MayChangeOnResume:
     """It says where or how a run is computed, and not what."""
 
 
+class Chosen:
+    """Its default is the paper's. Outside that recipe, ofax chooses it for each new run."""
+
+
 class SameInEveryTrial:
     """A sweep cannot search it."""
 

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -65,11 +66,22 @@ class _AboveProgressBars(logging.Handler):
 
 
 class _AsLines(io.StringIO):
-    """Gives each drawing of a progress bar a line of its own, as a log file needs."""
+    """Gives a progress bar's drawings lines of their own, as a log file needs: at first one every
+    five seconds, and in a long job one a minute.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._began = self._printed = time.monotonic()
+        self._held = ""
 
     def write(self, text: str) -> int:
-        if line := text.replace("\x1b[A", "").strip():
-            print(line, file=sys.stderr, flush=True)
+        now = time.monotonic()
+        self._held = text.replace("\x1b[A", "").strip() or self._held
+        is_due = now - self._printed >= min(max((now - self._began) / 20, 5), 60)
+        if self._held and (is_due or text == "\n"):  # A bar that stays ends its line.
+            print(self._held, file=sys.stderr, flush=True)
+            self._printed, self._held = now, ""
         return len(text)
 
 
@@ -170,16 +182,15 @@ def run_command(command: Callable[[], int | None]) -> int:
 
 
 def progress(label: str, total: int | None = None, **options: Any) -> "tqdm[Any]":
-    """A progress bar. In a log file it is redrawn twice a minute, not many times a second."""
     live = sys.stderr.isatty() or in_notebook()
     return tqdm(
         desc=label,
         total=total,
         file=sys.stderr if live else _AsLines(),
-        position=0 if in_notebook() else None,  # A cell's output cannot move up a line.
+        position=None if sys.stderr.isatty() else 0,  # Only a terminal can move up a line.
         dynamic_ncols=sys.stderr.isatty(),
-        mininterval=0.2 if live else 30,
-        maxinterval=60,
+        mininterval=0.2 if live else 1,
+        miniters=0,
         delay=0.5,
         disable=not log.isEnabledFor(logging.INFO),
         **options,
@@ -202,6 +213,21 @@ def alignment(header: Sequence[str], labels: int) -> dict[str, Any]:
 def figure(value: float | None, digits: int = 1) -> str:
     """A dash stands for what was not measured."""
     return "-" if value is None else f"{value:.{digits}f}"
+
+
+def with_interval(
+    value: float | None, bounds: list[float] | None, sign: str = "", form: str = ".1f"
+) -> str:
+    if value is None or bounds is None:
+        return "-" if value is None else f"{value:{sign}{form}}"
+    return f"{value:{sign}{form}} [{bounds[0]:{sign}{form}}, {bounds[1]:{sign}{form}}]"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in {"days": 86_400, "hours": 3600, "minutes": 60}.items():
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.{int(seconds < 10 * length)}f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"
 
 
 def print_json(value: Any) -> None:

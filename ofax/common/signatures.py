@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from ofax.common.config import Config, Takes, fact
+from ofax.common.config import Chosen, Config, Takes, fact
 from ofax.common.doors import without_flags
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,6 +42,8 @@ def describe(field: FieldInfo) -> str:
     is_switch = plain_type(field.annotation) is bool
     if is_switch or field.is_required() or field.default in (None, ()):
         return text
+    if Chosen in field.metadata:
+        return f"{text} Default: chosen for the run, and {field.default} in the paper's recipe."
     return f"{text} Default: {field.default}."
 
 

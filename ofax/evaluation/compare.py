@@ -6,7 +6,7 @@ import numpy as np
 
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import FORMAT_VERSION
-from ofax.evaluation.measure import Key, Measured, Scorer
+from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.reading.matching import in_common
 from ofax.evaluation.reporting.comparison import describe_gaps
 from ofax.evaluation.reporting.notes import LENIENCY
@@ -100,6 +100,7 @@ def _compare_task(runs: Sequence[Measured], firsts: int, scorer: Scorer) -> Task
     return {
         "rows": int(runs[0].labelled.sum()),
         "rows_both_right": int(both_right.sum()),
+        "guess": {"first": guess_of(runs[:firsts]), "second": guess_of(runs[firsts:])},
         **max((pictures_in_train(run.corpus.rows) for run in runs), key=len),
         "accuracy": difference(("accuracies", scorer.protocol.accuracy)),
         "soft_accuracy": difference(("accuracies", "soft")),

@@ -45,6 +45,11 @@ def limit_of(outs: Iterable[Path]) -> int | None:
     return next(filter(None, (made_with(out).get("limit") for out in outs)), None)
 
 
+def looks_at(out: Path | None) -> int:
+    """How many validations on these same rows chose the model that was evaluated."""
+    return int(made_with(out).get("looks", 1)) if out else 1
+
+
 def differences(out: Path, settings: Mapping[str, Any]) -> list[str]:
     """In what the predictions in `out`, if it has any, differ from those that `settings` give."""
     before = made_with(out)

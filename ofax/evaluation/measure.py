@@ -8,6 +8,7 @@ import numpy as np
 
 from ofax.common.privacy import without_secrets
 from ofax.evaluation.answers import ACCURACIES
+from ofax.evaluation.folder import looks_at
 from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.metrics.base import Corpus, Metric, Shared, Unavailable, Unreadable
 from ofax.evaluation.metrics.bertscore import BertScore, describe_model
@@ -19,8 +20,9 @@ from ofax.evaluation.rows import Results, Row
 from ofax.evaluation.settings import Scoring
 from ofax.evaluation.statistics import Array, Estimator, Mask, Statistic, mean, share
 from ofax.evaluation.statistics.calibration import auroc, ece
+from ofax.evaluation.statistics.lead import against_guessing
 from ofax.measures import OwnMeasure
-from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, NOT_ASKED, Method
+from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, NOT_ASKED, Guess, Method
 
 _NLXGPT_MATCH = 0.92
 _NAMES_A_CHOICE = re.compile(r"answer\d")
@@ -40,6 +42,7 @@ class Measured:
     explained: Mask
     """The rows that have a reference."""
     withheld: Mapping[str, str]
+    looks: int
 
     @property
     def passed(self) -> Mask:
@@ -78,6 +81,15 @@ class Measured:
         if reason in (NO_EXPLANATIONS, NO_REFERENCES) and not metric.needs_references:
             return view == "unfiltered" or "accuracies" not in self.withheld
         return reason is None
+
+
+def guess_of(runs: Sequence[Measured]) -> Guess | None:
+    """Of one system's runs on the same rows."""
+    if any("accuracies" in run.withheld for run in runs):
+        return None
+    credit = ACCURACIES[runs[0].protocol.accuracy]
+    looks = max(run.looks for run in runs)
+    return against_guessing([run.corpus.rows for run in runs], credit, looks)
 
 
 def _times(estimator: Estimator, share: Statistic) -> Estimator:
@@ -147,8 +159,9 @@ class Scorer(Shared):
         labelled = np.array([row.labelled for row in rows])
         explained = np.array([bool(row.references) for row in rows])
         credits = self._credits(rows)
+        looks = looks_at(results.folders.get(task))
         return Measured(
-            corpus, self.protocol, credits, statistics, labelled, explained, results.withheld
+            corpus, self.protocol, credits, statistics, labelled, explained, results.withheld, looks
         )
 
     def _credits(self, rows: Sequence[Row]) -> dict[str, Array]:

@@ -28,6 +28,7 @@ def _as_json(row: Row) -> dict[str, Any]:
         "choices": example.choices,
         "answer_counts": example.votes,
         "majority_answer": row.majority_answer,
+        "guess": row.guess,
         "image": row.picture,
         "decoding": row.decoding,
     }
@@ -89,6 +90,7 @@ def parse_row(fields: Fields) -> Row:
         optional_text("image"),
         optional("decoding", str),
         optional_text("majority_answer"),
+        optional("guess", str) if "format_version" in fields.values else None,
         origin=fields.origin,
     )
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ofax.records import Example, Prediction
-from ofax.results import SharedPictures
+from ofax.results import SharedPictures, Templates
 from ofax.tasks import rules_of
 from ofax.tasks.base import Task
 from ofax.tasks.sameness import told_apart_by_case
+
+_MOST_TEMPLATES = 40
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Row:
     decoding: str | None = None
     """In words, if it was not greedy."""
     majority_answer: str | None = None
+    guess: str | None = field(default=None, compare=False)
+    """The answer that its task's training rows suggest, if those are known."""
     split: str | None = field(default=None, compare=False)
     origin: str = field(default="", compare=False)
     """Its file and line."""
@@ -120,3 +124,10 @@ def pictures_in_train(rows: Iterable[Row]) -> SharedPictures:
     """To add to a task's figures. Empty where the splits share no picture."""
     count = len({row.group for row in rows if row.example.picture_in_train})
     return {"pictures_in_train": count} if count else {}
+
+
+def templates(rows: Iterable[Row]) -> Templates:
+    """The same, if a few texts make up the references. A model can then match them blind."""
+    texts = [row.example.explanations[0] for row in rows if row.example.explanations]
+    count = len(set(texts))
+    return {"templates": count} if 0 < count <= min(_MOST_TEMPLATES, len(texts) / 3) else {}

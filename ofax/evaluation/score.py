@@ -10,9 +10,9 @@ import numpy as np
 from ofax.errors import OfaxError
 from ofax.evaluation.answers import ACCURACIES, majority_candidates
 from ofax.evaluation.folder import FORMAT_VERSION, limit_of
-from ofax.evaluation.measure import Key, Measured, Scorer
+from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.metrics.tokens import goes_by_character
-from ofax.evaluation.rows import Results, Row, by_task, decoding_of, pictures_in_train
+from ofax.evaluation.rows import Results, Row, by_task, decoding_of, pictures_in_train, templates
 from ofax.evaluation.settings import NO_DECISIONS, Deciding, Scoring
 from ofax.evaluation.statistics import Array
 from ofax.evaluation.statistics.bootstrap import SAMPLES, draw, estimate, interval
@@ -110,7 +110,9 @@ def _task_scores(measured: Measured, estimates: Estimates, decisions: Decisions)
         "unexplained": sum(bool(row.references and not row.said.explanation) for row in rows),
         "not_a_choice": sum(map(_is_no_choice, itertools.compress(rows, ~measured.passed))),
         "selection_score": _selection_score(estimates),
+        "guess": guess_of([measured]),
         **pictures_in_train(rows),
+        **templates(rows),
         **estimates,
         **decisions,
     }

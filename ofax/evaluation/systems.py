@@ -7,7 +7,7 @@ import numpy as np
 
 from ofax.common.console import log
 from ofax.errors import OfaxError
-from ofax.evaluation.measure import Key, Measured, Scorer
+from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.reading.matching import in_common
 from ofax.evaluation.reporting.notes import describe_unavailable
 from ofax.evaluation.rows import Results, by_task, decoding_of, pictures_in_train
@@ -57,6 +57,7 @@ def _over_runs(
         "protocol": scorer.protocol.name,
         "decoding": decoding_of(rows),
         "rows": int(runs[0].labelled.sum()),
+        "guess": guess_of(runs),
         "same_rows": same_rows,
         "untuned": scorer.for_untuned,
         "judge": scorer.method(0).get("judge", ""),

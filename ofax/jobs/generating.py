@@ -18,12 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.stream import chunks, read_chunks, stream, without_images
+from datasets_wds.stream import chunks, read_chunks, stream, training_texts, without_images
 from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SCORES, SETTINGS, differences, made_with
+from ofax.evaluation.guessing import guessed
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions, write_predictions
 from ofax.evaluation.reporting.report import REPORT, write_report
 from ofax.evaluation.rows import Results, Row, make_row
@@ -111,6 +112,8 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     if not (out / PREDICTIONS).exists():  # Whatever they were of, it was not these predictions.
         for name in (SCORES, REPORT):
             (out / name).unlink(missing_ok=True)
+    if all(dataset.split_name == "val" for dataset in datasets.values()):
+        settings["looks"] = predictor.traits.looks
     write_json(out / SETTINGS, {"format_version": FORMAT_VERSION, **settings})
 
 
@@ -148,9 +151,10 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
             if row is None:
                 raise OfaxError(f"Not every rank's predictions reached {out}. All must share it.")
             rows.append(replace(row, example=make_row(example, row.said).example))
+    rows = guessed(rows, lambda task: training_texts(datasets[task]))
     write_predictions(out / PREDICTIONS, rows)
     shutil.rmtree(out / PARTS, ignore_errors=True)
-    if predictor.decoding.rank_answers and not any(row.said.probabilities for row in rows):
+    if predictor.told_to_rank and not any(row.said.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")
     predictor.warn_of_cuts([row.said for row in rows])
 
@@ -173,6 +177,7 @@ def score_folders(
 ) -> Scores:
     """Scores them all, and writes scores.json and report.html beside each one's predictions."""
     results = results_in(folders)
+    log.info(f"Scoring {len(results.rows):,} rows.")
     scores = score(results, scoring, deciding)
     run = next(filter(is_run, (Path(model), Path(model).parent)), None)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None

@@ -1,6 +1,7 @@
 """A model explains the known answer of each training row that has no explanation."""
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,9 +17,11 @@ from ofax.evaluation.metrics.judge import ratings
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions
 from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.rows import Row
+from ofax.models.answering import uncalibrated
+from ofax.models.options import GREEDY
 from ofax.predict import Predictor
 from ofax.predict.judge import Judge
-from ofax.records import Example, Prediction, Prompt
+from ofax.records import Example, Prediction, Prompt, Target
 from ofax.results import TaskLabels
 from ofax.tasks import get_task
 from sharding.manifest import Manifest
@@ -53,8 +56,37 @@ def check_rows(labeller: Predictor, datasets: Iterable[ShardDataset]) -> None:
 
 def explain(labeller: Predictor, examples: Sequence[Example]) -> list[Prediction]:
     """A row that needs no label gets an empty prediction."""
-    said = iter(labeller.complete(list(map(_prompt, filter(lacks_explanation, examples)))))
+    prompts = list(map(_prompt, filter(lacks_explanation, examples)))
+    said = iter(_whatever_their_length(labeller, prompts, labeller.complete(prompts)))
     return [next(said) if lacks_explanation(e) else Prediction(e.id) for e in examples]
+
+
+def _whatever_their_length(
+    labeller: Predictor, prompts: Sequence[Prompt], said: Sequence[Prediction]
+) -> Sequence[Prediction]:
+    """Uncalibrated, a long answer is improbable even if the model is sure of each of its tokens.
+    So its confidence is then that of its least likely token.
+    """
+    local = labeller.local
+    raw = [
+        place
+        for place, (prompt, own) in enumerate(zip(prompts, said, strict=True))
+        if not own.probabilities and uncalibrated(labeller.traits, [prompt], GREEDY)
+    ]
+    if local is None or not raw:
+        return said
+
+    def target_at(place: int) -> Target:
+        example = prompts[place].example
+        return Target(get_task(example.task).spoken(example.best_answer), said[place].explanation)
+
+    taught = [dataclasses.replace(prompts[place], target=target_at(place)) for place in raw]
+    found = list(said)
+    for place, log_probs in zip(raw, local.log_probabilities(taught), strict=True):
+        span = local.model.processor.answer_span(target_at(place), len(log_probs))
+        weakest = min((log_probs[at] for at in span), default=-math.inf)
+        found[place] = dataclasses.replace(said[place], confidence=math.exp(weakest))
+    return found
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ofax.errors import OfaxError
+from ofax.evaluation.guessing import guessed
 from ofax.evaluation.reading import read_results
 from ofax.evaluation.rows import Results, Row
 from ofax.jobs import Location
@@ -71,4 +72,12 @@ class Selection:
         results = read_results(
             given, self.scan if self.data else None, self.task, self.split, column
         )
-        return dataclasses.replace(results, examples=self.examples_of) if self.data else results
+        if not self.data:
+            return results
+        from datasets_wds.stream import training_texts
+
+        datasets = {task: dataset for (task, _), dataset in self.open().items()}
+        rows = guessed(
+            results.rows, lambda task: training_texts(datasets[task]) if task in datasets else None
+        )
+        return dataclasses.replace(results, rows=rows, examples=self.examples_of)

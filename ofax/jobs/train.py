@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ofax.common.console import in_notebook, log
+from ofax.common.console import in_notebook, is_first_rank, log
 from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.jobs import Location, as_flags, job
 from ofax.keywords import TrainKeywords
 from trainer.distributed.launch import launch, listening
 from trainer.run.notebook import LiveView
-from trainer.run.result import Run
+from trainer.run.result import Run, describe_outcome
 from trainer.settings.config import TrainConfig, resolve
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ def train(
 ) -> Run:
     """Fine-tunes a model, or resumes the run in `out`.
 
-    Most runs need only `task`, `data`, `model`, `epochs`, `lr` and `lora`. An interruption saves a
-    checkpoint, and then reaches the caller.
+    Most runs need only `task`, `data` and `model`. An interruption saves a checkpoint, and then
+    reaches the caller.
 
     This call:
         config: A TOML or JSON file of settings. Keywords win over it.
@@ -52,6 +52,8 @@ def train(
         run = start(resolved, ranks)
     if view:
         view.show(run)
+    elif run.finished and is_first_rank():
+        log.info(describe_outcome(run))
     if run.signal:
         signal.raise_signal(run.signal)
     return run
@@ -80,13 +82,19 @@ class _Audience:
                     )
 
 
+def _check_ranks(config: TrainConfig, ranks: int) -> None:
+    """Before any is started. A batch size that is still to be chosen is checked then."""
+    if config.stated("batch_size") or not config.data:
+        config.micro_size(max(ranks, 1))
+
+
 def start(config: TrainConfig, ranks: int) -> Run:
-    config.micro_size(max(ranks, 1))
+    _check_ranks(config, ranks)
     return launch(ranks, _train_on_each_rank, config)
 
 
 def rehearse(config: TrainConfig, ranks: int) -> "Forecast | None":
-    config.micro_size(max(ranks, 1))
+    _check_ranks(config, ranks)
     return launch(ranks, _rehearse_on_each_rank, config)
 
 

@@ -109,7 +109,7 @@ def _answer_leading(
     if decoding.rank_answers and not all(ranked):
         ranked = [known or new for known, new in zip(ranked, _rank(model, batch), strict=True)]
     forced = list(map(_forced_answer, prompts, ranked))
-    prefixes = [opening(model, *pair) for pair in zip(prompts, forced, strict=True)]
+    prefixes = [_start_of_reply(model, *pair) for pair in zip(prompts, forced, strict=True)]
     outputs = model.generate(batch, dataclasses.replace(search, prefixes=prefixes))
     replies = []
     for row, log_prob in enumerate(log_probs(model, batch, outputs, forced)):
@@ -117,6 +117,14 @@ def _answer_leading(
         said = dataclasses.replace(said, answer=forced[row] or said.answer)
         replies.append(_Reply(said, log_prob, ranked[row]))
     return replies
+
+
+def _start_of_reply(model: Backbone, prompt: Prompt, answer: str | None) -> list[int]:
+    """Where a model was taught no reasons, the answer that it ranked first is all that it says."""
+    if answer is None or prompt.given_answer or prompt.example.task not in model.traits.bare_tasks:
+        return opening(model, prompt, answer)
+    spoken = get_task(prompt.example.task).spoken(answer)
+    return [*model.processor.reply_ids(spoken), model.processor.end_tokens[0]]
 
 
 def _reason_leading(

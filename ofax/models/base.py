@@ -96,10 +96,13 @@ class Batch:
     """How many of the targets each has."""
     prompts: tuple[Prompt, ...] = ()
     contexts_cut: tuple[bool, ...] = ()
+    weights: Tensor | None = None
+    """[N]: what each target counts in the loss. None if all count 1."""
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
-        return dataclasses.replace(self, inputs=inputs, targets=move(self.targets))
+        weights = None if self.weights is None else move(self.weights)
+        return dataclasses.replace(self, inputs=inputs, targets=move(self.targets), weights=weights)
 
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
@@ -184,6 +187,26 @@ class Processor(ABC):
         """The tokens of the rest of a reply, as they stand after its start."""
         return self.reply_ids(reply)[len(self.reply_ids(start)) :]
 
+    def answer_span(self, target: Target, length: int) -> range:
+        """Where the answer stands among a target's `length` tokens."""
+        form = self.reply_format
+        if form.answer_leads:
+            return range(min(len(self.reply_ids(target.answer)), length))
+        conclusion = self.ids_after(form.opening(""), form.write(Target(target.answer, "")))
+        return range(max(length - 1 - len(conclusion), 0), length - 1)
+
+    def _weights(self, target: Target | None, length: int) -> list[float]:
+        if target is None or (target.answer_weight == 1 and target.has_reason):
+            return [1.0] * length
+        answer, learnt = self.answer_span(target, length), range(length)
+        if not target.has_reason and self.reply_format.answer_leads:
+            learnt = range(len(self.reply_ids(self.reply_format.opening(target.answer))))
+        elif not target.has_reason:
+            learnt = range(answer.start, length)
+        return [
+            target.answer_weight if at in answer else float(at in learnt) for at in range(length)
+        ]
+
     def pixels_of(self, picture: Picture) -> Mapping[str, Tensor]:
         return picture.pixels or self.make_pixels(*picture.data)
 
@@ -220,6 +243,9 @@ class Processor(ABC):
     def batch(self, rows: Sequence[Row]) -> Batch:
         examples = [row.encoded for row in rows]
         targets = [token for example in examples for token in example.target]
+        weights = [
+            w for row in rows for w in self._weights(row.prompt.target, len(row.encoded.target))
+        ]
         return Batch(
             inputs=self.collate(examples),
             targets=torch.tensor(targets, dtype=torch.long),
@@ -227,6 +253,7 @@ class Processor(ABC):
             lengths=tuple(len(example.target) for example in examples),
             prompts=tuple(row.prompt for row in rows),
             contexts_cut=tuple(example.context_cut for example in examples),
+            weights=torch.tensor(weights) if set(weights) - {1} else None,
         )
 
     def batches(self, prompts: Iterable[Prompt], size: int) -> Iterator[Batch]:
@@ -312,6 +339,13 @@ class Backbone(nn.Module, ABC):
         The weights must have their final values and types.
         """
         return None
+
+    def encoding_so_far(self) -> tuple[int, float]:
+        """The pictures whose features it has cached, and the seconds that making those took."""
+        return 0, 0.0
+
+    def aim_adapters(self, batches: Sequence[Batch]) -> None:
+        """Turns fresh adapters to the directions in which these rows' activations differ most."""
 
     def tower_parameters(self) -> list[nn.Parameter]:
         """Those of a frozen tower, which a pass skips for pictures that it has seen."""

@@ -3,6 +3,7 @@
 Users' words go only into indented blocks, where Markdown leaves them as they are.
 """
 
+import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from ofax.models.base import Backbone, Base
 from ofax.records import Example, Inputs, Prompt, Target
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
+from ofax.verdict import few_templates, guesses_in, lead_table, verdict
 
 CARD = "README.md"
 _ANSWERS = {"accuracy": "accuracy", "lenient_accuracy": "lenient"}
@@ -39,6 +41,7 @@ def write_card(
     reply = model.traits.reply_format.write(Target("ANSWER", "EXPLANATION"))
     parts = [
         "# A model that explains its answers",
+        _block(textwrap.fill(_verdict(notes, scores or {}), 100)),
         f'It replies to a question about a picture with "{reply}". An '
         "explanation is what the model says, which need not be how it reached its answer.",
         "## Base and data",
@@ -53,6 +56,15 @@ def write_card(
         *_usage(model, tasks[0], _base(notes) if adapter else None),
     ]
     write_text(folder / CARD, "\n\n".join(parts) + "\n")
+
+
+def _verdict(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
+    """By the test rows if those were scored, which played no part in choosing the weights."""
+    tested = (re.fullmatch(r"test/([^/]+)/guess", name) for name in scores)
+    guesses = {match[1]: json.loads(scores[match[0]]) for match in tested if match}
+    validated = guesses_in((notes.get("validation") or {}).get("tasks", {}))
+    said = verdict(guesses, "the test") or verdict(validated, "the val")
+    return said or "These weights have not been compared with guessing. `ofax evaluate` does that."
 
 
 def _block(text: str) -> str:
@@ -87,7 +99,7 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
             *place.split("/"),
             scores[f"{place}/protocol"],
             scores.get(f"{place}/decoding", "greedy"),
-            str(scores.get(f"{place}/rows", "-")),
+            _count(scores.get(f"{place}/rows")),
             *(
                 figure(float(v) if (v := scores.get(f"{place}/{n}")) is not None else v)
                 for n in _SCORED
@@ -104,7 +116,7 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         yield _block(table(header, rows, 4))
     for place in scored:
         if count := scores.get(f"{place}/pictures_in_train"):
-            yield f"{count} of the pictures of `{place}` are also in train."
+            yield f"{_count(count)} of the pictures of `{place}` are also in train."
     if validation := notes.get("validation"):
         rows = [
             [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in _VALIDATED)]
@@ -113,9 +125,18 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
         yield "Training kept these weights for their validation, in which every row is scored:"
         heading = f"protocol ofax, chosen by {validation['criterion']}"
         yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
+        if guesses := guesses_in(validation["tasks"]):
+            caption, header, rows = lead_table(guesses)
+            yield _block(f"{textwrap.fill(caption, 100)}\n{table(header, rows)}")
+        yield from (f"{note}." for note in few_templates(validation["tasks"]))
         for task, found in validation["tasks"].items():
             if count := found.get("pictures_in_train"):
                 yield f"{count} of the pictures of `val/{task}` are also in train."
+
+
+def _count(value: Any) -> str:
+    """A registered version's tag may spell it with decimals."""
+    return "-" if value is None else f"{float(value):,.0f}"
 
 
 def picture_names(count: int) -> list[str]:

@@ -92,14 +92,18 @@ def _open(options: ModelOptions) -> Backbone:
     with local_folder(name) as folder:
         if folder:
             return _from_folder(folder, options)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (
-        path.parent.is_dir() or path.suffix == ".pt"
-    ):
+    if is_hub_id(name):
         return _from_folder(pretrained_folder(name, with_code=options.trust_remote_code), options)
     raise OfaxError(
         f"There is no model {name!r}. Give a model folder, a .pt file, a Hugging Face id, "
         f"models:/name@alias, or one of nano, {', '.join(PUBLISHED)}."
     )
+
+
+def is_hub_id(name: str) -> bool:
+    path = Path(name).expanduser()
+    is_local = path.parent.is_dir() or path.suffix == ".pt"
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_local
 
 
 def _refuse_ambiguous(name: str) -> None:

@@ -5,9 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from ofax.common.config import (
+    Chosen,
     Config,
     ElsewhereCalled,
     Essential,
@@ -34,8 +42,9 @@ _TRANSFORMERS = OnlyFor("transformers")
 class Opening(Config):
     """How the model is opened."""
 
-    ema: bool = False
-    """Take a .pt file's moving-average weights."""
+    ema: bool | None = None
+    """Take a .pt file's moving-average weights. Default: for an OFA-X model of vqax that has them,
+    as its authors do, except to train on from it."""
 
     trained_on: Literal["vqax", "esnlive", "vcr", "combined"] | None = None
     """Marks an OFA-X checkpoint whose file does not say so, and selects its conventions."""
@@ -67,7 +76,8 @@ class Opening(Config):
     max_new_tokens: Annotated[
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("max_completion_length")
     ] = None
-    """Where generating stops. Default: what the model was trained with, or else 200."""
+    """Where generating stops. Default: what the model was trained with, or else 200. Training
+    raises that to suit its longest reply."""
 
     trust_remote_code: bool = False
     """Let a transformers model run the Python code in its repository."""
@@ -93,8 +103,12 @@ class Opening(Config):
 class TrainedParts(Config):
     """Which weights train, and how they are held."""
 
-    lora: Annotated[PositiveInt | None, Essential, ElsewhereCalled("peft_config")] = None
-    """Train only LoRA adapters of this rank on a transformers model. The export is merged."""
+    lora: Annotated[NonNegativeInt | None, Essential, Chosen, ElsewhereCalled("peft_config")] = None
+    """Train only LoRA adapters of this rank on a transformers model, or with 0 all weights, as --lr
+    alone also does. The export is merged."""
+
+    lora_start: Annotated[Literal["random", "data"], Chosen] = "random"
+    """With data, adapters start along the directions in which the first rows differ most."""
 
     lora_alpha: PositiveFloat | None = None
     """The adapters' output is scaled by alpha over rank. Default: twice the rank."""
@@ -119,10 +133,10 @@ class TrainedParts(Config):
     frozen_fp32: Annotated[bool | None, _TRANSFORMERS, Formerly(True)] = None
     """Hold a transformers model's frozen weights in fp32. Default: in the run's --precision."""
 
-    dropout: Rate | None = None
+    dropout: Annotated[Rate | None, Chosen] = None
     """The dropout rate. Default: 0.1 for OFA, and a transformers model's own."""
 
-    drop_path: Annotated[Rate | None, _OFA] = None
+    drop_path: Annotated[Rate | None, Chosen, _OFA] = None
     """Chance of skipping a branch of OFA's last layer. Default: 0.1, and 0.2 for vqax alone."""
 
     batch_norm: Annotated[Literal["frozen", "train"] | None, _OFA] = None
@@ -135,9 +149,13 @@ class TrainedParts(Config):
     @model_validator(mode="after")
     def _adapters_are_on(self) -> Self:
         for name in ("lora_alpha", "lora_targets", "quantize"):
-            if getattr(self, name) and not self.lora:
+            if getattr(self, name) and not (self.lora or self.may_get_adapters()):
                 raise OfaxError(f"{flag_of(name)} needs adapters. Add --lora 16, say.")
         return self
+
+    def may_get_adapters(self) -> bool:
+        """Whether ofax has yet to choose."""
+        return False
 
 
 class ModelChoice(Config):
@@ -178,8 +196,9 @@ class Caching(Config):
 class FixedDecoding(Config):
     """How validation and --test decode."""
 
-    rank_answers: bool = False
-    """Where the possible answers are known, score each, and explain the likeliest."""
+    rank_answers: Annotated[bool, Chosen] = False
+    """Where the possible answers are known, score each, and explain the likeliest. A model that
+    ofax chose this for does so wherever it is asked."""
 
     rotate_choices: bool = False
     """With --rank-answers: average over each rotation of the choices, so that no place is favoured.

@@ -73,6 +73,8 @@ def own_notes(model: Backbone) -> dict[str, Any]:
         "inputs": dataclasses.asdict(traits.inputs) if traits.inputs != Inputs() else None,
         "lineage": list(traits.lineage),
         "base": traits.lineage[-1] if traits.lineage else None,
+        "bare_tasks": list(traits.bare_tasks),
+        "rank_answers": traits.rank_answers,
     }
     return {name: value for name, value in notes.items() if value}
 
@@ -91,6 +93,9 @@ def read_traits(folder: Path) -> Traits:
         max_new_tokens=notes.get("max_new_tokens", MAX_NEW_TOKENS),
         temperatures=notes.get("temperatures", {}),
         lineage=tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin]))),
+        bare_tasks=tuple(notes.get("bare_tasks", ())),
+        rank_answers=notes.get("rank_answers", False),
+        looks=(notes.get("validation") or {}).get("looks", 1),
     )
 
 

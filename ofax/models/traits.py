@@ -23,6 +23,12 @@ class Traits:
     """By kind of answer; see `ofax.models.calibration`."""
     lineage: tuple[str, ...] = ()
     """The models that it was trained from, the oldest first."""
+    bare_tasks: tuple[str, ...] = ()
+    """Those in which it was taught answers without reasons."""
+    rank_answers: bool = False
+    """It ranks the possible answers, unless it is told not to."""
+    looks: int = 1
+    """How many validations it was chosen from."""
 
     def as_json(self) -> dict[str, Any]:
         """What a client needs, to ask the model through a server."""
@@ -31,6 +37,7 @@ class Traits:
             "inputs": asdict(self.inputs),
             "max_new_tokens": self.max_new_tokens,
             "reply_format": self.reply_format.name,
+            "looks": self.looks,
         }
 
     @classmethod
@@ -40,6 +47,7 @@ class Traits:
             inputs=Inputs(**told.get("inputs", {})),
             max_new_tokens=told.get("max_new_tokens", MAX_NEW_TOKENS),
             reply_format=get_format(told.get("reply_format", ANSWER_FIRST.name)),
+            looks=told.get("looks", 1),
         )
 
     def instruction_for(self, prompt: Prompt) -> str:

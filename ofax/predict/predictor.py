@@ -52,7 +52,14 @@ class Predictor:
     def __init__(self, answerer: Answerer, decoding: Decoding = GREEDY) -> None:
         self.answerer = answerer
         self.local = answerer if isinstance(answerer, LocalModel) else None
+        self.told_to_rank = decoding.rank_answers
         self.decoding = decoding
+        if (
+            self.local
+            and self.traits.rank_answers
+            and "rank_answers" not in decoding.model_fields_set
+        ):
+            self.decoding = decoding.replace(rank_answers=True)
         self._warn_once = functools.cache(log.warning)
 
     @classmethod

@@ -24,6 +24,9 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         settings = {name: value for name, value in (params or {}).items() if value}
+        settings["rank_answers"] = (params or {}).get(
+            "rank_answers", self.predictor.decoding.rank_answers
+        )
         batch_size, questions = settings.pop("batch_size", None), []
         task = self.predictor.only_task
         optional = self.predictor.takes_no_picture

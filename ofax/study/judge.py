@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ofax.common.console import with_interval
 from ofax.evaluation.metrics.judge import JUDGE
-from ofax.evaluation.reporting.formats import Table, with_interval
+from ofax.evaluation.reporting.formats import Table
 from ofax.evaluation.reporting.notes import describe_judge
 from ofax.evaluation.statistics import Array
 from ofax.evaluation.statistics.bootstrap import SAMPLES, estimate, interval, resample

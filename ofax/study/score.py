@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ofax.common.console import figure
+from ofax.common.console import figure, with_interval
 from ofax.errors import OfaxError
 from ofax.evaluation.measure import Scorer
 from ofax.evaluation.metrics.judge import JUDGE
-from ofax.evaluation.reporting.formats import RENDERERS, Table, label, with_interval
+from ofax.evaluation.reporting.formats import RENDERERS, Table, label
 from ofax.evaluation.reporting.notes import describe_unavailable
 from ofax.evaluation.rows import Results, Row
 from ofax.evaluation.settings import Scoring

@@ -29,6 +29,7 @@ from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
 from ofax.records import SAID, SAID_COLUMNS, Inputs
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
+from ofax.verdict import guesses_in
 
 _NEEDED = (
     "chardet",
@@ -78,7 +79,9 @@ def register(
 ) -> Registration:
     """Registering the same weights under the same name again gives the version that they have."""
     check_registry_names(name, alias)
-    tags = _tags(folder) | {k: v if isinstance(v, str) else f"{v:.4f}" for k, v in scores.items()}
+    tags = _tags(folder) | {
+        k: f"{v:.4f}" if isinstance(v, float) else str(v) for k, v in scores.items()
+    }
     if if_better and "val/score" not in tags:
         raise OfaxError(
             f"--if-better compares validation scores, and {folder} was never validated."
@@ -116,6 +119,8 @@ def _tags(folder: Path) -> dict[str, str]:
         }
         tags["val/score"] = repr(validation["score"])
         tags["val/criterion"] = validation["criterion"]
+        ahead = [task for task, guess in guesses_in(validation["tasks"]).items() if guess["ahead"]]
+        tags["val/ahead_of_guessing"] = json.dumps(ahead)
         tags["val/data"] = json.dumps(data, sort_keys=True)
     return {**tags, "weights_sha256": sha256(folder / WEIGHTS)}
 
@@ -123,6 +128,9 @@ def _tags(folder: Path) -> dict[str, str]:
 def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     if theirs.get("val/data") != ours["val/data"]:
         return "it was not validated on the same rows, so the scores cannot be compared"
+    led, leads = (json.loads(tags.get("val/ahead_of_guessing", "[]")) for tags in (theirs, ours))
+    if lost := [task for task in led if task not in leads]:
+        return f"it beats guessing at {', '.join(lost)}, and this one is not shown to"
     if theirs["val/criterion"] != ours["val/criterion"]:
         return f"its score is {theirs['val/criterion']}, and this one's {ours['val/criterion']}"
     mine, other = float(ours["val/score"]), float(theirs["val/score"])
@@ -179,7 +187,9 @@ def _interface(folder: Path) -> dict[str, Any]:
     said = Schema([ColSpec(_TYPES.get(SAID[name], "string"), name) for name in SAID_COLUMNS])
     kinds = {name: plain_type(field.annotation) for name, field in Decoding.fields().items()}
     kinds["batch_size"] = int
-    params = [ParamSpec(name, _TYPES[kind], kind()) for name, kind in kinds.items()]  # 0: unset.
+    defaults = {name: kind() for name, kind in kinds.items()}  # 0: unset.
+    defaults["rank_answers"] = model_notes(folder).get("rank_answers", False)
+    params = [ParamSpec(name, _TYPES[kinds[name]], value) for name, value in defaults.items()]
     picture = io.BytesIO()
     Image.new("RGB", (32, 32), "red").save(picture, "PNG")
     example = {"task": "vqax", "text": "What colour is this?", "image": picture.getvalue()}

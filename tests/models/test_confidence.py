@@ -57,6 +57,7 @@ def half_explained(scenes, tmp_path_factory):
     ]
     data = ofax.shard(task="mine", source=rows, out=folder / "shards")
     schedule = {"max_steps": 50, "eval_every": 50, "lr": 4e-3, "max_new_tokens": 40}
+    schedule["fit_schedule"] = False  # So that it also learns to end without a reason.
     run = ofax.train(**{**QUICK, **schedule, "task": "mine"}, data=data, out=folder / "run")
     return run, data, pictures[0]
 

@@ -71,6 +71,17 @@ def assert_golden(model, ids):
         assert greedy(model, batch) == unpadded(golden[ids])
 
 
+def test_a_vqax_checkpoint_opens_with_its_average_except_to_train_on(weights):
+    path, name = REFERENCE / "fairseq_mini.pt", "encoder.layer_norm.bias"
+    training = resolve({"task": "vqax", "data": "d", "model": str(path), "trained_on": "vqax"})
+
+    asked, other = load(path, trained_on="vqax"), load(path, trained_on="vcr")
+
+    assert torch.equal(asked.state_dict()[name][:-1], weights[name][1:])
+    for plain in (other, load_model(training), load(path, trained_on="vqax", ema=False)):
+        assert torch.equal(plain.state_dict()[name], weights[name])
+
+
 def test_the_authors_own_file_loads_with_its_conventions_and_its_average(weights):
     name = "encoder.layer_norm.bias"
 

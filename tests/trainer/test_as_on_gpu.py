@@ -180,6 +180,7 @@ def test_validation_halves_a_batch_that_does_not_fit(trained, shards, runs, monk
     (roomy,), (tight,) = (lines(runs / name / "validation.jsonl") for name in ("roomy", "tight"))
     assert "A batch of 6 ran out of memory. Going on with 3." in capsys.readouterr().err
     for task, figures in roomy["tasks"].items():
+        assert tight["tasks"][task].pop("guess") == figures.pop("guess")
         assert tight["tasks"][task] == pytest.approx(figures, abs=1e-4)
 
 

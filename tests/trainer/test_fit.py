@@ -70,7 +70,7 @@ def test_the_validation_score_is_the_mean_of_accuracy_times_bertscore(
 def test_the_best_model_is_kept_and_patience_ends_the_run(shards, runs, monkeypatch):
     scores, weights = iter([10, 30, 20, 30, 99]), []
 
-    def scripted(self, engine, stopping):
+    def scripted(self, engine, stopping, looks):
         weights.append(engine.model.encoder.image_proj.weight.detach().clone())
         return {
             "score": next(scores),
@@ -100,7 +100,7 @@ def test_the_best_model_outlasts_a_resume_without_validation_or_bertscore(
 ):
     results = iter([("accuracy x BERTScore", 40, 50), ("accuracy", 45, 45)])
 
-    def scripted(self, engine, stopping):
+    def scripted(self, engine, stopping, looks):
         criterion, score, accuracy = next(results)
         return {
             "score": score,

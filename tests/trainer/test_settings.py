@@ -14,11 +14,8 @@ from ofax.errors import OfaxError
 from ofax.jobs import sweep
 from tests.helpers import QUICK, ROOT, flags, losses, ofax, run
 from trainer.objectives import OBJECTIVES
-from trainer.optim import learning_rate
 from trainer.settings.config import TrainConfig, resolve
 from trainer.settings.effects import describe_idle
-from trainer.settings.length import settle_length
-from trainer.settings.stored import differences, keeping_defaults
 from tuning import driver
 
 
@@ -164,46 +161,6 @@ def test_the_manuals_objective_is_one_file_and_one_line(shards, runs, monkeypatc
     assert json.loads((runs / "a/config.json").read_text())["objective"] == "scaled"
     with pytest.raises(OfaxError, match=r"`loss_factor` was 3\.0"):
         library.train(**QUICK | {"max_steps": 1}, data=shards, out=runs / "a", loss_factor=2)
-
-
-def schedule(rows, **given):
-    config = settle_length(resolve({"data": "shards", "model": "nano", **given}), rows)
-    return config.batch_size, config.max_steps, config.warmup_steps, config.fit_schedule
-
-
-@pytest.mark.parametrize(
-    ("rows", "given", "expected"),
-    [
-        (20, {"task": "mine", "epochs": 3}, (4, 15, 1, True)),
-        (400, {"task": "mine", "epochs": 3}, (8, 150, 5, True)),
-        (9000, {"task": "mine", "epochs": 1}, (16, 563, 19, True)),
-        (20, {"task": "mine", "max_steps": 90}, (16, 90, 3, True)),
-        (20, {"task": "mine", "epochs": 3, "batch_size": 20, "warmup_steps": 2}, (20, 3, 2, False)),
-        (20, {"task": "vqax", "epochs": 3}, (16, 4, 1, False)),
-        (20, {"task": "vqax", "max_steps": 90}, (16, 90, 1000, False)),
-        (20, {"task": "vqax", "epochs": 3, "model": "Qwen/Qwen3-VL-2B"}, (4, 15, 1, True)),
-    ],
-)
-def test_a_runs_schedule_suits_its_length_unless_it_is_the_papers(rows, given, expected):
-    assert schedule(rows, **given) == expected
-
-
-def test_the_last_step_of_a_fitted_schedule_trains():
-    config = settle_length(resolve({"task": "mine", "data": "d", "max_steps": 4, "lr": 1}), 9)
-
-    assert [learning_rate(step, config) for step in (1, 2, 3, 4)] == [1, 0.75, 0.5, 0.25]
-
-
-def test_a_run_that_an_earlier_release_stored_keeps_its_schedule():
-    asked = resolve({"task": "mine", "data": "d", "model": "nano", "epochs": 3})
-    stored = asked.as_json() | {"epochs": None, "max_steps": 4, "warmup_steps": 1}
-    stored |= {"reward": [], "samples": None, "likelihood_weight": None}
-    del stored["fit_schedule"]
-
-    resumed = settle_length(keeping_defaults(asked, stored), 20)
-
-    assert differences(resumed, stored) == [] and learning_rate(4, resumed) == 0
-    assert resolve(stored).objective == "likelihood"
 
 
 def test_a_short_run_says_what_to_change_and_its_lines_reach_tensorboard(

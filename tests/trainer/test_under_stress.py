@@ -22,14 +22,14 @@ from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.loop import fit
 
 OPENED = {
-    "ofa": {"resolution": 48, "boxes": "text", "instruction": "Be brief.", "max_new_tokens": 12},
+    "ofa": {"resolution": 48, "boxes": "text", "instruction": "Be brief.", "max_new_tokens": 90},
     "smolvlm": {
         "image_tiles": 2,
         "instruction": "",
         "reply_format": "reason-first",
-        "max_new_tokens": 12,
+        "max_new_tokens": 90,
     },
-    "qwen2.5": {"max_pixels": 3136, "reason_first": True, "max_new_tokens": 12},
+    "qwen2.5": {"max_pixels": 3136, "reason_first": True, "max_new_tokens": 90},
 }
 
 
@@ -61,7 +61,7 @@ def test_a_checkpoint_holds_all_that_the_run_took_from_its_start_model(kind, sha
 
     assert traits(resumed) == expected
     assert traits(ofax.load(runs / "a").local.model) == expected | {"trained_tasks": COMBINED}
-    assert expected["max_new_tokens"] == 12
+    assert expected["max_new_tokens"] == 90
 
 
 def test_a_checkpoint_without_notes_takes_the_limit_from_the_start_model(shards, runs):

@@ -29,7 +29,7 @@ from ofax.predict import Predictor
 from ofax.tracking.registry import register
 from ofax.tracking.store import connect
 from trainer.checkpoints.files import FROZEN
-from trainer.data import Data, open_data
+from trainer.data import Data, open_data, with_choices
 from trainer.distributed.ranks import Ranks, join
 from trainer.distributed.signals import handling_stop_signals
 from trainer.hardware.plan import advice_on_memory_errors
@@ -38,9 +38,7 @@ from trainer.loop import fit_opened
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 from trainer.run.registration import mlflow_run
 from trainer.settings.config import TrainConfig
-from trainer.settings.length import settle_length
 from trainer.setup import identity, open_run
-from trainer.validation import sample
 
 _SCORED_ROWS = 4
 
@@ -134,9 +132,9 @@ def _as_it_would_run(config: TrainConfig, real: RunFolder, ranks: Ranks) -> Trai
         raise OfaxError("The demo's data is not drawn yet. Rehearse it with --max-steps.")
     config = real.with_kept_defaults(config)
     if config.data:
-        config = settle_length(config, open_data(config).rows)
+        config = with_choices(config)
     if config.data and real.check(config, identity(config, open_data(config), ranks)):
-        if real.info()["finished"]:
+        if real.info()["finished"] and config.max_steps == real.settings()["max_steps"]:
             log.warning(f"{real.path} has finished, so the real command would train nothing.")
         kept = real.choices() if real.has_progress() else {}
         if kept.get("ranks") == ranks.count:
@@ -210,7 +208,7 @@ def _forecast(
     left, validating = config.max_steps - done, 0.0
     for validation in scratch.rows(VALIDATIONS):
         seen = sum(task["examples"] for task in validation["tasks"].values())
-        rows = sum(len(sample(len(d), config.val_rows)) for d in data.held_out("val").values())
+        rows = data.val_rows(config.val_rows)
         validating = -(-left // config.eval_every) * validation["seconds"] * rows / seen
     newest = next(scratch.checkpoints.glob("step-*"))
     # One more checkpoint, and one more model, exist while each replaces its forerunner.

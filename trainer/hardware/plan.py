@@ -18,6 +18,7 @@ from trainer.hardware.zero import GIB, rank_memory
 from trainer.run.folder import RunFolder
 from trainer.settings.config import TrainConfig
 from trainer.settings.ds_config import stated_stage
+from trainer.settings.stored import keeping_defaults
 
 HEADROOM = 1 - SPARE_SHARE
 """A plan fits if it needs at most this share of the memory."""
@@ -130,6 +131,8 @@ def _advice(config: TrainConfig, ranks: Ranks) -> str:
     used = folder.choices() if is_run(folder.path) else {}
     settled = {name: used[name] for name in ("precision", "zero_stage", "micro_batch_size") if used}
     config = config.replace(precision=choose_precision(config.precision, ranks.device))
+    if is_run(folder.path):
+        config = keeping_defaults(config, folder.settings(), folder.chosen())
     config = config.replace(**settled)
     plan = f"ofax plan --model {config.model} --ranks {ranks.count} --memory-gb {memory / GIB:.0f}"
     try:  # The estimate was too low, so aim below it. A checkpoint ties the run to its stage.

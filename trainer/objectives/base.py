@@ -87,7 +87,7 @@ class Objective(ABC):
         """The batch that needs the most memory, of all that `prepare` could make of this one."""
         return batch
 
-    def count(self, batch: Batch) -> int:
+    def count(self, batch: Batch) -> float:
         return len(batch.targets)
 
     def tally(self, batches: Sequence[Batch], losses: Sequence[float]) -> Tallies:
@@ -95,8 +95,10 @@ class Objective(ABC):
         tallies: Tallies = defaultdict(list)
         remaining = iter(losses)
         for batch in batches:
+            weights = itertools.repeat(1) if batch.weights is None else iter(batch.weights.tolist())
             for prompt, length in zip(batch.prompts, batch.lengths, strict=True):
-                tallies["task_loss", prompt.example.task] += itertools.islice(remaining, length)
+                own = zip(itertools.islice(remaining, length), weights, strict=False)
+                tallies["task_loss", prompt.example.task] += (loss / w for loss, w in own if w)
         return tallies
 
     def progress(self, loss: float) -> str:

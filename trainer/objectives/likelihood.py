@@ -29,7 +29,11 @@ def summed_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 
 class Likelihood(Objective):
     def losses(self, batch: Batch) -> Tensor:
-        return token_losses(self.model(batch), batch.targets, self.config.label_smoothing)
+        losses = token_losses(self.model(batch), batch.targets, self.config.label_smoothing)
+        return losses if batch.weights is None else losses * batch.weights
+
+    def count(self, batch: Batch) -> float:
+        return len(batch.targets) if batch.weights is None else batch.weights.sum().item()
 
 
 class LikelihoodSettings(ObjectiveSettings):

@@ -20,11 +20,17 @@ def doubts(run: RunFolder) -> list[str]:
     tasks = validations[-1]["tasks"].values()
     rows = sum(task["examples"] for task in tasks)
     unexplained = sum(task.get("unexplained", 0) for task in tasks)
-    if run.settings()["explanations"] and 2 * unexplained > rows:
+    settings = run.settings()
+    has_reasons = settings.get("explained_tasks") or not settings.get("decay_steps")
+    if settings["explanations"] and has_reasons and 2 * unexplained > rows:
         found.append(
             f"At the end, the model gave no reason for {unexplained:,} of {rows:,} val rows. Train "
             "longer, or with a higher --lr. If most of your rows have no explanation, `ofax label` "
             "can write them, and --ask-why asks for one."
+        )
+    if settings.get("stop_when_learnt") and steps == settings["max_steps"]:
+        found.append(
+            f"The run ended at its cap. The same command with --max-steps {2 * steps} goes on."
         )
     if rows < FEWEST_ROWS:
         found.append(

@@ -31,7 +31,7 @@ from ofax.errors import OfaxError, abridge
 from ofax.measures.fingerprint import differ
 from ofax.tracking.store import SWEEP_FILE
 from trainer.settings.config import TrainConfig
-from trainer.settings.stored import differences, keeping_defaults
+from trainer.settings.stored import differences, keeping_defaults, left_to_ofax
 
 FORMAT_VERSION = 1
 CACHE = "tower-cache"
@@ -75,7 +75,33 @@ class RunFolder:
         return self.model.exists() or any(self.checkpoints.glob("step-*"))
 
     def with_kept_defaults(self, config: TrainConfig) -> TrainConfig:
-        return keeping_defaults(config, self.settings()) if self.has_progress() else config
+        if not self.has_progress():
+            return config
+        return keeping_defaults(
+            config, self.settings(), self.chosen() if is_run(self.path) else None
+        )
+
+    def chosen(self) -> list[str] | None:
+        """The settings that its user left to ofax at its start, if it has recorded them."""
+        return self.info().get("chosen")
+
+    def lengthened_at(self) -> int:
+        return self.info().get("lengthened_at", 0)
+
+    def _newest_checkpoint(self) -> int:
+        steps = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return max(map(int, filter(str.isdigit, steps)), default=0)
+
+    def _why_length_is_fixed(self, config: TrainConfig) -> str | None:
+        """None if it can go on to the length that the user has given."""
+        info, step = self.info(), self._newest_checkpoint()
+        if not self.settings().get("decay_steps") or config.max_epochs_per_task:
+            return "Its learning rate or its mix follows its length, so it cannot be lengthened."
+        if info["finished"] and step != info["step"]:
+            return "Its last checkpoint is gone, so it cannot be lengthened."
+        if not config.stated("max_steps") or config.max_steps <= step:
+            return f"It has taken {step:,} steps, and only a --max-steps above that lengthens it."
+        return None
 
     @contextmanager
     def keeping_messages(self) -> Iterator[None]:
@@ -105,18 +131,22 @@ class RunFolder:
                 "Restore those to resume it, or give another --out to start a new run."
             )
             if self.model.exists() and config.max_steps != self.settings()["max_steps"]:
-                message += (
-                    "\nIts learning rate follows its length, so a run cannot be lengthened. To "
-                    f"train on from its weights, give --model {self.path} and a new --out."
-                )
+                message += self._about_its_length(config)
             raise OfaxError(message)
         return started and not differing
+
+    def _about_its_length(self, config: TrainConfig) -> str:
+        if not (reason := self._why_length_is_fixed(config)):
+            return ""
+        return f"\n{reason} To train on from its weights, give --model {self.path} and a new --out."
 
     def open(self, config: TrainConfig, data: Mapping[str, Any]) -> None:
         """Starts a run here, or goes on with the one that `config` describes."""
         if not self.check(config, data):
             identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "finished": False}
-            write_json(self.path / RUN_FILE, {**identity, **data})
+            write_json(self.path / RUN_FILE, {**identity, **data, "chosen": left_to_ofax(config)})
+        elif config.max_steps != self.settings()["max_steps"]:
+            self.update(finished=False, lengthened_at=self._newest_checkpoint())
         write_json(self.path / "config.json", config.as_json())
         if not self.info()["finished"]:
             self.update(versions=_versions(), commit=_commit())
@@ -161,7 +191,10 @@ class RunFolder:
 
     def _differences(self, config: TrainConfig, data: Mapping[str, Any]) -> list[str]:
         info = self.info()
-        found = differences(config, self.settings())
+        stored = self.settings()
+        if stored and self.has_progress() and not self._why_length_is_fixed(config):
+            stored["max_steps"] = config.max_steps
+        found = differences(config, stored)
         if info["gradient_clipping"] != data["gradient_clipping"]:
             found.append(f"gradient_clipping was {info['gradient_clipping']}")
         for name in sorted({*data["splits"], *info["splits"]}):

@@ -22,7 +22,15 @@ class Meter:
     def __init__(self, step: int, last_step: int, peak_flops: float) -> None:
         self._peak_flops = peak_flops
         self._bar = progress("training", last_step, initial=step, unit="step", smoothing=0.05)
+        self._first_start = time.perf_counter()
         self._reset()
+
+    def seconds(self) -> float:
+        """Since its start, without the pauses."""
+        return time.perf_counter() - self._first_start
+
+    def end_at(self, last_step: int) -> None:
+        self._bar.total = last_step
 
     def _reset(self) -> None:
         self._start = time.perf_counter()
@@ -41,7 +49,9 @@ class Meter:
     def paused(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._start += time.perf_counter() - began
+        pause = time.perf_counter() - began
+        self._start += pause
+        self._first_start += pause
 
     def count(self, examples: int, flops: int, figure: str) -> None:
         self._flops += flops

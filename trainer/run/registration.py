@@ -1,5 +1,6 @@
 """Puts what a finished run made into MLflow: its test scores, and its model."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from ofax.models.vlm.model import NeedsOwnCode
 from ofax.results import VIEWS, Scores
 from ofax.tracking.registry import Registration, register
 from ofax.tracking.store import connect, store_for_run
+from ofax.verdict import for_a_sentence
 from trainer.run.folder import RunFolder
 from trainer.run.tracking import DeletedExperiment, flatten, mlflow_run_of
 
@@ -47,6 +49,7 @@ def headline(scores: Scores) -> dict[str, Any]:
             **{str(view): result[view] for view in VIEWS},
             "lenient_accuracy": result["accuracies"]["lenient"],
             "pictures_in_train": result.get("pictures_in_train"),
+            "lead_over_guessing": guess["lead"] if (guess := result.get("guess")) else None,
         }
         for task, result in scores["tasks"].items()
     }
@@ -102,5 +105,7 @@ def own_scores(folder: RunFolder) -> dict[str, Any]:
         for task, figures in headline(scores).items():
             about: dict[str, Any] = {"protocol": scores["protocol"], "data": scores["data"][task]}
             about |= {"decoding": scores.get("decoding"), "rows": scores["tasks"][task]["rows"]}
+            if guess := scores["tasks"][task].get("guess"):
+                about["guess"] = json.dumps(for_a_sentence(guess))
             splits[scores["split"]][task] = figures | about
     return dict(flatten(splits))

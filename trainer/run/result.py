@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from ofax.common.console import figure
-from ofax.evaluation.reporting.formats import Table
+from ofax.evaluation.reporting.formats import RENDERERS, Table
 from ofax.evaluation.reporting.notes import shared_pictures
-from ofax.results import Scores, StepLine, ValidationLine
+from ofax.results import Guess, Scores, StepLine, ValidationLine
+from ofax.verdict import guesses_in, lead_table, verdict
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 
 
@@ -40,6 +41,23 @@ class Run:
         """The lines of validation.jsonl."""
         return cast(list[ValidationLine], RunFolder(self.folder).rows(VALIDATIONS))
 
+    @property
+    def guesses(self) -> dict[str, Guess]:
+        """By task, on the test rows if it was tested, and else on the val rows of its model."""
+        from ofax.models.store import model_notes
+
+        judged = self.scores or model_notes(self.model).get("validation") or {"tasks": {}}
+        return guesses_in(judged["tasks"])
+
+    @property
+    def verdict(self) -> str:
+        """Whether its model beats guessing, and what to do next."""
+        said = verdict(self.guesses, "the test" if self.scores else "the val")
+        return said or (
+            "Nothing was validated, so there are too few rows to tell whether the model beats "
+            "guessing. Score it on held-out rows, with `ofax evaluate`."
+        )
+
     def _repr_html_(self) -> str:
         """What a notebook shows."""
         from ofax.evaluation.reporting.plots import training_plots
@@ -50,16 +68,23 @@ class Run:
         return render_fragment(
             "run",
             heading=f"{self.folder}: {'finished ' if self.finished else ''}at step {self.step:,}",
+            verdict=self.verdict if self.finished else "",
             curves=training_plots(self.history, self.validations) if self.history else {},
             tables=tables + (score_tables(self.scores) if self.scores else []),
         )
+
+
+def describe_outcome(run: Run) -> str:
+    tables = [Table(*lead_table(guesses))] if (guesses := run.guesses) else []
+    return RENDERERS["text"](tables, [], run.verdict).rstrip() + "\n"
 
 
 def validation_table(line: Mapping[str, Any]) -> Table:
     rows = []
     for task, found in line["tasks"].items():
         whole = f" of {found['sampled_from']:,}" if "sampled_from" in found else ""
-        figures = (figure(found["loss"], 3), figure(found["accuracy"]), figure(found["bertscore"]))
-        rows.append([task, f"{found['examples']:,}{whole}", *figures])
+        guessing = (found.get("guess") or {}).get("accuracy")
+        figures = map(figure, (found["accuracy"], guessing, found["bertscore"]))
+        rows.append([task, f"{found['examples']:,}{whole}", figure(found["loss"], 3), *figures])
     caption = f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}"
-    return Table(caption, ["task", "rows", "loss", "accuracy", "BERTScore"], rows)
+    return Table(caption, ["task", "rows", "loss", "accuracy", "guessing", "BERTScore"], rows)

@@ -28,6 +28,7 @@ from ofax.models.options import (
     TrainedParts,
 )
 from ofax.models.traits import Traits
+from ofax.tasks import task_names
 from trainer.objectives import OBJECTIVES, ObjectiveSettings, choose_objective
 from trainer.settings.groups import Hardware, Mix, Outputs, Schedule, Targets, Validating
 from trainer.settings.recipes import DEMO, paper_recipe
@@ -79,7 +80,7 @@ class TrainConfig(
         has_data = given.get("data") and "data" not in source.settled
         recipe = paper_recipe(given["task"]) if has_data else DEMO
         objective, shared = choose_objective(given)
-        config = validate({**recipe, **objective.defaults, **shared})
+        config = validate({"ema": False, **recipe, **objective.defaults, **shared})
         config._source = _Source(given, source.settled, source.functions)
         config._objective = objective
         objective.check(config)
@@ -90,6 +91,9 @@ class TrainConfig(
         if not (self.explanations or self.applied_to(Traits()).reply_format.answer_leads):
             raise OfaxError("--reason-first and --no-explanations contradict each other. Drop one.")
         return self
+
+    def may_get_adapters(self) -> bool:
+        return self.lora is None and "lr" not in self.model_fields_set
 
     def replace(self, **changes: Any) -> Self:
         """As if the user had also given these. None takes a setting back."""
@@ -105,6 +109,11 @@ class TrainConfig(
 
     def stated(self, name: str) -> bool:
         return name in self._source.values and name not in self._source.settled
+
+    def is_open(self, name: str) -> bool:
+        """Neither the user, nor the objective, nor ofax has decided it yet."""
+        source = self._source
+        return name not in {*source.values, *source.settled, *self._objective.defaults}
 
     @property
     def objective_settings(self) -> ObjectiveSettings:
@@ -125,6 +134,10 @@ class TrainConfig(
         return Decoding(**self.model_dump(include=set(FixedDecoding.fields())))
 
     @property
+    def explained(self) -> tuple[str, ...]:
+        return task_names(self.explained_tasks) if self.explained_tasks else ()
+
+    @property
     def run_folder(self) -> Path:
         return self.out or Path("runs", f"{self.task}-{Path(self.model.partition('?')[0]).name}")
 
@@ -134,7 +147,7 @@ class TrainConfig(
 
     def asking(self, folder: Path, precision: str) -> Asking:
         """How to ask the model that this run made."""
-        kept = {"max_new_tokens", "trust_remote_code", *FixedDecoding.fields()}
+        kept = {"max_new_tokens", "trust_remote_code", *filter(self.stated, FixedDecoding.fields())}
         if self.cache_dir:
             kept.update(Caching.fields())
         values = self.model_dump(include=kept)

@@ -1,4 +1,5 @@
-"""A run's settings, in groups that check themselves. The defaults are the paper's recipe.
+"""A run's settings, in groups that check themselves. The defaults are the paper's recipe, and
+`trainer.settings.choosing` replaces those that are marked as chosen.
 
 Each group is a section of `--help`. Those of the model are in `ofax.models.options`, and each
 objective has its own.
@@ -18,6 +19,7 @@ from pydantic import (
 )
 
 from ofax.common.config import (
+    Chosen,
     Config,
     ElsewhereCalled,
     Essential,
@@ -91,9 +93,15 @@ class Targets(Config):
     objective: str = "likelihood"
     """What a step optimises. Giving one of an objective's own settings also selects it."""
 
-    label_smoothing: Annotated[Rate, ElsewhereCalled("label_smoothing_factor")] = 0.1
+    label_smoothing: Annotated[Rate, Chosen, ElsewhereCalled("label_smoothing_factor")] = 0.1
     """The share of each target's probability that is spread over the vocabulary. With --reward,
     none unless it is given."""
+
+    answer_weight: Annotated[PositiveFloat, Chosen] = 1
+    """What each token of the answer counts in the loss, where a token of the reason counts 1."""
+
+    explained_tasks: Annotated[str | None, Chosen] = None
+    """The tasks in which a row without a reason does not teach the model to give none."""
 
     explanations: bool = True
     """--no-explanations trains on answers alone, the paper's baseline."""
@@ -129,22 +137,27 @@ class Schedule(Config):
     """Passes over the training rows, in place of --max-steps. Unless they are given, the warm-up
     is then a thirtieth of the run, and validation follows each epoch, at most ten times."""
 
-    max_steps: Annotated[PositiveInt, Essential, SameInEveryTrial] = 30_000
-    """The run's length in optimizer steps. The learning rate falls to zero over it."""
+    max_steps: Annotated[PositiveInt, Essential, Chosen, SameInEveryTrial] = 30_000
+    """The run's length in optimizer steps, or its cap where validation ends it. Outside the paper's
+    recipe, a larger one lengthens a finished run."""
 
-    lr: Annotated[PositiveFloat, Essential, ElsewhereCalled("learning_rate")] = 5e-5
+    lr: Annotated[PositiveFloat, Essential, Chosen, ElsewhereCalled("learning_rate")] = 5e-5
     """The learning rate at the end of the warm-up."""
 
-    batch_size: Annotated[PositiveInt, Essential] = 128
-    """Examples per step over all ranks. For one task it is 16, but 64 for vcr and 128 for esnlive.
-    A run of few --epochs on few rows gets a smaller one."""
+    batch_size: Annotated[PositiveInt, Essential, Chosen] = 128
+    """Rows in each optimizer step, over all ranks. It does not decide the memory that a run needs:
+    --micro-batch-size does. The paper takes 16 for vqax alone, and 64 for vcr."""
 
-    warmup_steps: Annotated[NonNegativeInt, ElsewhereCalled("warmup_ratio")] = 1000
-    """Steps over which the learning rate rises from zero. A short run gets fewer."""
+    warmup_steps: Annotated[NonNegativeInt, Chosen, ElsewhereCalled("warmup_ratio")] = 1000
+    """Steps over which the learning rate rises from zero."""
+
+    decay_steps: Annotated[PositiveInt | None, Chosen] = None
+    """The learning rate stays level, and falls to zero over this many last steps. Without it, it
+    falls over the whole run, which then cannot be lengthened."""
 
     fit_schedule: Annotated[bool | None, Formerly(False)] = None
-    """Suit the batch size and the warm-up, where they are not given, to the run's length, and keep
-    the last step's learning rate above zero. Default: on, except for OFA on the paper's tasks."""
+    """Choose the settings that are not given from the model and the data, and not from the paper.
+    Default: on, except for OFA on the paper's tasks."""
 
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's, on every trained parameter."""
@@ -157,12 +170,18 @@ class Validating(Config):
     """Validation, which picks the model that is kept."""
 
     eval_every: Annotated[
-        NonNegativeInt, MayChangeOnResume, SameInEveryTrial, ElsewhereCalled("eval_steps")
+        NonNegativeInt, Chosen, MayChangeOnResume, SameInEveryTrial, ElsewhereCalled("eval_steps")
     ] = 1000
     """Validate at every so many steps and at the last. 0 never does, and keeps the last weights."""
 
     val_rows: Annotated[NonNegativeInt, SameInEveryTrial, Formerly(0)] = 4000
     """Validate on a fixed sample of this many rows of each task. 0 takes all."""
+
+    stop_when_learnt: Annotated[bool, Chosen, SameInEveryTrial] = False
+    """End the run before --max-steps, once the model beats guessing and has stopped improving."""
+
+    keep_best: Annotated[bool, Chosen] = True
+    """Keep the weights that did best in validation, and not the last."""
 
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a better score."""
@@ -228,7 +247,9 @@ class Outputs(Config):
     ] = 2
     """How many of the newest checkpoints stay."""
 
-    log_every: Annotated[PositiveInt, MayChangeOnResume, ElsewhereCalled("logging_steps")] = 10
+    log_every: Annotated[
+        PositiveInt, Chosen, MayChangeOnResume, ElsewhereCalled("logging_steps")
+    ] = 10
     """Steps between lines of metrics.jsonl."""
 
     profile: Annotated[bool, MayChangeOnResume] = False

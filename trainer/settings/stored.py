@@ -1,9 +1,9 @@
 """Compares settings with those that a run or a sweep was stored with, by any release."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from ofax.common.config import Formerly, MayChangeOnResume, fact, flag_of, marked
+from ofax.common.config import Chosen, Formerly, MayChangeOnResume, fact, flag_of, marked
 from ofax.common.privacy import without_secrets
 from trainer.settings.config import TrainConfig
 
@@ -24,11 +24,24 @@ def as_it_ran(stored: Mapping[str, Any]) -> dict[str, Any]:
     return filled
 
 
-def keeping_defaults(config: TrainConfig, stored: Mapping[str, Any]) -> TrainConfig:
-    """A run keeps the behaviour that it began with, whatever the defaults are now."""
+def left_to_ofax(config: TrainConfig) -> list[str]:
+    """The settings that ofax may choose, and that the user has not given."""
+    return sorted(name for name in marked(TrainConfig.fields(), Chosen) if not config.stated(name))
+
+
+def keeping_defaults(
+    config: TrainConfig, stored: Mapping[str, Any], chosen: Collection[str] | None = None
+) -> TrainConfig:
+    """A run keeps what it began with, whatever the defaults are now.
+
+    `chosen` are the settings that its user left to ofax, if the run has recorded that.
+    """
     before = as_it_ran(stored)
-    changed = [name for name, field in TrainConfig.fields().items() if fact(field, Formerly)]
-    return config.settle(**{name: before[name] for name in changed if not config.stated(name)})
+    kept = [name for name in left_to_ofax(config) if chosen is None or name in chosen]
+    kept += [name for name, field in TrainConfig.fields().items() if fact(field, Formerly)]
+    if config.epochs and "max_steps" in kept:
+        kept.remove("max_steps")
+    return config.settle(**{name: before[name] for name in kept if not config.stated(name)})
 
 
 def differences(config: TrainConfig, stored: Mapping[str, Any]) -> list[str]:

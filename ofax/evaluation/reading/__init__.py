@@ -14,6 +14,7 @@ from ofax.common.console import log
 from ofax.common.files import is_run
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import rows_scored, split_of
+from ofax.evaluation.guessing import guessed
 from ofax.evaluation.predictions import PREDICTIONS, parse_row, unique
 from ofax.evaluation.reading import programs, tables
 from ofax.evaluation.reading.joining import Join, Scan
@@ -55,7 +56,11 @@ def read_results(
     def selected(results: Results) -> Results:
         rows = [replace(row, split=row.split or splits.get(row.origin)) for row in results.rows]
         join = Join(rows, scan, split) if scan else None
-        rows = _of_one_split(join.all_rows() if join else rows, split, name)
+        rows = join.all_rows() if join else rows
+        taught = [row.example for row in rows if row.split == "train"]
+        rows = _of_one_split(rows, split, name)
+        if taught:
+            rows = guessed(rows, lambda task: [each for each in taught if each.task == task])
         return replace(results, rows=rows, absent=join.absent(rows) if join else results.absent)
 
     if "gold_answers" in columns:

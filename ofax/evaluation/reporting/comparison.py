@@ -1,13 +1,7 @@
 """Two systems' differences, as a table for each task."""
 
-from ofax.evaluation.reporting.formats import (
-    RENDERERS,
-    Table,
-    highest,
-    label,
-    number_form,
-    with_interval,
-)
+from ofax.common.console import with_interval
+from ofax.evaluation.reporting.formats import RENDERERS, Table, highest, label, number_form
 from ofax.evaluation.reporting.notes import (
     describe_gap,
     describe_method,
@@ -15,11 +9,19 @@ from ofax.evaluation.reporting.notes import (
     shared_pictures,
 )
 from ofax.results import Comparison, TaskComparison
+from ofax.verdict import verdicts
 
 
 def render_comparison(result: Comparison, form: str = "text") -> str:
     tables = [_table(task, result) for task in result["tasks"]]
-    return RENDERERS[form](tables, describe_method(result) + result["warnings"] + result["notes"])
+    sides = {
+        f"the {side}": {
+            t: guess for t, found in result["tasks"].items() if (guess := found["guess"][side])
+        }
+        for side in ("first", "second")
+    }
+    notes = describe_method(result) + result["warnings"] + result["notes"]
+    return RENDERERS[form](tables, notes, verdicts(sides))
 
 
 def describe_gaps(found: TaskComparison) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from ofax.common.console import figure
-from ofax.evaluation.reporting.formats import Table, label, number_form, with_interval
+from ofax.common.console import figure, with_interval
+from ofax.evaluation.reporting.formats import Table, label, number_form
 from ofax.evaluation.statistics.labels import MOST_ANSWERS
 from ofax.results import Decisions, Slice
 

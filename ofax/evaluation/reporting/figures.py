@@ -42,6 +42,11 @@ def figures_of(scores: Scores) -> Iterator[Figure]:
 
 
 def _decisions(task: str, result: TaskScores) -> Iterator[Figure]:
+    if guess := result.get("guess"):
+        leads = {f"guess={each['question']}": each for each in guess.get("questions", ())}
+        for view, lead in {"guess": guess, **leads}.items():
+            yield Figure(task, view, "accuracy", lead["accuracy"])
+            yield Figure(task, view, "lead", lead["lead"], lead["interval"])
     if "pictures_in_train" in result:
         yield Figure(task, "data", "pictures_in_train", result["pictures_in_train"])
     for answer, label in result.get("labels", {}).items():

@@ -29,14 +29,6 @@ class Table:
     """The row and column of each cell that LaTeX sets in bold."""
 
 
-def with_interval(
-    value: float | None, bounds: list[float] | None, sign: str = "", form: str = ".1f"
-) -> str:
-    if value is None or bounds is None:
-        return "-" if value is None else f"{value:{sign}{form}}"
-    return f"{value:{sign}{form}} [{bounds[0]:{sign}{form}}, {bounds[1]:{sign}{form}}]"
-
-
 def label(metric: str) -> str:
     return METRICS[metric].label if metric in METRICS else metric
 
@@ -46,16 +38,16 @@ def number_form(metric: str) -> str:
     return ".1f" if metric in (*METRICS, JUDGE) else ".4g"
 
 
-def _text(tables: list[Table], notes: list[str]) -> str:
+def _text(tables: list[Table], notes: list[str], verdict: str = "") -> str:
     parts = [f"{t.caption}\n{table(t.header, t.rows, t.labels)}" for t in tables]
-    return "\n\n".join([*parts, "\n".join(notes)]) + "\n"
+    return "\n\n".join([*filter(None, [verdict]), *parts, "\n".join(notes)]) + "\n"
 
 
-def _markdown(tables: list[Table], notes: list[str]) -> str:
+def _markdown(tables: list[Table], notes: list[str], verdict: str = "") -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\|*_<>`&]|\](?=[(\[]))", r"\\\1", " ".join(text.split()))
 
-    parts = []
+    parts = [escape(verdict)] if verdict else []
     for t in tables:
         header, *rows = (list(map(escape, row)) for row in (t.header, *t.rows))
         lines = tabulate(rows, header, "pipe", **alignment(header, t.labels))
@@ -63,11 +55,11 @@ def _markdown(tables: list[Table], notes: list[str]) -> str:
     return "\n\n".join([*parts, *map(escape, notes)]) + "\n"
 
 
-def _latex(tables: list[Table], notes: list[str]) -> str:
+def _latex(tables: list[Table], notes: list[str], verdict: str = "") -> str:
     def escape(text: str) -> str:
         return printable(" ".join(text.split())).translate(_IN_LATEX).replace("--", "-{}-")
 
-    parts = []
+    parts = [f"% {printable(' '.join(verdict.split()))}"] if verdict else []
     for t in tables:
         cells = [list(map(escape, row)) for row in t.rows]
         for row, column in t.best:
@@ -91,7 +83,7 @@ def _latex(tables: list[Table], notes: list[str]) -> str:
     return "\n".join(["\n\n".join(parts), *comments, ""])
 
 
-RENDERERS: dict[str, Callable[[list[Table], list[str]], str]] = {
+RENDERERS: dict[str, Callable[..., str]] = {
     "text": _text,
     "markdown": _markdown,
     "latex": _latex,

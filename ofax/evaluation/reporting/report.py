@@ -15,7 +15,7 @@ from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.protocols import PROTOCOLS
 from ofax.evaluation.reporting.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.reporting.published import CAVEAT, published_tables
-from ofax.evaluation.reporting.scores import score_notes, score_tables
+from ofax.evaluation.reporting.scores import score_notes, score_tables, score_verdict
 from ofax.evaluation.rows import Row, by_task
 from ofax.evaluation.statistics.slices import values_in
 from ofax.models.boxes import as_shown, scaled_boxes
@@ -32,7 +32,10 @@ _MOST_FILTERS = 6
 TERMS = {
     "Protocol": "The rules of scoring. Figures can be compared only under the same one.",
     "soft": "Accuracy with partial credit: in VQA-X, 30% for each person who gave the answer.",
-    "any, majority": "Accuracy if any accepted answer counts in full, or only the commonest.",
+    "any, most votes": "Accuracy if any accepted answer counts in full, or only the one that most "
+    "people gave.",
+    "guessing": "The accuracy of giving each question its commonest answer, without looking.",
+    "lead": "The model's accuracy less that of guessing. It counts if its interval is above 0.",
     "lenient": "As soft, but forgiving letter case, punctuation and articles.",
     "filtered": "Explanations are scored only where the answer was right, as the papers do.",
     "unfiltered": "All explanations are scored.",
@@ -80,6 +83,7 @@ def write_report(
     page = render_page(
         "report",
         title=f"{', '.join(scores['tasks'])}: {split} split",
+        verdict=score_verdict(scores),
         tables=[*score_tables(scores), *published],
         notes=[*score_notes(scores), CAVEAT] if published else score_notes(scores),
         about=about or {},

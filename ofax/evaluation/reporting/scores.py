@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ofax.common.console import figure
+from ofax.common.console import figure, with_interval
 from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.reporting.decisions import decision_tables
 from ofax.evaluation.reporting.figures import as_csv, with_mean
-from ofax.evaluation.reporting.formats import RENDERERS, Table, label, number_form, with_interval
+from ofax.evaluation.reporting.formats import RENDERERS, Table, label, number_form
 from ofax.evaluation.reporting.notes import (
     LENIENCY,
     describe_gap,
@@ -15,12 +15,20 @@ from ofax.evaluation.reporting.notes import (
     shared_pictures,
 )
 from ofax.results import VIEWS, Scores, TaskScores
+from ofax.verdict import few_templates, guesses_in, lead_table, verdict
+
+_KINDS = {"soft": "soft", "any": "any", "majority": "most votes", "lenient": "lenient"}
+"""The heading of each kind of accuracy."""
 
 
 def render_scores(scores: Scores, form: str = "text") -> str:
     if form == "csv":
         return as_csv(scores)
-    return RENDERERS[form](score_tables(scores), score_notes(scores))
+    return RENDERERS[form](score_tables(scores), score_notes(scores), score_verdict(scores))
+
+
+def score_verdict(scores: Scores) -> str:
+    return verdict(guesses_in(scores["tasks"]))
 
 
 def score_tables(scores: Scores) -> list[Table]:
@@ -33,6 +41,7 @@ def score_tables(scores: Scores) -> list[Table]:
     if _gaps(scores) and scores["protocol"] != "lenient":
         how += f". Strict and lenient accuracy disagree: {_gaps(scores)}"
     tables = [make(scores, how) for make in (_answers, _explanations, _confidence, _own)]
+    tables.insert(1, Table(*lead_table(guesses_in(scores["tasks"]))))
     return [table for table in (*tables, *decision_tables(scores["tasks"])) if table.rows]
 
 
@@ -44,13 +53,28 @@ def _gaps(scores: Scores) -> str:
     return "; ".join(f"{task} scores {gap}" for task, gap in gaps.items() if gap)
 
 
+def _other_accuracies(scores: Scores) -> list[str]:
+    """The kinds that differ from the protocol's in some task."""
+    results = scores["tasks"].values()
+    return [
+        kind
+        for kind in _KINDS
+        if any(each["accuracies"][kind] != each["accuracy"] for each in results)
+    ]
+
+
 def _answers(scores: Scores, how: str) -> Table:
+    kinds = _other_accuracies(scores)
     rows = []
     for task, result in with_mean(scores).items():
         count = str(scores["tasks"][task]["rows"]) if task in scores["tasks"] else ""
         accuracy = with_interval(result["accuracy"], result["intervals"]["accuracy"])
-        rows.append([task, count, accuracy, *map(figure, result["accuracies"].values())])
-    return Table(f"Answers, {how}", ["task", "rows", "accuracy [95%]", *result["accuracies"]], rows)
+        rows.append(
+            [task, count, accuracy, *(figure(result["accuracies"][kind]) for kind in kinds)]
+        )
+    return Table(
+        f"Answers, {how}", ["task", "rows", "accuracy [95%]", *map(_KINDS.__getitem__, kinds)], rows
+    )
 
 
 def _explanations(scores: Scores, how: str) -> Table:
@@ -65,7 +89,8 @@ def _explanations(scores: Scores, how: str) -> Table:
             )
     is_empty = all(cell == figure(None) for row in rows for cell in row[4:])
     header = ["task", "view", "rows", "refs", *map(label, METRICS)]
-    return Table(f"Explanations, {how}", header, [] if is_empty else rows, 2)
+    caption = ". ".join([f"Explanations, {how}", *few_templates(scores["tasks"])])
+    return Table(caption, header, [] if is_empty else rows, 2)
 
 
 def _confidence(scores: Scores, how: str) -> Table:
@@ -116,8 +141,11 @@ def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
         yield f"{result['unexplained']:,} row(s) have no explanation, and score 0. Try --ask-why."
     if result["by_character"]:
         yield "its script is not Latin, so n-grams are of Unicode words or of characters."
-    if result["majority_ties"]:
-        yield f"in {result['majority_ties']} rows the majority is a tie, given to the first."
+    if result["majority_ties"] and "majority" in (
+        *_other_accuracies(scores),
+        scores["method"]["filter"],
+    ):
+        yield f"in {result['majority_ties']} rows the votes are tied, and the first answer counts."
     if result["untaught_full_stops"]:
         yield (
             f"in {result['untaught_full_stops']:,} row(s) a reference ends in a full stop, which "

@@ -13,6 +13,7 @@ from ofax.evaluation.reporting.notes import (
     shared_pictures,
 )
 from ofax.results import Spread, Systems, SystemScores, View
+from ofax.verdict import guesses_in, verdicts
 
 
 def render_systems(summary: Systems, form: str, view: View = "filtered") -> str:
@@ -22,7 +23,8 @@ def render_systems(summary: Systems, form: str, view: View = "filtered") -> str:
         _table(task, {name: own[task] for name, own in summary.items() if task in own}, view)
         for task in dict.fromkeys(task for tasks in summary.values() for task in tasks)
     ]
-    return RENDERERS[form](tables, ["Mean ± standard deviation over the runs."])
+    said = verdicts({name: guesses_in(tasks) for name, tasks in summary.items()})
+    return RENDERERS[form](tables, ["Mean ± standard deviation over the runs."], said)
 
 
 def _table(task: str, systems: Mapping[str, SystemScores], view: View) -> Table:

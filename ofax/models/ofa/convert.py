@@ -70,12 +70,12 @@ def import_file(path: Path, options: ModelOptions) -> Ofa:
     task = fields(config.get("task"))
     _check_flags(flags := {**flags, **task}, path)
     state = saved.get("model", saved)
-    if options.ema:
-        extra = fields(saved.get("extra_state"))
+    trained_on = options.trained_on or _OFA_X_TASKS.get(task.get("_name", ""))
+    extra = fields(saved.get("extra_state"))
+    if options.ema or (options.ema is None and trained_on == "vqax" and extra.get("ema")):
         if not extra.get("ema"):
             raise OfaxError(f"{path} holds no moving-average weights. Leave out --ema.")
         state = {**fields(extra["ema"]), **fields(extra.get("ema_fp32_params"))}
-    trained_on = options.trained_on or _OFA_X_TASKS.get(task.get("_name", ""))
     # Other checkpoints are starting points, which the paper fine-tunes at its own resolution.
     resolution = task.get("patch_image_size") if trained_on else None
     return _build(state, path, options, trained_on, resolution, flags, tokenizer=None)

@@ -20,6 +20,7 @@ from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
 from ofax.models.vlm import weights
+from ofax.models.vlm.aiming import aim
 from ofax.models.vlm.cpu import use_plain_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
 from ofax.models.vlm.instructing import with_instructions, without_instructions
@@ -187,6 +188,13 @@ class PretrainedVlm(Backbone):
         cache = DiskCache(caching.cache_dir, caching.cache_gb, "features", identity)
         self._frozen_tower.keep_in(cache)
         return cache
+
+    def encoding_so_far(self) -> tuple[int, float]:
+        return self._frozen_tower.cached if self._frozen_tower else (0, 0.0)
+
+    def aim_adapters(self, batches: Sequence[Batch]) -> None:
+        with self.inference():
+            aim(weights.adapted_layers(self.network).values(), lambda: list(map(self, batches)))
 
     def tower_parameters(self) -> list[nn.Parameter]:
         return weights.image_parameters(self.network) if self._frozen_tower else []

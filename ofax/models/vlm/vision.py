@@ -7,6 +7,7 @@ import importlib.metadata
 import inspect
 import io
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ class FrozenTower:
         self._processor = processor
         self._disk: DiskCache | None = None
         self._memory = FeatureCache(0)
+        self.cached = 0, 0.0
+        """The pictures that it has put on disk, and the seconds that they took."""
 
     def __deepcopy__(self, _memo: Any) -> Self:
         """A copy of a model has the same frozen weights."""
@@ -117,11 +120,13 @@ class FrozenTower:
     def _features(self, picture: Picture, device: torch.device) -> Features:
         if self._disk and (stored := self._disk.get(picture.key)):
             return torch.load(io.BytesIO(stored), weights_only=True)
+        began = time.perf_counter()
         features = self._encode(picture, device)
         if self._disk:
             file = io.BytesIO()
             torch.save(tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), features), file)
             self._disk.put(picture.key, file.getvalue())
+            self.cached = self.cached[0] + 1, self.cached[1] + time.perf_counter() - began
         return features
 
     @torch.no_grad()

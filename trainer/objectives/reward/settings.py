@@ -32,7 +32,7 @@ def _one_or_several(value: Any) -> Any:
 class RewardSettings(ObjectiveSettings):
     """Training on rewards."""
 
-    defaults = _ONE_POLICY | {"label_smoothing": 0.0}
+    defaults = _ONE_POLICY | {"label_smoothing": 0.0, "answer_weight": 1.0}
     generates = True
     also_reads = frozenset({"max_new_tokens", "bertscore_model"})
 

@@ -1,0 +1,70 @@
+"""What one would answer without looking at any picture, knowing only the training rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from ofax.evaluation.rows import Row
+from ofax.records import Example
+from ofax.tasks.choices import choices_named
+
+_RECURRING = 10
+"""Among the scored rows themselves, a rarer question or choice would give its own answer away."""
+
+
+def question_of(example: Example) -> str:
+    return " ".join(example.question.casefold().split())
+
+
+class Guesser:
+    """A question's commonest answer, or else the commonest among its choices or in its task."""
+
+    def __init__(self, taught: Iterable[Example], rows: Iterable[Row], least: int = 1) -> None:
+        """For `rows` of one task. What fewer than `least` examples show does not count."""
+        wanted = {question_of(row.example) for row in rows}
+        answers: Counter[str] = Counter()
+        by_question: dict[str, Counter[str]] = defaultdict(Counter)
+        for example in taught:
+            if example.answers:
+                answers[example.best_answer] += 1
+                if (question := question_of(example)) in wanted:
+                    by_question[question][example.best_answer] += 1
+        self._commonest = min(answers, key=lambda answer: (-answers[answer], answer), default="")
+        self._answers = Counter({answer: n for answer, n in answers.items() if n >= least})
+        self._by_question = {
+            question: Counter({answer: n for answer, n in own.items() if 2 * n >= least})
+            for question, own in by_question.items()
+            if own.total() >= least
+        }
+        self._known: dict[tuple[str, tuple[str, ...]], str] = {}
+
+    def __call__(self, row: Row) -> Row:
+        asked = question_of(row.example), tuple(row.rules.candidates(row.example))
+        if asked not in self._known:
+            self._known[asked] = self._guess(*asked)
+        return replace(row, guess=self._known[asked])
+
+    def _guess(self, question: str, offered: Sequence[str]) -> str:
+        """Ties go by the alphabet, since the order of choices may give the answer away."""
+        own = self._by_question.get(question, Counter())
+        several = [answer for answer in own if not offered or choices_named(answer, offered)]
+        return min(
+            [*offered, *several],
+            key=lambda answer: (-own[answer], -self._answers[answer], answer),
+            default=self._commonest,
+        )
+
+
+def guessed(rows: Sequence[Row], taught: Callable[[str], Iterable[Example] | None]) -> list[Row]:
+    """With their guesses. `taught` gives a task's training rows, if it has any."""
+    guessers = {
+        task: Guesser(examples, (row for row in rows if row.task == task))
+        for task in {row.task for row in rows}
+        if (examples := taught(task))
+    }
+    return [guessers[row.task](row) if row.task in guessers else row for row in rows]
+
+
+def with_own_guesses(rows: Sequence[Row]) -> list[Row]:
+    """Where the training rows are unknown, the rows themselves stand in for them."""
+    return list(map(Guesser((row.example for row in rows), rows, _RECURRING), rows))

@@ -1,0 +1,128 @@
+"""What a run's model and data are like, as far as its settings depend on that.
+
+Each fact is found only if it is asked for, so a resumed run reads nothing.
+"""
+
+import functools
+import heapq
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets_wds.dataset import ShardDataset
+from datasets_wds.stream import training_texts
+from ofax.common.hub import SETUP_FILES, has_config, hub_folder
+from ofax.common.text import read_stored_object
+from ofax.errors import OfaxError
+from ofax.models.base import Processor
+from ofax.models.loading import is_hub_id, local_folder, names_ofa
+from ofax.models.ofa.config import SIZES
+from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
+from ofax.records import Example, Target
+from ofax.tasks import get_task, task_names
+from ofax.tasks.choices import choices_named
+from trainer.settings.config import TrainConfig
+
+_MOST_RANKED = 100
+_TOKENISED = 32
+
+
+@dataclass(frozen=True)
+class Start:
+    """The model that a run starts from."""
+
+    is_ofa: bool
+    pretrained: bool
+    width: int | None = None
+    explains: tuple[str, ...] = ()
+    """The tasks in which ofax has taught it to give reasons."""
+
+
+def start_of(config: TrainConfig) -> Start:
+    """It loads no weights. A model that cannot be found is left for its loader to refuse."""
+    name = config.model
+    if name in SIZES:
+        return Start(True, config.pretrained, SIZES[name].width)
+    with suppress(OfaxError), local_folder(name) as folder:
+        if folder or is_hub_id(name):
+            return _in_folder(folder or hub_folder(name, SETUP_FILES, has_config))
+    return Start(names_ofa(name), pretrained=True)
+
+
+def _in_folder(folder: Path) -> Start:
+    is_ours = backbone_of(folder) is not None
+    described = read_stored_object(folder / CONFIG)
+    text = described.get("text_config") or described
+    return Start(
+        is_ofa=names_ofa(str(folder.resolve())),
+        pretrained=not is_ours or is_pretrained(folder),
+        width=text.get("hidden_size") or text.get("width"),
+        explains=_explained_tasks(model_notes(folder)) if is_ours else (),
+    )
+
+
+def _explained_tasks(notes: Mapping[str, Any]) -> tuple[str, ...]:
+    validated = (notes.get("validation") or {}).get("tasks", {})
+    bare = [
+        task for task, found in validated.items() if found.get("unexplained") == found["examples"]
+    ]
+    bare += notes.get("bare_tasks", ())
+    trained = task_names(notes["task"]) if notes.get("task") else ()
+    return tuple(task for task in trained if task not in bare)
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What the training rows say."""
+
+    explained: tuple[str, ...]
+    """The tasks in which some row has a reason."""
+    can_rank: bool
+    """The user's own tasks have choices, and each answer is one of them."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    config: TrainConfig
+    train: Mapping[str, ShardDataset]
+    val_rows: int
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.train.values()))
+
+    @functools.cached_property
+    def start(self) -> Start:
+        return start_of(self.config)
+
+    @functools.cached_property
+    def texts(self) -> Texts:
+        explained = set()
+        rankable = set()
+        for task, dataset in self.train.items():
+            is_own = not get_task(task).published
+            for example in training_texts(dataset) or ():
+                if example.explanations or example.model_explanation:
+                    explained.add(task)
+                    if not is_own:
+                        break
+                if is_own and example.choices:
+                    others = (each for each in example.answers if each not in example.choices)
+                    several = any(len(choices_named(each, example.choices)) > 1 for each in others)
+                    rankable.add(not several and len(example.choices) <= _MOST_RANKED)
+        return Texts(tuple(sorted(explained)), rankable == {True})
+
+
+def longest_reply(train: Mapping[str, ShardDataset], processor: Processor) -> int:
+    """In tokens, with any of a row's choices for its answer."""
+
+    def reply(example: Example) -> str:
+        answer = max([*example.answers, *example.choices], key=len, default="")
+        reason = max([*example.explanations, example.model_explanation], key=len)
+        return processor.reply_format.write(Target(answer, reason))
+
+    examples = (example for rows in train.values() for example in training_texts(rows) or ())
+    longest = heapq.nlargest(_TOKENISED, map(reply, examples), key=lambda text: len(text.encode()))
+    return max(len(processor.reply_ids(text)) for text in longest) + 1
