@@ -137,6 +137,7 @@ class Trl(Side):
 def compare(scratch: Path, precision: str) -> Iterator[dict[str, Any]]:
     settings = {"task": "vqax", "data": str(scratch / "shards"), "model": MODEL, "lora": RANK}
     settings |= {"batch_size": BATCH, "micro_batch_size": BATCH, "precision": precision}
+    settings["fit_schedule"] = False  # Both sides then take the same steps, from a cold cache.
     config = resolve({**settings, "eval_every": 0, "label_smoothing": 0, "workers": 0})
     rest = itertools.islice(stream(open_data(config).train["vqax"]), STEPS * BATCH, None)
     write_exclusions(scratch / "rest.csv", (("vqax", example.id) for example in rest))

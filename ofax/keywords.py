@@ -151,7 +151,7 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     objective: str | None
     label_smoothing: float | None
     answer_weight: float | None
-    explained_tasks: str | None
+    keep_explaining: bool | None
     explanations: bool | None
     all_answers: bool | None
     all_explanations: bool | None

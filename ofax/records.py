@@ -95,7 +95,7 @@ class Target:
     answer: str
     explanation: str
     answer_weight: float = 1
-    """What each token of the answer counts in the loss, where any other counts 1."""
+    """What each token of the answer counts in the gradient, where any other counts 1."""
     has_reason: bool = True
     """If not, the explanation only holds a reason's place, and is not learnt."""
 

@@ -101,7 +101,7 @@ def lead_table(guesses: Guesses) -> tuple[str, list[str], list[list[str]]]:
     source = "in training" if from_train else "in these rows"
     caption = f"Beside guessing, which gives each question its commonest answer {source}"
     if (looks := max((guess["looks"] for guess in guesses.values()), default=1)) > 1:
-        caption += f". The intervals allow for the best of {looks} validations"
+        caption += f". The intervals allow for {looks} looks at these rows"
     return caption, ["task", "rows", "accuracy", "guessing", "lead [95%]"], rows
 
 

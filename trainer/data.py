@@ -60,6 +60,9 @@ class Data:
         )
         return sum(min(count, most or count) for count in counts)
 
+    def survey(self, config: TrainConfig) -> Survey:
+        return Survey(config, self.train, self.val_rows(config.val_rows))
+
     def fingerprints(self) -> dict[str, object]:
         splits = {
             f"{task}/{name}": split.fingerprint
@@ -83,7 +86,7 @@ class Data:
 def with_choices(config: TrainConfig) -> TrainConfig:
     """With all that depends on the data and on the model."""
     data = open_data(config.replace(max_epochs_per_task=None))  # That cap needs the run's length.
-    return choose(config, Survey(config, data.train, data.val_rows(config.val_rows)))
+    return choose(config, data.survey(config))
 
 
 def open_data(config: TrainConfig) -> Data:

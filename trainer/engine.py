@@ -131,7 +131,7 @@ class Engine:
             group["lr"] = lr
         statistics = [buffer.clone() for buffer in self.statistics]
         count = sum(map(self.objective.count, batches))
-        tokens = self.ranks.sum(torch.full((), float(count), device=device))
+        tokens = self.ranks.sum(torch.full((), count, device=device))
         # DeepSpeed averages over ranks, and we want the sum.
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         parts = []

@@ -28,7 +28,7 @@ from trainer.run.folder import STEPS, VALIDATIONS
 from trainer.run.meter import Meter, mean_figures, profiled
 from trainer.settings.config import TrainConfig
 from trainer.setup import Setup, build_engine, open_run, start_loader, track
-from trainer.stopping import last_step, out_of_patience
+from trainer.stopping import last_step, looks_allowed_for, out_of_patience
 from trainer.validation import Validator, describe, is_better
 
 MAX_SKIPPED_STEPS = 10
@@ -157,7 +157,8 @@ class _Trainer:
         if self.validator is None or self.ranks.on_first(lambda: self._validated(step)):
             return True
         began = time.perf_counter()
-        result = self.validator(self.engine, stop.pending, 1 + self._validations())
+        looks = looks_allowed_for(self.config, 1 + self._validations())
+        result = self.validator(self.engine, stop.pending, looks)
         if result is None:
             return False
         result["seconds"] = time.perf_counter() - began

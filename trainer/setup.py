@@ -40,7 +40,6 @@ from trainer.settings.config import TrainConfig
 from trainer.settings.ds_config import deepspeed_config, stated_stage
 from trainer.settings.effects import describe_idle
 from trainer.settings.groups import GPU_WORKERS
-from trainer.settings.survey import longest_reply
 
 _AIMING_ROWS = 16
 _FORK_BELOW = 50_000_000
@@ -184,10 +183,13 @@ def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
     config = setup.config
     if not config.fit_schedule:
         return {"bare_tasks": (), "rank_answers": False}
-    bare = tuple(task for task in config.tasks if task not in config.explained)
-    traits: dict[str, Any] = {"bare_tasks": bare, "rank_answers": config.rank_answers}
+    survey = setup.data.survey(config)
+    traits: dict[str, Any] = {
+        "bare_tasks": survey.bare_tasks(),
+        "rank_answers": config.rank_answers,
+    }
     if config.max_new_tokens is None:
-        needed = 3 * longest_reply(setup.data.train, model.processor) // 2
+        needed = 3 * survey.longest_reply(model.processor) // 2
         traits["max_new_tokens"] = min(
             max(needed, model.traits.max_new_tokens), model.max_positions
         )
@@ -313,7 +315,9 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         shuffle_choices=config.shuffle_choices,
         cut_long_rows=config.cut_long_rows,
         answer_weight=config.answer_weight,
-        explained_tasks=() if config.objective_settings.generates else config.explained,
+        explained_tasks=()
+        if config.objective_settings.generates
+        else config.kept_explaining(model.traits),
     )
 
 

@@ -20,6 +20,15 @@ _PATIENT_SHARE = 1 / 3
 """Of the steps so far. A slow learner is given longer."""
 
 
+def looks_allowed_for(config: TrainConfig, number: int) -> int:
+    """At a run's nth validation, whose model may be kept, and may end the run.
+
+    Dividing a risk of 2.5% by this keeps its sum over forty validations under 5%.
+    """
+    planned = math.ceil(config.max_steps / (config.eval_every or config.max_steps))
+    return max(min(planned, 3 * number), number)
+
+
 def last_step(config: TrainConfig, results: Sequence[Validation], lengthened_at: int = 0) -> int:
     """The cap, until a validation finds the task learnt. Then only the decay is left."""
     if not config.stop_when_learnt:

@@ -70,7 +70,7 @@ class Validator:
         self, engine: Engine, stopping: Callable[[], int], looks: int = 1
     ) -> dict[str, Any] | None:
         """Ranks take a share each, and meet only at the end. All get the same result,
-        which is None if the job was asked to stop meanwhile. `looks` counts this validation.
+        which is None if the job was asked to stop meanwhile.
         """
         total = sum(map(len, self._places.values())) // self.ranks.count
         with engine.whole_model() as model, progress("validating", total, leave=False) as bar:
@@ -84,22 +84,22 @@ class Validator:
 
     def _generate(
         self, local: LocalModel, name: str, bar: Any, stopping: Callable[[], int]
-    ) -> tuple[list[Row], float, float]:
+    ) -> tuple[list[Row], float, int]:
         dataset, task, config = self.datasets[name], get_task(name), self.config
         rows: list[Row] = []
-        loss, tokens = 0.0, 0.0
+        loss, tokens = 0.0, 0
 
-        def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[list[float]]]]:
+        def answers_and_losses(batch: Batch) -> list[tuple[Prediction, list[float]]]:
             """In one pass, so that the two share the encoder's work."""
-            losses = token_losses(local.model(batch), batch.targets, config.label_smoothing)
+            losses = token_losses(local.model(batch), batch.targets, config.label_smoothing).cpu()
             said = answer_batch(local.model, batch, config.decoding)
-            weights = torch.ones_like(losses) if batch.weights is None else batch.weights
-            each = torch.stack([losses * weights, weights]).cpu().split(list(batch.lengths), 1)
-            return list(zip(said, (own.tolist() for own in each), strict=True))
+            taught = torch.ones_like(losses) if batch.weights is None else batch.weights.cpu()
+            rows = zip(*(each.split(list(batch.lengths)) for each in (losses, taught)), strict=True)
+            return list(zip(said, (own[counts > 0].tolist() for own, counts in rows), strict=True))
 
         def prompt_of(example: Example) -> Prompt:
             target = task.target(example, explain=config.explanations)
-            explains = name in config.explained
+            explains = name in config.kept_explaining(local.traits)
             return task.prompt(
                 example, target and target.weighted(config.answer_weight, explains=explains)
             )
@@ -113,10 +113,10 @@ class Validator:
                 break
             prompts = list(map(prompt_of, examples))
             results = local.in_batches(answers_and_losses, prompts, decoding=config.decoding)
-            for example, (prediction, (losses, weights)) in zip(examples, results, strict=True):
+            for example, (prediction, losses) in zip(examples, results, strict=True):
                 rows.append(make_row(example, prediction))
                 loss += math.fsum(losses)
-                tokens += math.fsum(weights)
+                tokens += len(losses)
             bar.update(len(examples))
         return rows, loss, tokens
 
@@ -135,7 +135,7 @@ class Validator:
         return 100 * fmean(self._bertscore(said, references))
 
     def _summarise(
-        self, parts: list[dict[str, tuple[list[Row], float, float]]], looks: int
+        self, parts: list[dict[str, tuple[list[Row], float, int]]], looks: int
     ) -> dict[str, Any]:
         tasks: dict[str, Any] = {}
         every_row: list[Row] = []

@@ -24,6 +24,10 @@ def build_space(base: TrainConfig, axes: Mapping[str, Axis]) -> Space:
                 raise OfaxError(
                     f"Searching {flag_of(name)} would repeat one run: {reason}. Leave it out."
                 )
+    if len(set(map(bool, some_values(axes.get("lora", []))))) > 1 and not (
+        "lr" in axes or base.stated("lr")
+    ):
+        raise OfaxError("Adapters and whole weights need different rates. Search --lr as well.")
     given = {name: min(some_values(axes[name])) for name in ("lr", "batch_size") if name in axes}
     base = base.replace(**given)
     stored = stored_settings(base.run_folder)

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ofax.common.hardware import choose_precision, local_device
     from trainer.hardware.plan import Planner
-    from trainer.settings.choosing import choose_for_model
+    from trainer.settings.choosing import ADAPTERS, choose_for_model
     from trainer.settings.survey import start_of
 
     if not 0 < arguments.memory_gb < float("inf"):
@@ -43,8 +43,13 @@ def run(arguments: argparse.Namespace) -> None:
     flags |= given_settings(arguments, TrainConfig)
     config = resolve(flags, arguments.config)
     config = choose_for_model(config, functools.partial(start_of, config))
-    if config.fit_schedule and not config.stated("batch_size"):
-        flags["batch_size"] = config.batch_size  # The plan's micro-batches must divide it.
+    if (
+        config.fit_schedule
+        and not config.stated("batch_size")
+        and ADAPTERS.batch_size % arguments.ranks
+    ):
+        flags["batch_size"] = arguments.ranks  # These ranks could not share a small table's step.
+        config = config.replace(batch_size=arguments.ranks)
     device = arguments.device or local_device().type
     assumed = config.precision == "auto" and device == "cuda" and not torch.cuda.is_available()
     if config.precision == "auto":

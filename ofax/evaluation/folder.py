@@ -46,7 +46,7 @@ def limit_of(outs: Iterable[Path]) -> int | None:
 
 
 def looks_at(out: Path | None) -> int:
-    """How many validations on these same rows chose the model that was evaluated."""
+    """The validations to allow for, if these same rows chose the model that was evaluated."""
     return int(made_with(out).get("looks", 1)) if out else 1
 
 

@@ -97,7 +97,7 @@ class Batch:
     prompts: tuple[Prompt, ...] = ()
     contexts_cut: tuple[bool, ...] = ()
     weights: Tensor | None = None
-    """[N]: what each target counts in the loss. None if all count 1."""
+    """[N]: what each target counts in the gradient. 0 is not taught. None if all count 1."""
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}

@@ -28,7 +28,7 @@ class Traits:
     rank_answers: bool = False
     """It ranks the possible answers, unless it is told not to."""
     looks: int = 1
-    """How many validations it was chosen from."""
+    """The validations that a lead on its val rows must allow for."""
 
     def as_json(self) -> dict[str, Any]:
         """What a client needs, to ask the model through a server."""

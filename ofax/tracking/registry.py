@@ -47,6 +47,8 @@ _NEEDED = (
     "tqdm",
     "transformers",
 )
+_AHEAD = "val/ahead_of_guessing"
+"""The tag that lists those tasks. A version without it is taken to be ahead in all."""
 _TYPES: dict[type, str] = {bool: "boolean", int: "long", float: "double"}
 
 
@@ -119,8 +121,8 @@ def _tags(folder: Path) -> dict[str, str]:
         }
         tags["val/score"] = repr(validation["score"])
         tags["val/criterion"] = validation["criterion"]
-        ahead = [task for task, guess in guesses_in(validation["tasks"]).items() if guess["ahead"]]
-        tags["val/ahead_of_guessing"] = json.dumps(ahead)
+        if guesses := guesses_in(validation["tasks"]):
+            tags[_AHEAD] = json.dumps([task for task in guesses if guesses[task]["ahead"]])
         tags["val/data"] = json.dumps(data, sort_keys=True)
     return {**tags, "weights_sha256": sha256(folder / WEIGHTS)}
 
@@ -128,9 +130,10 @@ def _tags(folder: Path) -> dict[str, str]:
 def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     if theirs.get("val/data") != ours["val/data"]:
         return "it was not validated on the same rows, so the scores cannot be compared"
-    led, leads = (json.loads(tags.get("val/ahead_of_guessing", "[]")) for tags in (theirs, ours))
+    led, leads = (json.loads(tags.get(_AHEAD, tags["val/data"])) for tags in (theirs, ours))
     if lost := [task for task in led if task not in leads]:
-        return f"it beats guessing at {', '.join(lost)}, and this one is not shown to"
+        holder = "beats" if _AHEAD in theirs else "may beat"
+        return f"it {holder} guessing at {', '.join(lost)}, and this one is not shown to"
     if theirs["val/criterion"] != ours["val/criterion"]:
         return f"its score is {theirs['val/criterion']}, and this one's {ours['val/criterion']}"
     mine, other = float(ours["val/score"]), float(theirs["val/score"])

@@ -20,6 +20,7 @@ from tests.helpers import lines, losses
 from tests.helpers import ofax as command
 from tests.models.tiny_vlm import save_tiny_vlm
 from tests.planted import drawn
+from trainer.settings.config import resolve
 
 SMALL = {"task": "mine", "model": "nano", "resolution": 32, "precision": "fp32", "workers": 0}
 """These only save time."""
@@ -67,7 +68,7 @@ def test_validation_ends_a_run_that_has_learnt_and_every_door_says_so(learnt, tm
     assert [row["lr"] for row in steps[-26::25]] == pytest.approx([2e-3, 2e-3 / 26])
     assert test["guess"]["accuracy"] == pytest.approx(100 * 2 / 3) and test["guess"]["ahead"]
     assert test["accuracy"] == 100 and test["guess"]["looks"] == 1
-    assert val["guess"]["looks"] == model_notes(run / "model")["step"] // 25 > 1
+    assert val["guess"]["looks"] == 3 * model_notes(run / "model")["step"] // 25 >= len(steps) // 25
     assert ofax.score(tmp_path / "val", metrics=[])["tasks"]["mine"]["guess"] == val["guess"]
     sentence = "the model is ahead of guessing at mine (100.0 against 66.7)"
     assert sentence in (tmp_path / "test/report.html").read_text().partition("<h2>")[0]
@@ -77,6 +78,7 @@ def test_validation_ends_a_run_that_has_learnt_and_every_door_says_so(learnt, tm
     assert "a cap of 1,000 steps" in told
 
 
+@pytest.mark.long
 def test_the_choices_are_ranked_at_every_door_unless_that_is_turned_off(learnt, runs, monkeypatch):
     import mlflow
     import pandas as pd
@@ -99,6 +101,7 @@ def test_the_choices_are_ranked_at_every_door_unless_that_is_turned_off(learnt, 
     assert not registered.predict(table, params={"rank_answers": False})["probabilities"][0]
 
 
+@pytest.mark.long
 def test_a_resume_within_the_decay_is_exact_and_a_larger_cap_lengthens_the_run(learnt, runs):
     whole = lines(learnt / "run/metrics.jsonl")
     how = SMALL | {"data": learnt / "shards", "out": runs / "a", "log_every": 1}
@@ -148,9 +151,12 @@ def test_a_blind_model_is_told_so_and_never_takes_the_alias(learnt, runs, capsys
 
     assert printed.startswith("On the val rows, the model is no better than guessing at mine")
     assert refused.alias is None and "it beats guessing at mine" in refused.note
+    client.delete_model_version_tag("m", "1", "val/ahead_of_guessing")
+    assert ofax.register(runs / "blind", name="m", alias="champion", if_better=True).alias is None
     assert str(client.get_model_version_by_alias("m", "champion").version) == "1"
 
 
+@pytest.mark.long
 def test_few_val_rows_get_a_fixed_length_and_rows_without_reasons_do_not_silence_it(runs):
     quarter = parts(48, 4, explanation=lambda row, n: row["explanation"] * (n % 4 == 0))
 
@@ -194,6 +200,22 @@ def test_only_the_known_part_of_a_reply_without_a_reason_is_learnt(
     taught = batch.targets[batch.weights > 0].tolist()
     assert processor.decode(taught) == expected
     assert (taught[-1] in processor.end_tokens) == reason_first
+
+
+def test_the_answers_weight_scales_its_gradient_and_leaves_the_loss():
+    config = resolve(SMALL | {"data": "d", "label_smoothing": 0})
+    model = load_model(config).eval()
+    example = Example("", "mine", QUESTION, (drawn("red", random.Random(0)),))
+    prompt = get_task("mine").prompt(example, Target("dark red", "so", answer_weight=8))
+    (batch,) = model.processor.batches([prompt], 1)
+    weight, answer = model.decoder.layer_norm.weight, len(model.processor.reply_ids("dark red"))
+    plain = torch.nn.functional.cross_entropy(model(batch), batch.targets, reduction="none")
+
+    found = config.objective_settings.build(model, config).losses(batch)
+
+    torch.testing.assert_close(found, plain)
+    expected = torch.autograd.grad(8 * plain[:answer].sum() + plain[answer:].sum(), weight)
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), weight), expected)
 
 
 def test_the_limit_follows_the_longest_reply_and_several_choices_are_not_ranked(runs):

@@ -102,10 +102,19 @@ def test_the_best_of_many_blind_models_is_seldom_said_to_be_ahead():
         best = hits.index(max(hits))
         pairs = list(zip(tries[best], gold, strict=True))
         won, lost = pairs.count(("b", "b")), pairs.count(("b", "a"))
-        return lead_of(won, lost, 30 - won - lost, best + 1 if allowing else 1)["ahead"]
+        return lead_of(won, lost, 30 - won - lost, 40 if allowing else 1)["ahead"]
 
-    assert sum(is_called_ahead(True) for _ in range(200)) <= 16
+    assert sum(is_called_ahead(True) for _ in range(200)) <= 8
     assert sum(is_called_ahead(False) for _ in range(200)) >= 50
+
+
+def test_a_question_that_does_not_recur_is_never_named():
+    rows = [row(n, "a", "a", ("Side?", "Any?")[n % 2]) for n in range(20)]
+    rows += [row(f"own{n}", "a", "a", "Is Jane Roe's scan fine?", picture="p") for n in range(4)]
+
+    guess = against_guessing([rows], lambda each: each.credit)
+
+    assert [each["question"] for each in guess["questions"]] == ["Side?", "Any?"]
 
 
 def two_questions():

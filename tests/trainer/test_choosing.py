@@ -9,8 +9,8 @@ from trainer.optim import learning_rate
 from trainer.settings.choosing import choose
 from trainer.settings.config import resolve
 from trainer.settings.stored import differences, keeping_defaults
-from trainer.settings.survey import Start, Texts
-from trainer.stopping import last_step
+from trainer.settings.survey import Start
+from trainer.stopping import last_step, looks_allowed_for
 
 SMALL, WIDE, NANO = Start(False, True, 576), Start(False, True, 3584), Start(True, False, 96)
 
@@ -20,7 +20,9 @@ class Facts:
     rows: int
     val_rows: int
     start: Start
-    texts = Texts(("mine",), can_rank=True)
+
+    def can_rank(self):
+        return True
 
 
 def chosen(rows=400, val_rows=80, start=SMALL, **given):
@@ -45,7 +47,8 @@ def chosen(rows=400, val_rows=80, start=SMALL, **given):
         ({"quantize": "4bit"}, {"lora": 16}),
         ({"reward": "accuracy"}, {"lr": 5e-5}),
         ({"rank_answers": False, "batch_size": 5}, {"rank_answers": False, "max_steps": 1600}),
-        ({"micro_batch_size": 3}, {"batch_size": 9}),
+        ({"micro_batch_size": 16}, {"batch_size": 8}),
+        ({"max_steps": 900, "stop_when_learnt": True}, {"max_steps": 900, "eval_every": 40}),
         ({"max_epochs_per_task": 2}, {"max_steps": 100}),
         ({"patience": 2}, {"max_steps": 1000, "stop_when_learnt": False}),
         ({"max_steps": 90}, {"max_steps": 90, "warmup_steps": 3, "stop_when_learnt": False}),
@@ -75,6 +78,21 @@ def test_a_setting_of_adapters_is_refused_where_there_are_none():
         chosen(task="vqax", start=Start(True, True), quantize="4bit")
 
 
+def test_a_micro_batch_is_only_a_limit_on_a_chosen_batch():
+    assert [chosen(micro_batch_size=4).micro_size(ranks) for ranks in (1, 2, 4)] == [4, 4, 2]
+    with pytest.raises(OfaxError, match="Try --batch-size 16"):
+        chosen(micro_batch_size=4, batch_size=8).micro_size(4)
+
+
+def test_the_risks_of_all_validations_add_up_to_under_five_percent():
+    config = chosen(val_rows=20)
+
+    risks = [0.025 / looks_allowed_for(config, number) for number in range(1, 41)]
+
+    assert config.max_steps == 40 * config.eval_every and sum(risks) < 0.05
+    assert looks_allowed_for(chosen(val_rows=2), 1) == 1
+
+
 def test_the_rate_stays_level_and_then_falls_to_its_last_step():
     config = chosen(max_steps=20, lr=1, warmup_steps=2, decay_steps=3)
 
@@ -95,13 +113,13 @@ def test_a_run_that_an_earlier_release_stored_keeps_its_settings(fitted, rates):
         "fit_schedule": fitted,
     }
     stored |= {"reward": [], "samples": None, "likelihood_weight": None}
-    later = ("decay_steps", "stop_when_learnt", "keep_best", "explained_tasks", "lora_start")
+    later = ("decay_steps", "stop_when_learnt", "keep_best", "keep_explaining", "lora_start")
     for name in (*later, *([] if fitted else ["fit_schedule"])):
         del stored[name]
 
     resumed = choose(keeping_defaults(asked, stored), Facts(20, 2, SMALL))
 
-    assert differences(resumed, stored) == []
+    assert differences(resumed, stored) == differences(resumed.replace(lora=0), stored) == []
     assert (resumed.lora, resumed.label_smoothing, resumed.rank_answers) == (None, 0.1, False)
     assert [learning_rate(step, resumed) / 5e-5 for step in (1, 2, 3, 4)] == pytest.approx(rates)
     assert resolve(stored).objective == "likelihood"

@@ -87,7 +87,7 @@ class Objective(ABC):
         """The batch that needs the most memory, of all that `prepare` could make of this one."""
         return batch
 
-    def count(self, batch: Batch) -> float:
+    def count(self, batch: Batch) -> int:
         return len(batch.targets)
 
     def tally(self, batches: Sequence[Batch], losses: Sequence[float]) -> Tallies:
@@ -98,7 +98,9 @@ class Objective(ABC):
             weights = itertools.repeat(1) if batch.weights is None else iter(batch.weights.tolist())
             for prompt, length in zip(batch.prompts, batch.lengths, strict=True):
                 own = zip(itertools.islice(remaining, length), weights, strict=False)
-                tallies["task_loss", prompt.example.task] += (loss / w for loss, w in own if w)
+                tallies["task_loss", prompt.example.task] += (
+                    loss for loss, counts in own if counts
+                )
         return tallies
 
     def progress(self, loss: float) -> str:

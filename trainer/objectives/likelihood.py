@@ -29,11 +29,15 @@ def summed_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 
 class Likelihood(Objective):
     def losses(self, batch: Batch) -> Tensor:
+        """Weights scale the gradients alone, so that every run's loss is the same figure."""
         losses = token_losses(self.model(batch), batch.targets, self.config.label_smoothing)
-        return losses if batch.weights is None else losses * batch.weights
+        if batch.weights is None:
+            return losses
+        value = losses.detach()
+        return value * (batch.weights > 0) + (losses - value) * batch.weights
 
-    def count(self, batch: Batch) -> float:
-        return len(batch.targets) if batch.weights is None else batch.weights.sum().item()
+    def count(self, batch: Batch) -> int:
+        return len(batch.targets) if batch.weights is None else int(batch.weights.count_nonzero())
 
 
 class LikelihoodSettings(ObjectiveSettings):

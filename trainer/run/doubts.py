@@ -1,6 +1,7 @@
 """Reasons to doubt a finished run, each with what to change."""
 
 from ofax.models.calibration import FEWEST_ROWS
+from ofax.models.store import model_notes
 from trainer.run.folder import VALIDATIONS, RunFolder
 
 _FEWEST_STEPS = 15
@@ -17,12 +18,11 @@ def doubts(run: RunFolder) -> list[str]:
     validations = run.rows(VALIDATIONS)
     if not validations:
         return found
-    tasks = validations[-1]["tasks"].values()
-    rows = sum(task["examples"] for task in tasks)
-    unexplained = sum(task.get("unexplained", 0) for task in tasks)
-    settings = run.settings()
-    has_reasons = settings.get("explained_tasks") or not settings.get("decay_steps")
-    if settings["explanations"] and has_reasons and 2 * unexplained > rows:
+    settings, tasks = run.settings(), validations[-1]["tasks"]
+    rows = sum(task["examples"] for task in tasks.values())
+    bare = model_notes(run.model).get("bare_tasks", ())
+    unexplained = sum(tasks[task].get("unexplained", 0) for task in tasks if task not in bare)
+    if settings["explanations"] and 2 * unexplained > rows:
         found.append(
             f"At the end, the model gave no reason for {unexplained:,} of {rows:,} val rows. Train "
             "longer, or with a higher --lr. If most of your rows have no explanation, `ofax label` "

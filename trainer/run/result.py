@@ -53,6 +53,8 @@ class Run:
     def verdict(self) -> str:
         """Whether its model beats guessing, and what to do next."""
         said = verdict(self.guesses, "the test" if self.scores else "the val")
+        if not said and self.validations:
+            return "This run has no comparison with guessing. `ofax evaluate` makes one."
         return said or (
             "Nothing was validated, so there are too few rows to tell whether the model beats "
             "guessing. Score it on held-out rows, with `ofax evaluate`."

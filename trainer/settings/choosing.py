@@ -34,7 +34,7 @@ RANDOM_START = Recipe(lr=2e-3, width=96,   batch_size=16, short_rows=3_200, cap_
 # fmt: on
 
 LORA_RANK = 16
-ANSWER_WEIGHT = 1
+ANSWER_WEIGHT = 8
 FEWEST_VAL_ROWS = 20
 _ROWS_FOR_EACH_OF_A_BATCH = 1000
 _LARGEST_BATCH = 128
@@ -57,7 +57,7 @@ def choose(config: TrainConfig, survey: Survey) -> TrainConfig:
         return _of_given_length(config, survey.rows)
     if not config.fit_schedule:
         return config
-    if config.stated("max_steps"):
+    if config.stated("max_steps") and not (config.stop_when_learnt or config.patience):
         return _of_given_length(config, survey.rows)
     return _of_open_length(config, survey)
 
@@ -90,23 +90,19 @@ def _recipe(config: TrainConfig, start: Start) -> Recipe:
 
 
 def _from_data(config: TrainConfig, survey: Survey) -> Choices:
-    def explained_tasks() -> str | None:
-        known = {*survey.texts.explained, *survey.start.explains} if config.explanations else ()
-        return ",".join(task for task in config.tasks if task in known) or None
-
     def without_dropout(name: str) -> Callable[[], float | None]:
         return lambda: getattr(config, name) if survey.start.pretrained else 0.0
 
     return {
-        "lora_start": lambda: "data" if config.lora else "random",
+        "lora_start": lambda: "data",
         "lr": lambda: _lr(config, survey.start),
         "batch_size": lambda: _batch_size(config, survey),
         "label_smoothing": lambda: 0.0,
         "answer_weight": lambda: ANSWER_WEIGHT,
         "dropout": without_dropout("dropout"),
         "drop_path": without_dropout("drop_path"),
-        "explained_tasks": explained_tasks,
-        "rank_answers": lambda: survey.texts.can_rank,
+        "keep_explaining": lambda: True,
+        "rank_answers": lambda: survey.can_rank(),
         "keep_best": lambda: survey.val_rows >= FEWEST_VAL_ROWS,
     }
 
@@ -129,8 +125,7 @@ def _batch_size(config: TrainConfig, survey: Survey) -> int:
         and count_steps(config, survey.rows, size) < _ENOUGH_STEPS
     ):
         size //= 2
-    micro = config.micro_batch_size or 1
-    return math.ceil(size / micro) * micro
+    return size
 
 
 def count_steps(schedule: Schedule, rows: int, batch_size: int) -> int:

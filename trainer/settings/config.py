@@ -28,7 +28,6 @@ from ofax.models.options import (
     TrainedParts,
 )
 from ofax.models.traits import Traits
-from ofax.tasks import task_names
 from trainer.objectives import OBJECTIVES, ObjectiveSettings, choose_objective
 from trainer.settings.groups import Hardware, Mix, Outputs, Schedule, Targets, Validating
 from trainer.settings.recipes import DEMO, paper_recipe
@@ -133,9 +132,10 @@ class TrainConfig(
     def decoding(self) -> Decoding:
         return Decoding(**self.model_dump(include=set(FixedDecoding.fields())))
 
-    @property
-    def explained(self) -> tuple[str, ...]:
-        return task_names(self.explained_tasks) if self.explained_tasks else ()
+    def kept_explaining(self, traits: Traits) -> list[str]:
+        """The tasks whose rows without a reason are taught no end."""
+        is_on = self.keep_explaining and self.explanations
+        return [task for task in self.tasks if is_on and task not in traits.bare_tasks]
 
     @property
     def run_folder(self) -> Path:
@@ -154,8 +154,12 @@ class TrainConfig(
         return Asking.parse({**values, "model": str(folder), "precision": precision})
 
     def micro_size(self, ranks: int) -> int:
-        """Examples per forward pass. Without a setting, this is the size for a CPU."""
-        per_pass = ranks * (self.micro_batch_size or 1)
+        """Examples per forward pass. Without a setting, this is the size for a CPU.
+
+        The user cannot know a batch size that ofax chooses, so the setting is then only a limit.
+        """
+        is_limit = self.fit_schedule and not self.stated("batch_size")
+        per_pass = ranks * (1 if is_limit else self.micro_batch_size or 1)
         if self.batch_size % per_pass:
             raise OfaxError(
                 f"A step of {self.batch_size} examples cannot be split into passes of {per_pass} "

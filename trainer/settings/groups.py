@@ -98,10 +98,10 @@ class Targets(Config):
     none unless it is given."""
 
     answer_weight: Annotated[PositiveFloat, Chosen] = 1
-    """What each token of the answer counts in the loss, where a token of the reason counts 1."""
+    """What each token of the answer counts in the gradient, where one of the reason counts 1."""
 
-    explained_tasks: Annotated[str | None, Chosen] = None
-    """The tasks in which a row without a reason does not teach the model to give none."""
+    keep_explaining: Annotated[bool, Chosen] = False
+    """In a task that has reasons, a row without one does not teach the model to give none."""
 
     explanations: bool = True
     """--no-explanations trains on answers alone, the paper's baseline."""
@@ -198,7 +198,7 @@ class Hardware(Config):
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("per_device_train_batch_size")
     ] = None
     """Examples per forward pass on one rank. Default: on a GPU, the largest that fits;
-    otherwise 4, or 16 for nano. It must divide a rank's share of a step."""
+    otherwise 4, or 16 for nano. It must divide a rank's share of a --batch-size that is given."""
 
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ElsewhereCalled("bf16")] = "auto"
     """Of matrix products and convolutions. auto is bf16 where the hardware has it, else fp32."""

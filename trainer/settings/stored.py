@@ -50,6 +50,8 @@ def differences(config: TrainConfig, stored: Mapping[str, Any]) -> list[str]:
     free = may_change() - config.objective_settings.also_reads
     if before["precision"] == "auto":  # The user may overrule what the hardware chose.
         free.add("precision")
+    if not (before["lora"] or config.lora):  # Both None and 0 train all weights.
+        free.add("lora")
     return [
         f"{flag_of(name)} was {before[name]}, and is now {value}"
         for name, value in config.as_json().items()

@@ -5,7 +5,7 @@ Each fact is found only if it is asked for, so a resumed run reads nothing.
 
 import functools
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,16 +74,6 @@ def _explained_tasks(notes: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Texts:
-    """What the training rows say."""
-
-    explained: tuple[str, ...]
-    """The tasks in which some row has a reason."""
-    can_rank: bool
-    """The user's own tasks have choices, and each answer is one of them."""
-
-
-@dataclass(frozen=True)
 class Survey:
     config: TrainConfig
     train: Mapping[str, ShardDataset]
@@ -97,32 +87,38 @@ class Survey:
     def start(self) -> Start:
         return start_of(self.config)
 
-    @functools.cached_property
-    def texts(self) -> Texts:
-        explained = set()
-        rankable = set()
-        for task, dataset in self.train.items():
-            is_own = not get_task(task).published
-            for example in training_texts(dataset) or ():
-                if example.explanations or example.model_explanation:
-                    explained.add(task)
-                    if not is_own:
-                        break
-                if is_own and example.choices:
-                    others = (each for each in example.answers if each not in example.choices)
-                    several = any(len(choices_named(each, example.choices)) > 1 for each in others)
-                    rankable.add(not several and len(example.choices) <= _MOST_RANKED)
-        return Texts(tuple(sorted(explained)), rankable == {True})
+    def _examples(self, task: str) -> Iterable[Example]:
+        return training_texts(self.train[task]) or ()
+
+    def can_rank(self) -> bool:
+        """Whether the user's own tasks have choices, and each answer is one of them."""
+        own = (task for task in self.train if not get_task(task).published)
+        with_choices = (row for task in own for row in self._examples(task) if row.choices)
+        return set(map(_is_rankable, with_choices)) == {True}
+
+    def bare_tasks(self) -> tuple[str, ...]:
+        """Those in which neither a row nor the start model has a reason to give."""
+
+        def is_explained(task: str) -> bool:
+            reasons = (row.explanations or row.model_explanation for row in self._examples(task))
+            return self.config.explanations and (task in self.start.explains or any(reasons))
+
+        return tuple(task for task in self.train if not is_explained(task))
+
+    def longest_reply(self, processor: Processor) -> int:
+        """In tokens, with any of a row's choices for its answer."""
+
+        def reply(example: Example) -> str:
+            answer = max([*example.answers, *example.choices], key=len, default="")
+            reason = max([*example.explanations, example.model_explanation], key=len)
+            return processor.reply_format.write(Target(answer, reason))
+
+        replies = (reply(row) for task in self.train for row in self._examples(task))
+        longest = heapq.nlargest(_TOKENISED, replies, key=lambda text: len(text.encode()))
+        return max(len(processor.reply_ids(text)) for text in longest) + 1
 
 
-def longest_reply(train: Mapping[str, ShardDataset], processor: Processor) -> int:
-    """In tokens, with any of a row's choices for its answer."""
-
-    def reply(example: Example) -> str:
-        answer = max([*example.answers, *example.choices], key=len, default="")
-        reason = max([*example.explanations, example.model_explanation], key=len)
-        return processor.reply_format.write(Target(answer, reason))
-
-    examples = (example for rows in train.values() for example in training_texts(rows) or ())
-    longest = heapq.nlargest(_TOKENISED, map(reply, examples), key=lambda text: len(text.encode()))
-    return max(len(processor.reply_ids(text)) for text in longest) + 1
+def _is_rankable(example: Example) -> bool:
+    others = (answer for answer in example.answers if answer not in example.choices)
+    names_several = any(len(choices_named(answer, example.choices)) > 1 for answer in others)
+    return not names_several and len(example.choices) <= _MOST_RANKED

@@ -17,7 +17,9 @@ from ofax.evaluation.rows import Row
 from ofax.evaluation.statistics.bootstrap import FEWEST_GROUPS
 from ofax.results import Guess, Lead, Verdict
 
-MOST_QUESTIONS = 20
+_MOST_QUESTIONS = 20
+_FIXED_FROM = 3
+"""Pictures. A rarer question may be about one person, and must not reach a model's card."""
 _RISK = 0.025
 _WORTH_SHOWING = 5
 """A lead of so many points that the rows cannot confirm calls for more rows."""
@@ -34,7 +36,7 @@ def against_guessing(
 ) -> Guess | None:
     """Of one system's runs on the same rows of one task. None if they have no right answers.
 
-    `looks` is the number of models that these rows have been used to choose among.
+    `looks` is the number of models, chosen among by these rows, that the interval allows for.
     """
     alike = [own for own in zip(*runs, strict=True) if own[0].labelled]
     rows = [next((row for row in own if row.guess is not None), own[0]) for own in alike]
@@ -49,9 +51,15 @@ def against_guessing(
         by_question[question].append(_Outcome(row.group, credit(guessing), fmean(map(credit, own))))
     every = [outcome for own in by_question.values() for outcome in own]
     guess = cast(Guess, {**_lead(every, looks), "looks": looks, "from_train": from_train})
-    if 1 < len(by_question) <= min(MOST_QUESTIONS, len(rows) / 2):
+    fixed = {
+        question: own
+        for question, own in by_question.items()
+        if len({each.picture for each in own}) >= _FIXED_FROM
+    }
+    is_most = 2 * sum(map(len, fixed.values())) >= len(rows)
+    if len(by_question) > 1 and len(fixed) <= _MOST_QUESTIONS and is_most:
         guess["questions"] = [
-            {"question": question, **_lead(own, looks)} for question, own in by_question.items()
+            {"question": name, **_lead(own, looks)} for name, own in fixed.items()
         ]
     return guess
 
