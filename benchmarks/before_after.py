@@ -51,6 +51,8 @@ def main() -> None:
             lora=16,
             lr=1e-3,
             epochs=5,
+            batch_size=4,
+            fit_schedule=False,
             label_smoothing=0,
             max_new_tokens=16,
             test=True,

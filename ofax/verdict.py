@@ -17,7 +17,7 @@ _WORDS: dict[Verdict, str] = {
 }
 _NEXT: dict[Verdict, str] = {
     "no_better": "Do not rely on it there: check that the pictures show the answer and that the "
-    "labels are right, and then add rows, train longer or take a larger model.",
+    "labels are right, and then add rows, train longer, or start from a larger pretrained model.",
     "too_few_rows": "Score it on more held-out pictures before you rely on it there.",
     "ahead": "Next, read its wrong answers in the report of `ofax evaluate`.",
 }
@@ -47,7 +47,9 @@ def _judged(subject: str, guesses: Guesses) -> str:
     named: dict[Verdict, list[str]] = {kind: [] for kind in _WORDS}
     for name, lead in _worth_naming(guesses):
         accuracy = lead["accuracy"] + lead["lead"]
-        named[lead["verdict"]].append(f"{name} ({accuracy:.1f} against {lead['accuracy']:.1f})")
+        named[lead["verdict"]].append(
+            f"{name} ({accuracy:.1f}% right against {lead['accuracy']:.1f}%)"
+        )
     clauses: list[str] = []
     for kind, names in named.items():
         if names:
@@ -55,7 +57,7 @@ def _judged(subject: str, guesses: Guesses) -> str:
             clause = f"{who} is {_WORDS[kind]}"
             if kind == "too_few_rows":
                 clause = f"there are {_WORDS[kind]} whether {who} beats guessing"
-            clauses.append(f"{clause} at {' and '.join(names)}")
+            clauses.append(f"{clause} for {' and '.join(names)}")
     return ", but ".join(clauses[:2]) + "".join(f", and {clause}" for clause in clauses[2:])
 
 
@@ -101,7 +103,7 @@ def lead_table(guesses: Guesses) -> tuple[str, list[str], list[list[str]]]:
     source = "in training" if from_train else "in these rows"
     caption = f"Beside guessing, which gives each question its commonest answer {source}"
     if (looks := max((guess["looks"] for guess in guesses.values()), default=1)) > 1:
-        caption += f". The intervals allow for {looks} looks at these rows"
+        caption += f". These rows chose the model, so the intervals allow for {looks} tries"
     return caption, ["task", "rows", "accuracy", "guessing", "lead [95%]"], rows
 
 

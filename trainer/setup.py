@@ -36,6 +36,7 @@ from trainer.hardware.trial import Trial
 from trainer.run.announcing import describe_choices
 from trainer.run.folder import RunFolder
 from trainer.run.tracking import Tracker
+from trainer.settings.choosing import FEWEST_VAL_ROWS
 from trainer.settings.config import TrainConfig
 from trainer.settings.ds_config import deepspeed_config, stated_stage
 from trainer.settings.effects import describe_idle
@@ -127,6 +128,12 @@ def _check_held_out(config: TrainConfig, data: Data) -> None:
     if config.eval_every and lacking("val"):
         outcome = "which is not validated" if validates else "so the last weights are kept"
         log.warning(f"There is no val split of {', '.join(lacking('val'))}, {outcome}.")
+    if validates and (rows := data.val_rows(config.val_rows)) < FEWEST_VAL_ROWS:
+        log.warning(
+            f"Validation has only {rows} row(s). It takes {FEWEST_VAL_ROWS} to choose the run's "
+            "length, or to calibrate the model's confidence: add rows, or hold more out with a "
+            "split column."
+        )
     if config.test and lacking("test"):
         raise OfaxError(f"There is no test split of {', '.join(lacking('test'))}. Pass --no-test.")
 
@@ -198,6 +205,7 @@ def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
 
 def _aim_adapters(setup: Setup, config: TrainConfig, model: Backbone) -> None:
     """Every rank takes the same rows. As in validation, the device holds the whole model."""
+    log.info(f"Reading {_AIMING_ROWS} rows, to start the adapters from.")
     loader, device = _loader(setup, model, 1), setup.ranks.device
     prompts = map(loader.prompt, setup.data.sampler.step(1, _AIMING_ROWS))
     batches = [batch.to(device) for batch in model.processor.batches(prompts, 1)]

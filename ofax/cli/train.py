@@ -57,9 +57,12 @@ def exit_status(result: Run) -> int:
 
 def _describe(result: Run) -> str:
     from ofax.evaluation.reporting.scores import render_scores
+    from ofax.models.store import model_notes
 
     lines = [render_scores(result.scores) if result.scores else describe_outcome(result)]
-    lines.append(f"Finished at step {result.step:,}. The model is in {result.model}")
+    kept = model_notes(result.model).get("step", result.step)
+    which = "The model" if kept == result.step else f"The best model, of step {kept:,},"
+    lines.append(f"Finished at step {result.step:,}. {which} is in {result.model}")
     if result.scores:
         lines.append(f"Each task's report is in {result.folder}/eval")
     if result.registered:

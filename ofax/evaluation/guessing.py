@@ -8,9 +8,6 @@ from ofax.evaluation.rows import Row
 from ofax.records import Example
 from ofax.tasks.choices import choices_named
 
-_RECURRING = 10
-"""Among the scored rows themselves, a rarer question or choice would give its own answer away."""
-
 
 def question_of(example: Example) -> str:
     return " ".join(example.question.casefold().split())
@@ -32,9 +29,8 @@ class Guesser:
         self._commonest = min(answers, key=lambda answer: (-answers[answer], answer), default="")
         self._answers = Counter({answer: n for answer, n in answers.items() if n >= least})
         self._by_question = {
-            question: Counter({answer: n for answer, n in own.items() if 2 * n >= least})
+            question: Counter({answer: n for answer, n in own.items() if n >= least})
             for question, own in by_question.items()
-            if own.total() >= least
         }
         self._known: dict[tuple[str, tuple[str, ...]], str] = {}
 
@@ -66,5 +62,7 @@ def guessed(rows: Sequence[Row], taught: Callable[[str], Iterable[Example] | Non
 
 
 def with_own_guesses(rows: Sequence[Row]) -> list[Row]:
-    """Where the training rows are unknown, the rows themselves stand in for them."""
-    return list(map(Guesser((row.example for row in rows), rows, _RECURRING), rows))
+    """Where the training rows are unknown, the rows themselves stand in for them. An answer that
+    only one of them has would give itself away.
+    """
+    return list(map(Guesser((row.example for row in rows), rows, least=2), rows))

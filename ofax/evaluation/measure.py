@@ -148,6 +148,7 @@ class Scorer(Shared):
         )
         statistics = {}
         has_pairs = results.withheld.get("unfiltered") not in (NO_EXPLANATIONS, NO_REFERENCES)
+        has_pairs = has_pairs and any(row.references for row in rows)
         for name, metric in self.metrics.items():
             try:
                 if name not in self._absent and (has_pairs or not metric.needs_references):

@@ -6,9 +6,11 @@ Keywords are the flags' names. A job that may end without torch imports it only 
 import functools
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from ofax.common.config import refuse_empty
@@ -35,7 +37,8 @@ def job(function: Callable[P, T]) -> Callable[P, T]:
         with _in_turn(), python_door(), showing_progress(), _restoring_environment():
             refuse_empty(dict(zip(inspect.signature(function).parameters, arguments, strict=False)))
             refuse_empty(keywords)
-            return function(*arguments, **keywords)
+            with _without_other_copies():
+                return function(*arguments, **keywords)
 
     return run
 
@@ -49,6 +52,26 @@ def _restoring_environment() -> Iterator[None]:
     finally:
         for name in () if owns_process() else set(os.environ) - before:
             del os.environ[name]
+
+
+@contextmanager
+def _without_other_copies() -> Iterator[None]:
+    """Loading a registered model puts its own copy of ofax first on the path. A job's ranks and
+    workers would import that copy.
+    """
+    ours = Path(__file__).parents[1]
+    copies = {place: Path(entry, "ofax") for place, entry in enumerate(sys.path)}
+    others = {
+        place: sys.path[place]
+        for place, copy in copies.items()
+        if (copy / "__init__.py").is_file() and not copy.samefile(ours)
+    }
+    sys.path[:] = [entry for entry in sys.path if entry not in others.values()]
+    try:
+        yield
+    finally:
+        for place, entry in others.items():
+            sys.path.insert(place, entry)
 
 
 @contextmanager

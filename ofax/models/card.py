@@ -122,8 +122,8 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
             [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in _VALIDATED)]
             for task, found in validation["tasks"].items()
         ]
-        yield "Training kept these weights for their validation, in which every row is scored:"
-        heading = f"protocol ofax, chosen by {validation['criterion']}"
+        yield "These weights' validation in training, in which every row is scored:"
+        heading = f"protocol ofax, judged by {validation['criterion']}"
         yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
         if guesses := guesses_in(validation["tasks"]):
             caption, header, rows = lead_table(guesses)

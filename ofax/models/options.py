@@ -105,7 +105,7 @@ class TrainedParts(Config):
 
     lora: Annotated[NonNegativeInt | None, Essential, Chosen, ElsewhereCalled("peft_config")] = None
     """Train only LoRA adapters of this rank on a transformers model, or with 0 all weights, as --lr
-    alone also does. The export is merged."""
+    alone also does. Default: 16. The export is merged."""
 
     lora_start: Annotated[Literal["random", "data"], Chosen] = "random"
     """With data, adapters start along the directions in which the first rows differ most."""
@@ -163,8 +163,9 @@ class ModelChoice(Config):
 
     model: Annotated[str, Essential, ElsewhereCalled("model_name_or_path")] = "large"
     """A size (nano, tiny, medium, base, large, huge), a named checkpoint such as large-caption,
-    a model folder, a .pt file or its URL, a Hugging Face id, or models:/name@alias. One that is
-    only asked may be openai:NAME, behind OPENAI_BASE_URL."""
+    a Hugging Face id such as HuggingFaceTB/SmolVLM-256M-Instruct, a model folder, a .pt file or its
+    URL, or models:/name@alias. One that is only asked may be openai:NAME, behind OPENAI_BASE_URL.
+    """
 
     from_scratch: bool = False
     """Start from random weights of that size, not the published ones. nano always does."""

@@ -29,7 +29,7 @@ from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
 from ofax.records import SAID, SAID_COLUMNS, Inputs
 from ofax.tasks import task_names
 from ofax.tracking.store import as_global_store, check_registry_names
-from ofax.verdict import guesses_in
+from ofax.verdict import guesses_in, verdict
 
 _NEEDED = (
     "chardet",
@@ -105,7 +105,9 @@ def register(
             return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
-    return Registration(name, version, alias)
+    guesses = guesses_in((model_notes(folder).get("validation") or {}).get("tasks", {}))
+    is_doubtful = not all(guess["ahead"] for guess in guesses.values())
+    return Registration(name, version, alias, verdict(guesses, "the val") if is_doubtful else "")
 
 
 def _tags(folder: Path) -> dict[str, str]:

@@ -70,12 +70,12 @@ def test_validation_ends_a_run_that_has_learnt_and_every_door_says_so(learnt, tm
     assert test["accuracy"] == 100 and test["guess"]["looks"] == 1
     assert val["guess"]["looks"] == 3 * model_notes(run / "model")["step"] // 25 >= len(steps) // 25
     assert ofax.score(tmp_path / "val", metrics=[])["tasks"]["mine"]["guess"] == val["guess"]
-    sentence = "the model is ahead of guessing at mine (100.0 against 66.7)"
+    sentence = "the model is ahead of guessing for mine (100.0% right against 66.7%)"
     assert sentence in (tmp_path / "test/report.html").read_text().partition("<h2>")[0]
     assert sentence in (run / "model/README.md").read_text().partition("## ")[0]
     told = (run / "train.log").read_text()
     assert told.count("Chosen for this model") == told.count("expect up to") == 1
-    assert "a cap of 1,000 steps" in told
+    assert "the cap, 16,000 rows" in told
 
 
 @pytest.mark.long
@@ -149,7 +149,7 @@ def test_a_blind_model_is_told_so_and_never_takes_the_alias(learnt, runs, capsys
     client.set_model_version_tag("m", "1", "val/score", "0.0")
     refused = ofax.register(runs / "blind", name="m", alias="champion", if_better=True)
 
-    assert printed.startswith("On the val rows, the model is no better than guessing at mine")
+    assert printed.startswith("On the val rows, the model is no better than guessing for mine")
     assert refused.alias is None and "it beats guessing at mine" in refused.note
     client.delete_model_version_tag("m", "1", "val/ahead_of_guessing")
     assert ofax.register(runs / "blind", name="m", alias="champion", if_better=True).alias is None
@@ -286,7 +286,10 @@ def test_adapters_start_along_the_inputs_main_directions():
 
 
 @pytest.mark.long
-def test_ranks_and_zero_do_not_change_a_run_with_chosen_adapters(runs):
+def test_ranks_and_zero_do_not_change_a_run_with_chosen_adapters(runs, monkeypatch):
+    (runs / "code/ofax").mkdir(parents=True)  # As MLflow leaves it, on loading a model.
+    (runs / "code/ofax/__init__.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(runs / "code")
     data = sharded(runs, parts(24, 4, explanation=lambda row, n: row["explanation"] * (n % 2)))
     how = {"task": "mine", "data": data, "model": save_tiny_vlm(runs / "base"), "precision": "fp32"}
     how |= {"max_steps": 6, "max_new_tokens": 30, "workers": 0}

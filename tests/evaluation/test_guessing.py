@@ -58,6 +58,14 @@ def test_without_training_rows_no_row_gives_its_own_answer_away():
     assert (guess["accuracy"], guess["from_train"]) == (pytest.approx(100 * 9 / 24), False)
 
 
+def test_a_constant_answer_to_each_question_never_beats_the_rows_own_guess():
+    rows = [row(f"{n}{gold}", gold, gold, f"{gold}?") for gold in ("yes", "left") for n in range(9)]
+
+    guess = score(rows, metrics=[])["tasks"]["mine"]["guess"]
+
+    assert (guess["accuracy"], guess["verdict"]) == (100, "no_better")
+
+
 @pytest.mark.parametrize("looks", [1, 12])
 def test_the_interval_is_bonett_and_prices(looks):
     gain, loss, rows = 14 + 1, 3 + 1, 50 + 2
@@ -145,8 +153,8 @@ def test_scores_begin_with_the_verdict_and_name_a_question_that_was_not_learnt()
         "Any?": (80, False),
     }
     assert text.startswith(
-        "On these rows, the model is ahead of guessing at mine (90.0 against 73.3), but it is no "
-        'better than guessing at "Any?" (80.0 against 80.0). Do not rely on it there'
+        "On these rows, the model is ahead of guessing for mine (90.0% right against 73.3%), but "
+        'it is no better than guessing for "Any?" (80.0% right against 80.0%). Do not rely'
     )
     assert "The reasons of mine are 1 fixed text(s), so their scores mean little" in text
     assert "majority" not in text and "not asked" not in text
@@ -171,7 +179,7 @@ def test_compare_and_table_judge_each_side(tmp_path, capsys):
     table = ofax.table(dict(zip(("blind", "good"), paths, strict=True)), **how)
 
     assert capsys.readouterr().out.startswith(
-        "On these rows, the first is no better than guessing at mine (66.7 against 66.7); the "
-        "second is ahead of guessing at mine (100.0 against 66.7)."
+        "On these rows, the first is no better than guessing for mine (66.7% right against 66.7%); "
+        "the second is ahead of guessing for mine (100.0% right against 66.7%)."
     )
     assert [each["mine"]["guess"]["ahead"] for each in table.values()] == [False, True]

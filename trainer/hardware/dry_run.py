@@ -41,6 +41,9 @@ from trainer.settings.config import TrainConfig
 from trainer.setup import identity, open_run
 
 _SCORED_ROWS = 4
+_ENDS_SOONER = (
+    "That time is for the cap. A model that learns validates more quickly, and ends sooner."
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,10 @@ class Forecast:
             ["speed", f"{self.examples_per_second:,.1f} examples a second"],
             ["peak memory", f"{self.peak_memory_gb:.1f} GiB on a rank, with the largest rows"],
             ["disk", f"{self.disk_gb:.1f} GiB, of {self.free_disk_gb:,.0f} that are free"],
-            ["time", f"{_time(self.hours)}, of which {_time(self.validation_hours)} validate"],
+            [
+                "time",
+                f"at most {_time(self.hours)}, of which {_time(self.validation_hours)} validate",
+            ],
         ]
         return "\n".join([table(["The real run:", ""], rows, labels=2), *self.warnings])
 
@@ -96,9 +102,8 @@ def dry_run(config: TrainConfig) -> Forecast | None:
     last = min(12 if on_gpu else 3, config.max_steps)
     short = (256 if on_gpu else 8) * ranks.count
     with _scratch_beside(real.path, ranks) as scratch:
-        rehearsal = config.settle(
+        rehearsal = config.replace(eval_every=last if config.eval_every else 0).settle(
             out=scratch.path,
-            eval_every=last if config.eval_every else 0,
             val_rows=min(short, config.val_rows or short),
             save_every=last,
             keep_checkpoints=2,
@@ -225,7 +230,7 @@ def _forecast(
         validation_hours=validating / 3600,
         disk_gb=disk / GIB,
         free_disk_gb=free / GIB,
-        warnings=warnings,
+        warnings=[*warnings, *([_ENDS_SOONER] if config.stop_when_learnt else [])],
     )
 
 

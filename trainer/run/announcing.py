@@ -2,40 +2,39 @@
 
 from collections.abc import Collection
 
-from ofax.common.config import flag_of
 from ofax.common.console import duration, log, table
 from ofax.models.base import Backbone
 from trainer.data import Data
+from trainer.hardware.plan import as_flags
 from trainer.settings.config import TrainConfig
 
 _TIMED_STEPS = 4
 
 
 def describe_choices(config: TrainConfig, chosen: Collection[str], model: Backbone) -> str:
-    """Each with the flag that overrules it."""
-    rows = config.max_steps * config.batch_size
-    length = f"{config.max_steps:,} steps, which is {rows:,} rows"
+    """Each as the flag that would give it."""
+    length = f"{config.max_steps * config.batch_size:,} rows"
     if config.stop_when_learnt:
-        length = f"a cap of {length}. It ends sooner once it beats guessing and stops improving"
-    lines = {
-        "lora": f"adapters of rank {config.lora}" if config.lora else "all weights train",
-        "lr": f"{config.lr:g}, level until the last {config.decay_steps or 0:,} steps",
-        "batch_size": f"{config.batch_size} rows in a step",
-        "label_smoothing": f"{config.label_smoothing:g}",
-        "answer_weight": f"a token of the answer counts as {config.answer_weight:g} of the reason",
-        "rank_answers": "the choices are ranked"
-        if config.rank_answers
-        else "answers are free text",
-        "max_new_tokens": f"replies of up to {model.traits.max_new_tokens:,} tokens",
-        "eval_every": f"validation after every {config.eval_every:,} steps",
-        "keep_best": f"the {'best' if config.keep_best else 'last'} weights are kept",
+        length = f"the cap, {length}: it ends sooner if it beats guessing and stops improving"
+    meanings = {
+        "lora": "the rank of the adapters, which alone train"
+        if config.lora
+        else "all weights train",
+        "lr": f"level until the last {config.decay_steps or 0:,} steps",
+        "batch_size": "rows in a step",
+        "label_smoothing": "",
+        "answer_weight": "the answer counts more than the reason",
+        "keep_explaining": "rows without a reason do not teach it to give none",
+        "rank_answers": "it answers with one of the choices" if config.rank_answers else "",
+        "max_new_tokens": "the longest reply",
+        "eval_every": "steps between validations",
+        "keep_best": f"it keeps the {'best' if config.keep_best else 'last'} weights",
         "max_steps": length,
     }
+    values = config.as_json() | {"max_new_tokens": model.traits.max_new_tokens}
     shown = {*chosen, *(["max_new_tokens"] if config.max_new_tokens is None else [])}
-    cells = [[flag_of(name), words] for name, words in lines.items() if name in shown]
-    return (
-        f"Chosen for this model and data:\n{table(cells[0], cells[1:], labels=2)}" if cells else ""
-    )
+    rows = [[as_flags({name: values[name]}), meanings[name]] for name in meanings if name in shown]
+    return table(["Chosen for this model and data:", ""], rows, labels=2) if rows else ""
 
 
 class Pace:
@@ -57,7 +56,8 @@ class Pace:
             total = self._seconds_left(last_step - step, a_step)
             total += self._pictures(last_step) * encoding / (pictures or 1)
             most = "up to" if self._config.stop_when_learnt else "about"
-            log.info(f"At this speed, expect {most} {duration(total)}.")
+            why = ", since each picture is encoded only once" if pictures else ""
+            log.info(f"At this speed, expect {most} {duration(total)}{why}.")
 
     def _seconds_left(self, steps: int, a_step: float) -> float:
         """A val row takes about as long as a training row."""

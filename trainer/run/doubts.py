@@ -1,7 +1,7 @@
 """Reasons to doubt a finished run, each with what to change."""
 
-from ofax.models.calibration import FEWEST_ROWS
-from ofax.models.store import model_notes
+from ofax.models.store import is_pretrained, model_notes
+from ofax.verdict import guesses_in
 from trainer.run.folder import VALIDATIONS, RunFolder
 
 _FEWEST_STEPS = 15
@@ -20,7 +20,8 @@ def doubts(run: RunFolder) -> list[str]:
         return found
     settings, tasks = run.settings(), validations[-1]["tasks"]
     rows = sum(task["examples"] for task in tasks.values())
-    bare = model_notes(run.model).get("bare_tasks", ())
+    notes = model_notes(run.model)
+    bare = notes.get("bare_tasks", ())
     unexplained = sum(tasks[task].get("unexplained", 0) for task in tasks if task not in bare)
     if settings["explanations"] and 2 * unexplained > rows:
         found.append(
@@ -28,14 +29,15 @@ def doubts(run: RunFolder) -> list[str]:
             "longer, or with a higher --lr. If most of your rows have no explanation, `ofax label` "
             "can write them, and --ask-why asks for one."
         )
-    if settings.get("stop_when_learnt") and steps == settings["max_steps"]:
+    guesses = guesses_in((notes.get("validation") or {}).get("tasks", {}))
+    is_behind = any(guess["verdict"] == "no_better" for guess in guesses.values())
+    if is_behind and not is_pretrained(run.model):
+        found.append(
+            "This model started from random weights, which is enough only for simple drawings. For "
+            "photographs, give --model HuggingFaceTB/SmolVLM-256M-Instruct or a larger one."
+        )
+    elif settings.get("stop_when_learnt") and steps == settings["max_steps"]:
         found.append(
             f"The run ended at its cap. The same command with --max-steps {2 * steps} goes on."
-        )
-    if rows < FEWEST_ROWS:
-        found.append(
-            f"Validation had only {rows} row(s), which is too few to judge the model by, or to "
-            f"calibrate its confidence. That takes at least {FEWEST_ROWS} val rows: add rows, or "
-            "hold more out with a split column."
         )
     return found

@@ -29,9 +29,11 @@ def describe_judge(model: str) -> str:
 def describe_method(result: Scored) -> list[str]:
     method = result["method"]
     judge = f" {describe_judge(method['judge'])}" if "judge" in method else ""
+    was_left_out = result["missing"].get("bertscore") == NOT_ASKED
+    bertscore = "" if was_left_out else f", BERTScore from {method['bertscore']}"
     return [
         f"Protocol {result['protocol']}: {method['accuracy']} accuracy, {method['filter']} filter, "
-        f"{method['tokens']} text, BERTScore from {method['bertscore']}.{judge}",
+        f"{method['tokens']} text{bertscore}.{judge}",
         *describe_unavailable(result["missing"], result["protocol"]),
         *_describe_withheld(result["withheld"]),
     ]

@@ -14,7 +14,7 @@ from ofax.evaluation.reporting.notes import (
     name_protocol,
     shared_pictures,
 )
-from ofax.results import VIEWS, Scores, TaskScores
+from ofax.results import NOT_ASKED, VIEWS, Scores, TaskScores
 from ofax.verdict import few_templates, guesses_in, lead_table, verdict
 
 _KINDS = {"soft": "soft", "any": "any", "majority": "most votes", "lenient": "lenient"}
@@ -78,17 +78,16 @@ def _answers(scores: Scores, how: str) -> Table:
 
 
 def _explanations(scores: Scores, how: str) -> Table:
+    asked = [name for name in METRICS if scores["missing"].get(name) != NOT_ASKED]
     rows = []
     for task, result in with_mean(scores).items():
         own = scores["tasks"].get(task)
         for view in VIEWS:
             count = str(own["kept" if view == "filtered" else "explained"]) if own else ""
             references = figure(own["references_per_row"]) if own else ""
-            rows.append(
-                [task, view, count, references, *map(figure, map(result[view].get, METRICS))]
-            )
+            rows.append([task, view, count, references, *map(figure, map(result[view].get, asked))])
     is_empty = all(cell == figure(None) for row in rows for cell in row[4:])
-    header = ["task", "view", "rows", "refs", *map(label, METRICS)]
+    header = ["task", "view", "rows", "refs", *map(label, asked)]
     caption = ". ".join([f"Explanations, {how}", *few_templates(scores["tasks"])])
     return Table(caption, header, [] if is_empty else rows, 2)
 
@@ -127,7 +126,9 @@ def score_notes(scores: Scores) -> list[str]:
 
 def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
     if "filtered" not in scores["withheld"]:
-        if result["rows"] and not result["kept"]:
+        if not result["explained"]:
+            yield "none of its rows has a reference, so its explanations are not scored."
+        elif result["rows"] and not result["kept"]:
             yield "the filter kept none of its rows that have references, so that view is empty."
         elif result["filtered"]["cider"] is None and result["unfiltered"]["cider"] is not None:
             yield "filtered CIDEr needs right answers whose references differ."
