@@ -65,7 +65,7 @@ def test_validation_ends_a_run_that_has_learnt_and_every_door_says_so(learnt, tm
     )
 
     assert len(steps) <= 250 < settings["max_steps"]
-    assert [row["lr"] for row in steps[-26::25]] == pytest.approx([2e-3, 2e-3 / 26])
+    assert [row["lr"] for row in steps[-26::25]] == pytest.approx([1e-3, 1e-3 / 26])
     assert test["guess"]["accuracy"] == pytest.approx(100 * 2 / 3) and test["guess"]["ahead"]
     assert test["accuracy"] == 100 and test["guess"]["looks"] == 1
     assert val["guess"]["looks"] == 3 * model_notes(run / "model")["step"] // 25 >= len(steps) // 25
@@ -118,7 +118,7 @@ def test_a_resume_within_the_decay_is_exact_and_a_larger_cap_lengthens_the_run(l
     longer = ofax.train(**how, max_steps=len(whole) + 30)
     assert longer.finished and longer.step == ofax.train(**how).step == len(whole) + 30
     assert longer.history[: len(whole)] == run.history[: len(whole)]
-    assert longer.history[len(whole)]["lr"] == 2e-3
+    assert longer.history[len(whole)]["lr"] == 1e-3
     assert longer.history[len(whole)]["loss"] < whole[0]["loss"] / 50
     shutil.rmtree(runs / "a/checkpoints")
     with pytest.raises(OfaxError, match="last checkpoint is gone"):
@@ -129,7 +129,7 @@ def test_a_flag_that_is_taken_back_does_not_pass_for_the_same_run(learnt, runs):
     how = SMALL | {"data": learnt / "shards", "out": runs / "a", "stop_after": 1}
     ofax.train(**how, lr=0.1)
 
-    with pytest.raises(OfaxError, match=r"`lr` was 0\.1, and is now 0\.002"):
+    with pytest.raises(OfaxError, match=r"`lr` was 0\.1, and is now 0\.001"):
         ofax.train(**how)
 
 

@@ -36,7 +36,7 @@ def chosen(rows=400, val_rows=80, start=SMALL, **given):
         ({}, {"lora": 16, "lr": 5e-4, "batch_size": 8, "label_smoothing": 0, "rank_answers": True}),
         ({}, {"max_steps": 1000, "stop_when_learnt": True, "eval_every": 40, "decay_steps": 40}),
         ({"start": WIDE}, {"lora": 16, "lr": 2e-4}),
-        ({"start": NANO}, {"lora": 0, "lr": 2e-3, "batch_size": 16, "dropout": 0}),
+        ({"start": NANO}, {"lora": 0, "lr": 1e-3, "batch_size": 16, "dropout": 0}),
         ({"rows": 400_000, "val_rows": 4000}, {"batch_size": 128, "max_steps": 31_250}),
         ({"rows": 20, "val_rows": 2}, {"max_steps": 50, "eval_every": 50, "keep_best": False}),
         ({"val_rows": 19}, {"max_steps": 150, "stop_when_learnt": False}),

@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
 ADAPTERS     = Recipe(lr=5e-4, width=576,  batch_size=8,  short_rows=400,   cap_rows=8_000)
 ALL_WEIGHTS  = Recipe(lr=5e-5, width=576,  batch_size=8,  short_rows=400,   cap_rows=8_000)
 OFA          = Recipe(lr=5e-5, width=1280, batch_size=8,  short_rows=400,   cap_rows=8_000)
-RANDOM_START = Recipe(lr=2e-3, width=96,   batch_size=16, short_rows=3_200, cap_rows=16_000)
+RANDOM_START = Recipe(lr=1e-3, width=96,   batch_size=16, short_rows=3_200, cap_rows=16_000)
 # fmt: on
 
 LORA_RANK = 16
