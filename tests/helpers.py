@@ -18,6 +18,7 @@ from ofax.evaluation import score as scoring
 from ofax.evaluation.rows import Results, Row
 from ofax.jobs.settings import Rescoring
 from ofax.records import SAID, Example, Prediction
+from trainer.data import with_choices
 from trainer.settings.config import resolve
 
 ROOT = Path(__file__).parent.parent
@@ -178,7 +179,7 @@ def listening(port):
 def fit_on_two_ranks(folder, configs, launcher=("python",), **variables):
     """Runs each config in turn in one real launch, which takes seconds to start."""
     plan = Path(folder) / f"plan-{time.monotonic_ns()}.json"
-    plan.write_text(json.dumps([config.as_json() for config in configs]))
+    plan.write_text(json.dumps([with_choices(config).as_json() for config in configs]))
     done = run(*launcher, ROOT / "tests/fit_each.py", plan, **variables)
     assert done.returncode == 0, done.stderr[-4000:]
 
