@@ -78,6 +78,9 @@ class Inputs:
     context: bool = False
     instruction: bool = False
 
+    def allow(self, pictures: int) -> bool:
+        return self.fewest_pictures <= pictures <= self.most_pictures
+
     @classmethod
     def covering(cls, parts: Sequence["Inputs"]) -> "Inputs":
         return cls(
@@ -153,14 +156,18 @@ class Prediction:
     context_cut: bool = False
     """The prompt was too long, so the model read only the start of its context."""
     needs_review: bool | None = None
-    """Its confidence is under the `min_confidence` that was asked for. None if none was."""
+    """It is unfamiliar, or under `min_confidence`. None for a familiar row without that limit."""
+    unfamiliar: str | None = None
+    """How the row differs from all that the model was trained on."""
     untuned: bool = False
     """The model is not known to have been trained on this task, so it is scored leniently."""
+    prompt_tokens: int = field(default=0, compare=False, repr=False)
+    """What it cost, which is no part of what was said."""
 
     def as_json(self) -> dict[str, Any]:
         """Without the id, and without what does not apply: a None, or a mark that is not set."""
         found = {}
-        for each in fields(self)[1:]:
+        for each in _FIELDS:
             value = getattr(self, each.name)
             is_unset = value is None or (value is False and each.default is False)
             if not is_unset:
@@ -179,9 +186,17 @@ def _kind(annotation: Any) -> type:
     return get_origin(first) or first
 
 
-SAID = {each.name: _kind(each.type) for each in fields(Prediction)[1:]}
+_FIELDS = [each for each in fields(Prediction)[1:] if each.compare]
+SAID = {each.name: _kind(each.type) for each in _FIELDS}
 """The type of each of a prediction's fields, apart from its id."""
-_UNPREFIXED = ("confidence", "probabilities", "context_cut", "needs_review", "untuned")
+_UNPREFIXED = (
+    "confidence",
+    "probabilities",
+    "context_cut",
+    "needs_review",
+    "unfamiliar",
+    "untuned",
+)
 SAID_COLUMNS = {
     name: name if name in _UNPREFIXED else f"predicted_{name}" for name in SAID if name != "text"
 }

@@ -7,26 +7,26 @@ Registered models call `parse_request`, so its signature stays as it is.
 from collections.abc import Mapping
 from typing import Any
 
+from ofax.common.signatures import plain_type
 from ofax.common.text import check_nesting
 from ofax.errors import OfaxError
 from ofax.models.options import GREEDY, Decoding
+from ofax.models.traits import Traits
 from ofax.predict import Question
+from ofax.predict.prompter import Prompter
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK
 from ofax.readers.fields.pictures import pictures_in
 from ofax.readers.fields.row import TableRow
-from ofax.readers.questions import Defaults, prompt_of
+from ofax.readers.questions import Defaults
 from ofax.readers.rows import Fields
+from ofax.records import MAX_PICTURES
 
 MAX_CHARACTERS = 10_000
 """For all of a request's texts together."""
 MAX_BOXES = MAX_RANKED = 100
-
-
-def _row(fields: Mapping[str, Any]) -> TableRow:
-    given = {name: value for name, value in fields.items() if value is not None}
-    check_nesting(given, "The request")
-    return RowReader(TO_ASK, strict=False).row(Fields(given, "The request"))
+MAX_VALUES = 50_000
+_TEXTS = ("question", "context", "choices", "given_answer", "instruction")
 
 
 def parse_request(
@@ -36,17 +36,44 @@ def parse_request(
     *,
     optional_pictures: bool = False,
 ) -> Question:
-    """`task` and `decoding` serve where the request does not give its own."""
-    row = _row(fields)
-    task = row.one("task").lower() or task
-    if not task:
-        raise OfaxError("The request needs a task, as a text.")
-    if "question" not in row.headers:
+    """For a model without lessons. `task` and `decoding` serve where the request has none."""
+    prompter = Prompter(Traits())
+    row = request_row(fields, prompter.reader())
+    return question_of(row, prompter, decoding, task, optional_pictures=optional_pictures)
+
+
+def request_row(fields: Mapping[str, Any], reader: RowReader) -> TableRow:
+    given = {name: value for name, value in fields.items() if value is not None}
+    check_nesting(given, "The request")
+    if _count_values(given) > MAX_VALUES:
+        raise OfaxError(
+            f"The request holds over {MAX_VALUES:,} values. Send one row, with up to "
+            f"{MAX_PICTURES} pictures and {MAX_CHARACTERS:,} characters."
+        )
+    return reader.row(Fields(given, "The request"))
+
+
+def _count_values(value: Any) -> int:
+    """A text may spell a list, so its separators count too."""
+    if isinstance(value, str):
+        return 1 + (sum(map(value.count, ", '\"")) if value.lstrip()[:1] in "[{" else 0)
+    if not isinstance(value, dict | list):
+        return 1
+    items = value.values() if isinstance(value, dict) else value
+    return len(value) if len(value) > MAX_VALUES else sum(map(_count_values, items))
+
+
+def question_of(
+    row: TableRow,
+    prompter: Prompter,
+    decoding: Decoding,
+    task: str | None = None,
+    *,
+    optional_pictures: bool = False,
+) -> Question:
+    if "question" not in row.headers and not prompter.questions():
         raise OfaxError("The request needs a text: the question.")
-    texts = map(
-        row.get, ("question", "context", "choices", "given_answer", "answer", "instruction")
-    )
-    if sum(len(str(text or "")) for text in texts) > MAX_CHARACTERS:
+    if sum(len(str(row.get(field) or "")) for field in _TEXTS) > MAX_CHARACTERS:
         raise OfaxError(f"The texts exceed {MAX_CHARACTERS:,} characters. Shorten them.")
     boxes = row.get("boxes")
     if len(boxes if isinstance(boxes, dict) else row.boxes()) > MAX_BOXES:
@@ -55,22 +82,26 @@ def parse_request(
     decoding = decoding.overridden(own)
     if decoding.rank_answers and len(row.choices()) > MAX_RANKED:
         raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
-    # Only here does `answer` mean one to explain. And only JSON can ask for an empty instruction.
-    defaults = Defaults(
-        given_answer=row.one("answer") if "answer" in row.raw.values else None,
-        instruction="" if fields.get("instruction") == "" else None,
-    )
-    pictures = request_pictures(fields, optional=optional_pictures or fields.get("image") == [])
-    return Question(prompt_of(row, task, pictures, defaults), decoding)
+    # Only JSON can ask for an empty instruction.
+    defaults = Defaults(task, instruction="" if row.raw.get("instruction") == "" else None)
+    optional_pictures |= prompter.traits.inputs.fewest_pictures == 0 or row.raw.get("image") == []
+    pictures = request_pictures(row, optional=optional_pictures)
+    return Question(prompter.prompt(row, pictures, defaults), decoding)
 
 
-def ignored_fields(fields: Mapping[str, Any]) -> list[str]:
-    unused = _row(fields).other_cells(TO_ASK).keys()
-    return sorted(unused - Decoding.model_fields.keys() - {"answer"})
+def default_parameters(decoding: Decoding) -> dict[str, Any]:
+    """MLflow's parameters must have a value. A flag has the model's own, and a number 0 for it."""
+    kinds = {name: plain_type(field.annotation) for name, field in Decoding.fields().items()}
+    flags = {name: getattr(decoding, name) for name, kind in kinds.items() if kind is bool}
+    return {name: kind() for name, kind in kinds.items()} | flags | {"batch_size": 0}
 
 
-def request_pictures(fields: Mapping[str, Any], *, optional: bool = False) -> list[bytes]:
-    pictures = [each.data for each in pictures_in(_row(fields), inline_only=True) if each.data]
+def ignored_fields(row: TableRow) -> list[str]:
+    return sorted(row.other_cells(TO_ASK).keys() - Decoding.model_fields.keys())
+
+
+def request_pictures(row: TableRow, *, optional: bool = False) -> list[bytes]:
+    pictures = [each.data for each in pictures_in(row, inline_only=True) if each.data]
     if not (pictures or optional):
         raise OfaxError("The request needs an image: the file's bytes in base64.")
     return pictures

@@ -30,6 +30,11 @@ def guesses_in(tasks: Mapping[str, Any]) -> dict[str, Guess]:
     return {task: found["guess"] for task, found in tasks.items() if found.get("guess")}
 
 
+def validated_guesses(notes: Mapping[str, Any]) -> dict[str, Guess]:
+    """From a model's notes."""
+    return guesses_in((notes.get("validation") or {}).get("tasks", {}))
+
+
 def verdict(guesses: Guesses, rows: str = "these") -> str:
     """Empty without guesses."""
     if not guesses:

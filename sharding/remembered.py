@@ -1,4 +1,7 @@
-"""The --column and --ignore-column flags that a task was sharded with, which --add keeps to."""
+"""The --column and --ignore-column flags that a task was sharded with.
+
+`shard --add` keeps to them, and so does a model that is trained on the task.
+"""
 
 import itertools
 import tarfile
@@ -6,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ofax.common.files import write_json
-from ofax.common.text import read_stored_object
+from ofax.common.text import parse_json
 from ofax.readers.fields.columns import Columns, Remembered
 from sharding.record import decode_examples
+from sharding.storage import Denied, Storage
 
 COLUMNS = "columns.json"
 
@@ -20,9 +24,17 @@ def write_choices(folder: Path, columns: Columns, *, adding: bool) -> None:
         write_json(folder / COLUMNS, made._asdict())
 
 
+def stored_choices(storage: Storage, task: str) -> Remembered | None:
+    name = f"{task}/{COLUMNS}"
+    try:
+        return Remembered(**parse_json(storage.read(name).decode(), storage.url(name)))
+    except (FileNotFoundError, Denied):  # Some buckets answer 403 for a file that they lack.
+        return None
+
+
 def read_choices(folder: Path) -> Remembered:
-    if (folder / COLUMNS).exists():
-        return Remembered(**read_stored_object(folder / COLUMNS))
+    if stored := stored_choices(Storage(str(folder.parent)), folder.name):
+        return stored
     return Remembered({}, sorted({"context", "instruction"} & _kept_columns(folder)))
 
 

@@ -26,7 +26,7 @@ def question_in(request):
 
 
 @contextmanager
-def chat_server(reply, monkeypatch):
+def chat_server(reply, monkeypatch, models=None):
     """`reply` gets each request, and gives a status and a body. Yields the list of requests."""
     requests = []
 
@@ -41,7 +41,7 @@ def chat_server(reply, monkeypatch):
             self.wfile.write(data)
 
         def do_GET(self):
-            self.send(*refusal(404, "No such route."))
+            self.send(*((200, models) if models else refusal(404, "No such route.")))
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

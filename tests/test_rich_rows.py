@@ -17,6 +17,7 @@ from ofax.common.images import decode_image
 from ofax.jobs.splits import Selection
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
+from ofax.predict import Predictor
 from ofax.records import Example, Target
 from ofax.replies import REASON_FIRST
 from ofax.request import parse_request
@@ -159,6 +160,12 @@ def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp
     with pytest.raises(ofax.OfaxError, match=r'column=\{"image": \["before", "after"\]\}'):
         model.ask_many([pair], images=tmp_path)
     assert "picture" not in warnings([pair], "before", "after")
+    (many,) = model.ask_many(
+        [pair | {"c": "a.png"}], images=tmp_path, column={"image": ["before", "after", "c"]}
+    )
+    assert many.needs_review and "3 picture(s)" in many.unfamiliar
+    model.local.model.revise(lessons={})  # As an earlier release stored it.
+    model = Predictor(model.local)
     assert "with 2 picture(s), and these have at most 1" in warnings(
         [pair], "before", ignore_column="after"
     )

@@ -19,9 +19,11 @@ from datasets_wds.sampler import Draw
 from ofax.common.cache import DiskCache, delete_cache
 from ofax.common.privacy import for_sharing, without_secrets
 from ofax.models.loading import load_model
+from ofax.models.traits import Traits
+from ofax.predict.prompter import Prompter
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK
-from ofax.readers.questions import prompt_of
+from ofax.readers.questions import Defaults
 from ofax.readers.rows import Fields
 from ofax.serving import chat
 from ofax.tasks import get_task
@@ -86,7 +88,9 @@ def test_the_papers_tasks_and_stored_runs_keep_their_choices_in_order(shards):
 def test_an_instruction_is_the_same_in_training_and_in_prediction(tmp_path):
     row = ROW | {"instruction": "Answer in French."}
     loader = loader_of([row], tmp_path)
-    asked = prompt_of(RowReader(TO_ASK).row(Fields(row, "")), "mine", [row["image"]])
+    asked = Prompter(Traits()).prompt(
+        RowReader(TO_ASK).row(Fields(row, "")), [row["image"]], Defaults("mine")
+    )
 
     texts = {
         loader.processor.question(p, (1, 1)) for p in (asked, loader.prompt(Draw("mine", 0, 0)))
@@ -114,10 +118,10 @@ def test_a_chats_earlier_turns_are_the_servers_context_too():
         {"role": "user", "content": "And the other one?"},
     ]
 
-    fields = chat.as_fields({"messages": messages})
+    row = RowReader(TO_ASK).row(Fields(chat.as_fields({"messages": messages}), ""))
 
-    assert (fields["text"], fields["image"]) == ("And the other one?", ["data:a"])
-    assert fields["context"] == "User: Which is it?\nAssistant: red"
+    assert (row.question(), row.get("image")) == ("And the other one?", ["data:a"])
+    assert row.one("context") == "User: Which is it?\nAssistant: red"
 
 
 def test_a_cache_deletes_only_in_a_folder_that_it_made(tmp_path):

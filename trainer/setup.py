@@ -188,14 +188,14 @@ def build_engine(setup: Setup) -> Engine:
 def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
     """Checkpoints keep them, as the finished model does."""
     config = setup.config
-    if not config.fit_schedule:
-        return {"bare_tasks": (), "rank_answers": False}
     survey = setup.data.survey(config)
     traits: dict[str, Any] = {
-        "bare_tasks": survey.bare_tasks(),
-        "rank_answers": config.rank_answers,
+        "trained_tasks": config.tasks,
+        "decoding": config.decoding.model_dump(exclude_defaults=True),
+        "lessons": survey.lessons(model.traits.lessons),
+        "bare_tasks": survey.bare_tasks() if config.fit_schedule else (),
     }
-    if config.max_new_tokens is None:
+    if config.fit_schedule and config.max_new_tokens is None:
         needed = 3 * survey.longest_reply(model.processor) // 2
         traits["max_new_tokens"] = min(
             max(needed, model.traits.max_new_tokens), model.max_positions

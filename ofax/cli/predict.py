@@ -10,7 +10,7 @@ from ofax.errors import OfaxError
 from ofax.jobs.settings import Predicting
 from ofax.replies import in_words
 
-_OF_ONE = ("image", "text", "context", "choice", "box")
+_OF_ONE = ("image", "box")
 _OF_A_TABLE = ("out", "images", "column", "ignore_column")
 
 
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("One question").add_argument
     add("--image", action="append", metavar="FILE", help="Its picture; may be repeated.")
     add("--context", metavar="TEXT", help="Text that the model reads before the question.")
-    add("--text", help="The question, or for esnlive the hypothesis.")
+    add(
+        "--text",
+        help="The question, or for esnlive the hypothesis. With --input, it is every row's.",
+    )
     add("--choice", action="append", default=[], metavar="TEXT", help="A choice; vcr takes four.")
     add(
         "--box",
@@ -33,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     given = keywords(arguments)
-    needed = "out" if "input" in given else "text"
+    is_whole = "out" in given if "input" in given else "text" in given or "image" in given
     others = _OF_ONE if "input" in given else _OF_A_TABLE
-    if needed not in given or any(map(given.get, others)):
+    if not is_whole or any(map(given.get, others)):
         raise OfaxError(
             "Give either --image and --text, with any --choice and --box, or --input and --out, "
             "with any --images and --column."
@@ -44,7 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
     if settings.input and settings.out:
         from ofax.jobs.predict import predict_table
 
-        rows = predict_table(settings.input, settings.out, settings)
+        cells = {"question": arguments.text, "choices": arguments.choice}
+        cells["context"] = arguments.context
+        asked = {field: cell for field, cell in cells.items() if cell}
+        rows = predict_table(settings.input, settings.out, settings, asked)
         result = {"rows": rows, "out": str(settings.out)}
         print_result(arguments, result, lambda: f"Wrote {rows:,} rows to {settings.out}")
     elif arguments.image or settings.optional_pictures:
@@ -66,17 +72,19 @@ def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
             raise OfaxError(f"There is no image {image}. Check the path.")
     model = Predictor.load(settings)
     asked = {"choices": arguments.choice, "boxes": boxes, "answer": settings.answer}
-    task = settings.task or model.only_task
-    if not task:
-        raise model.no_task()
-    said = model.ask(arguments.image, arguments.text, task=task, context=arguments.context, **asked)
+    if arguments.text is None and not model.prompter.questions(settings.task):
+        raise OfaxError("Give the question, with --text.")
+    asked |= {"task": settings.task, "context": arguments.context}
+    said = model.ask(arguments.image, arguments.text, **asked)
     if model.told_to_rank and not said.probabilities:
         log.warning("This question is open, so --rank-answers had nothing to rank. Give --choice.")
     if arguments.json:
         print_json(said.as_json())
         return
     show(in_words(said.answer, said.explanation, said.choice))
-    if said.needs_review:
+    if said.unfamiliar:
+        show(f"Needs review. {said.unfamiliar}")
+    elif said.needs_review:
         log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]
     if ranked:

@@ -15,10 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ofax.common.web import listen
-    from ofax.jobs.predict import load
+    from ofax.predict import Predictor
     from ofax.serving.server import serve
 
     with listen(arguments.host, arguments.port) as listener:
-        predictor = load(**keywords(arguments, "host", "port"))
+        predictor = Predictor.load(
+            Asking.parse(keywords(arguments, "host", "port")), with_digest=True
+        )
         show(f"Serving on http://{arguments.host}:{listener.getsockname()[1]}")
         serve(predictor, arguments.model, listener, has_batch_size="batch_size" in arguments)

@@ -19,6 +19,10 @@ MAX_PIXELS = 120_000_000
 THUMBNAIL_SIDE = 16
 _LARGE_PIXELS = 16_000_000
 _STRIP_PIXELS = 2_000_000
+_PORTABLE_BYTES = 3 << 20
+"""In base64, that is under the 5 MB that the strictest hosted service takes."""
+_EXACT_BYTES = 512 << 10
+"""A drawing or a scan is sent without loss, unless that makes it larger than this."""
 _large_picture = threading.RLock()
 
 # Pillow hands some formats that are not listed here to outside programs.
@@ -202,18 +206,47 @@ def encode_image(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def portable(data: bytes) -> tuple[str, bytes]:
-    """A media type and a file in which any other program sees what `decode_image` sees."""
+def media_type(data: bytes) -> str:
+    with _opened(data, "The image") as image:
+        return f"image/{'jpeg' if image.format == 'MPO' else str(image.format).lower()}"
+
+
+def portable(data: bytes, max_pixels: int | None = None) -> bytes:
+    """A small JPEG or PNG, in which any other program sees what `decode_image` sees."""
     with _opened(data, "The image") as image:
         is_plain = image.mode == "RGB" and not image.has_transparency_data and not image.getexif()
-        if is_plain and image.format in ("JPEG", "PNG"):
-            return f"image/{image.format.lower()}", data
+        fits = len(data) <= _PORTABLE_BYTES and image.width * image.height <= (
+            max_pixels or math.inf
+        )
+        if is_plain and fits and image.format in ("JPEG", "PNG"):
+            return data
         is_photo = image.format in ("JPEG", "MPO")
-    if not is_photo:
-        return "image/png", encode_image(decode_image(data))
+    with large_in_turn(data):
+        picture = _within(decode_image(data), max_pixels or MAX_PIXELS)
+        if (
+            not is_photo
+            and len(exact := _saved(picture, "PNG"))
+            <= max(len(data), _EXACT_BYTES)
+            <= _PORTABLE_BYTES
+        ):
+            return exact
+        while len(jpeg := _saved(picture, "JPEG", quality=90)) > _PORTABLE_BYTES:
+            picture = _within(picture, picture.width * picture.height // 2)
+        return jpeg
+
+
+def _within(image: Image.Image, pixels: int) -> Image.Image:
+    scale = math.sqrt(pixels / (image.width * image.height))
+    if scale >= 1:
+        return image
+    width, height = (max(int(side * scale), 1) for side in image.size)
+    return image.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def _saved(image: Image.Image, form: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
-    decode_image(data).save(buffer, "JPEG", quality=95, exif=b"")
-    return "image/jpeg", buffer.getvalue()
+    image.save(buffer, form, exif=b"", **options)
+    return buffer.getvalue()
 
 
 def data_url(image: Image.Image, side: int, quality: int = 60) -> str:

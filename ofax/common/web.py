@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
@@ -9,10 +10,10 @@ from typing import Any, TypeVar
 
 import uvicorn
 from starlette.concurrency import run_in_threadpool
-from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ofax.common.doors import without_flags
 from ofax.common.text import parse_json
@@ -20,6 +21,8 @@ from ofax.errors import OfaxError
 
 T = TypeVar("T")
 
+_MAX_VALUES = 200_000
+"""Millions would take seconds even to parse."""
 _UPLOAD_SECONDS = 60
 _SHUTDOWN_SECONDS = 10
 """After SIGTERM, requests that are under way get this long."""
@@ -46,10 +49,15 @@ def refusing(form: Callable[[str, int], Response]) -> dict[Any, Callable[..., Re
 refusals = refusing(lambda message, status: JSONResponse({"error": message}, status))
 
 
-def require_key(request: Request, key: str) -> None:
+def has_key(request: Request, key: str) -> bool:
+    """Without a key, every request has it."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
-    if key and not (scheme.lower() == "bearer" and is_right):
+    return not key or (scheme.lower() == "bearer" and is_right)
+
+
+def require_key(request: Request, key: str) -> None:
+    if not has_key(request, key):
         raise Refusal(401, "This server needs its API key, as a bearer token. Check the key.")
 
 
@@ -71,6 +79,10 @@ async def json_body(request: Request, limit: int) -> dict[str, Any]:
         raise Refusal(408, f"The upload took over {_UPLOAD_SECONDS} seconds. Send less.") from None
     except ClientDisconnect:
         raise OfaxError("The request was cut short.") from None
+    if body.count(b",") + body.count(b"{") > _MAX_VALUES:
+        raise OfaxError(
+            f"The request holds over {_MAX_VALUES:,} values. Send one row, with few pictures."
+        )
     text = body.decode("utf-8-sig", "surrogateescape")
     fields = await run_in_threadpool(parse_json, text, "The request", in_file=False)
     if not isinstance(fields, dict):
@@ -111,11 +123,24 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def only_by_local_names(app: ASGIApp, listener: socket.socket) -> ASGIApp:
-    """On loopback, keeps a site from reaching a server without keys by pointing its DNS here."""
-    address = listener.getsockname()[0]
+    """On loopback, keeps a site from reaching a server without a key by pointing its DNS here."""
     if not is_loopback(listener):
         return app
-    return TrustedHostMiddleware(app, ["localhost", address, f"[{address}]"])
+    address = listener.getsockname()[0]
+    names = ("localhost", address, f"[{address}]")
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        host = Headers(scope=scope).get("host", "") if scope["type"] == "http" else "localhost"
+        if re.sub(r":\d+$", "", host) in names:
+            return await app(scope, receive, send)
+        message = (
+            f"Without an API key, this server answers only to the host localhost or {address}. To "
+            "reach it by another name, as from Docker, set OFAX_API_KEY and start it again."
+        )
+        error = {"message": message} if scope["path"].startswith("/v1") else message
+        return await JSONResponse({"error": error}, 400)(scope, receive, send)
+
+    return guarded
 
 
 def run_server(app: ASGIApp, listener: socket.socket, connections: int) -> None:

@@ -143,6 +143,7 @@ def _decisions(measured: Measured, deciding: Deciding) -> Decisions:
         pictures = [row.group for row in labelled]
         found["threshold"] = find_threshold(confidence, credits, pictures, deciding.target_accuracy)
     if deciding.min_confidence is not None:
+        confidence[[bool(row.said.unfamiliar) for row in labelled]] = -1  # They always need it.
         found["review"] = review(confidence, credits, deciding.min_confidence)
     return found
 

@@ -62,6 +62,8 @@ def export(model: Location, **keywords: Unpack[ExportingKeywords]) -> Path:
     notes = for_sharing(
         {"converted_from": lasting_name(options.model)} | notes | own_notes(backbone)
     )
+    if backbone.traits.lessons:  # A question may look like a path, and must stay as it is.
+        notes["lessons"] = backbone.traits.lessons_as_json()
     if adapter and notes["base"].startswith(("./", "models:/")):
         log.info(f"The adapter needs its base, {notes['base']}, which is on no hub. Hand on both.")
     notes.pop("adapter", None)
@@ -90,7 +92,8 @@ def _write_weights(
     tensors = adapter.tensors.items() if adapter else model.tensors(torch.Tensor.detach)
     cast = ((name, t.to(dtype) if t.is_floating_point() else t) for name, t in tensors)
     if adapter is None:
-        write_tensors(folder / WEIGHTS, cast, len(model.state_dict()), notes)
+        published = model.published(cast)
+        write_tensors(folder / WEIGHTS, published.items(), len(published), notes)
         return
     (folder / CONFIG).unlink()  # Or transformers would seek a whole model here.
     config = {**adapter.config, "base_model_name_or_path": notes["base"]}

@@ -23,7 +23,15 @@ from ofax.common.console import log, progress
 from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
 from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
-from ofax.evaluation.folder import FORMAT_VERSION, PARTS, SCORES, SETTINGS, differences, made_with
+from ofax.evaluation.folder import (
+    FORMAT_VERSION,
+    PARTS,
+    SCORES,
+    SETTINGS,
+    differences,
+    made_with,
+    split_of,
+)
 from ofax.evaluation.guessing import guessed
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions, write_predictions
 from ofax.evaluation.reporting.report import REPORT, write_report
@@ -73,7 +81,7 @@ def generate(
                 for mask, read in zip(wanted, read_chunks(dataset, mine), strict=True):
                     examples = list(itertools.compress(read, mask))
                     said = zip(examples, predict(examples), strict=True)
-                    rows = (make_row(*pair, predictor.decoding.describe()) for pair in said)
+                    rows = (make_row(*pair, predictor.describe_decoding()) for pair in said)
                     write_predictions(out / PARTS / f"{task}-{uuid.uuid4().hex}.jsonl", rows)
                     bar.update(len(examples))
         ranks.gather(None)
@@ -100,6 +108,8 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     differing = differences(out, settings)
     if not differing:
         refuse_to_take_over(out, SETTINGS, [REPORT])
+    if not (differing or predictor.answerer.is_identified) and split_of(out):
+        _set_aside(out)
     raised = settings["max_new_tokens"] > made_with(out).get("max_new_tokens", math.inf)
     if differing == ["max_new_tokens"] and raised and predictor.decoding.beams == 1:
         _forget_cut_rows(out)
@@ -115,6 +125,22 @@ def _check_folder(out: Path, predictor: Predictor, datasets: Mapping[str, ShardD
     if all(dataset.split_name == "val" for dataset in datasets.values()):
         settings["looks"] = predictor.traits.looks
     write_json(out / SETTINGS, {"format_version": FORMAT_VERSION, **settings})
+
+
+def _set_aside(out: Path) -> None:
+    """Another model may answer at the address by now. The scores go last, as they mark a folder
+    whose predictions are not to be used.
+    """
+    places = (out / f"earlier-{number}" for number in itertools.count(1))
+    earlier = next(place for place in places if not (place / SCORES).exists())
+    earlier.mkdir(exist_ok=True)
+    shutil.copy(out / SETTINGS, earlier)
+    for name in (PREDICTIONS, REPORT, SCORES):
+        if (out / name).exists():
+            (out / name).replace(earlier / name)
+    log.info(
+        f"The model may have changed, so it is asked again. Its last results are in {earlier}."
+    )
 
 
 def _forget_cut_rows(out: Path) -> None:
@@ -153,6 +179,8 @@ def _merge(out: Path, datasets: Mapping[str, ShardDataset], predictor: Predictor
             rows.append(replace(row, example=make_row(example, row.said).example))
     rows = guessed(rows, lambda task: training_texts(datasets[task]))
     write_predictions(out / PREDICTIONS, rows)
+    if refused := predictor.answerer.refused:
+        write_json(out / SETTINGS, made_with(out) | {"refused": refused})
     shutil.rmtree(out / PARTS, ignore_errors=True)
     if predictor.told_to_rank and not any(row.said.probabilities for row in rows):
         log.warning("All these questions are open, so --rank-answers had nothing to rank.")

@@ -1,5 +1,6 @@
 """Opening a model to ask it, and having it answer every row of a table."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -16,20 +17,16 @@ from ofax.common.signatures import shows_keywords
 from ofax.errors import OfaxError
 from ofax.evaluation.reading.tables import picture_label
 from ofax.jobs import Location, as_flags
+from ofax.jobs.predict_input import read_input
 from ofax.jobs.settings import Predicting
 from ofax.keywords import AskingKeywords
 from ofax.models.options import Asking
 from ofax.predict import Predictor
-from ofax.readers.assets import Assets
-from ofax.readers.fields import describe_columns
 from ofax.readers.fields.cells import as_json, plain_value
-from ofax.readers.fields.columns import TO_ASK
 from ofax.readers.fields.pictures import pictures_in
 from ofax.readers.fields.row import TableRow
-from ofax.readers.questions import Defaults, TableQuestion, read_questions
-from ofax.readers.rows import at_least_one
-from ofax.readers.tables import as_sources
-from ofax.records import SAID_COLUMNS, Prediction, Prompt
+from ofax.readers.questions import Defaults, TableQuestion
+from ofax.records import SAID, SAID_COLUMNS, Prediction, Prompt
 
 _ROWS_PER_SAVE = 64
 
@@ -44,32 +41,36 @@ def load(model: Location, **keywords: Unpack[AskingKeywords]) -> Predictor:
     return Predictor.load(Asking.parse(as_flags({"model": model, **keywords})))
 
 
-def predict_table(source: Path, out: Path, settings: Predicting) -> int:
-    """Writes each row with its prediction, and returns how many. The same call resumes."""
+def predict_table(
+    source: Path, out: Path, settings: Predicting, asked: Mapping[str, Any] | None = None
+) -> int:
+    """Writes each row with its prediction, and returns how many. The same call resumes.
+
+    `source` is tables, or a folder of pictures. `asked` are cells for every row, by field.
+    """
     if out.suffix.lower() not in (".csv", ".jsonl"):
         raise OfaxError(f"{out} must end in .csv or .jsonl, which says how to write it.")
     if not source.exists():
-        raise OfaxError(f"There is no {source}. Give --input a table of image and question.")
+        raise OfaxError(f"There is no {source}. Give --input a table, or a folder of pictures.")
     if out.resolve() == source.resolve():
         raise OfaxError(f"{out} is the input. Choose another --out.")
     _refuse_to_replace(out)
-    assets = Assets(as_sources(settings.images) or [source if source.is_dir() else source.parent])
-    reader = settings.reader(TO_ASK)
-    questions = list(at_least_one(read_questions([source], assets, reader), source))
-    for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
-        is_free = name == "needs_review" and settings.min_confidence is None
-        if name in SAID_COLUMNS.values() and not is_free:
-            raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
     predictor = Predictor.load(settings, with_digest=True)
-    questions = predictor.as_trained(questions, reader)
-    log.info(describe_columns(reader.used, reader.unused))
+    questions = read_input(source, settings, predictor.prompter, asked or {})
+    defaults = Defaults(settings.task, settings.answer)
+    may_be_marked = settings.min_confidence is not None
 
     def prompt(question: TableQuestion) -> Prompt:
-        defaults = Defaults(settings.answer)
-        return predictor.checked_prompt(question, settings.task, defaults, predictor.decoding)
+        return predictor.checked_prompt(question, defaults, predictor.decoding)
 
-    checking = progress("checking", iterable=questions, leave=False)
-    keys = [_key(predictor, prompt(question)) for question in checking]
+    keys = []
+    shown = []
+    for question in progress("checking", iterable=questions, leave=False):
+        checked = prompt(question)
+        keys.append(_key(predictor, checked))
+        shown.append(_with_choices(question, checked.example.choices))
+        may_be_marked |= bool(predictor.prompter.unfamiliar(checked))
+    _refuse_columns_of_ours(source, questions, may_be_marked=may_be_marked)
     saved = out.with_name(f".{out.name}.progress")
     lock = saved.with_suffix(".lock")
     with (
@@ -89,11 +90,31 @@ def predict_table(source: Path, out: Path, settings: Predicting) -> int:
                 journal.add({key: each.as_json() for key, each in zip(some, new, strict=True)})
                 bar.update(len(some))
         _refuse_to_replace(out)
-        _write(out, _with_splits(questions), [journal[key] for key in keys])
+        _write(out, _with_splits(shown), [journal[key] for key in keys])
         saved.unlink()
         lock.unlink()
-    predictor.warn_of_cuts([Prediction.from_json("", journal[key]) for key in keys])
+    said = [Prediction.from_json("", journal[key]) for key in keys]
+    predictor.warn_of_cuts(said)
+    if marked := [each.unfamiliar for each in said if each.unfamiliar]:
+        log.warning(f"{len(marked):,} row(s) need review. The first: {marked[0]}")
     return len(keys)
+
+
+def _with_choices(question: TableQuestion, choices: Sequence[str]) -> TableQuestion:
+    """Those that the model added are written too, so that the row can be scored and trained on."""
+    row = question.row
+    if choices and not row.choices() and len(row.headers.get("choices", ())) < 2:
+        return dataclasses.replace(question, row=row.adding("choices", list(choices)))
+    return question
+
+
+def _refuse_columns_of_ours(
+    source: Path, questions: Sequence[TableQuestion], *, may_be_marked: bool
+) -> None:
+    for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
+        is_free = name in ("needs_review", "unfamiliar") and not may_be_marked
+        if name in SAID_COLUMNS.values() and not is_free:
+            raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
 
 
 def _refuse_to_replace(out: Path) -> None:
@@ -107,7 +128,8 @@ def _key(predictor: Predictor, prompt: Prompt) -> str:
     example = prompt.example
     how = (answerer.digest, answerer.precision, predictor.decoding, predictor.traits.max_new_tokens)
     asked = (example.task, prompt.text, example.context, example.boxes, prompt.given_answer)
-    content = repr((how, predictor.traits.temperatures, asked, prompt.own_instruction))
+    marked = predictor.prompter.unfamiliar(prompt)
+    content = repr((how, predictor.traits.temperatures, asked, prompt.own_instruction, marked))
     return hashlib.sha256(content.encode() + b"".join(example.pictures)).hexdigest()
 
 
@@ -137,8 +159,9 @@ def _cells(question: TableQuestion) -> dict[Any, Any]:
 
 def _write(out: Path, rows: Sequence[dict[Any, Any]], said: Sequence[Mapping[str, Any]]) -> None:
     added = {name: new for name, new in SAID_COLUMNS.items() if any(name in each for each in said)}
+    unset = {name: False if SAID[name] is bool else None for name in added}
     whole = [
-        row | {new: each.get(name) for name, new in added.items()}
+        row | {new: each.get(name, unset[name]) for name, new in added.items()}
         for row, each in zip(rows, said, strict=True)
     ]
     if out.suffix.lower() == ".jsonl":

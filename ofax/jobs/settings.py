@@ -104,13 +104,14 @@ class Predicting(Asking, Showing):
     """What is asked."""
 
     task: str | None = None
-    """vqax, esnlive, vcr, or your own. Default: the model's, if it has only one."""
+    """vqax, esnlive, vcr, or your own. Default: the one of the model's that the row fits."""
 
     answer: str | None = None
     """Explain this answer, in place of the model's own."""
 
     input: Path | None = None
-    """Answer each row of this table of image and question."""
+    """Answer each row of this table, or each picture in this folder. One without a question is
+    asked all that the model knows, or --text."""
 
     out: Path | None = None
     """Where its rows and answers go: .csv or .jsonl."""

@@ -82,16 +82,16 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
     search = Search(model.traits.max_new_tokens, (), seeds, decoding.beams, _SAMPLING_FLOOR)
     reply = _answer_leading if model.traits.reply_format.answer_leads else _reason_leading
     said = []
-    for prompt, context_cut, (prediction, log_prob, ranked) in zip(
-        prompts, batch.contexts_cut, reply(model, batch, search, decoding), strict=True
-    ):
+    for row, (prediction, log_prob, ranked) in enumerate(reply(model, batch, search, decoding)):
+        prompt = prompts[row]
         confidence = open_confidence(log_prob, _temperatures(model.traits, prompt))
         prediction = dataclasses.replace(
             prediction,
             confidence=ranked.get(prediction.answer, confidence),
             probabilities=ranked or None,
             choice=get_task(prompt.example.task).choice(prompt.example, prediction.answer),
-            context_cut=context_cut,
+            context_cut=batch.contexts_cut[row],
+            prompt_tokens=batch.prompt_tokens[row],
         )
         said.append(prediction)
     return _ask_why(model, batch, prompts, said, search) if decoding.ask_why else said

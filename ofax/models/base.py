@@ -96,6 +96,7 @@ class Batch:
     """How many of the targets each has."""
     prompts: tuple[Prompt, ...] = ()
     contexts_cut: tuple[bool, ...] = ()
+    prompt_tokens: tuple[int, ...] = ()
     weights: Tensor | None = None
     """[N]: what each target counts in the gradient. 0 is not taught. None if all count 1."""
 
@@ -253,6 +254,7 @@ class Processor(ABC):
             lengths=tuple(len(example.target) for example in examples),
             prompts=tuple(row.prompt for row in rows),
             contexts_cut=tuple(example.context_cut for example in examples),
+            prompt_tokens=tuple(len(example.source) for example in examples),
             weights=torch.tensor(weights) if set(weights) - {1} else None,
         )
 
@@ -369,6 +371,10 @@ class Backbone(nn.Module, ABC):
         """The weights to save, one at a time, in the order of their names."""
         for name, tensor in sorted(self.distinct_tensors().items()):
             yield name, gather(tensor)
+
+    def published(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Its `tensors`, under the names by which other programs know them."""
+        return dict(tensors)
 
     def distinct_tensors(self) -> dict[str, Tensor]:
         """One that is tied to another comes once, under its first name."""

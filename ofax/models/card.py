@@ -3,6 +3,7 @@
 Users' words go only into indented blocks, where Markdown leaves them as they are.
 """
 
+import dataclasses
 import json
 import re
 import textwrap
@@ -14,10 +15,13 @@ from ofax.common.console import figure, table
 from ofax.common.files import write_text
 from ofax.common.privacy import for_sharing
 from ofax.models.base import Backbone, Base
-from ofax.records import Example, Inputs, Prompt, Target
+from ofax.models.lessons import Lesson, Usual
+from ofax.models.options import Decoding
+from ofax.models.traits import Traits
+from ofax.records import Example, Inputs, Target
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
-from ofax.verdict import few_templates, guesses_in, lead_table, verdict
+from ofax.verdict import few_templates, guesses_in, lead_table, validated_guesses, verdict
 
 CARD = "README.md"
 _ANSWERS = {"accuracy": "accuracy", "lenient_accuracy": "lenient"}
@@ -25,6 +29,7 @@ _SCORED = {**_ANSWERS, "filtered/meteor": "METEOR", "filtered/cider": "CIDEr"}
 _SCORED["filtered/bertscore"] = "BERTScore"
 _VALIDATED = {**_ANSWERS, "bertscore": "BERTScore"}
 _CHOICES = ("FIRST", "SECOND", "THIRD", "FOURTH")
+_READ = ("image", "context", "question", "choices", "boxes", "instruction")
 
 
 def write_card(
@@ -48,10 +53,10 @@ def write_card(
         _block(table(["", ""], list(_origin(model, notes)), labels=2).strip("\n")),
         "## Scores",
         *(list(_scores(notes, scores or {})) or ["These weights have not been scored."]),
-        "## The prompt",
-        "Asked in other words, it may answer otherwise, or give no reason. The user's turn has "
-        f"{_pictures_taken(model.traits.inputs)}, and then this text:",
-        *(text for task in tasks for text in _prompts(model, task)),
+        "## What to ask it",
+        *(text for task in tasks for text in _asking(model, task)),
+        *_decoding(model.traits),
+        *(() if adapter else _commands(model.traits)),
         "## Using it",
         *_usage(model, tasks[0], _base(notes) if adapter else None),
     ]
@@ -62,7 +67,7 @@ def _verdict(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
     """By the test rows if those were scored, which played no part in choosing the weights."""
     tested = (re.fullmatch(r"test/([^/]+)/guess", name) for name in scores)
     guesses = {match[1]: json.loads(scores[match[0]]) for match in tested if match}
-    validated = guesses_in((notes.get("validation") or {}).get("tasks", {}))
+    validated = validated_guesses(notes)
     said = verdict(guesses, "the test") or verdict(validated, "the val")
     return said or "These weights have not been compared with guessing. `ofax evaluate` does that."
 
@@ -143,19 +148,58 @@ def picture_names(count: int) -> list[str]:
     return ["photo.jpg", *(f"photo{number}.jpg" for number in range(2, count + 1))][:count]
 
 
-def _example(model: Backbone, task: str, question: str, *, choices: bool = False) -> Prompt:
-    offered = _CHOICES if choices or task == "vcr" else ()
-    pictures = (b"?",) * model.traits.inputs.most_pictures
-    context = "CONTEXT" if model.traits.inputs.context else ""
-    example = Example("", task, question, pictures, offered, typed=True, context=context)
-    return get_task(task).prompt(example)
+def sample_row(traits: Traits, task: str, usual: Usual | None = None) -> Example:
+    """One of the model's own questions where it has any, with stand-ins for all that varies."""
+    lesson = traits.lessons.get(task, Lesson(inputs=traits.inputs))
+    usual = usual or (*lesson.questions, lesson.usual)[0]
+    has_context = usual.has_context if usual.question else lesson.inputs.context
+    return Example(
+        "",
+        task,
+        usual.question or ("Someone is surfing." if task == "esnlive" else "What is this?"),
+        (b"?",) * lesson.inputs.most_pictures,
+        usual.choices or (_CHOICES if usual.has_choices or task == "vcr" else ()),
+        typed=True,
+        context="CONTEXT" if has_context else "",
+        instruction=usual.instruction,
+    )
 
 
-def _prompts(model: Backbone, task: str) -> Iterator[str]:
-    for choices in (False, True) if isinstance(get_task(task), General) else (False,):
-        yield f"For `{task}`, with choices:" if choices else f"For `{task}`:"
-        prompt = _example(model, task, "QUESTION", choices=choices)
-        yield _block(model.processor.question(prompt, (1, 1)))
+def _asking(model: Backbone, task: str) -> Iterator[str]:
+    def text(example: Example) -> str:
+        return model.processor.question(get_task(task).prompt(example), (1, 1))
+
+    lesson = model.traits.lessons.get(task, Lesson(inputs=model.traits.inputs))
+    turn = f"For `{task}`, the user's turn has {_pictures_taken(lesson.inputs)}"
+    if lesson.questions:
+        yield (
+            f"{turn}, and then one of these texts. The model knows no other questions, and ofax "
+            "marks any other with `needs_review`."
+        )
+        yield from (_block(text(sample_row(model.traits, task, q))) for q in lesson.questions)
+    else:
+        example = dataclasses.replace(sample_row(model.traits, task), question="QUESTION")
+        yield f"{turn}, and then this text. In other words, it may answer otherwise."
+        yield _block(text(example))
+        if isinstance(get_task(task), General) and not example.choices:
+            yield from (
+                "With choices:",
+                _block(text(dataclasses.replace(example, choices=_CHOICES))),
+            )
+    if columns := [
+        [field, ", ".join(lesson.column[field])] for field in _READ if field in lesson.column
+    ]:
+        yield "It reads these columns of a table, and takes its pictures in this order:"
+        yield _block(table(["field", "columns"], columns, labels=2))
+
+
+def _decoding(traits: Traits) -> Iterator[str]:
+    how = Decoding.parse(traits.decoding).describe()
+    limit = f"A reply has up to {traits.max_new_tokens:,} tokens."
+    if how:
+        yield f"{limit} ofax decodes with {how}, as in validation. Plain generation may differ."
+    else:
+        yield f"{limit} Decode greedily."
 
 
 def _pictures_taken(inputs: Inputs) -> str:
@@ -165,20 +209,27 @@ def _pictures_taken(inputs: Inputs) -> str:
 
 
 def _usage(model: Backbone, task: str, base: Base | None) -> Iterator[str]:
-    question = "Someone is surfing." if task == "esnlive" else "What is this?"
-    prompt = _example(model, task, question)
+    example = sample_row(model.traits, task)
     folder = 'folder = "."  # This one.\n\n'
     if base is None:
-        files = picture_names(model.traits.inputs.most_pictures)
-        asked = f"{files[0] if len(files) == 1 else files!r}, {question!r}, task={task!r}"
-        asked += f", choices={list(_CHOICES)}" if prompt.example.choices else ""
-        asked += ", context='CONTEXT'" if prompt.example.context else ""
-        asking = f"ofax.load(folder).ask({asked})"
+        files = picture_names(len(example.pictures))
+        asked = f"{files[0] if len(files) == 1 else files!r}, {example.question!r}, task={task!r}"
+        asked += f", choices={list(_CHOICES)}" if example.choices == _CHOICES else ""
+        asked += ", context='CONTEXT'" if example.context else ""
         yield "With ofax, which builds the prompt:"
-        yield _block(f"import ofax\n\n{folder}print({asking}.text)")
+        yield _block(f"import ofax\n\n{folder}print(ofax.load(folder).ask({asked}).text)")
     if base and base.name.startswith(("./", "models:/")):
         yield "The base is on no hub. Get it from the adapter's maker, and put it where this says."
-    if plain := model.plain_usage(prompt, base):
+    if plain := model.plain_usage(get_task(task).prompt(example), base):
         imports, _, rest = plain.partition("\n\n")
         yield "With plain transformers and PEFT:" if base else "With plain transformers:"
         yield _block(f"{imports}\n\n{folder.strip()}\n{rest}")
+
+
+def _commands(traits: Traits) -> Iterator[str]:
+    lessons = traits.lessons.values()
+    is_simple = traits.inputs.most_pictures == 1 and not traits.inputs.context
+    takes_a_folder = is_simple and any(lesson.questions for lesson in lessons)
+    source = "photos/" if takes_a_folder else "rows.csv"
+    yield "In this folder, these commands answer many rows, and serve a page to ask on:"
+    yield _block(f"ofax predict --model . --input {source} --out answers.csv\nofax serve --model .")

@@ -61,7 +61,8 @@ class Opening(Config):
     """How many tiles a transformers model may cut an image's longer side into. Default: 1."""
 
     max_pixels: Annotated[PositiveInt | None, _TRANSFORMERS] = None
-    """The most pixels that a Qwen-VL model sees of a picture. Default: the model's own limit."""
+    """The most pixels that a Qwen-VL model, or one behind an address, sees of a picture. Default:
+    the model's own limit."""
 
     instruction: str | None = None
     """How to answer: words that follow every question. Default: what the model was trained with,
@@ -93,8 +94,12 @@ class Opening(Config):
             raise OfaxError("--reply-format and --reason-first contradict each other. Drop one.")
         instruction = traits.instruction if self.instruction is None else self.instruction
         asked = dataclasses.replace(traits, instruction=instruction, reply_format=form)
+        lessons = traits.lessons
+        if instruction != traits.instruction:
+            lessons = {task: lesson.without_instructions() for task, lesson in lessons.items()}
         return dataclasses.replace(
             asked,
+            lessons=lessons,
             max_new_tokens=self.max_new_tokens or traits.max_new_tokens,
             temperatures=traits.temperatures if asked == traits else {},  # They fit one prompt.
         )
@@ -195,14 +200,13 @@ class Caching(Config):
 
 
 class FixedDecoding(Config):
-    """How validation and --test decode."""
+    """How validation and --test decode. A model does the same wherever it is asked later."""
 
     rank_answers: Annotated[bool, Chosen] = False
-    """Where the possible answers are known, score each, and explain the likeliest. A model that
-    ofax chose this for does so wherever it is asked."""
+    """Where the possible answers are known, score each, and explain the likeliest."""
 
     rotate_choices: bool = False
-    """With --rank-answers: average over each rotation of the choices, so that no place is favoured.
+    """Rank the answers in each rotation of the choices, and average, so that no place is favoured.
     It takes one more pass for each choice."""
 
     beams: Annotated[int, Field(ge=1, le=MAX_BEAMS), ElsewhereCalled("num_beams")] = 1
@@ -211,10 +215,16 @@ class FixedDecoding(Config):
     ask_why: bool = False
     """If an answer comes without a reason, have the model go on from it and "because"."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _rotating_ranks(cls, given: Any) -> Any:
+        rotates = isinstance(given, dict) and given.get("rotate_choices")
+        return {"rank_answers": True, **given} if rotates else given
+
     @model_validator(mode="after")
     def _rotates_only_ranked_answers(self) -> Self:
         if self.rotate_choices and not self.rank_answers:
-            raise OfaxError("--rotate-choices averages ranked answers. Add --rank-answers.")
+            raise OfaxError("--rotate-choices averages ranked answers. Drop --no-rank-answers.")
         return self
 
 
@@ -227,7 +237,7 @@ class Reviewing(Config):
 
 
 class Decoding(FixedDecoding, Reviewing):
-    """How a model's words are chosen. The defaults are the paper's: greedy."""
+    """How a model's words are chosen. Default: as it was validated, or else greedily."""
 
     sample: Annotated[bool, ElsewhereCalled("do_sample")] = False
     """Draw each token by its probability, among those at least 1% as likely as the likeliest."""
@@ -250,6 +260,8 @@ class Decoding(FixedDecoding, Reviewing):
             kept |= {"sample": False, "seed": None}
         if own.get("rank_answers") is False:
             kept["rotate_choices"] = False
+        if own.get("rotate_choices"):
+            kept["rank_answers"] = True
         if own.get("sample"):
             kept["beams"] = 1
         return self.parse({**kept, **own}, "the question's settings")

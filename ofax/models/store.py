@@ -18,7 +18,7 @@ from ofax.errors import OfaxError
 from ofax.models.base import Adapter, Backbone
 from ofax.models.card import write_card
 from ofax.models.tensors import WEIGHTS, read_notes, read_tensors, tensor_bytes, write_tensors
-from ofax.models.traits import MAX_NEW_TOKENS, Traits
+from ofax.models.traits import MAX_NEW_TOKENS, Traits, lessons_from
 from ofax.records import Inputs
 from ofax.replies import ANSWER_FIRST, REASON_FIRST, get_format
 from ofax.tasks import task_names
@@ -74,7 +74,8 @@ def own_notes(model: Backbone) -> dict[str, Any]:
         "lineage": list(traits.lineage),
         "base": traits.lineage[-1] if traits.lineage else None,
         "bare_tasks": list(traits.bare_tasks),
-        "rank_answers": traits.rank_answers,
+        "decoding": dict(traits.decoding),
+        "lessons": traits.lessons_as_json(),
     }
     return {name: value for name, value in notes.items() if value}
 
@@ -94,7 +95,8 @@ def read_traits(folder: Path) -> Traits:
         temperatures=notes.get("temperatures", {}),
         lineage=tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin]))),
         bare_tasks=tuple(notes.get("bare_tasks", ())),
-        rank_answers=notes.get("rank_answers", False),
+        decoding=notes.get("decoding", {}),
+        lessons=lessons_from(notes),
         looks=(notes.get("validation") or {}).get("looks", 1),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ofax.models.lessons import Lesson
 from ofax.records import Inputs, Prompt
 from ofax.replies import ANSWER_FIRST, ReplyFormat, get_format
 
@@ -25,8 +26,10 @@ class Traits:
     """The models that it was trained from, the oldest first."""
     bare_tasks: tuple[str, ...] = ()
     """Those in which it was taught answers without reasons."""
-    rank_answers: bool = False
-    """It ranks the possible answers, unless it is told not to."""
+    decoding: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that it was validated with, where they are not the defaults."""
+    lessons: Mapping[str, Lesson] = field(default_factory=dict)
+    """For each of the user's own tasks."""
     looks: int = 1
     """The validations that a lead on its val rows must allow for."""
 
@@ -38,6 +41,14 @@ class Traits:
             "max_new_tokens": self.max_new_tokens,
             "reply_format": self.reply_format.name,
             "looks": self.looks,
+            "decoding": dict(self.decoding),
+            "lessons": self.lessons_as_json(),
+        }
+
+    def lessons_as_json(self) -> dict[str, Any]:
+        return {
+            task: lesson.model_dump(mode="json", exclude_defaults=True)
+            for task, lesson in self.lessons.items()
         }
 
     @classmethod
@@ -48,6 +59,8 @@ class Traits:
             max_new_tokens=told.get("max_new_tokens", MAX_NEW_TOKENS),
             reply_format=get_format(told.get("reply_format", ANSWER_FIRST.name)),
             looks=told.get("looks", 1),
+            decoding=told.get("decoding", {}),
+            lessons=lessons_from(told),
         )
 
     def instruction_for(self, prompt: Prompt) -> str:
@@ -57,3 +70,8 @@ class Traits:
         if self.instruction is not None:
             return self.instruction
         return self.reply_format.instruction(prompt.kind_of_answer)
+
+
+def lessons_from(notes: Mapping[str, Any]) -> dict[str, Lesson]:
+    stored = notes.get("lessons", {})
+    return {task: Lesson.parse(lesson, "the model's notes") for task, lesson in stored.items()}

@@ -15,8 +15,10 @@ _FOLDER = Path(__file__).parent
 
 
 def render_page(name: str, **values: Any) -> str:
-    scripts, style = ("common.js", f"{name}.js"), (_FOLDER / "style.css").read_text("utf-8")
-    script = "".join(file.read_text("utf-8") for part in scripts for file in _FOLDER.glob(part))
+    style = (_FOLDER / "style.css").read_text("utf-8")
+    parts = sorted(_FOLDER.glob(f"{name}.*.js"))
+    scripts = [_FOLDER / "common.js", *parts, *_FOLDER.glob(f"{name}.js")]
+    script = "".join(file.read_text("utf-8") for file in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "

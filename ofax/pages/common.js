@@ -1,4 +1,4 @@
-// Every page has this. It uses no template literals, which Mechanical Turk would fill in.
+// Every page has this.
 "use strict";
 const $ = (id) => document.getElementById(id);
 
@@ -9,13 +9,14 @@ function add(parent, tag, className = "", text = "") {
 // Gives the reply's JSON, or throws an error in words for people.
 async function post(address, body, signal) {
   const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
-  if ($("api_key")) request.headers.Authorization = "Bearer " + $("api_key").value.trim();
+  if ($("api_key")) request.headers.Authorization = "Bearer " + $("api_key").value.trim().replace(/[^ -~]/g, "?");
   const response = await fetch(address, request).catch(() => {
     throw new Error("The server did not answer. Nothing is lost: try again in a moment.");
   });
   const reply = await response.json().catch(() => null); // A proxy answers with a page of its own.
   if (response.ok && reply) return reply;
-  throw new Error(reply?.error ?? "The server could not answer (error " + response.status + "). Try again in a moment.");
+  const message = reply?.error ?? `The server could not answer (error ${response.status}). Try again in a moment.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 function showError(message = "") {

@@ -14,11 +14,17 @@ class Answerer(Protocol):
     precision: str
     digest: str | None
     """Tells this model from any other, if that was asked for when it was loaded."""
+    is_identified: bool
+    """Whether that follows the weights. Those behind an address may change unseen."""
     batch_size: int
     """The most rows that are tried together, unless the caller says."""
 
     @property
     def traits(self) -> Traits: ...
+
+    @property
+    def refused(self) -> Sequence[str]:
+        """The fields of a request that its server has refused so far."""
 
     def check(self, prompt: Prompt, decoding: Decoding) -> None:
         """Refuses a prompt that it cannot answer in this way."""

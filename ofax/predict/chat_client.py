@@ -1,136 +1,145 @@
-"""Requests to a server that speaks OpenAI's chat protocol. docs/serving.md has the limits."""
+"""Asks a server of OpenAI's chat protocol, in the form that it takes. See docs/openai.md."""
 
 import base64
 import functools
 import hashlib
 import json
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+from urllib.parse import parse_qsl
 
-import openai
-
+from ofax.common.console import log
 from ofax.common.files import write_text
-from ofax.common.images import portable
-from ofax.common.privacy import without_secrets
+from ofax.common.images import media_type
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
+from ofax.predict.chat_reply import Reply
+from ofax.predict.chat_transport import CHECK, Rejected, Transport
 
-_RETRIES = 6
-"""The library waits as long as a server asks, or else twice as long each time."""
-_CHECK = "Check OPENAI_BASE_URL, OPENAI_API_KEY and the model's name."
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    cut: bool
-    tokens: list[tuple[str, float]]
-    """With their log-probabilities, if the server gave one for each."""
-    body: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, body: Any) -> Self:
-        choice = body["choices"][0]
-        content = choice["message"].get("content") or ""
-        text = content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
-        listed = (choice.get("logprobs") or {}).get("content") or []
-        tokens = [(str(token["token"]), token["logprob"]) for token in listed]
-        is_whole = all(isinstance(value, int | float) and value <= 0 for _, value in tokens)
-        text = text.encode(errors="replace").decode().strip()
-        return cls(text, choice.get("finish_reason") == "length", tokens if is_whole else [], body)
+THINKING_TOKENS = 8192
+"""What a model that thinks first gets, beside the limit on its reply."""
+_IN_PLACE_OF = {
+    "max_tokens": "max_completion_tokens",
+    "max_completion_tokens": None,
+    "temperature": None,
+    "logprobs": None,
+    "seed": None,
+}
+"""The fields that a server may refuse, each with what is then sent."""
+_REFUSED = "refused_by_the_server"
 
 
 class ChatClient:
-    def __init__(self, model: str) -> None:
-        address = os.environ.get("OPENAI_BASE_URL", "").strip()
-        if not address.startswith(("http://", "https://")):
-            raise OfaxError(
-                f"openai:{model} is asked over the network, and pictures go only to an address "
-                "that you set. Set OPENAI_BASE_URL, such as http://127.0.0.1:8000/v1."
-            )
-        self.model, self.address = model, without_secrets(address)
+    def __init__(self, name: str) -> None:
+        """`name` may end in fields for every request, as in NAME?reasoning_effort=low."""
+        self.model, _, query = name.partition("?")
+        self._stated = _as_fields(query)
+        self._transport = Transport(self.model)
+        self.address = self._transport.address
         self.replies: Path | None = None
         """A folder that keeps each reply, so that no request is made twice."""
-        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise OfaxError("OPENAI_API_KEY holds characters that no key has. Set it again.")
-        self._client = openai.OpenAI(
-            base_url=address, api_key=self._key or "none", max_retries=_RETRIES
-        )
-        self._takes_logprobs = True
+        self.refused: set[str] = set()
+        self.stopped = threading.Event()
+        self._thinks = False
+        self._tell_once = functools.cache(log.info)
 
     @functools.cached_property
     def served_by_ofax(self) -> Mapping[str, Any]:
         """What `ofax serve` says of its model. Empty for any other server."""
-        with self._explaining_failures():
-            try:
-                listed = self._client.with_options(max_retries=1).models.list()
-            except openai.APIStatusError:  # Not every server lists its models.
-                return {}
-        models = getattr(listed, "data", None) or ()
-        return next((model.to_dict() for model in models if model.owned_by == "ofax"), {})
+        return next((m for m in self._transport.models() if m.get("owned_by") == "ofax"), {})
 
     def chat(
         self,
         text: str,
         pictures: Sequence[bytes],
-        worth_keeping: Callable[[str], object] = lambda _: True,
-        **settings: Any,
+        fields: Mapping[str, Any],
+        worth_keeping: Callable[[Reply], object] = lambda _: True,
     ) -> Reply:
         """The reply to one turn."""
         parts = [{"type": "image_url", "image_url": {"url": _url(each)}} for each in pictures]
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
-        request = {"model": self.model, "messages": messages, **settings}
-        key = hashlib.sha256(json.dumps([self.address, request]).encode()).hexdigest()
+        request = {"model": self.model, "messages": messages, **fields}
+        asked = [self.address, self.served_by_ofax.get("digest"), request, self._stated]
+        key = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
         kept = self.replies / f"{key}.json" if self.replies else None
         if kept and kept.is_file():
-            return Reply.of(read_stored_object(kept))
-        with self._explaining_failures():
-            body = self._send(request)
-        try:
-            reply = Reply.of(body)
-        except (AttributeError, LookupError, TypeError):
-            raise self._failure(f"{body}, which is no chat completion", _CHECK) from None
-        if kept and worth_keeping(reply.text):
-            write_text(kept, json.dumps(body))
+            reply = Reply.of(read_stored_object(kept))
+            self._note_refused(reply.body.get(_REFUSED, ()))
+            return reply
+        reply = self._with_room_to_think(request)
+        if kept and worth_keeping(reply):
+            write_text(kept, json.dumps({**reply.body, _REFUSED: sorted(self.refused)}))
         return reply
 
-    def _send(self, request: Mapping[str, Any]) -> Any:
-        wanted: dict[str, Any] = {"logprobs": True} if self._takes_logprobs else {}
-        try:
-            return self._client.chat.completions.with_raw_response.create(
-                **request, **wanted
-            ).http_response.json()
-        except openai.APIStatusError as error:
-            if not wanted or "logprobs" not in error.message:
-                raise
-            self._takes_logprobs = False
-            return self._send(request)
+    def _with_room_to_think(self, request: Mapping[str, Any]) -> Reply:
+        if not self._thinks or "max_tokens" not in request:
+            reply = self._as_it_takes_it(request)
+            if not (reply.cut and reply.thought and "max_tokens" in request):
+                return reply
+            self._thinks = True
+            self._tell_once(f"{self.model} thinks first, and gets {THINKING_TOKENS:,} more tokens.")
+        return self._as_it_takes_it(
+            {**request, "max_tokens": request["max_tokens"] + THINKING_TOKENS}
+        )
 
-    @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
+    def _as_it_takes_it(self, request: Mapping[str, Any]) -> Reply:
+        """A field counts as refused only once the server has answered without it."""
+        stopped = self.stopped
+        refused = set(self.refused)
+        while True:
+            sent = _without(request, refused) | self._stated
+            try:
+                body = self._transport.send(sent, stopped)
+                break
+            except Rejected as rejection:
+                named = set(re.findall(r"\w+", rejection.said.lower()))
+                blamed = named & _IN_PLACE_OF.keys() & sent.keys() - self._stated.keys()
+                if not blamed:
+                    raise
+                refused |= blamed
+        self._note_refused(refused)
         try:
-            yield
-        except json.JSONDecodeError:
-            raise self._failure("something that is not JSON", _CHECK) from None
-        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            raise self._failure(error.message, "Correct the row, or take it out.") from None
-        except (openai.RateLimitError, openai.InternalServerError) as error:
-            remedy = "Try again later, or with a lower --batch-size."
-            raise self._failure(error.message, remedy) from None
-        except openai.APIError as error:
-            raise self._failure(error.message, _CHECK) from None
+            return Reply.of(body)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            said = f"{body}, which is no chat completion"
+            raise OfaxError(self._transport.complaint(said, CHECK)) from None
 
-    def _failure(self, said: str, remedy: str) -> OfaxError:
-        """Some servers repeat a wrong key in their refusal."""
-        said = said.replace(self._key, "[the key]") if self._key else said
-        return OfaxError(f"Asking {self.model} at {self.address} gave: {said:.500}\n{remedy}")
+    def _note_refused(self, fields: Iterable[str]) -> None:
+        self.refused = self.refused | set(fields)
+        for field in fields:
+            instead = f"with {_IN_PLACE_OF[field]}" if _IN_PLACE_OF[field] else "without it"
+            self._tell_once(f"{self.model} refuses {field}, and is asked {instead}.")
+
+
+def _without(request: Mapping[str, Any], refused: set[str]) -> dict[str, Any]:
+    sent = dict(request)
+    for field, other in _IN_PLACE_OF.items():
+        if field in refused and field in sent:
+            value = sent.pop(field)
+            if other:
+                sent[other] = value
+    return sent
+
+
+def _as_fields(query: str) -> dict[str, Any]:
+    """A value is JSON, or else a text. A dot in a name nests it."""
+    fields: dict[str, Any] = {}
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        *outer, last = name.split(".")
+        holder = functools.reduce(lambda within, key: within.setdefault(key, {}), outer, fields)
+        if not value or not isinstance(holder, dict):
+            raise OfaxError(
+                f"{name!r} in the model's name needs one value, as in NAME?{name}=VALUE."
+            )
+        holder[last] = value
+        with suppress(ValueError):
+            holder[last] = json.loads(value)
+    return fields
 
 
 def _url(picture: bytes) -> str:
-    kind, data = portable(picture)
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    return f"data:{media_type(picture)};base64,{base64.b64encode(picture).decode()}"

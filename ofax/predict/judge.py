@@ -9,6 +9,8 @@ from ofax.errors import OfaxError
 from ofax.models.base import Batch
 from ofax.models.options import Loading
 from ofax.predict import Predictor
+from ofax.predict.chat_client import THINKING_TOKENS
+from ofax.predict.chat_reply import Reply
 from ofax.predict.local import LocalModel
 from ofax.predict.remote import RemoteModel
 from ofax.records import Example, Prediction, Prompt, Target
@@ -22,6 +24,11 @@ _A_NUMBER = (
 )
 _RATING = re.compile(r"[*\s]*(100|\d\d?)(?:%|/100)?[*.]*(?:$|\n)")
 """Not "8/10" or "0.85", which are on other scales."""
+_RATING_TOKENS = 16
+
+
+def _rating_in(reply: Reply) -> re.Match[str] | None:
+    return _RATING.match(reply.spoken)
 
 
 class Judge:
@@ -75,11 +82,15 @@ class Judge:
 
     def _stated(self, remote: RemoteModel, prompts: Sequence[Prompt]) -> list[float]:
         def rate(prompt: Prompt) -> float:
-            question = remote.question(prompt)
-            reply = remote.client.chat(
-                question, prompt.example.pictures, _RATING.match, max_tokens=16, temperature=0
-            )
-            rating = _RATING.match(reply.text)
+            fields = {"max_tokens": _RATING_TOKENS, "temperature": 0}
+            pictures = remote.pictures(prompt.example)
+            reply = remote.client.chat(remote.question(prompt), pictures, fields, _rating_in)
+            rating = _rating_in(reply)
+            if reply.cut and reply.thought and not rating:
+                raise OfaxError(
+                    f"{self.name} was still thinking at its limit of {THINKING_TOKENS:,} tokens. "
+                    f"Have it think less, as with --judge '{self.name}?reasoning_effort=low'."
+                )
             if not rating:
                 raise OfaxError(
                     f"{self.name} replied {reply.text!r:.100}, which is no number from 0 to 100. "

@@ -37,6 +37,9 @@ _USUAL_WIDTH = 4
 class LocalModel:
     """Safe to share between threads, which take turns."""
 
+    is_identified = True
+    refused = ()
+
     def __init__(self, model: Backbone, precision: str, device: torch.device) -> None:
         self.model = model
         self.precision = precision
@@ -112,6 +115,9 @@ class LocalModel:
                 alike = [prompts[place] for place in places]
                 results |= zip(places, self._batching.map(work, alike, rows_at(width)), strict=True)
         return [results[place] for place in range(len(prompts))]
+
+    def reply_tokens(self, said: Prediction) -> int:
+        return len(self.model.processor.reply_ids(said.text)) + (not said.cut)
 
     def log_probabilities(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         """Of each token of each prompt's target."""

@@ -20,16 +20,15 @@ from ofax.models.options import GREEDY, REMOTE, Decoding, Loading
 from ofax.models.traits import Traits
 from ofax.predict.answerer import Answerer
 from ofax.predict.local import LocalModel
+from ofax.predict.prompter import Prompter
 from ofax.readers.assets import Assets
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK, Renames
 from ofax.readers.fields.pictures import PictureCell, pictures_in
-from ofax.readers.questions import Defaults, TableQuestion, prompt_of, read_questions
+from ofax.readers.questions import Defaults, TableQuestion, read_questions
 from ofax.readers.rows import Fields
 from ofax.readers.tables import as_sources
-from ofax.readers.tables.chats import Turn
 from ofax.records import Example, Prediction, Prompt
-from ofax.tasks import NAME, TASKS, get_task
 
 Picture = str | os.PathLike[str] | bytes | Image.Image
 
@@ -53,13 +52,9 @@ class Predictor:
         self.answerer = answerer
         self.local = answerer if isinstance(answerer, LocalModel) else None
         self.told_to_rank = decoding.rank_answers
-        self.decoding = decoding
-        if (
-            self.local
-            and self.traits.rank_answers
-            and "rank_answers" not in decoding.model_fields_set
-        ):
-            self.decoding = decoding.replace(rank_answers=True)
+        stated = decoding.model_dump(exclude_unset=True)
+        self.decoding = Decoding.parse(self.traits.decoding).overridden(stated)
+        self.prompter = Prompter(self.traits)
         self._warn_once = functools.cache(log.warning)
 
     @classmethod
@@ -98,11 +93,12 @@ class Predictor:
         """Answers one question, or explains the given `answer`.
 
         `image` is one picture, a list of them, or None. `text` and `question` are two names for the
-        question. `boxes` gives, in pixels, each object that the texts name.
+        question, which a model that knows only one can do without. `boxes` gives, in pixels, each
+        object that the texts name.
         """
         if answer is not None and not str(answer).strip():
             raise OfaxError("The answer to explain is empty. Give one, or leave it out.")
-        if (text is None) == (question is None):
+        if (text is None) == (question is None) and (text or not self.prompter.questions(task)):
             raise OfaxError("Give the question once, as `text` or as `question`.")
         cells = {
             "image": image,
@@ -112,11 +108,12 @@ class Predictor:
             "boxes": boxes,
             "given_answer": answer,
         }
-        row = RowReader(TO_ASK).row(Fields(cells, "The question"))
+        given = {name: cell for name, cell in cells.items() if cell is not None}
+        row = RowReader(TO_ASK).row(Fields(given, "The question"))
         pictures = list(map(_read_picture, pictures_in(row)))
         if not pictures and not (image is None or image in ([], ())):
             raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
-        prompt = prompt_of(row, task or self.tasks[0], pictures, Defaults(instruction=instruction))
+        prompt = self.prompter.prompt(row, pictures, Defaults(task, instruction=instruction))
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
     @python_door()
@@ -136,29 +133,36 @@ class Predictor:
     ) -> list[Prediction]:
         """Answers dictionaries, or the rows of a DataFrame or a dataset, in batches and in order.
 
-        Rows, `images`, `column` and `ignore_column` are as for `ofax.shard`. A row may also have
-        its own `task` and `given_answer`. Every row is checked before the first is answered.
+        Rows, `images`, `column` and `ignore_column` are as for `ofax.shard`, and the columns
+        default to those of training. A row may also have its own `task` and `given_answer`. Every
+        row is checked before the first is answered.
         """
         check_counts(batch_size=batch_size)
         how = self.decoding.overridden(decoding)
-        defaults = Defaults(instruction=instruction)
+        defaults = Defaults(task, instruction=instruction)
         assets = Assets(as_sources(images) or [Path()])
-        optional = self.takes_no_picture if optional_pictures is None else optional_pictures
-        reader = RowReader(
-            TO_ASK, column, ignored=ignore_column, strict=False, optional_pictures=optional
+        reader = self.prompter.reader(
+            column, ignore_column, task, optional_pictures=optional_pictures
         )
         said: list[Prediction] = []
         with showing_progress():
-            questions = list(read_questions(as_sources(rows), assets, reader))
+            questions = list(
+                read_questions(
+                    as_sources(rows),
+                    assets,
+                    reader,
+                    needs_question=not self.prompter.questions(task),
+                )
+            )
             if images and questions and "image" not in reader.used:
                 raise OfaxError(
                     "--images is given, and the rows have no column image. Say which holds the "
                     "pictures, with --column image=NAME."
                 )
-            questions = self.as_trained(questions, reader)
+            questions = self.prompter.as_trained(questions, reader)
 
             def prompt(question: TableQuestion) -> Prompt:
-                return self.checked_prompt(question, task, defaults, how, self.tasks[0])
+                return self.checked_prompt(question, defaults, how)
 
             for question in questions:
                 prompt(question)
@@ -171,85 +175,32 @@ class Predictor:
             self.warn_of_cuts(said)
         return said
 
-    def as_trained(self, questions: list[TableQuestion], reader: RowReader) -> list[TableQuestion]:
-        """Warns where a table seems to lack what the model was trained to read. A model that was
-        tuned without a context is not shown a column of that name, unless --column says so.
-        """
-        most = max((len(question.image_names) for question in questions), default=None)
-        trained = self.traits.inputs
-        if self.traits.trained_tasks and most is not None and most < trained.most_pictures:
-            log.warning(
-                f"This model was trained on rows with {trained.most_pictures} picture(s), and "
-                f"these have at most {most}. If other columns hold them, give --column image=NAME "
-                "for each."
-            )
-        if trained.context and "context" not in reader.used:
-            log.warning(
-                "This model was trained with a context, and these rows have none. If a column "
-                "holds it, give --column context=NAME."
-            )
-        is_chat = any(isinstance(q.row.raw, Turn) and q.row.raw.follows for q in questions)
-        if (
-            trained.context
-            or is_chat
-            or "context" in reader.renames
-            or not self.traits.trained_tasks
-        ):
-            return questions
-        reader.unused += reader.used.pop("context", [])
-        return [dataclasses.replace(q, row=q.row.without("context")) for q in questions]
-
-    @property
-    def takes_no_picture(self) -> bool:
-        """Whether it was trained on any rows without one."""
-        return self.traits.inputs.fewest_pictures == 0
-
     def checked_prompt(
-        self,
-        question: TableQuestion,
-        task: str | None,
-        defaults: Defaults,
-        decoding: Decoding,
-        last_resort: str | None = None,
+        self, question: TableQuestion, defaults: Defaults, decoding: Decoding
     ) -> Prompt:
-        task = self._task_of(question.row.one("task").lower(), task) or last_resort
-        if not task:
-            raise self.no_task()
-        with naming(question.row.origin):
-            self.check_task(task)
-        prompt = prompt_of(question.row, task, question.pictures(), defaults)
+        prompt = self.prompter.prompt(question.row, question.pictures(), defaults)
         with naming(question.row.origin):
             self.answerer.check(prompt, decoding)
         return prompt
 
-    def _task_of(self, own: str, stated: str | None) -> str:
-        """A row's own task wins where it is one of the model's. Tables have other columns of that
-        name, so any other gives way to a stated task, or to the model's only one.
-        """
-        if own in self.tasks or (NAME.fullmatch(own) and not self.traits.trained_tasks):
-            return own
-        task = stated or self.only_task
-        if own and task and own != task:
-            self._warn_once(f"Rows whose task is none of this model's are asked as {task}.")
-        return task or own
-
     @property
     def tasks(self) -> list[str]:
-        """Those that the model was trained on, and then the other built-in ones."""
-        return list(dict.fromkeys([*self.traits.trained_tasks, *TASKS]))
+        return self.prompter.tasks
 
     @property
     def only_task(self) -> str | None:
-        """The task that a question need not name."""
-        return self.tasks[0] if len(self.traits.trained_tasks) == 1 else None
+        """Registered models read this, and `takes_no_picture`."""
+        return self.prompter.only_task
 
-    def no_task(self) -> OfaxError:
-        others = "" if self.traits.trained_tasks else ", or a name of your own"
-        return OfaxError(f"Say what is asked, with --task: one of {', '.join(self.tasks)}{others}.")
+    @property
+    def takes_no_picture(self) -> bool:
+        return self.traits.inputs.fewest_pictures == 0
 
-    def check_task(self, task: str) -> None:
-        if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
-            raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
+    def describe_decoding(self) -> str | None:
+        """None for greedy."""
+        if "temperature" in self.answerer.refused:
+            return "the server's own temperature"
+        return self.decoding.describe()
 
     def warn_of_cuts(self, said: Sequence[Prediction]) -> None:
         if outputs := sum(prediction.cut for prediction in said):
@@ -279,7 +230,7 @@ class Predictor:
             prompts = [questions[row].prompt for row in rows]
             try:
                 for prompt in prompts:
-                    self.check_task(prompt.example.task)
+                    self.prompter.check_task(prompt.example.task)
                 said = self.complete(prompts, batch_size, decoding=decoding)
                 self.warn_of_cuts(said)
                 results |= zip(rows, said, strict=True)
@@ -292,7 +243,7 @@ class Predictor:
         return [results[row] for row in range(len(questions))]
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
-        return self.complete([get_task(example.task).prompt(example) for example in examples])
+        return self.complete(list(map(self.prompter.stored_prompt, examples)))
 
     def complete(
         self,
@@ -304,11 +255,14 @@ class Predictor:
         if self.local and self.traits.trained_tasks:
             self._warn_of_the_unfamiliar(prompts, decoding)
         said = self.answerer.answer(prompts, decoding, batch_size or self.answerer.batch_size)
-        return [_marked_for_review(prediction, decoding.min_confidence) for prediction in said]
+        return [
+            _marked_for_review(each, self.prompter.unfamiliar(prompt), decoding.min_confidence)
+            for prompt, each in zip(prompts, said, strict=True)
+        ]
 
     def _warn_of_the_unfamiliar(self, prompts: Sequence[Prompt], decoding: Decoding) -> None:
         most = self.traits.inputs.most_pictures
-        if any(len(prompt.example.pictures) > most for prompt in prompts):
+        if not self.traits.lessons and any(len(p.example.pictures) > most for p in prompts):
             self._warn_once(f"This model was never trained on more than {most} picture(s) a row.")
         if decoding.min_confidence is not None:
             for kind in uncalibrated(self.traits, prompts, decoding):
@@ -318,8 +272,12 @@ class Predictor:
                 )
 
 
-def _marked_for_review(said: Prediction, min_confidence: float | None) -> Prediction:
-    """An answer without a confidence always needs it."""
+def _marked_for_review(
+    said: Prediction, unfamiliar: str | None, min_confidence: float | None
+) -> Prediction:
+    """Confidence says nothing about an unfamiliar row. An answer without one needs review."""
+    if unfamiliar:
+        return dataclasses.replace(said, needs_review=True, unfamiliar=unfamiliar)
     if min_confidence is None:
         return said
     is_sure = said.confidence is not None and said.confidence >= min_confidence

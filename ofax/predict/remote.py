@@ -1,33 +1,33 @@
-"""A model behind an address. It cannot train, and it cannot rank."""
+"""A model behind an address. It cannot train, and only `ofax serve` can rank."""
 
 import dataclasses
 import functools
 import hashlib
-import math
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ofax.common.config import Config, flag_of
 from ofax.common.console import log
-from ofax.common.images import upright_size
+from ofax.common.images import portable, upright_size
 from ofax.errors import OfaxError, naming
 from ofax.models.boxes import text_with_boxes
-from ofax.models.options import REMOTE, Asking, Decoding, Loading
+from ofax.models.options import REMOTE, Decoding, Loading
 from ofax.models.traits import Traits
 from ofax.predict.chat_client import ChatClient
+from ofax.predict.waiting import side_by_side
 from ofax.records import Example, Prediction, Prompt
-from ofax.replies.forgiving import find_answer, read_any
+from ofax.replies.forgiving import read_any
 from ofax.tasks import get_task
 from ofax.tasks.sameness import words_of
 
 T = TypeVar("T")
 
 _OPENING = {"model", "instruction", "reply_format", "reason_first", "max_new_tokens"}
-_CARRIED = {*_OPENING, "batch_size", "sample", "seed", "min_confidence"}
+_CARRIED = {*_OPENING, "max_pixels", "batch_size", "sample", "seed", "min_confidence"}
 """The settings that the protocol can carry."""
 
 
@@ -37,12 +37,21 @@ class RemoteModel:
 
     def __init__(self, settings: Loading) -> None:
         self._settings = settings
-        self._refuse_what_cannot_reach(settings.part(Asking))
+        self._refuse_what_cannot_reach(settings.part(Loading))
         self.client = ChatClient(settings.model.removeprefix(REMOTE))
+        self._refuse_decoding(settings.part(Decoding))
+        served = self.client.served_by_ofax
+        self.is_identified = bool(served.get("digest"))
         stated = settings.model_dump(include={"instruction", "reason_first", "model"})
-        stated |= settings.model_dump(include={"reply_format"}, exclude_none=True)
+        stated |= settings.model_dump(include={"reply_format", "max_pixels"}, exclude_none=True)
+        if self.is_identified:
+            stated["served"] = [served["digest"], served["precision"], served["temperatures"]]
         identity = repr((self.client.address, stated))
         self.digest: str | None = hashlib.sha256(identity.encode()).hexdigest()
+
+    @property
+    def refused(self) -> list[str]:
+        return sorted(self.client.refused)
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -63,8 +72,12 @@ class RemoteModel:
         if others := list(settings.model_dump(exclude_defaults=True, exclude=_CARRIED)):
             raise self._cannot(others[0])
 
+    def _refuse_decoding(self, decoding: Decoding) -> None:
+        if not self.client.served_by_ofax:
+            self._refuse_what_cannot_reach(decoding)
+
     def check(self, prompt: Prompt, decoding: Decoding) -> None:
-        self._refuse_what_cannot_reach(decoding)
+        self._refuse_decoding(decoding)
 
     @contextmanager
     def remembering(self, folder: Path) -> Iterator[None]:
@@ -76,7 +89,7 @@ class RemoteModel:
         shutil.rmtree(folder, ignore_errors=True)
 
     def answer(self, prompts: Sequence[Prompt], decoding: Decoding, size: int) -> list[Prediction]:
-        self._refuse_what_cannot_reach(decoding)
+        self._refuse_decoding(decoding)
         ask = self._ask_ofax if self.client.served_by_ofax else self._ask_in_words
         said = self.side_by_side(lambda prompt: ask(prompt, decoding), prompts, size)
         if empty := sum(not prediction.text for prediction in said):
@@ -91,8 +104,15 @@ class RemoteModel:
             with naming(prompt.example.place or f"The question {prompt.example.question!r:.80}"):
                 return ask(prompt)
 
-        with ThreadPoolExecutor(size) as pool:
-            return list(pool.map(naming_the_row, prompts))
+        self.client.stopped = threading.Event()
+        return side_by_side(naming_the_row, prompts, size, self.client.stopped, self.client.address)
+
+    def pictures(self, example: Example) -> list[bytes]:
+        """`ofax serve` decodes a file just as this process would, so it gets each as it is."""
+        limit = self._settings.max_pixels
+        if self.client.served_by_ofax and not limit:
+            return list(example.pictures)
+        return [portable(picture, limit) for picture in example.pictures]
 
     def _ask_in_words(self, prompt: Prompt, decoding: Decoding) -> Prediction:
         example = prompt.example
@@ -100,17 +120,13 @@ class RemoteModel:
         sampling: dict[str, Any] = {"temperature": 0}
         if decoding.sample:
             sampling = {"temperature": 1, "seed": decoding.seed or 0}
-        reply = self.client.chat(
-            self.question(prompt),
-            example.pictures,
-            max_tokens=self.traits.max_new_tokens,
-            **sampling,
-        )
+        fields = {"max_tokens": self.traits.max_new_tokens, "logprobs": True, **sampling}
+        reply = self.client.chat(self.question(prompt), self.pictures(example), fields)
         said = task.parse(example.id, reply.text, read_any)
         if prompt.given_answer:
             said = _explaining(said, prompt.given_answer, task.spoken(prompt.given_answer))
         else:
-            said = dataclasses.replace(said, confidence=_confidence(reply.tokens))
+            said = dataclasses.replace(said, confidence=reply.confidence())
         choice = task.choice(example, said.answer)
         return dataclasses.replace(said, cut=reply.cut, choice=choice, untuned=True)
 
@@ -136,31 +152,19 @@ class RemoteModel:
             )
         example = prompt.example
         stated = prompt.own_instruction
+        pictures = self.pictures(example)
         fields = {
             "task": example.task,
             "choices": list(example.choices),
-            "boxes": _boxes_in_pixels(example),
+            "boxes": _boxes_in_pixels(example, pictures),
             "context": example.context or None,
-            "answer": prompt.given_answer,
+            "given_answer": prompt.given_answer,
             "instruction": traits.instruction if stated is None else stated,
-            "sample": decoding.sample or None,
-            "seed": decoding.seed,
+            **decoding.model_dump(),
         }
-        reply = self.client.chat(example.question, example.pictures, extra_body=fields)
+        reply = self.client.chat(example.question, pictures, fields)
         said = Prediction.from_json(example.id, reply.body)
         return dataclasses.replace(said, choice=get_task(example.task).choice(example, said.answer))
-
-
-def _confidence(tokens: Sequence[tuple[str, float]]) -> float | None:
-    """The probability of the answer's own tokens. The protocol does not show a text's end."""
-    start, end = find_answer("".join(piece for piece, _ in tokens))
-    log_probs = []
-    place = 0
-    for piece, log_prob in tokens:
-        if place < end and place + len(piece) > start:
-            log_probs.append(log_prob)
-        place += len(piece)
-    return math.exp(math.fsum(log_probs)) if log_probs else None
 
 
 def _explaining(said: Prediction, answer: str, spoken: str) -> Prediction:
@@ -173,11 +177,11 @@ def _explaining(said: Prediction, answer: str, spoken: str) -> Prediction:
     return dataclasses.replace(said, answer=answer) if agrees else said
 
 
-def _boxes_in_pixels(example: Example) -> dict[str, list[float]]:
+def _boxes_in_pixels(example: Example, sent: Sequence[bytes]) -> dict[str, list[float]]:
     if not example.boxes:
         return {}
-    size = upright_size(example.image)
-    scales = [own / given for own, given in zip(size, example.canvas or size, strict=True)] * 2
+    canvas = example.canvas or upright_size(example.image)
+    scales = [own / given for own, given in zip(upright_size(sent[0]), canvas, strict=True)] * 2
     return {
         name: [x * scale for x, scale in zip(box, scales, strict=True)]
         for name, box in example.boxes.items()

@@ -20,11 +20,9 @@ from ofax.tasks import get_task
 class Defaults:
     """What the caller gave for all rows. A row's own cell wins."""
 
+    task: str | None = None
     given_answer: str | None = None
     instruction: str | None = None
-
-
-NO_DEFAULTS = Defaults()
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,10 @@ class TableQuestion:
 
 
 def read_questions(
-    sources: Sequence[Any], assets: Assets, reader: RowReader
+    sources: Sequence[Any], assets: Assets, reader: RowReader, *, needs_question: bool = True
 ) -> Iterator[TableQuestion]:
-    for table in find_tables(sources, reader.required("image", "question")):
+    required = reader.required("image", "question") if needs_question else reader.required("image")
+    for table in find_tables(sources, required):
         for row in reader.read(table.rows, table.name):
             names = asset_names(row, pictures_in(row), table, assets)
             if "image" in row.headers or reader.optional_pictures:
@@ -57,26 +56,20 @@ def read_questions(
     reader.columns.require_ignored()
 
 
-def prompt_of(
-    row: TableRow, task_name: str, pictures: Sequence[bytes], defaults: Defaults = NO_DEFAULTS
-) -> Prompt:
+def prompt_of(example: Example, given_answer: str, defaults: Defaults) -> Prompt:
     """With every part checked."""
-    example = dataclasses.replace(row.asked(task_name), pictures=tuple(pictures))
-    given = row.one("given_answer") or defaults.given_answer
-    instruction = example.instruction or defaults.instruction
-    with naming(row.origin):
-        task = get_task(task_name)
-        task.check(example)
-        for data in pictures:
-            check_image(data, "The image")
-        if count_pixels(pictures) > MAX_PIXELS:
-            raise OfaxError(
-                f"The pictures have over {MAX_PIXELS:,} pixels in all. Scale them down."
-            )
-        _check_boxes(example)
-        given = task.given(example, given) if given else None
+    task = get_task(example.task)
+    task.check(example)
+    for data in example.pictures:
+        check_image(data, "The image")
+    if count_pixels(example.pictures) > MAX_PIXELS:
+        raise OfaxError(f"The pictures have over {MAX_PIXELS:,} pixels in all. Scale them down.")
+    _check_boxes(example)
+    given = given_answer or defaults.given_answer
     return dataclasses.replace(
-        task.prompt(example), given_answer=given, own_instruction=instruction
+        task.prompt(example),
+        given_answer=task.given(example, given) if given else None,
+        own_instruction=example.instruction or defaults.instruction,
     )
 
 

@@ -45,11 +45,15 @@ def is_tagged(reply: str) -> bool:
     return bool(_ANSWER.search(reply) or _THOUGHT.search(reply))
 
 
+def without_thoughts(reply: str) -> str:
+    return _THOUGHT.sub("", reply)
+
+
 def read_any(reply: str) -> Reading:
     """By its tags, as reasoning models write them, or else by its words."""
     thought = _THOUGHT.search(reply)
     reasoning = " ".join((thought[1] or thought[2] or "").split()) if thought else ""
-    text = _BOLD.sub("", _THOUGHT.sub("", reply))
+    text = _BOLD.sub("", without_thoughts(reply))
     text = re.sub(r"\s+", lambda gap: "\n" if "\n" in gap[0] else " ", text).strip()
     boxed = ["".join(groups) for groups in _BOXED.findall(text)]
     text = _BOXED.sub(lambda found: found[1] or found[2], text)

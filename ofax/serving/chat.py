@@ -10,16 +10,30 @@ from typing import Any, NamedTuple
 from starlette.responses import JSONResponse, Response
 
 from ofax.errors import OfaxError
-from ofax.models.traits import Traits
+from ofax.readers.fields.columns import EARLIER_TURNS
 from ofax.readers.tables.chats import as_context
 
-_OF_THE_ENVELOPE = ("model", "messages", "stream", "n")
+_OF_THE_ENVELOPE = ("model", "messages", "stream", "stream_options", "n")
 
 
-def listed_model(name: str, traits: Traits) -> dict[str, Any]:
-    """With what another ofax needs to know, to ask it."""
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
-    return {"object": "list", "data": [model | traits.as_json()]}
+class Wishes(NamedTuple):
+    stream: bool
+    usage_in_stream: bool
+
+
+def wishes_of(body: Mapping[str, Any]) -> Wishes:
+    options = body.get("stream_options")
+    wants_usage = isinstance(options, dict) and options.get("include_usage") is True
+    return Wishes(body.get("stream") is True, wants_usage)
+
+
+def as_model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ofax"}
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return counts | {"total_tokens": sum(counts.values())}
 
 
 def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,6 +42,11 @@ def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
     """
     if body.get("n") not in (None, 1):
         raise OfaxError("This server gives one reply to a request. Leave out `n`.")
+    if body.get("response_format") not in (None, {"type": "text"}):
+        raise OfaxError(
+            "This model replies in plain text, so leave out `response_format`. The reply has the "
+            "fields `answer` and `explanation`."
+        )
     messages = body.get("messages")
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
         raise OfaxError("The request needs `messages`: a list of turns.")
@@ -41,9 +60,10 @@ def as_fields(body: Mapping[str, Any]) -> dict[str, Any]:
         fields["seed without sample"] = fields.pop("seed", None)
     turns = [_read_turn(role, list(own)) for role, own in groupby(said, lambda m: m["role"])]
     if earlier := as_context((turn.role, turn.text) for turn in turns[:-1]):
-        fields["context"] = f"{fields.get('context') or ''}\n{earlier}".strip()
+        stated = fields.get("context")
+        fields |= {"context": f"{stated}\n{earlier}"} if stated else {EARLIER_TURNS: earlier}
     pictures = next((turn.pictures for turn in reversed(turns) if turn.pictures), None)
-    return fields | {"text": turns[-1].text, "image": pictures}
+    return fields | {"question": turns[-1].text.strip() or None, "image": pictures}
 
 
 class _Turn(NamedTuple):
@@ -76,19 +96,25 @@ def _read_turn(role: str, messages: list[dict[str, Any]]) -> _Turn:
     return _Turn(role, "\n".join(texts), urls)
 
 
-def as_completion(said: Mapping[str, Any], model: str, *, stream: bool) -> Response:
+def as_completion(
+    said: Mapping[str, Any], model: str, usage: Mapping[str, int], wishes: Wishes
+) -> Response:
     """A batch ends as a whole, so a stream holds the reply in one piece."""
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
     message = {"role": "assistant", "content": said["text"]}
     finish = "length" if said.get("cut") else "stop"
-    if not stream:
+    if not wishes.stream:
         choice = {"index": 0, "message": message, "finish_reason": finish}
-        return JSONResponse({**head, "object": "chat.completion", "choices": [choice], **said})
+        return JSONResponse(
+            {**head, "object": "chat.completion", "choices": [choice], "usage": usage, **said}
+        )
     head["object"] = "chat.completion.chunk"
     chunks = [
         {**head, "choices": [{"index": 0, "delta": message, "finish_reason": None}]},
         {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}], **said},
     ]
+    if wishes.usage_in_stream:
+        chunks.append({**head, "choices": [], "usage": usage, **said})
     events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
     return Response(events, media_type="text/event-stream")
 

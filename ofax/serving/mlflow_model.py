@@ -15,7 +15,7 @@ from ofax.errors import OfaxError
 from ofax.predict import Predictor
 from ofax.readers.fields.cells import plain_value
 from ofax.records import SAID, SAID_COLUMNS
-from ofax.request import parse_request
+from ofax.request import default_parameters, question_of, request_row
 
 
 class OfaxModel(mlflow.pyfunc.PythonModel):
@@ -23,21 +23,17 @@ class OfaxModel(mlflow.pyfunc.PythonModel):
         self.predictor = Predictor.load(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
-        settings = {name: value for name, value in (params or {}).items() if value}
-        settings["rank_answers"] = (params or {}).get(
-            "rank_answers", self.predictor.decoding.rank_answers
-        )
-        batch_size, questions = settings.pop("batch_size", None), []
-        task = self.predictor.only_task
-        optional = self.predictor.takes_no_picture
-        for number, row in enumerate(model_input.to_dict("records"), 1):
-            given = {name: plain_value(cell) for name, cell in row.items()}
-            given["answer"] = None  # A table may well have the right answers under that name.
-            if given.get("images") is not None and given.get("image") is None:
-                given.pop("image", None)
-            given |= settings
+        usual = default_parameters(self.predictor.decoding)
+        settings = {name: value for name, value in (params or {}).items() if value != usual[name]}
+        batch_size = settings.pop("batch_size", None)
+        prompter = self.predictor.prompter
+        reader = prompter.reader()
+        questions = []
+        for number, cells in enumerate(model_input.to_dict("records"), 1):
+            given = {name: plain_value(cell) for name, cell in cells.items()}
             try:
-                questions.append(parse_request(given, task, optional_pictures=optional))
+                row = request_row(given | settings, reader)
+                questions.append(question_of(row, prompter, self.predictor.decoding))
             except OfaxError as error:
                 raise _refusal(number, error) from None
         rows = []

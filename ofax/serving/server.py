@@ -1,7 +1,6 @@
 """One model behind a page, a JSON endpoint and OpenAI's protocol. See docs/serving.md."""
 
 import asyncio
-import functools
 import os
 import secrets
 import socket
@@ -21,6 +20,7 @@ from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
 from ofax.common.privacy import without_secrets
 from ofax.common.web import (
+    has_key,
     is_loopback,
     json_body,
     only_by_local_names,
@@ -31,13 +31,21 @@ from ofax.common.web import (
     unless_hung_up,
 )
 from ofax.errors import OfaxError
-from ofax.models.options import MAX_BEAMS
-from ofax.pages import render_page
-from ofax.predict import Predictor
-from ofax.records import MAX_PICTURES
-from ofax.request import MAX_BOXES, MAX_CHARACTERS, ignored_fields, parse_request, request_pictures
+from ofax.predict import Predictor, Question
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import TO_ASK
+from ofax.records import MAX_PICTURES, Prediction
+from ofax.request import (
+    MAX_BOXES,
+    MAX_CHARACTERS,
+    ignored_fields,
+    question_of,
+    request_pictures,
+    request_row,
+)
 from ofax.serving import chat
 from ofax.serving.admission import Admission
+from ofax.serving.ask_page import ask_form, ask_page
 from ofax.serving.batching import Batcher
 
 MAX_BODY_BYTES = 32 << 20
@@ -50,7 +58,8 @@ _CPU_BATCH_SIZE = 32
 def serve(
     predictor: Predictor, name: str, listener: socket.socket, *, has_batch_size: bool = False
 ) -> None:
-    if not predictor.local:
+    local = predictor.local
+    if local is None:
         raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
     name = without_secrets(name)
     key = os.environ.get("OFAX_API_KEY", "").strip()
@@ -59,22 +68,10 @@ def serve(
         show(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.")
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
-    is_chosen = has_batch_size or is_gpu(predictor.local.device)
-    batcher = Batcher(predictor, predictor.local.batch_size if is_chosen else _CPU_BATCH_SIZE)
-    trained = list(predictor.traits.trained_tasks)
-    page = render_page(
-        "ask",
-        title=f"Ask {name}",
-        trained=trained,
-        untrained=[task for task in predictor.tasks if task not in trained],
-        decoding=predictor.decoding,
-        max_beams=MAX_BEAMS,
-        max_pictures=MAX_PICTURES,
-        inputs=predictor.traits.inputs,
-        answer_leads=predictor.traits.reply_format.answer_leads,
-        max_image_mb=_MAX_IMAGE_MB,
-        needs_key=bool(key),
-    )
+    is_chosen = has_batch_size or is_gpu(local.device)
+    batcher = Batcher(predictor, local.batch_size if is_chosen else _CPU_BATCH_SIZE)
+    prompter = predictor.prompter
+    page = ask_page(predictor, name, _MAX_IMAGE_MB, needs_key=bool(key))
     limits = {
         "body_bytes": MAX_BODY_BYTES,
         "pixels": MAX_PIXELS,
@@ -82,13 +79,19 @@ def serve(
         "boxes": MAX_BOXES,
         "pictures": MAX_PICTURES,
     }
-
-    parse = functools.partial(
-        parse_request,
-        task=predictor.only_task,
-        decoding=predictor.decoding,
-        optional_pictures=predictor.takes_no_picture,
-    )
+    about = {
+        "model": name,
+        "tasks": prompter.tasks,
+        "trained_tasks": predictor.traits.trained_tasks,
+        "limits": limits,
+    }
+    # What a client needs to ask it. The questions are the user's own, so these need the key.
+    described = predictor.traits.as_json() | {
+        "digest": predictor.answerer.digest,
+        "precision": predictor.answerer.precision,
+        "temperatures": dict(predictor.traits.temperatures),
+        "decoding": predictor.decoding.model_dump(exclude_defaults=True),
+    }
     admission = Admission(_BODY_BUDGET_BYTES, MAX_BODY_BYTES)
 
     @asynccontextmanager
@@ -99,28 +102,38 @@ def serve(
 
     async def predict(request: Request) -> Response:
         async with admitted(request) as fields:
-            return JSONResponse(await unless_hung_up(request, answer(fields)))
+            said, ignored = await unless_hung_up(request, answer(fields))
+            return JSONResponse(said.as_json() | ignored)
 
     async def complete_chat(request: Request) -> Response:
         async with admitted(request) as body:
-            fields, stream = chat.as_fields(body), body.get("stream") is True
-            fields["task"] = fields.get("task") or predictor.tasks[0]
+            fields, wishes = chat.as_fields(body), chat.wishes_of(body)
             if fields["image"] is None and not predictor.takes_no_picture:
                 raise OfaxError("The chat needs an image: an image_url part with a data: URL.")
             body.clear()
-            said = await unless_hung_up(request, answer(fields))
-            return chat.as_completion(said, name, stream=stream)
+            said, ignored = await unless_hung_up(request, answer(fields))
+            usage = chat.usage(said.prompt_tokens, local.reply_tokens(said))
+            return chat.as_completion(said.as_json() | ignored, name, usage, wishes)
 
     def models(request: Request) -> Response:
+        """There is one model, so any name will do."""
         require_key(request, key)
-        return JSONResponse(chat.listed_model(name, predictor.traits))
+        model = chat.as_model(name) | described
+        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
 
-    async def answer(fields: dict[str, Any]) -> dict[str, Any]:
-        question = await run_in_threadpool(parse, fields)
-        ignored = ignored_fields(fields)
+    def health(request: Request) -> Response:
+        return JSONResponse(about | (described if has_key(request, key) else {}))
+
+    async def answer(fields: dict[str, Any]) -> tuple[Prediction, dict[str, list[str]]]:
+        """With the entry `ignored`, if the request has fields that mean nothing here."""
+        question, ignored = await run_in_threadpool(_read, fields, predictor)
         fields.clear()  # The question has its own copy of the picture.
         said = await asyncio.wrap_future(batcher.submit(question))
-        return said.as_json() | ({"ignored": ignored} if ignored else {})
+        return said, {"ignored": ignored} if ignored else {}
+
+    def form(request: Request) -> Response:
+        require_key(request, key)
+        return JSONResponse(ask_form(predictor))
 
     async def picture(request: Request) -> Response:
         async with admitted(request) as fields:
@@ -128,32 +141,35 @@ def serve(
 
     of_openai = [
         Route("/models", models),
+        Route("/models/{name:path}", models),
         Route("/chat/completions", complete_chat, methods=["POST"]),
     ]
     routes = [
         Mount("/v1", Starlette(routes=of_openai, exception_handlers=refusing(chat.as_error))),
         Route("/", lambda _: HTMLResponse(page)),
-        Route(
-            "/health",
-            lambda _: JSONResponse(
-                {
-                    "model": name,
-                    "tasks": predictor.tasks,
-                    "trained_tasks": trained,
-                    "limits": limits,
-                }
-            ),
-        ),
+        Route("/health", health),
+        Route("/form", form, methods=["POST"]),
         Route("/predict", predict, methods=["POST"]),
         Route("/picture", picture, methods=["POST"]),
     ]
     app = Starlette(routes=routes, exception_handlers=refusals)
-    run_server(only_by_local_names(app, listener), listener, _MAX_CONNECTIONS)
+    run_server(app if key else only_by_local_names(app, listener), listener, _MAX_CONNECTIONS)
+
+
+def _read(fields: dict[str, Any], predictor: Predictor) -> tuple[Question, list[str]]:
+    row = request_row(fields, predictor.prompter.reader())
+    ignored = ignored_fields(row)
+    if "answer" in ignored:
+        raise OfaxError(
+            "The request has an `answer`. To get the model's own, leave it out. To have it "
+            "explained, call it `given_answer`."
+        )
+    return question_of(row, predictor.prompter, predictor.decoding), ignored
 
 
 def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
     """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
-    data = request_pictures(fields)[0]
+    data = request_pictures(request_row(fields, RowReader(TO_ASK, strict=False)))[0]
     with large_in_turn(data, name="This file"), closing(decode_image(data, "This file")) as image:
         preview = data_url(image, 1400, quality=85)
         return {"width": image.width, "height": image.height, "preview": preview}

@@ -38,6 +38,10 @@ class Task:
         if example.choices:
             raise OfaxError(f"The task {self.name} takes no choices. Leave them out, or use vcr.")
 
+    def fits(self, example: Example) -> bool:
+        """Whether a row that names no task may be meant for this one."""
+        return not example.choices
+
     def text(self, example: Example) -> str:
         """The example's own words in the prompt."""
         return example.question

@@ -1,11 +1,13 @@
 """e-SNLI-VE: does the photo bear out a hypothesis?"""
 
+import re
 from collections.abc import Sequence
 
 from ofax.records import Example
 from ofax.tasks.base import Task
 
 _WORDS = {"entailment": "yes", "neutral": "maybe", "contradiction": "no"}
+_QUESTION = re.compile(r"(?i)\?$|^(what|which|who|whose|where|why|how|is|are|do|does|can)\b")
 LABELS = {word: label for label, word in _WORDS.items()}
 
 
@@ -17,6 +19,9 @@ def squeeze(text: str) -> str:
 class ESnliVe(Task):
     name = "esnlive"
     kind_of_answer = "yes, no or maybe"
+
+    def fits(self, example: Example) -> bool:
+        return super().fits(example) and not _QUESTION.search(example.question)
 
     def text(self, example: Example) -> str:
         return squeeze(example.question)

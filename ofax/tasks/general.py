@@ -11,6 +11,9 @@ class General(Task):
     def check(self, example: Example) -> None:
         """Any number of choices will do."""
 
+    def fits(self, example: Example) -> bool:
+        return True
+
     def text(self, example: Example) -> str:
         if not example.choices:
             return example.question

@@ -7,6 +7,7 @@ INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\u2060]")
 """Characters that some tokenizers cannot spell, or that a processor adds and removes."""
 TRUTHS = {"true": "yes", "false": "no"}
 _LETTERS = re.compile(r"(?P<number>\d\s?)?(?P<letters>[^\W\d_]+)(?P<numbered>\d)?")
+_QUANTITY = re.compile(r"(\d ?[^\W\d_]{1,3}\b)")
 _SHORT_WORDS = ("no", "ok")
 
 
@@ -40,3 +41,9 @@ def variant_key(answer: str) -> str:
         return match[0].lower() if is_word and has_usual_case else match[0]
 
     return _LETTERS.sub(lowered, answer)
+
+
+def question_key(question: str) -> str:
+    """The same however a question is capitalised, spaced or ended. "5 MW" is still not "5 mW"."""
+    pieces = _QUANTITY.split(visible(question).rstrip("?.!\uff1f\u3002 "))
+    return "".join(piece if place % 2 else piece.casefold() for place, piece in enumerate(pieces))

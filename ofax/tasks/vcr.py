@@ -37,6 +37,9 @@ class Vcr(Task):
                 f"A vcr question needs {CHOICES} choices, and this one has {len(example.choices)}."
             )
 
+    def fits(self, example: Example) -> bool:
+        return len(example.choices) == CHOICES
+
     def text(self, example: Example) -> str:
         texts = [example.question, *example.choices]
         if example.typed:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import io
 import json
 import re
 import tempfile
@@ -13,23 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ofax.common.files import sha256
 from ofax.common.privacy import for_sharing
-from ofax.common.signatures import plain_type
 from ofax.errors import OfaxError
 from ofax.models.card import write_card
 from ofax.models.loading import load_setup
-from ofax.models.options import Decoding, ModelOptions
-from ofax.models.store import model_notes
+from ofax.models.options import ModelOptions
+from ofax.models.store import model_notes, read_traits
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
-from ofax.readers.fields.columns import SECOND_CHOICES, SPELLINGS, TO_ASK
-from ofax.records import SAID, SAID_COLUMNS, Inputs
-from ofax.tasks import task_names
+from ofax.tracking.signature import interface
 from ofax.tracking.store import as_global_store, check_registry_names
-from ofax.verdict import guesses_in, verdict
+from ofax.verdict import guesses_in, validated_guesses, verdict
 
 _NEEDED = (
     "chardet",
@@ -49,7 +43,6 @@ _NEEDED = (
 )
 _AHEAD = "val/ahead_of_guessing"
 """The tag that lists those tasks. A version without it is taken to be ahead in all."""
-_TYPES: dict[type, str] = {bool: "boolean", int: "long", float: "double"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ def register(
             return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
-    guesses = guesses_in((model_notes(folder).get("validation") or {}).get("tasks", {}))
+    guesses = validated_guesses(model_notes(folder))
     is_doubtful = not all(guess["ahead"] for guess in guesses.values())
     return Registration(name, version, alias, verdict(guesses, "the val") if is_doubtful else "")
 
@@ -165,43 +158,6 @@ def _version_of(client: Any, name: str, digest: str) -> str | None:
     return None
 
 
-def _interface(folder: Path) -> dict[str, Any]:
-    """The signature, and an example of an input."""
-    import pandas as pd
-    from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-    from mlflow.types.schema import AnyType
-
-    one_task = len(task_names(model_notes(folder).get("task") or "combined")) == 1
-    inputs = Inputs(**model_notes(folder).get("inputs", {}))
-    needed = [
-        ColSpec("string", "task", required=not one_task),
-        ColSpec("string", "text", required=False),
-        ColSpec(
-            "binary" if inputs.fewest_pictures == inputs.most_pictures == 1 else AnyType(),
-            "image",
-            required=False,
-        ),
-    ]
-    # MLflow drops a column that the signature lacks, so this has each field's other names too.
-    names = [
-        name for field in TO_ASK for name in (*SPELLINGS[field], *SECOND_CHOICES.get(field, ()))
-    ]
-    names = [name.replace(" ", "_") for name in names if name not in ("task", "text", "image")]
-    optional = [ColSpec(AnyType(), name, required=False) for name in (*names, *"ABCDEFGHIJ")]
-    said = Schema([ColSpec(_TYPES.get(SAID[name], "string"), name) for name in SAID_COLUMNS])
-    kinds = {name: plain_type(field.annotation) for name, field in Decoding.fields().items()}
-    kinds["batch_size"] = int
-    defaults = {name: kind() for name, kind in kinds.items()}  # 0: unset.
-    defaults["rank_answers"] = model_notes(folder).get("rank_answers", False)
-    params = [ParamSpec(name, _TYPES[kinds[name]], value) for name, value in defaults.items()]
-    picture = io.BytesIO()
-    Image.new("RGB", (32, 32), "red").save(picture, "PNG")
-    example = {"task": "vqax", "text": "What colour is this?", "image": picture.getvalue()}
-    signature = ModelSignature(Schema([*needed, *optional]), said, ParamSchema(params))
-    return {"signature": signature, "input_example": pd.DataFrame([example])}
-
-
 def _create_version(
     client: Any,
     folder: Path,
@@ -229,7 +185,7 @@ def _create_version(
             code_paths=[str(package)],
             pip_requirements=[_pinned(library) for library in _NEEDED],
             metadata=dict(tags),
-            **_interface(folder),
+            **interface(read_traits(folder)),
         )
         described = mlflow.models.Model.load(packed)  # MLflow notes where each file came from.
         described.flavors = for_sharing(described.flavors)

@@ -228,7 +228,7 @@ def test_the_limit_follows_the_longest_reply_and_several_choices_are_not_ranked(
     )
 
     traits = ofax.load(run.model).traits
-    assert 332 < traits.max_new_tokens <= 2 * 332 and not traits.rank_answers
+    assert 332 < traits.max_new_tokens <= 2 * 332 and not traits.decoding
 
 
 def test_label_does_not_drop_an_answer_for_its_length(runs):

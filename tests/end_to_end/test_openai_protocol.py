@@ -1,6 +1,7 @@
 """The official client against `ofax serve`, and an export under `transformers serve`."""
 
 import base64
+import json
 import urllib.error
 import urllib.request
 
@@ -8,6 +9,8 @@ import openai
 import pytest
 
 import ofax as library
+from ofax.models.store import model_digest
+from ofax.tasks import get_task
 from tests.helpers import INSTRUCTION, free_port, lines, listening, ofax, started, wait_until
 
 KEY = "open-sesame"
@@ -59,6 +62,27 @@ def test_the_official_client_gets_what_predict_gives(client, trained, picture):
     assert ranked.choice == model.ask(picture, text, **extra).choice
 
 
+def test_a_reply_counts_its_tokens_and_any_host_may_ask_with_the_key(client, trained, picture):
+    model, text = library.load(trained, precision="fp32"), "What colour is it?"
+    asked = {"model": "m", "messages": [turn(picture, text)]}
+    docker = client.with_options(default_headers={"Host": "host.docker.internal"})
+
+    usage = docker.chat.completions.create(**asked).usage
+    *_, last = client.chat.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
+
+    processor = model.local.model.processor
+    prompt = get_task("vqax").prompt(library.Example("", "vqax", text, (picture.read_bytes(),)))
+    assert usage.prompt_tokens == len(processor.encode_all([prompt])[0].encoded.source)
+    assert usage.completion_tokens == len(processor.reply_ids(model.ask(picture, text).text)) + 1
+    assert (last.usage, last.choices) == (usage, [])
+    listed = client.models.list().data[0]
+    assert (
+        client.models.retrieve(listed.id).digest == listed.digest == model_digest(model.local.model)
+    )
+
+
 def test_refusals_are_the_protocols_own(client, picture):
     elsewhere = {"type": "image_url", "image_url": {"url": str(client.base_url)}}
     for settings, words in [
@@ -67,6 +91,12 @@ def test_refusals_are_the_protocols_own(client, picture):
         ({"messages": [{"role": "user", "content": 3}]}, "must be a text"),
         ({"messages": []}, "list of turns"),
         ({"messages": [turn(picture, "Why?")], "n": 2}, "one reply"),
+        (
+            {"messages": [turn(picture, "Why?")], "response_format": {"type": "json_object"}},
+            "response_format",
+        ),
+        ({"messages": [turn(picture, "Why?")], "extra_body": {"answer": "red"}}, "given_answer"),
+        ({"messages": [turn(picture, "It is red.")]}, "several tasks"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words) as refused:
             client.chat.completions.create(model="any", **settings)
@@ -76,12 +106,16 @@ def test_refusals_are_the_protocols_own(client, picture):
 def test_every_route_that_asks_needs_the_key_and_the_page_takes_it(address, client, picture, page):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
-    for route in ("predict", "picture", "v1/chat/completions"):
+    for route in ("predict", "picture", "form", "v1/chat/completions"):
         with pytest.raises(urllib.error.HTTPError, match="401"):
             urllib.request.urlopen(f"{address}/{route}", b"{}")
 
     page.goto(address)
     assert KEY not in page.content()
+    assert "digest" not in json.load(urllib.request.urlopen(f"{address}/health"))
+    page.fill("#api_key", "wrong")
+    page.press("#api_key", "Enter")
+    page.wait_for_selector("#error:has-text('API key')")
     page.fill("#api_key", KEY)
     page.set_input_files("#file", picture)
     page.wait_for_selector("#photo:visible")

@@ -125,7 +125,7 @@ def test_200_requests_from_8_clients_each_get_their_own_answer_and_a_bad_one_fai
     ]
 
     with ThreadPoolExecutor(8) as clients:
-        too_long = {**bodies[0], "answer": "a " * 300}  # Only the model finds that out.
+        too_long = {**bodies[0], "given_answer": "a " * 300}  # Only the model finds that out.
         replies = list(
             clients.map(lambda body: post(port, body), [*bodies, too_long, *bodies * 19])
         )
@@ -155,7 +155,10 @@ def test_a_bad_request_gets_a_clear_4xx(port, scenes):
     cases = [
         (b"", {"Content-Length": str(10**9)}, 413, "over 32 MB"),
         (good, {"Content-Type": "text/plain"}, 415, "application/json"),
-        (good, {"Host": "elsewhere.example"}, 400, "host"),
+        (good, {"Host": "elsewhere.example"}, 400, "set OFAX_API_KEY"),
+        ({**good, "image": ["a"] * 3_000_000}, {}, 400, "over 200,000 values"),
+        ({**good, "image": ["a"] * 60_000}, {}, 400, "up to 8 pictures"),
+        ({**good, "image": "[" + "'a' " * 3_000_000 + "]"}, {}, 400, "up to 8 pictures"),
         (b"{", {}, 400, "Correct the JSON"),
         (b"[" * 100_000, {}, 400, "Correct the JSON"),
         ({**good, "image": "aGVsbG8="}, {}, 400, "is not a JPEG"),
@@ -213,7 +216,7 @@ def test_the_page_asks_about_a_drawn_box_and_keeps_markup_as_text(page, port, mo
     assert boxes == {"thing0": [24, 12, 48, 72]}
     asked = {"task": "vcr", "choices": choices, "boxes": boxes, "rank_answers": True}
     said = model.ask(picture, "What colour is thing0 ?", **asked)
-    assert page.inner_text("#answer") == f"{said.choice} ({said.answer})"
+    assert page.inner_text("#answer") == said.choice
     assert page.inner_text("#explanation") == f"because {said.explanation}"
     assert page.locator("#result dd").all_inner_texts() == choices
 
@@ -245,10 +248,7 @@ def test_the_page_never_shows_an_answer_to_something_else(page, port, tmp_path):
     with page.expect_event("requestfailed"):
         page.fill("#text", "What is that?")
     assert page.inner_text("#result") == "" and not page.is_visible("#error")
-
-    assert not page.is_visible("#untrained")
-    page.select_option("#task", "actx")
-    assert page.is_visible("#untrained")
+    assert page.locator("#task option").all_inner_texts() == ["vqax", "esnlive", "vcr"]
 
 
 def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, scenes, tmp_path):
@@ -291,14 +291,16 @@ def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, sce
     assert page.locator(".card").count() == 2 and page.title() != "ran"
 
 
-def test_the_page_ranks_choices_and_keeps_nothing_out_of_sight(page, port, scenes, tmp_path):
+def test_the_page_decodes_as_the_model_does_and_keeps_nothing_out_of_sight(
+    page, port, scenes, tmp_path
+):
     first, second = sorted(scenes.glob("vqax/images/*"))[:2]
     (tmp_path / "notes.png").write_text("No picture.")
     page.goto(f"http://127.0.0.1:{port}/")
 
-    def choose(button, file):
+    def choose(file):
         with page.expect_file_chooser() as chooser, page.expect_response("**/picture"):
-            page.click(button)
+            page.click(".choose")
             chooser.value.set_files(file)
         page.wait_for_selector("#ask:enabled")
 
@@ -307,28 +309,30 @@ def test_the_page_ranks_choices_and_keeps_nothing_out_of_sight(page, port, scene
         page.wait_for_selector("#answer, #error:not(:empty)")
         return page.inner_text("#error") or page.inner_text("#result")
 
-    choose("#choose", first)
+    choose(first)
     page.select_option("#task", "vcr")
     page.fill("#text", "What colour is person0?")
     page.fill("#choices", "red.\ngreen.\nblue.\nyellow.")
     page.click("#typed")
+    plain = ask()
+    assert not page.locator("#result dt").count() and not page.is_visible("#context")
+    page.click("summary")
+    page.check("#rank_answers")
     assert ask() and page.locator("#result dt").count() == 4
+    page.fill("#given", "purple")
+    assert "red. / green." in ask() and "answer0" not in ask()
+    page.fill("#given", "green")
+    assert "You gave this answer" in ask() and page.inner_text("#answer") == "green."
+    page.fill("#beams", "99")
+    assert "Beams" in ask()
+    page.click("summary")
+    page.wait_for_selector("#error:empty", state="attached")
+    assert ask() == plain
     page.click("summary")
     page.fill("#given", "green")
-    assert "You gave this answer" in ask() and page.inner_text("#answer") == "green. (answer1)"
-    page.fill("#beams", "99")
-    page.click("summary")
-    assert "Beams" in ask() and page.is_visible("#beams")
-    page.fill("#beams", "1")
     page.fill("#boxes input >> nth=2", "5000")
     assert "outside the picture" in ask()
-    choose("#choose", tmp_path / "notes.png")
+    choose(tmp_path / "notes.png")
     assert page.is_visible("#photo") and page.locator(".tag").count() == 1
-    choose("#choose", second)
+    choose(second)
     assert page.input_value("#given") == "" and not page.locator(".tag").count()
-    choose("#another", first)
-    page.fill("#context", "It is late.")
-    with page.expect_request("**/predict") as request:
-        assert "likely" in ask()
-    sent = request.value.post_data_json
-    assert (len(sent["image"]), sent["context"]) == (2, "It is late.")

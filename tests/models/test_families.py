@@ -8,13 +8,15 @@ import textwrap
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ofax
 from ofax.common.images import decode_image
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
+from ofax.models.store import save_model
+from ofax.models.tensors import WEIGHTS
 from ofax.tasks import get_task
 from tests.helpers import INSTRUCTION, LORA, lines, losses, settings
 from tests.models.tiny_vlm import FAMILIES, MAKERS, save_tiny_vlm
@@ -58,6 +60,31 @@ def plain_loss(folder, examples):
     return total / count
 
 
+def as_published(folder):
+    """Published bases sample, and name SigLIP's tensors as transformers 4 did."""
+    sampling = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 2.0}
+    config = folder / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | sampling))
+    if "siglip" in (folder / "config.json").read_text():
+        tensors = load_file(folder / WEIGHTS).items()
+        renamed = {re.sub("^vision_tower.", "vision_tower.vision_model.", n): t for n, t in tensors}
+        save_file(renamed, folder / WEIGHTS, {"format": "pt"})
+    return folder
+
+
+def bare_reply(folder, picture, question):
+    """As a server asks: by the folder's template and settings, with none of its own."""
+    network = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    chat = [{"role": "user", "content": [{"type": "text", "text": question}, {"type": "image"}]}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    inputs = processor(
+        text=[text], images=[[decode_image(picture.read_bytes())]], return_tensors="pt"
+    )
+    reply = network.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
+    return processor.decode(reply, skip_special_tokens=True).strip()
+
+
 def run_card(folder, picture, monkeypatch, capsys):
     """What each piece of code in a model card prints."""
     usage = (folder / "README.md").read_text().partition("## Using it")[2]
@@ -75,7 +102,7 @@ def run_card(folder, picture, monkeypatch, capsys):
 def test_a_family_trains_resumes_validates_and_ships(
     family, shards, scenes, runs, monkeypatch, capsys
 ):
-    base = save_tiny_vlm(runs / "base", family)
+    base = as_published(save_tiny_vlm(runs / "base", family))
     config = settings(shards, runs / "a", model=str(base), **LORA, eval_every=3, explanations=True)
     data = open_data(config)
     fit(config.replace(stop_after=1, eval_every=0))
@@ -88,6 +115,7 @@ def test_a_family_trains_resumes_validates_and_ships(
     assert losses(runs / "a")[0] == pytest.approx(plain_loss(base, first), abs=1e-4)
     val = [data.held_out("val")["vqax"][index] for index in range(6)]
     merged = ofax.export(runs / "a", out=runs / "merged")
+    assert load_file(merged / WEIGHTS).keys() == load_file(base / WEIGHTS).keys()
     tuned = lines(runs / "a/validation.jsonl")[0]["loss"]
     assert tuned == pytest.approx(plain_loss(merged, val), abs=1e-4)
     assert tuned < plain_loss(base, val) - 0.05
@@ -97,6 +125,7 @@ def test_a_family_trains_resumes_validates_and_ships(
     assert scores["tasks"]["vqax"]["rows"] == 6
     picture = min(scenes.glob("vqax/images/*"))
     said = ofax.load(merged, precision="fp32").ask(picture, "What is this?").text
+    assert bare_reply(merged, picture, "What is this?") == said
     adapter = ofax.export(runs / "a", out=runs / "adapter", adapter=True)
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # So that the card's lines take fp32.
     printed = [
@@ -107,15 +136,33 @@ def test_a_family_trains_resumes_validates_and_ships(
 
 @pytest.mark.parametrize("told", [True, False])
 def test_a_thinking_block_is_closed_before_the_model_is_asked(told):
+    from ofax.models.vlm.instructing import as_trained, own_template
     from ofax.models.vlm.processor import ChatProcessor
 
     _, processor = MAKERS["qwen3.5"]()
     if not told:  # A template that thinks whatever it is told.
         processor.chat_template = processor.chat_template.replace("enable_thinking", "none")
 
-    chat = ChatProcessor(processor, [], None).template.open_turn("Why?")
+    template = ChatProcessor(processor, [], None).template
+    chat, own = template.open_turn("Why?\nSay."), processor.chat_template
+    processor.chat_template = as_trained(own, ["Say."], {}, template.closing)
+    bare = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Why?"}]}]
 
+    assert processor.apply_chat_template(bare, add_generation_prompt=True) == chat
+    assert own_template(processor.chat_template) == own
     assert chat.endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2.5"])
+def test_a_stored_model_that_never_noted_its_bases_names_is_exported_under_them(family, tmp_path):
+    base = as_published(save_tiny_vlm(tmp_path / "base", family))
+    model = load_model(ModelOptions(model=str(base)))
+    del model.network.config.ofax_conversions
+    save_model(model, tmp_path / "stored", {})
+
+    exported = ofax.export(tmp_path / "stored", out=tmp_path / "export")
+
+    assert load_file(exported / WEIGHTS).keys() == load_file(base / WEIGHTS).keys()
 
 
 def test_max_pixels_limits_a_pictures_tokens_and_stays_with_the_model(tmp_path, scenes):

@@ -143,8 +143,10 @@ def test_it_mixes_by_weight_and_is_evaluated_and_answered(rows, shards, tmp_path
     )
     model, picture = library.load(runs / "a"), tmp_path / "source" / rows[0]["image"]
     assert model.ask(picture, "Is it?", task="mine", choices=["yes", "no"]).text is not None
-    with pytest.raises(OfaxError, match="vqax takes no choices"):  # The first that it learnt.
-        model.ask(picture, "Is it?", choices=["yes", "no"])
+    asked = {"choices": ["yes", "no"]}  # Only one of its tasks takes choices.
+    assert model.ask(picture, "Is it?", **asked) == model.ask(
+        picture, "Is it?", task="mine", **asked
+    )
     with pytest.raises(OfaxError, match="This model takes vqax, mine"):
         model.ask(picture, "Is it?", task="mien")
 

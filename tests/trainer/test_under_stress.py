@@ -53,14 +53,14 @@ def test_a_checkpoint_holds_all_that_the_run_took_from_its_start_model(kind, sha
         found = {name: value for name, value in both.items() if isinstance(value, plain)}
         return found | {"processor": model.processor.describe(), "lineage": None, "training": None}
 
-    expected = traits(load_model(config))
+    expected = traits(load_model(config)) | {"trained_tasks": COMBINED}
     fit(config.replace(stop_after=1))
     shutil.rmtree(start)
     resumed = load_setup(runs / "a/checkpoints/step-1/setup", ModelOptions())
     fit(config)
 
     assert traits(resumed) == expected
-    assert traits(ofax.load(runs / "a").local.model) == expected | {"trained_tasks": COMBINED}
+    assert traits(ofax.load(runs / "a").local.model) == expected
     assert expected["max_new_tokens"] == 90
 
 

@@ -1,7 +1,7 @@
 """Reasons to doubt a finished run, each with what to change."""
 
 from ofax.models.store import is_pretrained, model_notes
-from ofax.verdict import guesses_in
+from ofax.verdict import validated_guesses
 from trainer.run.folder import VALIDATIONS, RunFolder
 
 _FEWEST_STEPS = 15
@@ -29,7 +29,7 @@ def doubts(run: RunFolder) -> list[str]:
             "longer, or with a higher --lr. If most of your rows have no explanation, `ofax label` "
             "can write them, and --ask-why asks for one."
         )
-    guesses = guesses_in((notes.get("validation") or {}).get("tasks", {}))
+    guesses = validated_guesses(notes)
     is_behind = any(guess["verdict"] == "no_better" for guess in guesses.values())
     if is_behind and not is_pretrained(run.model):
         found.append(

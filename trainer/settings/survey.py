@@ -17,12 +17,14 @@ from ofax.common.hub import SETUP_FILES, has_config, hub_folder
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
 from ofax.models.base import Processor
+from ofax.models.lessons import Lesson, learnt_from
 from ofax.models.loading import is_hub_id, local_folder, names_ofa
 from ofax.models.ofa.config import SIZES
 from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
 from ofax.records import Example, Target
 from ofax.tasks import get_task, task_names
 from ofax.tasks.choices import choices_named
+from sharding.remembered import stored_choices
 from trainer.settings.config import TrainConfig
 
 _MOST_RANKED = 100
@@ -104,6 +106,17 @@ class Survey:
             return self.config.explanations and (task in self.start.explains or any(reasons))
 
         return tuple(task for task in self.train if not is_explained(task))
+
+    def lessons(self, earlier: Mapping[str, Lesson]) -> dict[str, Lesson]:
+        """Of the user's own tasks. It still knows the questions of its `earlier` lessons."""
+        found = {}
+        for task, dataset in self.train.items():
+            if not get_task(task).published:
+                lesson = earlier.get(task, Lesson()).replace(inputs=dataset.manifest.inputs)
+                if columns := stored_choices(dataset.storage, task):
+                    lesson = lesson.replace(**columns._asdict())
+                found[task] = learnt_from(self._examples(task), lesson)
+        return found
 
     def longest_reply(self, processor: Processor) -> int:
         """In tokens, with any of a row's choices for its answer."""

@@ -15,11 +15,9 @@ import numpy as np
 from ofax.evaluation.guessing import question_of, with_own_guesses
 from ofax.evaluation.rows import Row
 from ofax.evaluation.statistics.bootstrap import FEWEST_GROUPS
+from ofax.models.lessons import FIXED_FROM, MOST_QUESTIONS
 from ofax.results import Guess, Lead, Verdict
 
-_MOST_QUESTIONS = 20
-_FIXED_FROM = 3
-"""Pictures. A rarer question may be about one person, and must not reach a model's card."""
 _RISK = 0.025
 _WORTH_SHOWING = 5
 """A lead of so many points that the rows cannot confirm calls for more rows."""
@@ -54,10 +52,10 @@ def against_guessing(
     fixed = {
         question: own
         for question, own in by_question.items()
-        if len({each.picture for each in own}) >= _FIXED_FROM
+        if len({each.picture for each in own}) >= FIXED_FROM
     }
     is_most = 2 * sum(map(len, fixed.values())) >= len(rows)
-    if len(by_question) > 1 and len(fixed) <= _MOST_QUESTIONS and is_most:
+    if len(by_question) > 1 and len(fixed) <= MOST_QUESTIONS and is_most:
         guess["questions"] = [
             {"question": name, **_lead(own, looks)} for name, own in fixed.items()
         ]

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -17,19 +17,25 @@ from ofax.common.hardware import DTYPES, is_gpu, local_device
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge, first_line
 from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target_places
+from ofax.models.card import sample_row
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
 from ofax.models.vlm import weights
 from ofax.models.vlm.aiming import aim
 from ofax.models.vlm.cpu import use_plain_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
-from ofax.models.vlm.instructing import with_instructions, without_instructions
+from ofax.models.vlm.instructing import as_trained, own_template
 from ofax.models.vlm.processor import (
     ChatProcessor,
     check_tokenizer,
     join_pictures,
     limit_pixels,
     limit_tiles,
+)
+from ofax.models.vlm.publishing import (
+    note_conversions,
+    under_published_names,
+    write_generation_config,
 )
 from ofax.models.vlm.recompute import recomputing_gates
 from ofax.models.vlm.usage import plain_usage
@@ -87,6 +93,7 @@ class PretrainedVlm(Backbone):
                 "in 4 bits, give --lora and --quantize 4bit."
             )
         weights.note_untied_head(network)
+        note_conversions(network)
         problems = [f"missing: {name}" for name in sorted(report["missing_keys"])]
         problems += [f"unknown: {name}" for name in sorted(report["unexpected_keys"])]
         if problems:
@@ -123,7 +130,7 @@ class PretrainedVlm(Backbone):
             raise OfaxError(f"{name} has no chat template. Use its instruction-tuned version.")
         if network.get_encoder(modality="image") is network:
             raise OfaxError(f"transformers finds no vision tower in {name}. Use another model.")
-        processor.chat_template = without_instructions(processor.chat_template)
+        processor.chat_template = own_template(processor.chat_template)
         check_tokenizer(processor.tokenizer, network.get_input_embeddings().num_embeddings, folder)
         if options.image_tiles or not hasattr(network.config, "ofax"):  # Ours keep their own.
             tiles = options.image_tiles or 1
@@ -134,16 +141,27 @@ class PretrainedVlm(Backbone):
 
     def save_setup(self, folder: Path) -> dict[str, Any]:
         saved = copy.copy(self.processor.processor)
-        tasks = self.traits.trained_tasks or (() if self.traits.instruction is None else ("any",))
-        prompts = (get_task(task).prompt(Example("", task, "")) for task in tasks)
+        traits = self.traits
+        tasks = traits.trained_tasks or (() if traits.instruction is None else ("any",))
+        prompts = (get_task(task).prompt(sample_row(traits, task)) for task in tasks)
         instructions = list(map(self.processor.instruction_for, prompts))
-        saved.chat_template = with_instructions(saved.chat_template, instructions)
+        closing = self.processor.template.closing
+        saved.chat_template = as_trained(saved.chat_template, instructions, self._known(), closing)
         saved.save_pretrained(folder)
-        generation = copy.deepcopy(self.network.generation_config)
-        # Many bases list only the end of a text, and training teaches the end of a turn.
-        generation.eos_token_id = list(dict.fromkeys(self.processor.end_tokens))
-        generation.save_pretrained(folder)
+        limits = traits.max_new_tokens, traits.decoding.get("beams", 1)
+        write_generation_config(folder, self.network, self.processor.end_tokens, *limits)
         return json.loads(self.network.config.to_json_string())
+
+    def _known(self) -> dict[str, str]:
+        """The whole text of each fixed question."""
+        known = {}
+        for task, lesson in self.traits.lessons.items():
+            for usual in lesson.questions:
+                asked = usual.applied_to(Example("", task, usual.question))
+                known[usual.question] = self.processor.question(
+                    get_task(task).prompt(asked), (1, 1)
+                )
+        return known
 
     def prepare_training(self, options: ModelOptions) -> None:
         if options.dropout is not None:
@@ -241,6 +259,9 @@ class PretrainedVlm(Backbone):
                 up, down = (gather(p[weights.ADAPTER].weight) for p in (layer.lora_B, layer.lora_A))
                 tensor = tensor + layer.scaling[weights.ADAPTER] * up @ down
             yield _merged(name), tensor
+
+    def published(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        return under_published_names(self.network, tensors)
 
     def adapter(self, gather: Gather) -> Adapter | None:
         return weights.adapter_of(self.network, gather)

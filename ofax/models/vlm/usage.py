@@ -38,6 +38,10 @@ def plain_usage(
     imported = "AutoModelForImageTextToText, AutoProcessor"
     if base and base.quantized:
         imported += ", BitsAndBytesConfig"
+    decoding = ""
+    if base:  # Its own settings may sample. A whole model's folder has ours.
+        decoding = f", do_sample=False, repetition_penalty=1.0, max_new_tokens={max_tokens}"
+        decoding += f", eos_token_id={sorted(set(processor.end_tokens))}"
     return f"""\
 {"from peft import PeftModel" if base else ""}
 from PIL import Image
@@ -51,12 +55,6 @@ inputs = processor(
     add_special_tokens={not processor.has_start(chat)},
     return_tensors="pt",
 ).to(model.device, model.dtype)
-output = model.generate(
-    **inputs,
-    do_sample=False,
-    repetition_penalty=1.0,
-    max_new_tokens={max_tokens},
-    eos_token_id={sorted(set(processor.end_tokens))},
-)
+output = model.generate(**inputs{decoding})
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 """.strip()

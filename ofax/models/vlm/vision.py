@@ -23,12 +23,13 @@ from ofax.models.features import FeatureCache, Features
 from ofax.models.tensors import tensor_bytes
 from ofax.models.vlm.cpu import fused_activations
 from ofax.models.vlm.processor import ChatProcessor, join_pictures
+from ofax.models.vlm.publishing import CONVERSIONS
 from ofax.models.vlm.weights import image_parameters, tower_of
 
 FORMAT_VERSION = 1
 """Of a cached entry. It is part of the entry's name, so another version's is only a miss."""
 _MEMORY_BYTES = 512 << 20
-_NOT_OF_THE_TOWER = {"text_config", "ofax", "architectures", "dtype", "_name_or_path"}
+_NOT_OF_THE_TOWER = {"text_config", "ofax", "architectures", "dtype", "_name_or_path", CONVERSIONS}
 
 
 def takes_features(network: Any) -> bool:

@@ -71,7 +71,7 @@ class RowReader:
     def _flattened(self, raw: Fields) -> Iterable[Fields]:
         if not has_turns(raw.values):
             return [raw]
-        known = self.columns.among(tuple(raw.values))
+        known = self.columns_of(raw)
         found = known.identify(tuple(raw.values))
         if "question" in found and as_written(found["question"][0]) != "text":
             return [raw]
@@ -86,8 +86,11 @@ class RowReader:
         pictures = [] if in_messages else [p for p in listed_pictures(cell) if p is not None]
         return turns(raw, columns, pictures)
 
+    def columns_of(self, raw: Fields) -> Columns:
+        return self.columns.among(tuple(raw.values))
+
     def row(self, raw: Fields) -> TableRow:
-        columns = self.columns.among(tuple(raw.values))
+        columns = self.columns_of(raw)
         found = columns.identify(tuple(raw.values))
         if self._strict and (field := columns.rivals(found)):
             first, second = map(as_written, found[field][:2])

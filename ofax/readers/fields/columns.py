@@ -38,10 +38,11 @@ SPELLINGS = {
     "predicted_choice": ("predicted choice",),
     "confidence": ("confidence",),
 }
+EARLIER_TURNS = "earlier turns"
 SECOND_CHOICES = {
     "image": ("images",),
     "question": ("text",),
-    "context": ("earlier turns",),
+    "context": (EARLIER_TURNS,),
     "choices": ("index2ans",),  # MMMU's name.
     "answer_text": ("answer text",),
     "answer_index": ("answer index", "answer idx", "correct choice idx"),

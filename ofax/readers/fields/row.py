@@ -1,5 +1,6 @@
 """One row of a user's table, by its fields. A cell is checked only when a job asks for it."""
 
+import copy
 import functools
 import json
 import re
@@ -49,6 +50,15 @@ class TableRow(Fields):
         """Its column is then one of the other cells."""
         headers = {name: columns for name, columns in self.headers.items() if name != field}
         return TableRow(self.raw, headers, self.ignored)
+
+    def adding(self, field: str, value: Any) -> "TableRow":
+        """With a cell for a field that it leaves open. A column that holds other things stays."""
+        name = self.headers.get(field, [field])[0]
+        while field not in self.headers and name in self.raw.values:
+            name = f"asked_{name}"
+        raw = copy.copy(self.raw)
+        raw.values = {**raw.values, name: value}
+        return TableRow(raw, {**self.headers, field: [name]}, self.ignored)
 
     def header(self, field: str) -> str:
         return as_written(self.headers[field][0])

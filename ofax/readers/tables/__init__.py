@@ -61,6 +61,15 @@ def find_tables(sources: Sequence[Any], required: Columns) -> Iterator[Table]:
         yield from hugging_face.tables(source)
 
 
+def holds_tables(folder: Path) -> bool:
+    """At any depth. What `ofax predict` wrote there does not count."""
+    tables = (path for path in _tables_below(folder) if path.suffix.lower() in _SUFFIXES)
+    return any(
+        path.suffix not in (".csv", ".jsonl") or "predicted_answer" not in first_characters(path)
+        for path in tables
+    )
+
+
 def _with_splits(paths: Sequence[Path]) -> Iterator[tuple[Path, str | None, bool]]:
     """Each file, the split that its name or its folder's gives, and if its folder gives one."""
     of_folders = splits_in_names([path.parent.name for path in paths])

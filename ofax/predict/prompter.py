@@ -1,0 +1,217 @@
+"""A user's row as the prompt that a model was taught. Every door asks through this."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+
+from ofax.common.console import log
+from ofax.common.csv_files import Columns as Required
+from ofax.common.csv_files import field_key
+from ofax.errors import OfaxError, naming
+from ofax.models.lessons import Lesson
+from ofax.models.traits import Traits
+from ofax.readers.fields import RowReader
+from ofax.readers.fields.columns import EARLIER_TURNS, TO_ASK, Columns, Remembered, Renames
+from ofax.readers.fields.row import TableRow
+from ofax.readers.questions import Defaults, TableQuestion, prompt_of
+from ofax.readers.rows import Fields
+from ofax.readers.tables.chats import Turn
+from ofax.records import Example, Prompt
+from ofax.tasks import NAME, TASKS, get_task
+
+
+class Prompter:
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.tasks = list(dict.fromkeys([*traits.trained_tasks, *TASKS]))
+        """Those that the model was trained on, and then the other built-in ones."""
+        self.only_task = self.tasks[0] if len(traits.trained_tasks) == 1 else None
+        self._warn_once = functools.cache(log.warning)
+
+    def reader(
+        self,
+        column: Renames | None = None,
+        ignored: Collection[str] = (),
+        task: str | None = None,
+        *,
+        strict: bool = False,
+        optional_pictures: bool | None = None,
+    ) -> RowReader:
+        """It reads the columns that the model was trained on, unless the caller names others."""
+        if optional_pictures is None:
+            optional_pictures = self.traits.inputs.fewest_pictures == 0
+        reader = _TaughtColumns(
+            TO_ASK, column, ignored=ignored, strict=strict, optional_pictures=optional_pictures
+        )
+        reader.remember(self.traits, task)
+        return reader
+
+    def questions(self, task: str | None = None) -> list[tuple[str, str]]:
+        """The model's fixed questions, each after its task."""
+        lessons = self.traits.lessons.items()
+        wanted = ((name, lesson) for name, lesson in lessons if task in (None, name))
+        return [(name, each.question) for name, lesson in wanted for each in lesson.questions]
+
+    def each_question(self, row: TableRow, task: str | None) -> list[TableRow]:
+        """A row that asks nothing stands for one with each of the model's questions."""
+        own = row.one("task").lower()
+        questions = self.questions(own if own in self.tasks else task)
+        if "question" in row.headers or not questions:
+            return [row]
+        if self.only_task:
+            return [row.adding("question", text) for _, text in questions]
+        return [row.adding("question", text).adding("task", name) for name, text in questions]
+
+    def prompt(self, row: TableRow, pictures: Sequence[bytes], defaults: Defaults) -> Prompt:
+        row, *others = self.each_question(row, defaults.task)
+        if others:
+            listed = " ".join(f'"{each.question()}"' for each in (row, *others))
+            raise OfaxError(f"{row.origin}: the question is missing. This model knows: {listed}")
+        asked = dataclasses.replace(row.asked(""), pictures=tuple(pictures))
+        with naming(row.origin):
+            task = self._task_of(asked, row.one("task").lower(), defaults.task)
+            self.check_task(task)
+            asked = dataclasses.replace(asked, task=task)
+            if lesson := self.traits.lessons.get(task):
+                instruction = asked.instruction or defaults.instruction or ""
+                asked = dataclasses.replace(asked, instruction=instruction)
+                asked = lesson.completed(_without_chatter(asked, row, lesson))
+            return prompt_of(asked, row.one("given_answer"), defaults)
+
+    def stored_prompt(self, example: Example) -> Prompt:
+        """Of a row from shards."""
+        if lesson := self.traits.lessons.get(example.task):
+            with naming(example.place):
+                example = lesson.completed(example)
+        return get_task(example.task).prompt(example)
+
+    def unfamiliar(self, prompt: Prompt) -> str | None:
+        lesson = self.traits.lessons.get(prompt.example.task)
+        if self.traits.lessons and prompt.example.task not in self.traits.trained_tasks:
+            return f"The model was not trained on the task {prompt.example.task}."
+        return lesson.unfamiliar(prompt.example) if lesson else None
+
+    def check_task(self, task: str) -> None:
+        if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
+            raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
+
+    def _task_of(self, asked: Example, own: str, stated: str | None) -> str:
+        """A row's own task wins where it is one of the model's. Tables have other columns of that
+        name, so any other gives way to a stated task, or to the model's only one.
+        """
+        if own in self.tasks or (NAME.fullmatch(own) and not self.traits.trained_tasks):
+            return own
+        task = stated or self.only_task
+        if own and task and own != task:
+            self._warn_once(f"Rows whose task is none of this model's are asked as {task}.")
+        return task or own or self._task_that_fits(asked)
+
+    def _task_that_fits(self, asked: Example) -> str:
+        trained = self.traits.trained_tasks
+        if not trained:
+            return "aokvqa" if asked.choices else "vqax"
+        knowing = [task for task, each in self.traits.lessons.items() if each.known(asked.question)]
+        possible = [task for task in trained if get_task(task).fits(asked)]
+        fitting = knowing or [task for task in possible if self._is_open(task, asked)] or possible
+        if len(fitting) != 1:
+            tasks = ", ".join(fitting or trained)
+            raise OfaxError(
+                f"This model has several tasks. Say with --task which is meant: {tasks}."
+            )
+        return fitting[0]
+
+    def _is_open(self, task: str, asked: Example) -> bool:
+        """Whether the task takes any question about so many pictures."""
+        if (lesson := self.traits.lessons.get(task)) is None:
+            return True
+        return lesson.inputs.allow(len(asked.pictures)) and not lesson.questions
+
+    def as_trained(self, questions: list[TableQuestion], reader: RowReader) -> list[TableQuestion]:
+        """For a tuned model that has no lessons to go by. It warns where a table seems to lack
+        what the model reads, and hides a column `context` from one that reads none.
+        """
+        if self.traits.lessons or not self.traits.trained_tasks:
+            return questions
+        most = max((len(question.image_names) for question in questions), default=None)
+        trained = self.traits.inputs
+        if most is not None and most < trained.most_pictures:
+            log.warning(
+                f"This model was trained on rows with {trained.most_pictures} picture(s), and "
+                f"these have at most {most}. If other columns hold them, give --column image=NAME "
+                "for each."
+            )
+        if trained.context and "context" not in reader.used:
+            log.warning(
+                "This model was trained with a context, and these rows have none. If a column "
+                "holds it, give --column context=NAME."
+            )
+        is_chat = any(isinstance(q.row.raw, Turn) and q.row.raw.follows for q in questions)
+        if trained.context or is_chat or "context" in reader.renames:
+            return questions
+        reader.unused += reader.used.pop("context", [])
+        return [dataclasses.replace(q, row=q.row.without("context")) for q in questions]
+
+
+def _without_chatter(asked: Example, row: TableRow, lesson: Lesson) -> Example:
+    """A fixed question stands alone, so what was said before it must not change its answer."""
+    is_chat = row.headers.get("context") == [EARLIER_TURNS]
+    if is_chat and not lesson.inputs.context and lesson.known(asked.question):
+        return dataclasses.replace(asked, context="")
+    return asked
+
+
+class _TaughtColumns(RowReader):
+    """Each of a model's tasks may have had its own columns. A row is read by those that suit it."""
+
+    def remember(self, traits: Traits, stated_task: str | None) -> None:
+        self._lessons = traits.lessons
+        self._stated_task = stated_task
+        self._by_task = {}
+        for task in traits.trained_tasks if traits.lessons else ():
+            lesson = traits.lessons.get(task, Lesson())
+            hidden = [*lesson.ignore_column]
+            if not lesson.inputs.context and ["context"] not in lesson.column.values():
+                hidden.append("context")
+            self._by_task[task] = Columns(self.renames, TO_ASK, self.columns.ignored.values())
+            self._by_task[task].remembered = Remembered(lesson.column, hidden)
+
+    def required(self, *fields: str) -> Required:
+        required = {field: list(names) for field, names in super().required(*fields).items()}
+        for field, names in required.items():
+            names += (name for own in self._lessons.values() for name in own.column.get(field, ()))
+        return required
+
+    def row(self, raw: Fields) -> TableRow:
+        """A column of pictures that a row lacks is a blank one, which only the last may be."""
+        row = super().row(raw)
+        if "image" in row.headers:
+            return row
+        present = set(map(field_key, map(str, raw.values)))
+        for lesson in self._lessons.values():
+            columns = lesson.column.get("image", ())
+            lacking = [name for name in columns if field_key(name) not in present]
+            if 0 < len(lacking) < len(columns):
+                return super().row(Fields({**raw.values, **dict.fromkeys(lacking)}, raw.origin))
+        return row
+
+    def columns_of(self, raw: Fields) -> Columns:
+        if not self._by_task:
+            return super().columns_of(raw)
+        task = max(self._by_task, key=lambda task: self._merit(task, raw))
+        names = tuple(raw.values)
+        plain = super().columns_of(raw)
+        taught = self._by_task[task].among(names)
+        # Where the row lacks the model's columns, `image` and `text` have their usual meaning.
+        lost = plain.identify(names).keys() - taught.identify(names).keys()
+        has_own = any(map(taught.is_renamed, ("image", "question")))
+        return plain if "image" in lost or ("question" in lost and not has_own) else taught
+
+    def _merit(self, task: str, raw: Fields) -> tuple[int, ...]:
+        if len(self._by_task) == 1:
+            return ()
+        columns = self._by_task[task].among(tuple(raw.values))
+        found = columns.identify(tuple(raw.values))
+        row = TableRow(raw, {field: names[:1] for field, names in found.items()})
+        knows = self._lessons.get(task, Lesson()).known(row.one("question")) is not None
+        renamed = sum(len(names) for field, names in found.items() if columns.is_renamed(field))
+        return row.one("task").lower() == task, self._stated_task == task, knows, renamed

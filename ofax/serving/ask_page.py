@@ -1,0 +1,50 @@
+"""The page on which a person asks the served model. It offers what the model was trained on."""
+
+from typing import Any
+
+from ofax.models.lessons import Lesson
+from ofax.models.options import MAX_BEAMS
+from ofax.pages import render_page
+from ofax.predict import Predictor
+from ofax.records import MAX_PICTURES, Inputs
+from ofax.tasks import TASKS
+
+
+def ask_page(predictor: Predictor, name: str, max_image_mb: int, *, needs_key: bool) -> str:
+    """Anyone may get the page, so all that a key must guard comes from `ask_form`."""
+    return render_page(
+        "ask",
+        title=f"Ask {name}",
+        decoding=predictor.decoding,
+        max_beams=MAX_BEAMS,
+        answer_leads=predictor.traits.reply_format.answer_leads,
+        max_image_mb=max_image_mb,
+        needs_key=needs_key,
+    )
+
+
+def ask_form(predictor: Predictor) -> dict[str, Any]:
+    tasks = predictor.traits.trained_tasks or tuple(TASKS)
+    return {"tasks": [_form_of(predictor, task) for task in tasks]}
+
+
+def _form_of(predictor: Predictor, task: str) -> dict[str, Any]:
+    traits = predictor.traits
+    is_tuned = bool(traits.trained_tasks)
+    inputs = traits.inputs if is_tuned else Inputs(1, MAX_PICTURES, context=True)
+    lesson = traits.lessons.get(task, Lesson(inputs=inputs))
+    inputs = lesson.inputs
+    names = lesson.column.get("image", [])
+    if len(names) < max(inputs.most_pictures, 2):
+        names = [f"Picture {number}" for number in range(1, inputs.most_pictures + 1)]
+    return {
+        "name": task,
+        "tuned": is_tuned,
+        "slots": ["Picture"] if inputs.most_pictures == 1 else names[: inputs.most_pictures],
+        "needed": inputs.fewest_pictures,
+        "context": inputs.context,
+        "takes_choices": task not in ("vqax", "esnlive"),
+        "takes_boxes": task not in ("vqax", "esnlive") and not lesson.questions,
+        "questions": [each.model_dump() for each in lesson.questions],
+        "usual": lesson.usual.model_dump(),
+    }
