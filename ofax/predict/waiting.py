@@ -55,13 +55,12 @@ def side_by_side(
 
 
 def _wait_aloud(pending: set[Future[R]], address: str) -> None:
-    quiet = 0
+    patience = QUIET_SECONDS
     while pending:
-        patience = max(quiet, QUIET_SECONDS)
         done, pending = wait(pending, patience, FIRST_COMPLETED)
-        quiet = 0 if done else quiet + patience
-        if quiet:
+        if not done:
             log.warning(
-                f"No answer from {address} for {quiet:g} seconds: it is busy, or has stalled. "
+                f"No answer from {address} for {patience:g} seconds: it is busy, or has stalled. "
                 "Still waiting. Ctrl-C stops."
             )
+            patience *= 2

@@ -174,7 +174,7 @@ def test_an_exports_template_adds_the_instruction_once_and_ofaxs_prompts_stay(ex
 def test_transformers_serve_gives_an_exports_own_replies_and_serves_as_a_labeller(
     exported, scenes, picture, tmp_path, monkeypatch
 ):
-    port, name = free_port(), str(exported)
+    port, name = free_port(), exported.name
     command = ("transformers", "serve", name, "--host=127.0.0.1", f"--port={port}", "--device=cpu")
     rows = [
         {"image": picture, "question": f"What is {n}?", "answer": "red", "split": "train"}
@@ -182,7 +182,9 @@ def test_transformers_serve_gives_an_exports_own_replies_and_serves_as_a_labelle
     ]
     library.shard(source=rows, task="mine", out=tmp_path / "data")
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
-    with started(*command, "--dtype=float32", log=tmp_path / "log", HF_HUB_OFFLINE="1") as server:
+    with started(
+        *command, "--dtype=float32", log=tmp_path / "log", cwd=exported.parent, HF_HUB_OFFLINE="1"
+    ) as server:
         wait_until(lambda: listening(port) or server.poll() is not None)
         bare = openai.OpenAI(api_key="none").chat.completions.create(
             model=name, messages=[turn(picture, "Why?")], temperature=0, max_tokens=8
