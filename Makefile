@@ -43,6 +43,7 @@ docs: install
 	$(BIN)/python -m ofax.cli.keywords > ofax/keywords.new && mv ofax/keywords.new ofax/keywords.py
 
 # Records what is installed. Run it in an environment that has passed .ci/run.
+# Each build of torch brings its own CUDA packages, so those are left to it.
 pins:
 	echo "# Versions that pass the tests together. 'make pins' writes this file." > constraints.txt
-	$(BIN)/pip freeze --exclude-editable --exclude uv | grep == >> constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude uv | grep == | grep -Ev '^(nvidia-|cuda-|triton=)' | sed 's/+.*//' >> constraints.txt

@@ -39,8 +39,9 @@ def stand_in_for_real_tensors() -> None:
 class Operations(TorchDispatchMode):
     """Every operation that launches a kernel, the bytes reduced, and the peak of live tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_data: bool = False) -> None:
         super().__init__()
+        self._has_data = has_data
         self.counts: Counter[str] = Counter()
         self.waits = self.reduced_bytes = self.peak_bytes = self.live_bytes = 0
         self._live: set[int] = set()
@@ -48,7 +49,7 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten._local_scalar_dense.default:  # A read that no Python method shows.
             self.waits += 1
-            return 1
+            return func(*args) if self._has_data else 1
         result = func(*args, **(kwargs or {}))
         if func.namespace == "c10d":
             if "reduce" in func.__name__:

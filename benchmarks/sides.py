@@ -67,7 +67,8 @@ class Side:
 
     def spare(self) -> list[Prompt]:
         """Two rows that training never sees, so that checking on them fills no cache."""
-        task, rows = get_task("vqax"), stream(self.data.held_out("val")["vqax"])
+        name = self.config.tasks[0]
+        task, rows = get_task(name), stream(self.data.held_out("val")[name])
         return [task.prompt(row, task.target(row)) for row in itertools.islice(rows, 2)]
 
     def timed(self, work: Callable[[], Any]) -> tuple[float, Any]:

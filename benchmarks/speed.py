@@ -22,7 +22,7 @@ configure()  # Before torch is imported, as in the product.
 
 import torch
 
-from benchmarks import peer, serving, trl_peer
+from benchmarks import peer, serving, sharing, trl_peer
 from benchmarks.rows import add_source, shard_source
 from benchmarks.sides import GENERATED_ROWS, TOKENS, Checked, Ours, Peer, Turn
 from benchmarks.turns import Call, line, started
@@ -34,7 +34,7 @@ from ofax.models.store import save_model
 from trainer.settings.config import TrainConfig, resolve
 
 CASES: tuple[str, ...] = ("train-tiny", "train-base", "train-large", "generate", "defaults")
-CASES += ("trl", "rank", "reward", "serve")
+CASES += ("trl", "rank", "reward", "serve", "shared", "shared-trl", "shared-evaluate", "shared-ofa")
 
 
 class Bench:
@@ -160,6 +160,29 @@ class Bench:
     def trl(self) -> Iterator[dict[str, Any]]:
         return trl_peer.compare(self.scratch, self.precision)
 
+    def shared(self) -> Iterator[dict[str, Any]]:
+        return sharing.training(self.scratch, self.precision, with_trl=False)
+
+    def shared_trl(self) -> Iterator[dict[str, Any]]:
+        return sharing.training(self.scratch, self.precision, with_trl=True)
+
+    def shared_evaluate(self) -> Iterator[dict[str, Any]]:
+        return sharing.evaluating(self.scratch, self.precision)
+
+    def shared_ofa(self) -> Iterator[dict[str, Any]]:
+        """Both get the same e-SNLI-VE rows, and the peer keeps its micro-batches of 4."""
+        shared = {"task": "esnlive", "rows_per_picture": 8}
+        with (
+            started(Ours, self.config("base", **shared, micro_batch_size=8)) as ours,
+            started(Peer, self.config("base", **shared)) as other,
+        ):
+            _require_agreement(ours("check"), other("check"))
+            for side in (ours, other):
+                side("start_training")
+            turns = [[side("train", n)[0] for side in (ours, other)] for n in range(self.repeats)]
+            yield line("base, 8 rows together", "s per step", *map(list, zip(*turns, strict=True)))
+            yield line("its memory", "GiB", *([side("memory")] for side in (ours, other)))
+
     def rank(self) -> Iterator[dict[str, Any]]:
         """Here and for rewards the "peer" is the dearer job, so the ratio is what that costs."""
         with started(Ours, self.config("base", boxes="tokens")) as side:
@@ -219,7 +242,11 @@ def main() -> None:
         bench = Bench(scratch, arguments.repeats or (7 if on_gpu else 3), precision, on_gpu)
         results: list[dict[str, Any]] = []
         for case in cases:
-            results += bench.train(case[6:]) if case.startswith("train") else getattr(bench, case)()
+            results += (
+                bench.train(case[6:])
+                if case.startswith("train")
+                else getattr(bench, case.replace("-", "_"))()
+            )
     if arguments.json:
         print_json(results)
         return

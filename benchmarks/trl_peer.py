@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class OursOnChats(Ours):
             return summed_loss(model(batch), batch.targets, 0).item() / len(batch.targets)
 
     def export(self) -> Path:
-        self.engine.export(self.config.run_folder / "model", {})
+        self.engine.export(self.config.run_folder / "model", {"step": 1})
         return self.config.run_folder / "model"
 
 
@@ -134,6 +134,11 @@ class Trl(Side):
         return self.timed(work)
 
 
+def require_agreement(losses: Mapping[str, float], precision: str) -> None:
+    if max(losses.values()) - min(losses.values()) > (0.05 if precision == "bf16" else 1e-3):
+        raise OfaxError(f"The sides disagree on a loss: {losses}.")
+
+
 def compare(scratch: Path, precision: str) -> Iterator[dict[str, Any]]:
     settings = {"task": "vqax", "data": str(scratch / "shards"), "model": MODEL, "lora": RANK}
     settings |= {"batch_size": BATCH, "micro_batch_size": BATCH, "precision": precision}
@@ -154,9 +159,7 @@ def compare(scratch: Path, precision: str) -> Iterator[dict[str, Any]]:
         sides |= {name: stack.enter_context(started(OursOnChats, c)) for name, c in ours.items()}
         for side in sides.values():
             side("start_training")
-        losses = {name: side("first_loss") for name, side in sides.items()}
-        if max(losses.values()) - min(losses.values()) > (0.05 if precision == "bf16" else 1e-3):
-            raise OfaxError(f"The sides disagree on a loss: {losses}.")
+        require_agreement({name: side("first_loss") for name, side in sides.items()}, precision)
         turns = [{n: side("train", s)[0] for n, side in sides.items()} for s in range(2 * STEPS)]
         peaks = {name: [side("memory")] for name, side in sides.items()}
         models = [sides[name]("export") for name in ours]

@@ -68,9 +68,17 @@ class ShardDataset:
     def __len__(self) -> int:
         return (self.limit or self.split.examples) - len(self.left_out)
 
-    def __getitem__(self, index: int) -> Example:
+    def rows_of_each_record(self) -> NDArray[np.int64]:
+        """Without those that are left out."""
+        return np.diff(self._ends - np.searchsorted(self.left_out, self._ends), prepend=0)
+
+    def record_of(self, index: int) -> int:
         index += int(np.searchsorted(self._gaps, index, side="right"))
-        record = int(np.searchsorted(self._ends, index, side="right"))
+        return int(np.searchsorted(self._ends, index, side="right"))
+
+    def __getitem__(self, index: int) -> Example:
+        record = self.record_of(index)
+        index += int(np.searchsorted(self._gaps, index, side="right"))
         place = index - int(self._ends[record]) + int(self.records["examples"][record])
         return self._fetch(record, slice(place, place + 1))[0]
 

@@ -1,24 +1,23 @@
 """One rank's micro-batches for each step.
 
 Step s (counting from 1) takes the sampler's positions (s-1)·B to s·B - 1, and the ranks deal
-them out like cards. A rank sorts its share by length before cutting it into micro-batches: that
+them out like cards, with any rows that share a picture as one card.
+A rank sorts its share by length before cutting it into micro-batches: that
 changes no gradient, and saves most of the padding.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
+from datasets_wds.stream import REMOTE_READS
 from ofax.common.threads import ordered_map
 from ofax.models.base import Batch, Processor
 from ofax.records import Prompt
 from ofax.tasks import get_task
-
-_REMOTE_READS = 16
-"""Range requests that each worker has in flight."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,11 @@ class Step:
     batches: list[Batch]
     examples: dict[str, int]
     """How many of each task the step holds, over all ranks."""
+    places: Sequence[int] = ()
+    """Where each of this rank's rows stands in the whole step."""
 
     def pin_memory(self) -> "Step":
-        return Step(self.number, [batch.pin_memory() for batch in self.batches], self.examples)
+        return replace(self, batches=[batch.pin_memory() for batch in self.batches])
 
 
 @dataclass(eq=False)
@@ -75,18 +76,42 @@ class StepLoader:
             self.processor.check_whole(prompt)
         return prompt
 
+    def _shares(self, number: int) -> bool:
+        """A step that is given tries the memory, as rows that share nothing would."""
+        return self.sampler.rows_per_picture > 1 and number not in self.planted
+
+    def _places(self, number: int, draws: Sequence[Draw]) -> list[int]:
+        """Of this rank's rows. A picture's are parted only where a rank's share ends."""
+        cards: dict[object, list[int]] = {}
+        for place, (task, example, _) in enumerate(draws):
+            picture = (
+                (task, self.datasets[task].record_of(example)) if self._shares(number) else place
+            )
+            cards.setdefault(picture, []).append(place)
+        deck = sorted(cards.values(), key=len, reverse=True)
+        dealt = [
+            place
+            for rank in range(self.ranks)
+            for card in deck[rank :: self.ranks]
+            for place in card
+        ]
+        share = self.batch_size // self.ranks
+        return dealt[self.rank * share : (self.rank + 1) * share]
+
     def load(self, worker: int = 0, workers: int = 1) -> Iterator[Step]:
         steps = self.steps[worker::workers]
-        planned, to_fetch = itertools.tee(
-            self.planted.get(n) or self.sampler.step(n, self.batch_size) for n in steps
-        )
-        mine = (draw for draws in to_fetch for draw in draws[self.rank :: self.ranks])
+        drawn = ((n, self.planted.get(n) or self.sampler.step(n, self.batch_size)) for n in steps)
+        planned, to_fetch = itertools.tee((n, draws, self._places(n, draws)) for n, draws in drawn)
+        mine = (draws[place] for _, draws, places in to_fetch for place in places)
         share = self.batch_size // self.ranks
         prompts: Iterator[Prompt] = map(self.prompt, mine)
         if any(dataset.storage.remote for dataset in self.datasets.values()):
-            prompts = ordered_map(self.prompt, mine, _REMOTE_READS, max(share, _REMOTE_READS))
-        for number, draws in zip(steps, planned, strict=True):
-            groups = self.processor.batches(itertools.islice(prompts, share), self.micro_batch_size)
+            prompts = ordered_map(self.prompt, mine, REMOTE_READS, max(share, REMOTE_READS))
+        for number, draws, places in planned:
+            own = itertools.islice(prompts, share)
+            groups = self.processor.batches(own, self.micro_batch_size, shares=self._shares(number))
             counts = Counter(draw.task for draw in draws)
             longest_first = list(groups)[::-1]  # The others then fit in the memory that it frees.
-            yield Step(number, longest_first, {task: counts[task] for task in self.datasets})
+            yield Step(
+                number, longest_first, {task: counts[task] for task in self.datasets}, places
+            )

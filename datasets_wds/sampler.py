@@ -4,14 +4,18 @@ Task t fills a share of the positions proportional to n_t^(1/T). At T = 1 each r
 positions holds every example once, which is the paper's shuffled concatenation. Within a task,
 every example comes once before any comes again.
 
-Any position is reached in constant time and memory, so resuming needs only a step number. The
-shuffles use no library's random generator, so an upgrade cannot change a run's order.
+Any position is reached directly, so resuming needs only a step number. That takes constant memory,
+or 8 bytes a row where rows about a picture come together.
+The shuffles use no library's random generator, so an upgrade cannot change a run's order.
 """
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
+
+from datasets_wds.grouping import Places, grouped_order
 
 BLOCK = 256
 """Each block of this many positions holds its due count of every task, in shuffled order."""
@@ -58,10 +62,24 @@ class TemperatureSampler:
         }
         if weights:
             self._weights = {task: Fraction(weights[task]) for task in self.sizes}
+        self.rows_per_picture = 1
+        self._pictures: Mapping[str, Places] = {}
+        self._orders: dict[str, tuple[int, Places]] = {}
         self._block: tuple[int, list[tuple[str, int]]] = (-1, [])
 
     def share(self, task: str) -> float:
         return float(self._weights[task] / sum(self._weights.values()))
+
+    def together(self, rows: int, pictures: Mapping[str, Places]) -> "TemperatureSampler":
+        """One that draws up to so many rows about a picture in turn.
+
+        `pictures` has, for each task, the number of rows about each of its pictures.
+        """
+        sampler = copy.copy(self)
+        sampler.rows_per_picture = rows
+        sampler._pictures = pictures
+        sampler._orders = {}
+        return sampler
 
     def capped(self, epochs: float, budget: int) -> "TemperatureSampler":
         """The mix in which `budget` examples take no task past `epochs`, as in UniMax (2023).
@@ -78,7 +96,13 @@ class TemperatureSampler:
     def at(self, position: int) -> Draw:
         task, count = self._task_at(position)
         epoch, place = divmod(count, self.sizes[task])
-        return Draw(task, shuffled(place, self.sizes[task], f"{self.seed}/{task}/{epoch}"), epoch)
+        key = f"{self.seed}/{task}/{epoch}"
+        if self.rows_per_picture == 1:
+            return Draw(task, shuffled(place, self.sizes[task], key), epoch)
+        if task not in self._orders or self._orders[task][0] != epoch:
+            order = grouped_order(self._pictures[task], self.rows_per_picture, count - place, key)
+            self._orders[task] = epoch, order
+        return Draw(task, int(self._orders[task][1][place]), epoch)
 
     def step(self, number: int, size: int) -> list[Draw]:
         """The examples of a step, counting from 1."""

@@ -1,7 +1,7 @@
 """A whole split in order, through the webdataset library.
 
-A split is cut into chunks that depend on the data alone. Ranks divide the chunks, so any number
-of ranks forms the same batches, and each example is seen once.
+A split is cut into chunks that depend on the data and the batch size. Ranks divide them, so any
+number of ranks forms the same batches, and each example is seen once.
 """
 
 import io
@@ -21,16 +21,18 @@ from sharding.record import decode_examples
 
 CHUNK_EXAMPLES = 128
 _REMOTE_RECORDS = 2000
-_REMOTE_READS = 16
+REMOTE_READS = 16
+"""Range requests that a process has in flight."""
 
 
-def chunks(dataset: ShardDataset) -> list[range]:
-    """Runs of neighbouring records, each within one tar."""
+def chunks(dataset: ShardDataset, batch_size: int = 1) -> list[range]:
+    """Runs of neighbouring records, each within one tar, and enough for a few full batches."""
+    least = max(CHUNK_EXAMPLES, 4 * batch_size)
     shards, counts = dataset.records["shard"].tolist(), dataset.records["examples"].tolist()
     found, start, examples = [], 0, 0
     for stop in range(1, len(counts) + 1):
         examples += counts[stop - 1]
-        if examples >= CHUNK_EXAMPLES or stop == len(counts) or shards[stop] != shards[start]:
+        if examples >= least or stop == len(counts) or shards[stop] != shards[start]:
             found.append(range(start, stop))
             start, examples = stop, 0
     return found
@@ -56,25 +58,30 @@ def read_chunks(dataset: ShardDataset, wanted: Iterable[range]) -> Iterator[list
 
 def without_images(dataset: ShardDataset) -> Iterator[Example]:
     """Every example in order, but quickly: the images are skipped, and nothing is checked."""
+    return itertools.chain.from_iterable(_texts_by_record(dataset))
+
+
+def _texts_by_record(dataset: ShardDataset) -> Iterator[list[Example]]:
     for name, file in _members(dataset):
         if name.endswith(".json"):
-            yield from decode_examples(dataset.task, {"json": file.read()})
+            yield decode_examples(dataset.task, {"json": file.read()})
 
 
 def training_texts(of_task: ShardDataset) -> Iterator[Example] | None:
-    """The training rows of a dataset's task, if it has any, for what their texts show.
-
-    Object storage would send every picture along, so there an even sample of the records does.
-    """
+    """The training rows of a dataset's task, if it has any, for what their texts show."""
     if "train" not in of_task.manifest.splits:
         return None
+    return itertools.chain.from_iterable(training_records(of_task))
+
+
+def training_records(of_task: ShardDataset) -> Iterator[list[Example]]:
+    """Object storage would send every picture along, so there an even sample of them does."""
     train = ShardDataset(of_task.storage, of_task.manifest, "train")
     if not train.storage.remote or len(train.records) <= _REMOTE_RECORDS:
-        return without_images(train)
+        return _texts_by_record(train)
     places = (len(train.records) * at // _REMOTE_RECORDS for at in range(_REMOTE_RECORDS))
     records = (range(place, place + 1) for place in places)
-    read = ordered_map(lambda one: read_chunk(train, one), records, _REMOTE_READS, _REMOTE_READS)
-    return itertools.chain.from_iterable(read)
+    return ordered_map(lambda one: read_chunk(train, one), records, REMOTE_READS, REMOTE_READS)
 
 
 def with_image_sizes(dataset: ShardDataset) -> Iterator[tuple[Example, tuple[int, int]]]:

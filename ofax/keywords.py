@@ -133,6 +133,7 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     weights: str | None
     max_epochs_per_task: float | None
     exclude: Location | None
+    rows_per_picture: int | None
     seed: int | None
     from_scratch: bool | None
     lora: int | None

@@ -25,7 +25,7 @@ def _tensors(values):
     return [v for v in tree_leaves(values) if isinstance(v, Tensor) and torch._C._has_storage(v)]
 
 
-def _there(value):
+def is_there(value):
     """Whether a tensor or a device is `DEVICE`'s. None for anything else."""
     if isinstance(value, Tensor):
         return any(getattr(t.untyped_storage(), "there", False) for t in _tensors(value))
@@ -36,19 +36,19 @@ def _there(value):
 
 def _move(function, args, kwargs):
     source, *rest = args
-    named = (place for place in map(_there, [*rest, *kwargs.values()]) if place is not None)
-    there = function is not Tensor.cpu and next(named, _there(source))
+    named = (place for place in map(is_there, [*rest, *kwargs.values()]) if place is not None)
+    there = function is not Tensor.cpu and next(named, is_there(source))
     args, kwargs = tree_map(lambda v: "cpu" if v is DEVICE else v, (args, kwargs))
     moved = function(*args, **kwargs)
-    moved = moved if there == _there(source) else moved.clone()
+    moved = moved if there == is_there(source) else moved.clone()
     moved.untyped_storage().there = there
     return moved
 
 
 def _check(name, tensors):
     """Of a call that has some tensor on the device."""
-    indexed = name in ("__getitem__", "__setitem__") and _there(tensors[0])
-    if not indexed and name not in _CROSSING and any(t.ndim and not _there(t) for t in tensors):
+    indexed = name in ("__getitem__", "__setitem__") and is_there(tensors[0])
+    if not indexed and name not in _CROSSING and any(t.ndim and not is_there(t) for t in tensors):
         raise Refused(f"{name} got tensors of both the host and the device")
     if name in _HOST_ONLY:
         raise Refused(f"{name} got a tensor on the device")
@@ -62,14 +62,14 @@ class SecondDevice(TorchFunctionMode):
         kwargs, name = kwargs or {}, function.__name__
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
             own = DEVICE if function.__self__.__name__ == "device" else False
-            return own if _there(args[0]) else function(*args)
+            return own if is_there(args[0]) else function(*args)
         if function in (Tensor.to, Tensor.cpu):
             return _move(function, args, kwargs)
         given = [tensor for tensor in _tensors((args, kwargs)) if tensor.numel()]
-        if there := any(map(_there, _tensors((args, kwargs)))):
+        if there := any(map(is_there, _tensors((args, kwargs)))):
             _check(name, given)
         result = function(*args, **kwargs)
-        if there if kwargs.get("device") is None else _there(kwargs["device"]):
+        if there if kwargs.get("device") is None else is_there(kwargs["device"]):
             earlier = {id(tensor.untyped_storage()) for tensor in given}
             for tensor in _tensors(result):
                 if id(tensor.untyped_storage()) not in earlier:

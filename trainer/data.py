@@ -93,7 +93,7 @@ def open_data(config: TrainConfig) -> Data:
     storage = Storage(config.shards)
     manifests = read_manifests(storage, config.tasks)
     cache = None
-    if storage.remote and config.cache_gb:
+    if storage.remote and config.cache_gb != 0:
         folder = config.cache_dir or user_cache("records")
         cache = DiskCache(folder, config.cache_gb, "record", storage.root)
     train = {task: ShardDataset(storage, m, "train", cache) for task, m in manifests.items()}
@@ -113,4 +113,7 @@ def open_data(config: TrainConfig) -> Data:
                 f"mix keeps each task to {cap:g}. Shorten it, or raise --max-epochs-per-task."
             )
         sampler = sampler.capped(cap, budget)
+    if config.rows_per_picture > 1:
+        pictures = {task: dataset.rows_of_each_record() for task, dataset in train.items()}
+        sampler = sampler.together(config.rows_per_picture, pictures)
     return Data(storage, manifests, train, sampler, cache)

@@ -18,10 +18,16 @@ from torch import Tensor, nn
 
 from ofax.common.hardware import is_gpu, reliable_kernels
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import Backbone, Batch
-from ofax.models.store import save_model
+from ofax.models.base import Adapter, Backbone, Batch, Gather
+from ofax.models.store import (
+    can_take_adapter,
+    newer_notes,
+    read_adapter,
+    save_model,
+    save_newer_adapter,
+)
 from trainer.distributed.ranks import Ranks
-from trainer.hardware.zero import count_of
+from trainer.hardware.zero import count_of, without_data
 from trainer.objectives.base import Tallies
 from trainer.objectives.module import LossModule
 from trainer.optim import LossScale, new_optimizer
@@ -82,7 +88,7 @@ class Engine:
         self._twin = None
         if self.stage == 3:
             model.keep_tower_whole(ranks.device)
-            self._twin = _without_weights(model).to(ranks.device)
+            self._twin = without_data(model, lambda weight: weight.new_empty(0)).to(ranks.device)
             self._twin.hold_for_inference(self.precision)
         self.objective = config.objective_settings.build(model, config)
         self.optimizer: Any = new_optimizer(model, config)
@@ -136,7 +142,7 @@ class Engine:
         weight = self.ranks.count * (self.loss_scale.value if self.loss_scale else 1.0) / tokens
         parts = []
         with reliable_kernels(), self._own_clipping() if self._clips else nullcontext():
-            for batch in batches:
+            for batch in self.model.processor.with_pixels(batches):
                 losses = engine(batch.to(device))
                 engine.backward(losses.sum() * weight, scale_wrt_gas=False)
                 parts.append(losses.detach())
@@ -202,11 +208,26 @@ class Engine:
                 pass
 
     def export(self, folder: Path, notes: Mapping[str, Any]) -> None:
-        """Saves the complete fp32 model, gathering one tensor at a time."""
+        """Saves the fp32 model. Where only adapters have changed, `finish_export` must follow."""
         adapter = self.model.adapter(self.gather)
+        if adapter and self.ranks.on_first(lambda: can_take_adapter(folder, notes["step"])):
+            self.ranks.on_first(lambda: save_newer_adapter(self.model, folder, notes, adapter))
+        else:
+            self._save_whole(folder, notes, adapter, self.gather)
+
+    def finish_export(self, folder: Path) -> None:
+        """Merges any adapters that `export` left apart."""
+        notes = self.ranks.on_first(lambda: newer_notes(folder))
+        if notes and (adapter := self.ranks.on_first(lambda: read_adapter(folder))):
+            self._save_whole(folder, notes, adapter, self.model.with_adapter(self.gather, adapter))
+
+    def _save_whole(
+        self, folder: Path, notes: Mapping[str, Any], adapter: Adapter | None, gather: Gather
+    ) -> None:
+        """It gathers one tensor at a time."""
         self.write_on_first(
             lambda tensors: save_model(self.model, folder, notes, tensors, adapter),
-            self.model.tensors(self.gather),
+            self.model.tensors(gather),
         )
 
     @contextmanager
@@ -236,8 +257,3 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
-
-
-def _without_weights(model: Backbone) -> Backbone:
-    empty: dict[int, Any] = {id(p): nn.Parameter(p.new_empty(0)) for p in model.parameters()}
-    return copy.deepcopy(model, {**empty, id(model.processor): model.processor})

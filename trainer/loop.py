@@ -123,6 +123,8 @@ class _Trainer:
                 )
             else:
                 self._export(result.step, None)
+        if not result.signal:  # A job's time may be nearly up.
+            self.engine.finish_export(self.folder.model)
         peaks = self.ranks.gather(round(peak_memory(self.ranks.device) / 2**30, 2))
         ending = {"finished": True, "step": result.step} if result.finished else {}
         self.ranks.on_first(lambda: self.folder.update(peak_memory_gb=peaks, **ending))
@@ -171,8 +173,11 @@ class _Trainer:
         config, number = self.config, step.number
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
         lr = learning_rate(number, config, self.last_step)
+        processor = self.engine.model.processor
+        processor.seconds_waited = 0
         batches = self._prepared(step)
         outcome = self.engine.step(batches, lr, stop.pending)
+        meter.note_wait(processor.seconds_waited)
         counted = step.batches if batches is step.batches else ()  # Not an objective's own work.
         flops = sum(self.engine.model.flops(batch) or 0 for batch in counted)
         meter.count(config.batch_size, flops, self.engine.objective.progress(outcome.loss))

@@ -163,7 +163,7 @@ def build_engine(setup: Setup) -> Engine:
     model.hold_for_training(config, config.precision, ranks.device)
     if is_gpu(ranks.device):
         config = choices.fit_to_device(
-            config, Trial(model, largest_rows(setup, model), ranks), ranks
+            config, Trial(model, largest_rows(setup, model), ranks, config), ranks
         )
         release_memory()
     ds_config = deepspeed_config(config, ranks.count)
@@ -234,7 +234,7 @@ def largest_rows(setup: Setup, model: Backbone) -> Largest:
 
 
 def _open_cache(setup: Setup, config: TrainConfig, model: Backbone) -> None:
-    if not config.cache_gb:
+    if config.cache_gb == 0:
         return
     caching = Caching(cache_dir=config.cache_dir or setup.folder.cache, cache_gb=config.cache_gb)
     if cache := model.cache_features(caching, config.precision, setup.ranks.device):

@@ -84,7 +84,8 @@ def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
     show(in_words(said.answer, said.explanation, said.choice))
     if said.unfamiliar:
         show(f"Needs review. {said.unfamiliar}")
-    elif said.needs_review:
+        return
+    if said.needs_review:
         log.warning("This answer needs review: its confidence is under --min-confidence.")
     ranked = [[name, f"{share:.1%}"] for name, share in (said.probabilities or {}).items()]
     if ranked:

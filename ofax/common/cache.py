@@ -16,10 +16,10 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 
@@ -36,6 +36,8 @@ _ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.(record|features)|[0-9a-f]{32}\
 _LEDGER, _LOCK = "bytes-used", "lock"
 _LOCK_SECONDS = 60
 _ABANDONED_SECONDS = 7 * 24 * 3600
+_USUAL_BYTES = 20 << 30, 500 << 30
+"""The features of all of VQA-X take 60 GiB for a 7B model."""
 _MARGIN_BYTES = 1 << 30
 """What stays free on the disk for logs and other small files, or a twentieth of a small disk."""
 
@@ -59,14 +61,14 @@ class DiskCache:
     is not kept.
     """
 
-    def __init__(self, folder: Path, gigabytes: float, kind: Kind, group: str) -> None:
+    def __init__(self, folder: Path, gigabytes: float | None, kind: Kind, group: str) -> None:
         """`group` names all that the entries depend on, apart from their keys."""
         self.folder = folder / _OWN_FOLDER
-        self._capacity = int(gigabytes * 2**30)
+        self._capacity = _usual_capacity(folder) if gigabytes is None else int(gigabytes * 2**30)
         self._prefix = f"{_short(group, 16)}-"
         self._suffix = f".{kind}"
         self._opened = time.time()
-        self._storing = True
+        self.is_storing = True
         self._emptied = False
         if self.folder.exists() and not _is_marked(self.folder):
             raise OfaxError(f"ofax did not make {self.folder}. Choose another --cache-dir.")
@@ -95,22 +97,34 @@ class DiskCache:
         return data if intact else None
 
     def put(self, key: str | bytes, data: bytes) -> None:
-        stored = _checksum(self._path(key), data) + data
-        if not self._storing or len(stored) > self._capacity:
+        self.put_all({key: data})
+
+    def put_all(self, entries: Mapping[Any, bytes]) -> None:
+        """As many as fit. They take the lock, which all ranks share, only once."""
+        stored = {self._path(key): data for key, data in entries.items()}
+        stored = {path: _checksum(path, data) + data for path, data in stored.items()}
+        waiting = {
+            self.folder / f"{uuid.uuid4().hex}.unfinished": path
+            for path, data in stored.items()
+            if len(data) <= self._capacity
+        }
+        if not (self.is_storing and waiting):
             return
-        unfinished = self.folder / f"{uuid.uuid4().hex}.unfinished"
         try:
             self._make_folder()
-            if self._spare_bytes() < len(stored):
+            sizes = {unfinished: len(stored[path]) for unfinished, path in waiting.items()}
+            if self._spare_bytes() < sum(sizes.values()):
                 self._stop_storing("has filled its disk")
-            elif self._reserve(unfinished, len(stored)):
+                return
+            for unfinished in self._reserve(sizes):
                 with unfinished.open("r+b") as file:
-                    file.write(stored)
-                unfinished.replace(self._path(key))
+                    file.write(stored[waiting[unfinished]])
+                unfinished.replace(waiting[unfinished])
         except OSError as error:
             self._stop_storing(f"cannot be written ({error.strerror or error})")
-            with suppress(OSError):
-                unfinished.unlink()
+            for unfinished in waiting:
+                with suppress(OSError):
+                    unfinished.unlink()
 
     def _make_folder(self) -> None:
         """It gets its name with the tag in it, so that no other process finds it unmarked."""
@@ -145,22 +159,26 @@ class DiskCache:
         disk = shutil.disk_usage(self.folder)
         return disk.free - min(_MARGIN_BYTES, disk.total // 20)
 
-    def _reserve(self, path: Path, size: int) -> bool:
-        """Counts an entry before it is written, so that a crash can only overcount."""
+    def _reserve(self, sizes: Mapping[Path, int]) -> list[Path]:
+        """Those that fit. They are counted before they are written, so a crash only overcounts."""
         ledger = self.folder / _LEDGER
+        fitting = []
         with FileLock(self.folder / _LOCK, timeout=_LOCK_SECONDS):
             noted = ledger.read_bytes() if ledger.exists() else b""
             used = int(noted) if noted.isdigit() else self._capacity
-            if used + size > self._capacity:
-                used = self._tidy(size)
-            fits = used + size <= self._capacity
-            ledger.write_text(str(used + size if fits else used))
-            if fits:  # At its full size, so that another process's count includes it.
+            if used + sum(sizes.values()) > self._capacity:
+                used = self._tidy(sum(sizes.values()))
+            for path, size in sizes.items():
+                if used + size <= self._capacity:
+                    used += size
+                    fitting.append(path)
+            ledger.write_text(str(used))
+            for path in fitting:  # At its full size, so that another process's count includes it.
                 with path.open("wb") as file:
-                    file.truncate(size)
-        if not fits:
+                    file.truncate(sizes[path])
+        if len(fitting) < len(sizes):
             self._stop_storing("is full, at --cache-gb")
-        return fits
+        return fitting
 
     def _tidy(self, coming: int) -> int:
         """Drops abandoned entries, and any that exceed the capacity. Returns the bytes left."""
@@ -188,9 +206,21 @@ class DiskCache:
         return sorted(entries)
 
     def _stop_storing(self, reason: str) -> None:
-        if self._storing:
+        if self.is_storing:
             log.warning(f"The cache {self.folder} {reason}. That costs only speed.")
-        self._storing = False
+        self.is_storing = False
+
+
+def _usual_capacity(folder: Path) -> int:
+    """Half of what its disk would have free without it, within limits."""
+    least, most = _USUAL_BYTES
+    with suppress(OSError):
+        existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        ledger = folder / _OWN_FOLDER / _LEDGER
+        noted = ledger.read_bytes() if ledger.exists() else b""
+        room = shutil.disk_usage(existing).free + (int(noted) if noted.isdigit() else 0)
+        return min(max(room // 2, least), most)
+    return least
 
 
 def _is_marked(folder: Path) -> bool:

@@ -70,7 +70,7 @@ def generate(
         todo = [
             (task, chunk)
             for task, dataset in datasets.items()
-            for chunk in chunks(dataset)
+            for chunk in chunks(dataset, predictor.answerer.batch_size)
             if lacking[task][dataset.places_in(chunk)].any()
         ][ranks.rank :: ranks.count]
         for task, dataset in datasets.items():

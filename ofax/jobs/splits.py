@@ -13,7 +13,7 @@ from ofax.evaluation.guessing import guessed
 from ofax.evaluation.reading import read_results
 from ofax.evaluation.rows import Results, Row
 from ofax.jobs import Location
-from ofax.readers.fields.columns import Renames
+from ofax.readers.fields.columns import Remembered, Renames
 from ofax.records import SPLITS, Example
 from ofax.tasks import task_names
 
@@ -66,11 +66,23 @@ class Selection:
         for key, dataset in self.open().items():
             yield from (dataset[int(place)] for place in dataset.places_of(ids[key]))
 
+    def _sharded_with(self) -> Iterator[Remembered]:
+        if self.data:
+            from sharding.remembered import stored_choices
+
+            storages = {task: dataset.storage for (task, _), dataset in self.open().items()}
+            yield from filter(None, map(stored_choices, storages.values(), storages))
+
     def results(self, source: Location | Iterable[Any], column: Renames | None = None) -> Results:
         """Anyone's results, with the right answers from the data, if that was named."""
         given = Path(source) if isinstance(source, str | os.PathLike) else source
         results = read_results(
-            given, self.scan if self.data else None, self.task, self.split, column
+            given,
+            self.scan if self.data else None,
+            self.task,
+            self.split,
+            column,
+            self._sharded_with(),
         )
         if not self.data:
             return results

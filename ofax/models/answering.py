@@ -90,8 +90,8 @@ def answer_batch(model: Backbone, batch: Batch, decoding: Decoding) -> list[Pred
             confidence=ranked.get(prediction.answer, confidence),
             probabilities=ranked or None,
             choice=get_task(prompt.example.task).choice(prompt.example, prediction.answer),
-            context_cut=batch.contexts_cut[row],
-            prompt_tokens=batch.prompt_tokens[row],
+            context_cut=batch.encoded[row].context_cut,
+            prompt_tokens=len(batch.encoded[row].source),
         )
         said.append(prediction)
     return _ask_why(model, batch, prompts, said, search) if decoding.ask_why else said

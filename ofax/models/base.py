@@ -5,13 +5,16 @@ Shapes: B examples, N real target tokens in a batch, V vocabulary entries.
 
 import dataclasses
 import hashlib
+import itertools
 import math
+import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +22,7 @@ from torch import Tensor, nn
 from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import reliable_kernels
-from ofax.common.threads import ordered_map
+from ofax.common.threads import ordered_map, usable_cores
 from ofax.errors import naming
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
@@ -27,14 +30,20 @@ from ofax.models.traits import Traits
 from ofax.records import Prompt, Target
 from ofax.replies import ReplyFormat
 
+T = TypeVar("T")
+
+THREADS = min(usable_cores(), 8)
+"""That make pixels."""
+
 Gather = Callable[[Tensor], Tensor]
 """Gives a parameter's whole value, which under ZeRO-3 is spread over the ranks."""
 
 
 PIXEL_BYTES = 256 << 20
-"""The pixels that are prepared ahead for one set of prompts. A single frame can take 50 MB."""
+"""The pixels that are made ahead for a step, or for its next batch. One frame can take 50 MB."""
 
 
+_LOOK_AHEAD = 32
 _SHORT = 160
 """No model cuts a text of fewer characters, so such a row is not tokenized twice."""
 
@@ -57,6 +66,8 @@ class Picture:
     """None if they were left out to save memory. `Processor.pixels_of` makes them again."""
     layout: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     """How the processor cut it up."""
+    tokens: int = 0
+    """Those of a prompt that stand for it."""
 
     @property
     def pixel_bytes(self) -> int:
@@ -73,6 +84,8 @@ class Encoded:
     per_token: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
     """Any other input that has a value for each token of `source`."""
     context_cut: bool = False
+    head: int = 0
+    """How many of the first tokens hold its pictures and none of its text. 0 if that is unknown."""
 
     def without_pixels(self) -> Self:
         return dataclasses.replace(self, picture=dataclasses.replace(self.picture, pixels=None))
@@ -95,10 +108,19 @@ class Batch:
     lengths: tuple[int, ...] = ()
     """How many of the targets each has."""
     prompts: tuple[Prompt, ...] = ()
-    contexts_cut: tuple[bool, ...] = ()
-    prompt_tokens: tuple[int, ...] = ()
+    encoded: tuple[Encoded, ...] = ()
     weights: Tensor | None = None
     """[N]: what each target counts in the gradient. 0 is not taught. None if all count 1."""
+    shares: bool = False
+    """Whether rows about one picture share the work on it."""
+
+    def as_rows(self) -> list[Row]:
+        """To be batched anew."""
+        pictures = self.inputs.get("pictures") or [each.picture for each in self.encoded]
+        encoded = (
+            dataclasses.replace(e, picture=p) for e, p in zip(self.encoded, pictures, strict=True)
+        )
+        return list(map(Row, self.rows, self.prompts, encoded))
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -134,6 +156,8 @@ class Processor(ABC):
 
     end_tokens: Sequence[int]
     traits = Traits()
+    seconds_waited = 0.0
+    """For pixels, by the thread that runs the model."""
     _told_of_cut_context = False
 
     @property
@@ -145,7 +169,7 @@ class Processor(ABC):
         """The settings by which it differs from another processor of its class."""
 
     @abstractmethod
-    def prepare_image(self, *files: bytes) -> Any:
+    def prepare_image(self, *files: bytes, with_pixels: bool = True) -> Any:
         """What `encode` needs of a row's pictures. Threads may call this side by side."""
 
     @abstractmethod
@@ -208,28 +232,62 @@ class Processor(ABC):
             target.answer_weight if at in answer else float(at in learnt) for at in range(length)
         ]
 
-    def pixels_of(self, picture: Picture) -> Mapping[str, Tensor]:
-        return picture.pixels or self.make_pixels(*picture.data)
+    def needs_pixels(self, picture: Picture) -> bool:
+        return not picture.pixels
+
+    def pixels_of(self, pictures: Sequence[Picture]) -> Iterator[Mapping[str, Tensor]]:
+        """Those that were left out are made on other threads, a few ahead of their use."""
+        lacking = (picture.data for picture in pictures if not picture.pixels)
+        made = ordered_map(lambda data: self.make_pixels(*data), lacking, THREADS, 4 * THREADS)
+        awaited = self._timed(made)
+        return (picture.pixels or next(awaited) for picture in pictures)
+
+    def _timed(self, results: Iterator[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for result in results:
+            self.seconds_waited += time.perf_counter() - asked
+            yield result
+            asked = time.perf_counter()
+
+    def with_pixels(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """While a batch is in use, other threads make the pixels that the next one lacks."""
+        return self._timed(ordered_map(self._filled, batches, threads=1, ahead=1))
+
+    def _filled(self, batch: Batch) -> Batch:
+        pictures = batch.inputs.get("pictures", ())
+        lacking = {each.key: each.data for each in pictures if self.needs_pixels(each)}
+        made = ordered_map(lambda data: self.make_pixels(*data), lacking.values(), THREADS, THREADS)
+        pixels: dict[bytes, Mapping[str, Tensor]] = {}
+        room = PIXEL_BYTES
+        for key, tensors in zip(lacking, made, strict=True):
+            pixels[key] = tensors
+            if (room := room - sum(tensor.nbytes for tensor in tensors.values())) < 0:
+                break
+        if not pixels:
+            return batch
+        filled = [dataclasses.replace(p, pixels=pixels.get(p.key, p.pixels)) for p in pictures]
+        return dataclasses.replace(batch, inputs=batch.inputs | {"pictures": filled})
 
     def encode_all(self, prompts: Iterable[Prompt], threads: int = 1) -> list[Row]:
         """The shortest prompt comes first. An image that several share is decoded once."""
         sharing: dict[tuple[bytes, ...], list[tuple[int, Prompt]]] = {}
         for place, prompt in enumerate(prompts):
             sharing.setdefault(prompt.example.pictures, []).append((place, prompt))
-        images = ordered_map(
-            lambda files: self.prepare_image(*files), sharing, threads, ahead=threads
-        )
         rows = []
         pixel_bytes = 0
+
+        def prepare(files: tuple[bytes, ...]) -> Any:
+            return self.prepare_image(*files, with_pixels=pixel_bytes < PIXEL_BYTES)
+
+        images = ordered_map(prepare, sharing, threads, ahead=threads)
         for image, group in zip(images, sharing.values(), strict=True):
-            for place, prompt in group:
-                encoded = self.encode(prompt, image)
-                if encoded.context_cut:
+            encoded = [self.encode(prompt, image) for _, prompt in group]
+            pixel_bytes += encoded[0].picture.pixel_bytes
+            for (place, prompt), own in zip(group, encoded, strict=True):
+                if own.context_cut:
                     self._tell_of_cut_context(prompt)
-                pixel_bytes += encoded.picture.pixel_bytes
-                if pixel_bytes > PIXEL_BYTES:
-                    encoded = encoded.without_pixels()
-                rows.append(Row(place, prompt, encoded))
+                is_kept = pixel_bytes <= PIXEL_BYTES
+                rows.append(Row(place, prompt, own if is_kept else own.without_pixels()))
         # Targets play no part in the order, so scoring and plain prediction form the same batches.
         return sorted(rows, key=lambda row: (len(row.encoded.source), row.place))
 
@@ -241,7 +299,7 @@ class Processor(ABC):
                 "the end of its context is left out. Other rows like it are not named."
             )
 
-    def batch(self, rows: Sequence[Row]) -> Batch:
+    def batch(self, rows: Sequence[Row], *, shares: bool = False) -> Batch:
         examples = [row.encoded for row in rows]
         targets = [token for example in examples for token in example.target]
         weights = [
@@ -253,16 +311,43 @@ class Processor(ABC):
             rows=tuple(row.place for row in rows),
             lengths=tuple(len(example.target) for example in examples),
             prompts=tuple(row.prompt for row in rows),
-            contexts_cut=tuple(example.context_cut for example in examples),
-            prompt_tokens=tuple(len(example.source) for example in examples),
+            encoded=tuple(example.without_pixels() for example in examples),
+            shares=shares,
             weights=torch.tensor(weights) if set(weights) - {1} else None,
         )
 
-    def batches(self, prompts: Iterable[Prompt], size: int) -> Iterator[Batch]:
+    def batches(
+        self, prompts: Iterable[Prompt], size: int, *, shares: bool = False
+    ) -> Iterator[Batch]:
         """Batches of prompts of similar length."""
         rows = self.encode_all(prompts)
+        rows = by_picture(rows, size) if shares else rows
         for start in range(0, len(rows), size):
-            yield self.batch(rows[start : start + size])
+            yield self.batch(rows[start : start + size], shares=shares)
+
+
+def by_picture(rows: Sequence[Row], size: int) -> list[Row]:
+    """In an order in which batches of `size` part few rows from the others about their picture.
+
+    Pictures keep the order of their first rows. But where one would not fit the rest of a batch,
+    the largest that does goes first.
+    """
+    groups: dict[Any, list[Row]] = {}
+    for row in rows:
+        picture = row.encoded.picture
+        groups.setdefault(picture.key if picture.data else row.place, []).append(row)
+    waiting = deque(groups.values())
+    ordered: list[Row] = []
+    while waiting:
+        room = size - len(ordered) % size
+        chosen = 0
+        if len(waiting[0]) > room < size:
+            near = enumerate(map(len, itertools.islice(waiting, _LOOK_AHEAD)))
+            fitting = ((count, -place) for place, count in near if count <= room)
+            chosen = -max(fitting, default=(0, 0))[1]
+        ordered += waiting[chosen]
+        del waiting[chosen]
+    return ordered
 
 
 class Backbone(nn.Module, ABC):
@@ -386,6 +471,10 @@ class Backbone(nn.Module, ABC):
     def adapter(self, gather: Gather) -> Adapter | None:
         """Its LoRA adapters, if they are all that trains."""
         return None
+
+    def with_adapter(self, gather: Gather, adapter: Adapter) -> Gather:
+        """Gives those adapters' values in place of its own."""
+        return gather
 
     def plain_usage(self, prompt: Prompt, base: Base | None) -> str | None:
         """Python that asks its folder without ofax. With a `base`, the folder is an adapter."""

@@ -1,21 +1,22 @@
 """Runs a model over prompts in batches, and lets the device say how large those may be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 
 from ofax.common.console import log
 from ofax.common.hardware import is_gpu, is_out_of_memory, release_memory
-from ofax.common.threads import usable_cores
 from ofax.errors import OfaxError
-from ofax.models.base import Backbone, Batch, Row
+from ofax.models.base import THREADS, Backbone, Batch, Row, by_picture
 from ofax.records import Prompt
 
 T = TypeVar("T")
 
 CPU_BATCH_SIZE = 16
 GPU_BATCH_SIZE = 256
+USUAL_WIDTH = 4
+"""A batch size is for rows with up to so many choices or beams. Wider rows get smaller batches."""
 _RECOVERY_BATCHES = 64
 """After so many full batches, twice the size is tried again: one long row must not slow a server
 for good."""
@@ -40,23 +41,39 @@ class Batching:
         self, work: Callable[[Batch], Sequence[T]], prompts: Sequence[Prompt], size: int
     ) -> list[T]:
         """`work` gives a result for each row of a batch. It may be interrupted and called again."""
-        waiting = self._model.processor.encode_all(prompts, min(usable_cores(), 8))
+        return self.map_rows(work, self._model.processor.encode_all(prompts, THREADS), size)
+
+    def map_rows(
+        self, work: Callable[[Batch], Sequence[T]], rows: Sequence[Row], size: int
+    ) -> list[T]:
+        """The results are in the order of the rows' places."""
+        waiting = by_picture(rows, size)
         results: dict[int, T] = {}
         while waiting:
-            rows = waiting[: min(size, self._limit or size)]
-            found = self._attempt(work, rows)
-            if found is None:
-                self._halve(rows)
-                continue
-            results.update(zip((row.place for row in rows), found, strict=True))
-            waiting = waiting[len(rows) :]
-            self._recover(len(rows))
-        return [results[place] for place in range(len(prompts))]
+            limit = self._limit
+            for batch in self._batches(waiting, min(size, limit or size)):
+                found = self._attempt(work, batch)
+                if found is None:
+                    self._halve(waiting[: len(batch.rows)])
+                else:
+                    results.update(zip(batch.rows, found, strict=True))
+                    waiting = waiting[len(batch.rows) :]
+                    self._recover(len(batch.rows))
+                if self._limit != limit:
+                    break
+        return [results[place] for place in sorted(results)]
 
-    def _attempt(self, work: Callable[[Batch], Sequence[T]], rows: list[Row]) -> Sequence[T] | None:
+    def _batches(self, rows: Sequence[Row], size: int) -> Iterator[Batch]:
+        processor = self._model.processor
+        starts = range(0, len(rows), size)
+        return processor.with_pixels(
+            processor.batch(rows[start : start + size], shares=True) for start in starts
+        )
+
+    def _attempt(self, work: Callable[[Batch], Sequence[T]], batch: Batch) -> Sequence[T] | None:
         """None if memory ran out. The error holds the batch's tensors, so it must end here."""
         try:
-            return work(self._model.processor.batch(rows).to(self._device))
+            return work(batch.to(self._device))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -84,7 +84,7 @@ def _origin(model: Backbone, notes: Mapping[str, Any]) -> Iterator[list[str]]:
     first, *later = model.traits.lineage or [notes.get("converted_from") or "not recorded"]
     yield ["base", first]
     for name in later:
-        yield ["then", name]
+        yield ["then tuned as", name]
     if notes.get("quantize"):
         yield ["", "held in 4 bits (NF4) in training"]
     for task in task_names(notes["task"]) if notes.get("task") else ():
@@ -170,16 +170,18 @@ def _asking(model: Backbone, task: str) -> Iterator[str]:
         return model.processor.question(get_task(task).prompt(example), (1, 1))
 
     lesson = model.traits.lessons.get(task, Lesson(inputs=model.traits.inputs))
-    turn = f"For `{task}`, the user's turn has {_pictures_taken(lesson.inputs)}"
+    turn = f"The user's turn has {_pictures_taken(lesson.inputs)}"
     if lesson.questions:
         yield (
-            f"{turn}, and then one of these texts. The model knows no other questions, and ofax "
-            "marks any other with `needs_review`."
+            f"For `{task}` it knows only these questions. ofax adds their choices, and marks any "
+            "other question with `needs_review`."
         )
+        yield _block("\n".join(each.question for each in lesson.questions))
+        yield f"Without ofax, give it the whole prompt. {turn}, and then one of these texts:"
         yield from (_block(text(sample_row(model.traits, task, q))) for q in lesson.questions)
     else:
         example = dataclasses.replace(sample_row(model.traits, task), question="QUESTION")
-        yield f"{turn}, and then this text. In other words, it may answer otherwise."
+        yield f"{turn}. For `{task}` this text follows, which must be kept to the letter:"
         yield _block(text(example))
         if isinstance(get_task(task), General) and not example.choices:
             yield from (

@@ -14,10 +14,12 @@ Features = Any
 class FeatureCache:
     """Valid only while the encoder's weights stay as they are."""
 
-    def __init__(self, capacity: int, device: str | None = None) -> None:
-        """Features are kept on `device`, or else where they were made."""
-        self._free_bytes = capacity
-        self._device = device
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._free_bytes = self._capacity
         self._entries: OrderedDict[Hashable, Features] = OrderedDict()
 
     def lookup(
@@ -27,7 +29,11 @@ class FeatureCache:
         unknown = {key: row for row, key in enumerate(keys) if key not in self._entries}
         if unknown:
             for key, features in zip(unknown, compute(list(unknown.values())), strict=True):
-                self._entries[key] = tree_map_only(Tensor, self._copy, features)
+                # A view would keep its whole batch alive.
+                copied = (
+                    tree_map_only(Tensor, Tensor.clone, features) if self._capacity else features
+                )
+                self._entries[key] = copied
                 self._free_bytes -= _bytes(features)
         found = [self._entries[key] for key in keys]
         for key in keys:
@@ -36,10 +42,6 @@ class FeatureCache:
             _, oldest = self._entries.popitem(last=False)
             self._free_bytes += _bytes(oldest)
         return found
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """A view would keep its whole batch alive."""
-        return tensor.to(self._device or tensor.device, copy=True)
 
 
 def _bytes(features: Features) -> int:

@@ -26,13 +26,16 @@ class Usual(Config):
     """If they were always the same ones."""
     has_choices: bool = False
     has_context: bool = False
+    has_boxes: bool = False
     instruction: str = ""
 
     def applied_to(self, example: Example) -> Example:
+        taught = {variant_key(choice): choice for choice in self.choices}
+        respelt = tuple(taught.get(variant_key(choice), choice) for choice in example.choices)
         return dataclasses.replace(
             example,
             question=self.question or example.question,
-            choices=example.choices or self.choices,
+            choices=respelt or self.choices,
             instruction=example.instruction or self.instruction,
         )
 
@@ -75,11 +78,13 @@ class Lesson(Config):
             listed = " ".join(f'"{each.question}"' for each in self.questions)
             return f"The model was not trained on this question. It knows only: {listed}"
         if not self.inputs.allow(len(example.pictures)):
-            return f"The model was never trained on {len(example.pictures)} picture(s) in a row."
+            return f"The model was never trained on a row with {len(example.pictures)} picture(s)."
         if usual.has_choices and not example.choices:
             return "The model was always given choices for this, and now has none."
         if usual.question and usual.choices and _key(usual.choices) != _key(example.choices):
             return f"The model was trained on other choices: {'; '.join(usual.choices)}."
+        if usual.has_boxes and not example.boxes:
+            return "The model was always given boxes for this, and now has none."
         if usual.has_context and not example.context:
             return "The model was always given a context for this, and now has none."
         if example.context and not self.inputs.context:
@@ -107,6 +112,7 @@ class _Tally:
         self._instructions: set[str] = set()
         self._has_choices = True
         self._has_context = True
+        self._has_boxes = True
 
     def add(self, example: Example) -> None:
         self.rows += 1
@@ -119,6 +125,7 @@ class _Tally:
             self._instructions.add(example.instruction)
         self._has_choices &= bool(example.choices)
         self._has_context &= bool(example.context)
+        self._has_boxes &= bool(example.boxes)
 
     @property
     def is_common(self) -> bool:
@@ -132,6 +139,7 @@ class _Tally:
             choices=self._orders.most_common(1)[0][0] if same_choices else (),
             has_choices=self._has_choices,
             has_context=self._has_context,
+            has_boxes=self._has_boxes,
             instruction=next(iter(self._instructions)) if same_instruction else "",
         )
 

@@ -43,10 +43,10 @@ def load_setup(folder: Path, options: ModelOptions) -> Backbone:
 
 def open_cache(model: Backbone, caching: Caching, precision: str, device: torch.device) -> None:
     """Has a model that is only asked keep its tower's outputs, if the user named a folder."""
-    if not caching.cache_gb:
+    if caching.cache_gb == 0:
         return
     if caching.cache_dir is None:
-        if "cache_gb" in caching.model_fields_set:
+        if caching.cache_gb:
             log.warning("--cache-gb does nothing here without --cache-dir.")
     elif model.cache_features(caching, precision, device) is None:
         log.warning("--cache-dir does nothing for this model, whose tower cannot be run apart.")

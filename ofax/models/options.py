@@ -195,8 +195,9 @@ class Caching(Config):
     """Where a frozen tower's outputs are kept for later jobs, and in training also records from
     object storage. Without it, only a run or a sweep keeps those outputs, until it finishes."""
 
-    cache_gb: Annotated[NonNegativeFloat, MayChangeOnResume] = 20
-    """The most that the cache may hold, for all ranks and trials together. 0 turns it off."""
+    cache_gb: Annotated[NonNegativeFloat | None, MayChangeOnResume] = None
+    """The most that the cache may hold, for all ranks and trials together. 0 turns it off.
+    Default: half of its disk's free space, from 20 to 500."""
 
 
 class FixedDecoding(Config):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ofax.common.files import atomic_folder, check_version, is_run, write_json
+from ofax.common.files import atomic_folder, check_version, is_run, sha256, write_json
 from ofax.common.privacy import shareable_name
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
@@ -28,6 +28,7 @@ _FIRST_VERSION = {"answer-first": 1, "reason-first": 2}
 """A model is written in the first version that can hold its reply format."""
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
+_NEWER = f"{_ADAPTERS}/newer.json"
 _NOTES = "notes.json"
 """Only in a folder without weights, whose header would otherwise hold them."""
 
@@ -58,10 +59,49 @@ def save_model(
             own = adapter.tensors
             write_tensors(folder / notes["adapter"], own.items(), len(own), adapter.config)
         write_tensors(folder / WEIGHTS, tensors, len(model.state_dict()), notes)
+        (folder / _NEWER).unlink(missing_ok=True)
         for earlier in folder.glob(f"{_ADAPTERS}/*"):
             if earlier != folder / notes.get("adapter", ""):
                 earlier.unlink()
         write_card(folder, model, notes)
+
+
+def can_take_adapter(folder: Path, step: int) -> bool:
+    """Whether its weights have the adapters of another step merged into them."""
+    merged = read_notes(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
+    return "adapter" in merged and merged.get("step") != step
+
+
+def save_newer_adapter(
+    model: Backbone, folder: Path, notes: Mapping[str, Any], adapter: Adapter
+) -> None:
+    """In a folder that this same model wrote. Merging would write all its weights again, so that
+    waits for `save_model`. Meanwhile ofax merges them whenever it opens the folder.
+    """
+    name = f"{_ADAPTERS}/step-{notes['step']}.safetensors"
+    write_tensors(folder / name, adapter.tensors.items(), len(adapter.tensors), adapter.config)
+    write_json(folder / _NEWER, {**own_notes(model), **notes, "adapter": name})
+    kept = (folder / name, folder / _NEWER, folder / read_notes(folder / WEIGHTS)["adapter"])
+    for earlier in set(folder.glob(f"{_ADAPTERS}/*")).difference(kept):
+        earlier.unlink()
+
+
+def newer_notes(folder: Path) -> dict[str, Any] | None:
+    """Of adapters that are yet to be merged into the weights, if there are any."""
+    if not (folder / _NEWER).exists():
+        return None
+    notes = read_stored_object(folder / _NEWER)
+    return None if notes["adapter"] == read_notes(folder / WEIGHTS).get("adapter") else notes
+
+
+def weights_digest(folder: Path) -> str:
+    newer = newer_notes(folder)
+    digest = sha256(folder / WEIGHTS)
+    return (
+        hashlib.sha256((digest + sha256(folder / newer["adapter"])).encode()).hexdigest()
+        if newer
+        else digest
+    )
 
 
 def own_notes(model: Backbone) -> dict[str, Any]:
@@ -128,9 +168,9 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return {**config, **parts, **({"dtype": dtype} if {"dtype", "model_type"} & {*config} else {})}
 
 
-def read_adapter(folder: Path) -> Adapter | None:
-    """The LoRA adapters that were merged into the folder's weights, if it kept them."""
-    if (name := model_notes(folder).get("adapter")) is None:
+def read_adapter(folder: Path, notes: Mapping[str, Any] | None = None) -> Adapter | None:
+    """The folder's LoRA adapters, if it kept them, or those that other `notes` name."""
+    if (name := (notes or model_notes(folder)).get("adapter")) is None:
         return None
     path = folder / _ADAPTERS / Path(name).name
     return Adapter(read_notes(path), read_tensors(path))
@@ -168,7 +208,7 @@ def is_pretrained(folder: Path) -> bool:
 def model_notes(folder: Path) -> dict[str, Any]:
     """What was recorded about the weights when they were saved; empty if there are none yet."""
     if (folder / WEIGHTS).exists():
-        return read_notes(folder / WEIGHTS)
+        return newer_notes(folder) or read_notes(folder / WEIGHTS)
     return read_stored_object(folder / _NOTES) if (folder / _NOTES).exists() else {}
 
 

@@ -91,7 +91,7 @@ function request() {
   };
 }
 
-function say({ answer, choice, explanation, confidence, probabilities, cut, context_cut, needs_review, unfamiliar }, asked) {
+function say({ answer, choice, explanation, confidence, probabilities, cut, context_cut, needs_review, unfamiliar, ignored }, asked) {
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   const inWords = (name) => (asked.task === "vcr" && /^answer\d$/.test(name) ? asked.choices[name.at(-1)] : name);
   $("result").replaceChildren();
@@ -103,6 +103,8 @@ function say({ answer, choice, explanation, confidence, probabilities, cut, cont
   add($("result"), "p", "", explanation ? `because ${explanation}` : "It gave no reason.").id = "explanation";
   if (asked.given_answer) add($("result"), "p", "note caution", "You gave this answer. The model only explained it.").id = "was-given";
   if (confidence !== undefined && !unfamiliar) add($("result"), "p", "note", `The model finds this answer ${percent(confidence)} likely.`).id = "confidence";
+  const unread = (ignored ?? []).filter((name) => asked[name]?.length);
+  if (unread.length) add($("result"), "p", "note caution", `As in its training, the model was not shown the ${unread.join(" or the ")}.`);
   if (context_cut) add($("result"), "p", "note", "The context was too long, so the model read only its start.");
   if (cut) add($("result"), "p", "note", "The reply was cut off at the server's limit on its length.");
   const list = add($("result"), "dl");

@@ -30,6 +30,7 @@ _IN_PLACE_OF = {
     "seed": None,
 }
 """The fields that a server may refuse, each with what is then sent."""
+_TOO_LONG = re.compile("too (large|long)|context (length|window)|exceed", re.IGNORECASE)
 _REFUSED = "refused_by_the_server"
 
 
@@ -43,7 +44,8 @@ class ChatClient:
         self.replies: Path | None = None
         """A folder that keeps each reply, so that no request is made twice."""
         self.refused: set[str] = set()
-        self.stopped = threading.Event()
+        self.job = threading.local()
+        """Each thread's event `stopped` ends its retries."""
         self._thinks = False
         self._tell_once = functools.cache(log.info)
 
@@ -88,12 +90,12 @@ class ChatClient:
 
     def _as_it_takes_it(self, request: Mapping[str, Any]) -> Reply:
         """A field counts as refused only once the server has answered without it."""
-        stopped = self.stopped
         refused = set(self.refused)
+        is_of_this_row = False
         while True:
             sent = _without(request, refused) | self._stated
             try:
-                body = self._transport.send(sent, stopped)
+                body = self._transport.send(sent, self.job.stopped)
                 break
             except Rejected as rejection:
                 named = set(re.findall(r"\w+", rejection.said.lower()))
@@ -101,7 +103,9 @@ class ChatClient:
                 if not blamed:
                     raise
                 refused |= blamed
-        self._note_refused(refused)
+                is_of_this_row |= bool(_TOO_LONG.search(rejection.said))
+        if not is_of_this_row:
+            self._note_refused(refused)
         try:
             return Reply.of(body)
         except (AttributeError, LookupError, TypeError, ValueError):

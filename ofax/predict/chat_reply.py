@@ -45,15 +45,26 @@ class Reply:
         The tokens may begin with thoughts that the server took out of the text.
         """
         start, end = (len(self.text[:place].encode()) for place in find_answer(self.text))
-        place = -b"".join(piece for piece, _ in self.tokens).rfind(self.text.encode())
-        if place > 0:  # The text is not among them.
+        if (before := self._bytes_before_the_text()) is None:
             return None
+        place = -before
         log_probs = []
         for piece, log_prob in self.tokens:
             if place < end and place + len(piece) > start:
                 log_probs.append(log_prob)
             place += len(piece)
         return math.exp(math.fsum(log_probs)) if log_probs else None
+
+    def _bytes_before_the_text(self) -> int | None:
+        """At the last token with which it starts. None if the tokens do not spell it."""
+        spelt, text = b"".join(piece for piece, _ in self.tokens), self.text.encode()
+        place = len(spelt)
+        for piece, _ in reversed(self.tokens):
+            start = place - len(piece.lstrip())
+            if spelt.startswith(text, start):
+                return start
+            place -= len(piece)
+        return None
 
 
 def _bytes_of(token: Mapping[str, Any]) -> bytes:

@@ -18,7 +18,7 @@ from ofax.models.answering import (
     ranked_in_rotation,
 )
 from ofax.models.base import Backbone, Batch
-from ofax.models.batching import Batching
+from ofax.models.batching import USUAL_WIDTH, Batching
 from ofax.models.loading import load_model, open_cache
 from ofax.models.options import GREEDY, Caching, Decoding, Loading, ModelOptions
 from ofax.models.store import model_digest
@@ -29,9 +29,6 @@ from ofax.replies.forgiving import read_any
 from ofax.tasks import get_task
 
 T = TypeVar("T")
-
-_USUAL_WIDTH = 4
-"""A batch size is for rows with up to so many choices or beams. Wider rows get smaller batches."""
 
 
 class LocalModel:
@@ -102,8 +99,8 @@ class LocalModel:
             places_by_width.setdefault(outputs_per_row(prompt, decoding), []).append(place)
 
         def rows_at(width: int) -> int:
-            outputs = (size or self.batch_size) * _USUAL_WIDTH
-            return max(outputs // max(width, _USUAL_WIDTH), 1)
+            outputs = (size or self.batch_size) * USUAL_WIDTH
+            return max(outputs // max(width, USUAL_WIDTH), 1)
 
         results: dict[int, T] = {}
         with self._turn, self.model.inference(), autocast(self.precision, self.device):

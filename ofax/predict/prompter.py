@@ -1,5 +1,6 @@
 """A user's row as the prompt that a model was taught. Every door asks through this."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
@@ -18,6 +19,8 @@ from ofax.readers.rows import Fields
 from ofax.readers.tables.chats import Turn
 from ofax.records import Example, Prompt
 from ofax.tasks import NAME, TASKS, get_task
+
+_NAMES_OF_A_QUESTION = ("prompt", "query", "hypothesis", "q")
 
 
 class Prompter:
@@ -58,6 +61,7 @@ class Prompter:
         questions = self.questions(own if own in self.tasks else task)
         if "question" in row.headers or not questions:
             return [row]
+        _refuse_unread_question(row)
         if self.only_task:
             return [row.adding("question", text) for _, text in questions]
         return [row.adding("question", text).adding("task", name) for name, text in questions]
@@ -66,15 +70,14 @@ class Prompter:
         row, *others = self.each_question(row, defaults.task)
         if others:
             listed = " ".join(f'"{each.question()}"' for each in (row, *others))
-            raise OfaxError(f"{row.origin}: the question is missing. This model knows: {listed}")
+            raise OfaxError(f"{row.origin}: say what to ask. This model knows: {listed}")
         asked = dataclasses.replace(row.asked(""), pictures=tuple(pictures))
         with naming(row.origin):
             task = self._task_of(asked, row.one("task").lower(), defaults.task)
             self.check_task(task)
             asked = dataclasses.replace(asked, task=task)
             if lesson := self.traits.lessons.get(task):
-                instruction = asked.instruction or defaults.instruction or ""
-                asked = dataclasses.replace(asked, instruction=instruction)
+                lesson = lesson if defaults.instruction is None else lesson.without_instructions()
                 asked = lesson.completed(_without_chatter(asked, row, lesson))
             return prompt_of(asked, row.one("given_answer"), defaults)
 
@@ -152,6 +155,16 @@ class Prompter:
         return [dataclasses.replace(q, row=q.row.without("context")) for q in questions]
 
 
+def _refuse_unread_question(row: TableRow) -> None:
+    for name, cell in row.other_cells(TO_ASK).items():
+        is_one = field_key(name) in _NAMES_OF_A_QUESTION or str(cell).rstrip().endswith("?")
+        if is_one and name not in row.ignored:
+            raise OfaxError(
+                f"{row.origin}: {name} looks like the question. To ask it, call it `question`. "
+                "To ask the model's own, take it out."
+            )
+
+
 def _without_chatter(asked: Example, row: TableRow, lesson: Lesson) -> Example:
     """A fixed question stands alone, so what was said before it must not change its answer."""
     is_chat = row.headers.get("context") == [EARLIER_TURNS]
@@ -170,7 +183,7 @@ class _TaughtColumns(RowReader):
         for task in traits.trained_tasks if traits.lessons else ():
             lesson = traits.lessons.get(task, Lesson())
             hidden = [*lesson.ignore_column]
-            if not lesson.inputs.context and ["context"] not in lesson.column.values():
+            if not traits.inputs.context and ["context"] not in lesson.column.values():
                 hidden.append("context")
             self._by_task[task] = Columns(self.renames, TO_ASK, self.columns.ignored.values())
             self._by_task[task].remembered = Remembered(lesson.column, hidden)
@@ -182,8 +195,14 @@ class _TaughtColumns(RowReader):
         return required
 
     def row(self, raw: Fields) -> TableRow:
-        """A column of pictures that a row lacks is a blank one, which only the last may be."""
+        """A chat keeps its earlier turns where a column `context` is hidden. A column of pictures
+        that a row lacks is a blank one, which only the last may be.
+        """
         row = super().row(raw)
+        if isinstance(raw, Turn) and raw.follows and "context" in row.ignored:
+            raw = copy.copy(raw)
+            raw.values = {EARLIER_TURNS if n == "context" else n: c for n, c in raw.values.items()}
+            row = super().row(raw)
         if "image" in row.headers:
             return row
         present = set(map(field_key, map(str, raw.values)))

@@ -100,12 +100,14 @@ class RemoteModel:
     def side_by_side(
         self, ask: Callable[[Prompt], T], prompts: Sequence[Prompt], size: int
     ) -> list[T]:
+        stopped = threading.Event()
+
         def naming_the_row(prompt: Prompt) -> T:
+            self.client.job.stopped = stopped
             with naming(prompt.example.place or f"The question {prompt.example.question!r:.80}"):
                 return ask(prompt)
 
-        self.client.stopped = threading.Event()
-        return side_by_side(naming_the_row, prompts, size, self.client.stopped, self.client.address)
+        return side_by_side(naming_the_row, prompts, size, stopped, self.client.address)
 
     def pictures(self, example: Example) -> list[bytes]:
         """`ofax serve` decodes a file just as this process would, so it gets each as it is."""

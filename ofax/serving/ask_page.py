@@ -37,6 +37,7 @@ def _form_of(predictor: Predictor, task: str) -> dict[str, Any]:
     names = lesson.column.get("image", [])
     if len(names) < max(inputs.most_pictures, 2):
         names = [f"Picture {number}" for number in range(1, inputs.most_pictures + 1)]
+    needs_boxes = not lesson.questions or any(each.has_boxes for each in lesson.questions)
     return {
         "name": task,
         "tuned": is_tuned,
@@ -44,7 +45,7 @@ def _form_of(predictor: Predictor, task: str) -> dict[str, Any]:
         "needed": inputs.fewest_pictures,
         "context": inputs.context,
         "takes_choices": task not in ("vqax", "esnlive"),
-        "takes_boxes": task not in ("vqax", "esnlive") and not lesson.questions,
+        "takes_boxes": task not in ("vqax", "esnlive") and needs_boxes,
         "questions": [each.model_dump() for each in lesson.questions],
         "usual": lesson.usual.model_dump(),
     }

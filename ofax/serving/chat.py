@@ -101,7 +101,8 @@ def as_completion(
 ) -> Response:
     """A batch ends as a whole, so a stream holds the reply in one piece."""
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-    message = {"role": "assistant", "content": said["text"]}
+    caution = f"\n\nNeeds review. {said['unfamiliar']}" if "unfamiliar" in said else ""
+    message = {"role": "assistant", "content": said["text"] + caution}  # A chat page shows no more.
     finish = "length" if said.get("cut") else "stop"
     if not wishes.stream:
         choice = {"index": 0, "message": message, "finish_reason": finish}

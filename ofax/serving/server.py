@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -61,7 +62,7 @@ def serve(
     local = predictor.local
     if local is None:
         raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
-    name = without_secrets(name)
+    name = Path.cwd().name if name == "." else without_secrets(name)
     key = os.environ.get("OFAX_API_KEY", "").strip()
     if not key and not is_loopback(listener):
         key = secrets.token_urlsafe(24)

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ofax.common.files import sha256
 from ofax.common.privacy import for_sharing
 from ofax.errors import OfaxError
 from ofax.models.card import write_card
 from ofax.models.loading import load_setup
 from ofax.models.options import ModelOptions
-from ofax.models.store import model_notes, read_traits
+from ofax.models.store import model_notes, read_traits, weights_digest
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.tracking.signature import interface
@@ -119,7 +118,7 @@ def _tags(folder: Path) -> dict[str, str]:
         if guesses := guesses_in(validation["tasks"]):
             tags[_AHEAD] = json.dumps([task for task in guesses if guesses[task]["ahead"]])
         tags["val/data"] = json.dumps(data, sort_keys=True)
-    return {**tags, "weights_sha256": sha256(folder / WEIGHTS)}
+    return {**tags, "weights_sha256": weights_digest(folder)}
 
 
 def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
@@ -193,7 +192,7 @@ def _create_version(
         for scrap in packed.glob("artifacts/**/.*.partial"):  # What a killed export left.
             scrap.unlink()
         copy = next(packed.glob(f"artifacts/*/{WEIGHTS}")).parent
-        if sha256(copy / WEIGHTS) != tags["weights_sha256"]:
+        if weights_digest(copy) != tags["weights_sha256"]:
             raise OfaxError(f"Training replaced {folder} just now. Run this again.")
         with suppress(NeedsOwnCode):  # It then keeps the card that training wrote.
             model = load_setup(copy, ModelOptions(model=str(folder)))

@@ -242,6 +242,7 @@ def test_an_unfamiliar_question_needs_review_and_says_why(folder, model, address
 
     for said in replies:
         assert said["needs_review"] and AFTER in said["unfamiliar"]
+    assert "Needs review" in replies[2]["choices"][0]["message"]["content"]
     assert "several tasks" in post(address, body | {"task": None})["error"]
     page.goto(address)
     page.set_input_files("#file", files)
@@ -294,6 +295,28 @@ def test_a_table_of_pictures_gets_each_question_and_can_be_sharded_again(folder,
         task="pairs", source=tmp_path / "b.csv", images=folder / "photos", out=data, add=True
     )
     assert added.readings["pairs"].growth.added == 2
+
+
+def test_score_reads_what_predict_wrote_under_the_users_own_columns(folder, tmp_path):
+    cells = [{"Before": f"Before{n}.png", "After": f"After{n}.png"} for n in range(20)]
+    pd.DataFrame(row | {"prompt": q} for row in cells for q in CHOICES).to_csv(tmp_path / "a.csv")
+    where = (
+        "--input",
+        tmp_path / "a.csv",
+        "--images",
+        folder / "photos",
+        "--out",
+        tmp_path / "b.csv",
+    )
+    assert helpers.ofax("predict", "--model", folder / "run", *where) == 0
+
+    found = ofax.score(tmp_path / "b.csv", data=folder / "shards", metrics=[])["tasks"]["pairs"]
+    alone = pd.read_csv(tmp_path / "b.csv").assign(answer="red")
+
+    validated = lines(folder / "run/validation.jsonl")[-1]["tasks"]["pairs"]
+    assert found["accuracy"] == pytest.approx(validated["accuracy"])
+    guess = ofax.score(alone, metrics=[])["tasks"]["table"]["guess"]
+    assert {each["question"] for each in guess["questions"]} == set(CHOICES)
 
 
 def test_a_folder_of_pictures_gets_the_models_questions_or_the_given_one(folder, tmp_path, capsys):

@@ -1,9 +1,18 @@
 """What a model keeps of its training rows, and what it must not."""
 
 import pytest
+from PIL import Image
 
+import ofax
+from ofax.common.images import encode_image
 from ofax.models.lessons import Lesson, learnt_from
-from ofax.records import Example
+from ofax.models.traits import Traits
+from ofax.predict.prompter import Prompter
+from ofax.readers.questions import Defaults
+from ofax.readers.rows import Fields
+from ofax.records import Example, Inputs
+from tests.helpers import settings
+from trainer.data import open_data
 
 
 def rows(question, count, **cells):
@@ -30,6 +39,10 @@ def test_fixed_questions_keep_their_usual_spelling_choices_and_instruction():
         "Be brief.",
     )
     assert lesson.unfamiliar(whole) is None and "Rare" not in lesson.model_dump_json()
+    assert lesson.completed(asked("Which side?", choices=("Right", "LEFT"))).choices == (
+        "right",
+        "left",
+    )
     assert "left; right" in lesson.unfamiliar(asked("Which side?", choices=("up", "down")))
     assert "0 picture" in lesson.unfamiliar(asked("Which side?", pictures=()))
 
@@ -68,3 +81,54 @@ def test_training_on_keeps_the_earlier_questions_and_a_units_case_tells_two_apar
     both = learnt_from(rows("Is it over 5 mW?", 5), first)
 
     assert [each.question for each in both.questions] == ["Is it over 5 MW?", "Is it over 5 mW?"]
+
+
+PICTURE = encode_image(Image.new("RGB", (8, 8)))
+WELDS = learnt_from(rows("Is it cracked?", 5, instruction="Be brief."), Lesson())
+
+
+def prompts(traits, *cells, **defaults):
+    prompter = Prompter(traits)
+    found = prompter.reader().read([Fields(each, "A row") for each in cells], "A table")
+    return [prompter.prompt(row, [PICTURE], Defaults(**defaults)) for row in found]
+
+
+def test_rows_about_one_picture_without_a_name_make_no_fixed_question(tmp_path):
+    pictures = [Image.new("RGB", (8, 8), (n, 0, 0)) for n in range(40)]
+    table = [{"image": each, "question": "Cracked?"} for each in pictures]
+    table += [
+        {"image": pictures[0], "question": "Is Jane ill?", "context": str(n)} for n in range(3)
+    ]
+    data = ofax.shard(
+        task="mine", source=[row | {"answer": "no"} for row in table], split="train", out=tmp_path
+    )
+    config = settings(data.folder, None, task="mine")
+
+    lesson = open_data(config).survey(config).lessons({})["mine"]
+
+    assert [each.question for each in lesson.questions] == ["Cracked?"]
+
+
+def test_a_context_reaches_the_one_task_that_reads_it_and_a_chat_keeps_its_turns():
+    notes = Lesson(inputs=Inputs(context=True))
+    both = Traits(("welds", "notes"), notes.inputs, lessons={"welds": WELDS, "notes": notes})
+    turns = [("user", "<image>What is it?"), ("assistant", "a weld"), ("user", "Is it long?")]
+    chat = {"image": PICTURE, "messages": [{"role": r, "content": text} for r, text in turns]}
+
+    (noted,) = prompts(both, {"image": PICTURE, "question": "What is in it?", "context": "a note"})
+    _, later = prompts(Traits(("welds",), lessons={"welds": WELDS}), chat)
+
+    assert (noted.example.task, noted.example.context) == ("notes", "a note")
+    assert "a weld" in later.example.context
+
+
+def test_the_only_question_never_stands_in_for_one_under_another_name():
+    traits = Traits(("welds",), lessons={"welds": WELDS})
+
+    (bare,) = prompts(traits, {"image": PICTURE, "site": "north"})
+    (silent,) = prompts(traits, {"image": PICTURE}, instruction="")
+
+    assert (bare.example.question, bare.own_instruction) == ("Is it cracked?", "Be brief.")
+    assert silent.own_instruction == ""
+    with pytest.raises(ofax.OfaxError, match="asked looks like the question"):
+        prompts(traits, {"image": PICTURE, "asked": "Is it rusty?"})

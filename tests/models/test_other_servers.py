@@ -67,13 +67,15 @@ def test_a_reasoning_model_is_asked_as_it_wants_and_that_is_recorded(shards, tmp
     assert scores["decoding"] == "the server's own temperature"
 
 
-def test_a_row_that_fails_anyway_does_not_change_how_the_next_is_asked(monkeypatch):
-    replies = iter([refusal(400, "The prompt and max_tokens are too long.")] * 2 + [RED])
+def test_a_row_that_is_too_long_does_not_change_how_the_next_is_asked(monkeypatch):
+    too_long = refusal(400, "The prompt and max_tokens are too long.")
+    replies = iter([too_long, too_long, too_long, RED, RED])
     with chat_server(lambda _: next(replies), monkeypatch) as requests:
         model = library.load("openai:m")
         with pytest.raises(OfaxError, match="too long"):
             model.ask(PICTURE, "Colour?")
-        model.ask(PICTURE, "Colour?")
+        for _ in range(2):
+            model.ask(PICTURE, "Colour?")
 
     assert requests[-1]["max_tokens"] == 200
 
@@ -90,6 +92,11 @@ def test_confidence_leaves_out_thoughts_that_the_text_lacks(before, answer, expe
     tokens = [*before, *answer, (" because it is red", -0.7), ("<|end|>", -0.5)]
     with chat_server(lambda _: completion("red because it is red", tokens), monkeypatch):
         assert ask().confidence == pytest.approx(expected)
+
+
+def test_a_letter_is_not_found_within_the_end_token(monkeypatch):
+    with chat_server(lambda _: completion("d", [("d", -1.2), ("<|im_end|>", -0.001)]), monkeypatch):
+        assert ask().confidence == pytest.approx(math.exp(-1.2))
 
 
 def test_a_judge_may_think_and_can_be_told_not_to(monkeypatch):

@@ -29,9 +29,9 @@ def encoded(monkeypatch):
     """The keys of the pictures that a tower was run on."""
     keys, encode = [], FrozenTower._encode
 
-    def noting(tower, picture, device):
-        keys.append(picture.key)
-        return encode(tower, picture, device)
+    def noting(tower, pictures, *more):
+        keys.extend(picture.key for picture in pictures)
+        return encode(tower, pictures, *more)
 
     monkeypatch.setattr(FrozenTower, "_encode", noting)
     return keys

@@ -89,7 +89,7 @@ def fit_to_device(config: TrainConfig, trial: Trial, ranks: Ranks) -> TrainConfi
             "even one at a time. `ofax plan` shows settings that need less."
         )
         last = possible_stages(config, ranks.count)[-1]
-        return config.replace(zero_stage=last, micro_batch_size=1)
+        return config.replace(zero_stage=last, micro_batch_size=wanted or 1)
     size = chosen.micro_size(ranks.count)
     if wanted:
         log.warning(f"Micro-batches of {wanted} do not fit with the largest rows. Taking {size}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from ofax.errors import OfaxError
 from ofax.models.base import Backbone, Batch, Row
 from ofax.models.batching import CPU_BATCH_SIZE
 from ofax.models.decoding import Search
+from ofax.models.loading import local_folder
 from ofax.models.ofa.config import PUBLISHED, SIZES, OfaConfig
 from ofax.models.ofa.convert import size_of_file
 from ofax.models.ofa.model import Ofa, read_config, with_options
@@ -30,7 +31,7 @@ from ofax.records import Example, Target
 from ofax.tasks import get_task
 from trainer.hardware.counting import gpu_kernels, peak_bytes
 from trainer.hardware.stand_ins import training_pass
-from trainer.hardware.zero import Weights
+from trainer.hardware.zero import Weights, lowered_bytes
 from trainer.settings.config import TrainConfig
 
 PROMPT_TOKENS = 200
@@ -78,8 +79,21 @@ def footprint(config: TrainConfig, *, on_gpu: bool) -> Footprint:
         # A GPU halves a batch that does not fit, and one row needs less than it does in training.
         generation = 0 if on_gpu or not config.eval_every else generating(CPU_BATCH_SIZE)
     example = (four - two) / 2
-    found = Footprint(Weights.of(model), two - 2 * example, example, generation, staged_bytes=0)
+    found = Footprint(
+        weights_of(model, config), two - 2 * example, example, generation, staged_bytes=0
+    )
     return _quantized(found, model, config) if config.quantize else found
+
+
+def weights_of(model: Backbone, config: TrainConfig) -> Weights:
+    """With those of the models that its objective loads later, once the memory has been divided."""
+    judges = 0.0
+    for name in config.objective_settings.models():
+        with suppress(OfaxError), local_folder(name) as folder:  # Its loader names any fault.
+            with torch.device("meta"):
+                judge = _outline(ModelOptions(model=str(folder or name)))
+            judges += lowered_bytes(judge, config.precision)
+    return dataclasses.replace(Weights.of(model, config.precision), judge_bytes=judges)
 
 
 def _quantized(whole: Footprint, model: Backbone, config: TrainConfig) -> Footprint:

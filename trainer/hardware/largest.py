@@ -98,7 +98,7 @@ def rank_candidates(
     for place, draw in enumerate(candidates.draws):
         (row,) = processor.encode_all([prompt_of(draw)])
         picture = row.encoded.picture
-        pixel_bytes.append(sum(t.nbytes for t in processor.pixels_of(picture).values()))
+        pixel_bytes.append(sum(t.nbytes for t in next(processor.pixels_of([picture])).values()))
         rows.append(Row(place, row.prompt, row.encoded.without_pixels()))
 
     def source(row: Row) -> int:

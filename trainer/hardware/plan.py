@@ -46,14 +46,14 @@ class Planner:
     ranks: int
     memory_gib: float
     on_gpu: bool
-    _footprints: dict[bool, Footprint] = field(default_factory=dict)
+    _footprints: dict[tuple[bool, bool], Footprint] = field(default_factory=dict)
 
     def footprint(self, config: TrainConfig) -> Footprint:
-        """Counting takes seconds, and only checkpointing changes the result."""
-        if config.activation_checkpointing not in self._footprints:
-            counted = footprint(config, on_gpu=self.on_gpu)
-            self._footprints[config.activation_checkpointing] = counted
-        return self._footprints[config.activation_checkpointing]
+        """Counting takes seconds, and only checkpointing and ZeRO-3 change the result."""
+        kind = config.activation_checkpointing, stated_stage(config) == 3
+        if kind not in self._footprints:
+            self._footprints[kind] = footprint(config, on_gpu=self.on_gpu)
+        return self._footprints[kind]
 
     def needs(self, config: TrainConfig) -> float:
         """The peak GiB of one rank, over training, the optimizer's step and validation."""

@@ -5,15 +5,18 @@ The trial on a device and the plan's count both do so. Gradients are dropped as 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ofax.common.hardware import reliable_kernels
 from ofax.models.base import Backbone, Batch
 from trainer.objectives.module import LossModule
 from trainer.settings.config import TrainConfig
+from trainer.settings.ds_config import stated_stage
 
 
 @contextmanager
@@ -49,8 +52,42 @@ def _like(original: Tensor, value: Tensor) -> Tensor:
     return weight
 
 
+@contextmanager
+def _as_under_zero_3() -> Iterator[None]:
+    """DeepSpeed then puts its own `linear` in torch's place, which keeps no lowered weight."""
+    usual = functional.linear
+    vars(functional).update(
+        linear=lambda input, weight, bias=None: _Linear.apply(input, weight, bias)
+    )
+    try:
+        yield
+    finally:
+        vars(functional).update(linear=usual)
+
+
+class _Linear(torch.autograd.Function):
+    """It needs the memory that DeepSpeed's does. Importing that would settle its device."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input, weight)
+        output = input @ weight.t()
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = context.saved_tensors
+        of_input, of_weight, of_bias = context.needs_input_grad
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        return (
+            gradient @ weight.to(gradient.dtype) if of_input else None,
+            rows.t() @ input.reshape(len(rows), -1).to(gradient.dtype) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
+
+
 def training_pass(model: Backbone, config: TrainConfig, batch: Batch, device: Any) -> None:
     """Forward and backward, at the most that the run's objective could make of this batch."""
     objective = config.objective_settings.build(model, config)
-    with reliable_kernels():
+    with reliable_kernels(), _as_under_zero_3() if stated_stage(config) == 3 else nullcontext():
         LossModule(objective)(objective.largest(batch).to(device)).sum().backward()

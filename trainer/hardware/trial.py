@@ -12,18 +12,21 @@ from torch import Tensor
 from ofax.common.hardware import free_memory, is_out_of_memory, release_memory
 from ofax.models.base import Backbone
 from trainer.distributed.ranks import Ranks
+from trainer.hardware.footprint import weights_of
 from trainer.hardware.largest import Largest
 from trainer.hardware.stand_ins import standing_in, training_pass
-from trainer.hardware.zero import Weights, rank_memory
+from trainer.hardware.zero import rank_memory
 from trainer.settings.config import TrainConfig
 
 
 class Trial:
-    def __init__(self, model: Backbone, largest: Largest, ranks: Ranks) -> None:
+    def __init__(
+        self, model: Backbone, largest: Largest, ranks: Ranks, config: TrainConfig
+    ) -> None:
         self._model = model
         self._largest = largest
         self._ranks = ranks
-        self._weights = Weights.of(model)
+        self._weights = weights_of(model, config)
         self._bytes_on_device = sum(w.nbytes for w in model.parameters() if _is_quantized(w))
 
     def fits(self, config: TrainConfig, spare_share: float) -> bool:

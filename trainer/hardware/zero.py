@@ -2,10 +2,13 @@
 of weights alone.
 """
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ofax.models.base import Backbone
 from trainer.settings.config import TrainConfig
@@ -22,9 +25,13 @@ class Weights:
     frozen_bytes: float
     tower_bytes: float
     """Of a frozen tower, which ZeRO-3 also keeps whole."""
+    lowered_bytes: float
+    """Of the whole model as it generates."""
+    judge_bytes: float = 0
+    """Of a model that rewards are asked of, which each rank holds whole."""
 
     @classmethod
-    def of(cls, model: Backbone) -> Self:
+    def of(cls, model: Backbone, precision: str) -> Self:
         """Of a model whose weights have the types in which a run holds them."""
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         frozen = [weight for weight in model.parameters() if not weight.requires_grad]
@@ -33,7 +40,24 @@ class Weights:
             frozen=sum(map(count_of, frozen)),
             frozen_bytes=sum(weight.nbytes for weight in frozen),
             tower_bytes=sum(weight.nbytes for weight in model.tower_parameters()),
+            lowered_bytes=lowered_bytes(model, precision),
         )
+
+
+def without_data(model: Backbone, weight_for: Callable[[Tensor], Tensor]) -> Backbone:
+    """A copy, whose weights take no memory."""
+    weights: dict[int, Any] = {
+        id(p): nn.Parameter(weight_for(p), False) for p in model.parameters()
+    }
+    return copy.deepcopy(model, {**weights, id(model.processor): model.processor})
+
+
+def lowered_bytes(model: Backbone, precision: str) -> float:
+    if any(hasattr(weight, "quant_state") for weight in model.parameters()):
+        return sum(weight.nbytes for weight in model.parameters())
+    twin = without_data(model, lambda weight: torch.empty_like(weight, device="meta"))
+    twin.hold_for_inference(precision)
+    return sum(weight.nbytes for weight in twin.parameters())
 
 
 def count_of(weight: nn.Parameter) -> int:
@@ -79,9 +103,10 @@ def rank_memory(config: TrainConfig, weights: Weights, ranks: int, *, on_gpu: bo
         resident = whole / ranks + weights.tower_bytes + share + optimizer + bucket
         passing = min(4 * zero.get("stage3_max_live_parameters", 1e9), whole)
         stepping = 3 * bucket
-        gathered = whole
+        gathered = weights.lowered_bytes
     if not (config.eval_every or config.objective_settings.generates):
         return RankMemory(resident + passing, resident + stepping, 0)
+    resident += weights.judge_bytes
     if config.explanations:
         resident += _BERTSCORE_BYTES
     return RankMemory(resident + passing, resident + stepping, resident + gathered)

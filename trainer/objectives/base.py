@@ -57,6 +57,10 @@ class ObjectiveSettings(Config):
         """Returns the code that the caller's flags name, and leaves only names in them."""
         return {}
 
+    def models(self) -> list[str]:
+        """Any others that it loads on each rank."""
+        return []
+
     def function_names(self) -> list[str]:
         """Those of the user's functions that it calls."""
         return []

@@ -45,6 +45,9 @@ class Meter:
             yield item
             asked = time.perf_counter()
 
+    def note_wait(self, seconds: float) -> None:
+        self._waited += seconds
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         began = time.perf_counter()

@@ -38,6 +38,9 @@ ANSWER_WEIGHT = 8
 FEWEST_VAL_ROWS = 20
 _ROWS_FOR_EACH_OF_A_BATCH = 1000
 _LARGEST_BATCH = 128
+_MOST_TOGETHER = 8
+_FEWEST_PICTURES = 4
+"""In a step."""
 _SHORT_PASSES, _CAP_PASSES = 3, 10
 _MOST_VALIDATIONS, _MOST_EPOCH_VALIDATIONS = 40, 10
 _TRAINING_PER_VAL_ROW = 4
@@ -53,6 +56,7 @@ def choose(config: TrainConfig, survey: Survey) -> TrainConfig:
     config = choose_for_model(config, lambda: survey.start)
     if config.fit_schedule:
         config = _settled(config, _from_data(config, survey))
+        config = _settled(config, {"rows_per_picture": lambda: _rows_together(config, survey)})
     if config.epochs:
         return _of_given_length(config, survey.rows)
     if not config.fit_schedule:
@@ -126,6 +130,14 @@ def _batch_size(config: TrainConfig, survey: Survey) -> int:
     ):
         size //= 2
     return size
+
+
+def _rows_together(config: TrainConfig, survey: Survey) -> int:
+    """A power of two, so that it divides a micro-batch."""
+    if config.objective_settings.generates or not survey.start.pretrained:
+        return 1  # Replies take most of the time, or BatchNorm learns from each micro-batch.
+    most = min(config.batch_size / _FEWEST_PICTURES, survey.rows_to_a_picture(), _MOST_TOGETHER)
+    return 2 ** max(int(math.log2(most)), 0)
 
 
 def count_steps(schedule: Schedule, rows: int, batch_size: int) -> int:

@@ -168,7 +168,7 @@ class TrainConfig(
             )
         on_cpu = _NANO_MICRO_BATCH_SIZE if self.model == "nano" else _CPU_MICRO_BATCH_SIZE
         share = self.batch_size // ranks
-        sizes = range(1, (self.micro_batch_size or on_cpu) + 1)
+        sizes = range(1, (self.micro_batch_size or max(on_cpu, self.rows_per_picture)) + 1)
         return max(size for size in sizes if share % size == 0)
 
 

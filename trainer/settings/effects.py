@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ofax.common.config import flag_of
-from ofax.models.options import FixedDecoding
 from trainer.settings.config import TrainConfig
 
 
@@ -32,11 +31,10 @@ def _idle(config: TrainConfig, validates: bool) -> Iterator[tuple[str, str]]:
             yield name, "these tasks have no choices"
     if not validates:
         yield "val_rows", "this run does not validate"
-    if not (validates or config.test):
-        for name in FixedDecoding.fields():
-            yield name, "this run neither validates nor tests"
+    if config.objective_settings.generates:
+        yield "answer_weight", "rewards weigh whole replies"
     scores_explanations = (validates and config.explanations) or config.test
     if not (scores_explanations or "bertscore_model" in config.objective_settings.also_reads):
         yield "bertscore_model", "this run scores no explanations"
-    if not config.cache_gb:
+    if config.cache_gb == 0:
         yield "cache_dir", "--cache-gb 0 turns the cache off"

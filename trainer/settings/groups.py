@@ -60,6 +60,10 @@ class Mix(Config):
     exclude: Annotated[Path | None, MayChangeOnResume] = None
     """A CSV of task and id, as `ofax audit` writes: rows to leave out of training."""
 
+    rows_per_picture: Annotated[PositiveInt, Chosen] = 1
+    """Up to this many rows about one picture are drawn together, and share its cost. 1 draws and
+    computes each row alone."""
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of examples, fresh weights and dropout."""
 
@@ -198,7 +202,8 @@ class Hardware(Config):
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("per_device_train_batch_size")
     ] = None
     """Examples per forward pass on one rank. Default: on a GPU, the largest that fits;
-    otherwise 4, or 16 for nano. It must divide a rank's share of a --batch-size that is given."""
+    otherwise 4 or --rows-per-picture, or 16 for nano.
+    It must divide a rank's share of a --batch-size that is given."""
 
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ElsewhereCalled("bf16")] = "auto"
     """Of matrix products and convolutions. auto is bf16 where the hardware has it, else fp32."""

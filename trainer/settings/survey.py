@@ -5,14 +5,14 @@ Each fact is found only if it is asked for, so a resumed run reads nothing.
 
 import functools
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.stream import training_texts
+from datasets_wds.stream import training_records, training_texts
 from ofax.common.hub import SETUP_FILES, has_config, hub_folder
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
@@ -92,6 +92,14 @@ class Survey:
     def _examples(self, task: str) -> Iterable[Example]:
         return training_texts(self.train[task]) or ()
 
+    def rows_to_a_picture(self) -> int:
+        """In the task that has the most, rounded."""
+        with_pictures = (rows for rows in self.train.values() if rows.manifest.inputs.most_pictures)
+        return max(
+            (round(rows.split.examples / max(rows.split.images, 1)) for rows in with_pictures),
+            default=1,
+        )
+
     def can_rank(self) -> bool:
         """Whether the user's own tasks have choices, and each answer is one of them."""
         own = (task for task in self.train if not get_task(task).published)
@@ -115,7 +123,7 @@ class Survey:
                 lesson = earlier.get(task, Lesson()).replace(inputs=dataset.manifest.inputs)
                 if columns := stored_choices(dataset.storage, task):
                     lesson = lesson.replace(**columns._asdict())
-                found[task] = learnt_from(self._examples(task), lesson)
+                found[task] = learnt_from(_with_pictures_named(dataset), lesson)
         return found
 
     def longest_reply(self, processor: Processor) -> int:
@@ -129,6 +137,14 @@ class Survey:
         replies = (reply(row) for task in self.train for row in self._examples(task))
         longest = heapq.nlargest(_TOKENISED, replies, key=lambda text: len(text.encode()))
         return max(len(processor.reply_ids(text)) for text in longest) + 1
+
+
+def _with_pictures_named(dataset: ShardDataset) -> Iterator[Example]:
+    """A picture that came as bytes has no name, and is known by its record."""
+    has_pictures = dataset.manifest.inputs.most_pictures > 0
+    for number, record in enumerate(training_records(dataset)):
+        for example in record:
+            yield replace(example, file=example.file or str(number)) if has_pictures else example
 
 
 def _is_rankable(example: Example) -> bool:

@@ -22,7 +22,7 @@ from ofax.evaluation.reading.said import as_meant
 from ofax.evaluation.rows import Results, Row
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.cells import parse_written, plain_value
-from ofax.readers.fields.columns import Renames
+from ofax.readers.fields.columns import Remembered, Renames
 from ofax.readers.rows import Fields
 from ofax.readers.tables import find_tables, tables_in_file
 from ofax.records import SAID
@@ -45,8 +45,12 @@ def read_results(
     task: str | None = None,
     split: str | None = None,
     renames: Renames | None = None,
+    sharded_with: Iterable[Remembered] = (),
 ) -> Results:
-    """`source` is a file, an evaluation's or a tested run's folder, or rows in memory."""
+    """`source` is a file, an evaluation's or a tested run's folder, or rows in memory.
+
+    A table may have the columns that the data was sharded with.
+    """
     name = str(source) if isinstance(source, Path) else "The table"
     entries, splits = _entries(source, renames)
     if not entries:
@@ -71,7 +75,8 @@ def read_results(
         return programs.divide_captions(selected(programs.read_captions(entries)))
     if "generated_explanation" in columns and not renames:
         return as_meant(selected(programs.read_evil(entries)))
-    table = tables.read_table(entries, name, task, renames or {}, has_data=bool(scan))
+    renames = tables.asking_columns(entries[0], renames or {}, sharded_with)
+    table = tables.read_table(entries, name, task, renames, has_data=bool(scan))
     return as_meant(_answerable(selected(table)))
 
 

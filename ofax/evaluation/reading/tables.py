@@ -4,7 +4,7 @@ There `answer` and `explanation` are the right ones, and `predicted_answer` and
 `predicted_explanation` the system's. In a table without those two, the first two are the system's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ofax.common.console import log
@@ -15,7 +15,7 @@ from ofax.evaluation.reading.programs import NO_ANSWERS, OF_ANSWERS
 from ofax.evaluation.reading.said import read_said
 from ofax.evaluation.rows import Results, hash_of, make_row
 from ofax.readers.fields import RowReader
-from ofax.readers.fields.columns import ANSWERS, QUESTION, Renames
+from ofax.readers.fields.columns import ANSWERS, QUESTION, Columns, Remembered, Renames
 from ofax.readers.fields.pictures import NAME_SEPARATOR, pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
@@ -72,6 +72,20 @@ def read_table(
     elif not has_data and "explanation" not in reader.used:
         withheld |= dict.fromkeys(VIEWS, NO_REFERENCES)
     return Results(rows, withheld)
+
+
+def asking_columns(first: Fields, stated: Renames, sharded_with: Iterable[Remembered]) -> Renames:
+    """Guessing goes by the question, so a column that plainly holds it is not passed over."""
+    for remembered in sharded_with:
+        columns = Columns(stated, TO_SCORE, ())
+        asked = {field: names for field, names in remembered.column.items() if field in QUESTION}
+        columns.remembered = Remembered(asked, [])
+        if len(taught := columns.among(tuple(first.values)).stated.column) > len(stated):
+            return taught
+    row = RowReader(TO_SCORE, stated, strict=False).row(first)
+    asking = [name for name, cell in row.other_cells(TO_SCORE).items() if str(cell).endswith("?")]
+    is_found = "question" not in row.headers and len(asking) == 1
+    return {**stated, "question": asking} if is_found else stated
 
 
 def _finding_the_systems(reader: RowReader, *, has_data: bool) -> Renames:

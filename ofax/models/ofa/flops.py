@@ -24,13 +24,18 @@ def convolutions(config: OfaConfig) -> Iterator[tuple[int, int]]:
             channels = 4 * inner
 
 
+def trunk_flops(config: OfaConfig, *, trains: bool) -> int:
+    """For one picture, with its projection."""
+    trunk = sum(outputs * inputs for outputs, inputs in convolutions(config))
+    projection = config.grid**2 * 16 * config.trunk_width * config.width
+    return 2 * (3 * projection + trunk * (3 if trains else 1))
+
+
 def training_flops(
     config: OfaConfig, source: int, target: int, *, trunk_trains: bool, table_trains: bool
 ) -> int:
     """For one example. A product costs as much again for each gradient that it must give."""
     width, length = config.width, config.grid**2 + source
-    trunk = sum(outputs * inputs for outputs, inputs in convolutions(config))
-    projection = config.grid**2 * 16 * config.trunk_width * width
     encoder = config.encoder_layers * length * width * (12 * width + 2 * length)
     decoder = (
         config.decoder_layers
@@ -38,5 +43,5 @@ def training_flops(
         * (target * (14 * width + 2 * target + 2 * length) + 2 * length * width)
     )
     logits = target * width * config.vocabulary
-    trained = 3 * (projection + encoder + decoder)
-    return 2 * (trained + trunk * (3 if trunk_trains else 1) + logits * (3 if table_trains else 2))
+    rest = 2 * (3 * (encoder + decoder) + logits * (3 if table_trains else 2))
+    return rest + trunk_flops(config, trains=trunk_trains)

@@ -18,7 +18,7 @@ from ofax.models.features import FeatureCache
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.cpu.kernels import linear
-from ofax.models.ofa.flops import training_flops
+from ofax.models.ofa.flops import training_flops, trunk_flops
 from ofax.models.ofa.generate import generate
 from ofax.models.ofa.layers import Layer
 from ofax.models.ofa.network import Decoder, Encoder, Memory
@@ -153,9 +153,10 @@ class Ofa(Backbone):
         lengths = (
             (batch.inputs[name] != PAD).sum(1).tolist() for name in ("source", "decoder_input")
         )
-        return sum(
-            training_flops(self.config, *pair, **trains) for pair in zip(*lengths, strict=True)
-        )
+        each = (training_flops(self.config, *pair, **trains) for pair in zip(*lengths, strict=True))
+        keys = batch.inputs.get("image_keys", ())
+        repeats = len(keys) - len(set(keys)) if batch.shares else 0
+        return sum(each) - repeats * trunk_flops(self.config, trains=trains["trunk_trains"])
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -170,26 +171,42 @@ class Ofa(Backbone):
     def _encode(self, batch: Batch) -> Memory:
         source = batch.inputs["source"]
         if self._patches is None:
-            return self.encoder(self.encoder.patches(_normalise(self._pixels(batch))), source)
+            return self.encoder(self._patches_to_train(batch), source)
         if self._last_encoded is None or self._last_encoded[0] is not batch:
             self._last_encoded = None  # Its memory is free for this batch.
 
             def patches_of(rows: list[int]) -> list[Tensor]:
-                return list(self.encoder.patches(_normalise(self._pixels(batch)[rows])))
+                return list(self.encoder.patches(self._pixels(batch, rows)))
 
             patches = self._patches.lookup(batch.inputs["image_keys"], patches_of)
             self._last_encoded = (batch, self.encoder(torch.stack(patches), source))
         return self._last_encoded[1]
 
-    def _pixels(self, batch: Batch) -> Tensor:
-        if "pixels" in batch.inputs:
-            return batch.inputs["pixels"]
-        return self.processor.stack_pixels(batch.inputs["pictures"]).to(batch.targets.device)
+    def _patches_to_train(self, batch: Batch) -> Tensor:
+        """The encoder reads picture and text together, so rows can share only the trunk."""
+        if not batch.shares:
+            return self.encoder.patches(self._pixels(batch))
+        keys = batch.inputs["image_keys"]
+        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        patches = self.encoder.patches(self._pixels(batch, list(map(keys.index, places))))
+        of_rows = torch.tensor([places[key] for key in keys])
+        return patches.index_select(0, of_rows.to(patches.device, non_blocking=True))
+
+    def _pixels(self, batch: Batch, rows: list[int] | None = None) -> Tensor:
+        """Normalised, of those rows or of all."""
+        device = batch.targets.device
+        if "pixels" not in batch.inputs:
+            pictures = batch.inputs["pictures"]
+            wanted = pictures if rows is None else [pictures[row] for row in rows]
+            return _normalise(self.processor.stack_pixels(wanted).to(device, non_blocking=True))
+        if rows is None:
+            return _normalise(batch.inputs["pixels"])
+        return _normalise(batch.inputs["pixels"][torch.tensor(rows).to(device, non_blocking=True)])
 
     def forget_batch(self) -> None:
         self._last_encoded = None
         if self._patches is not None:
-            self._patches = FeatureCache(_PATCH_CACHE_BYTES)
+            self._patches.clear()
 
     def forward(self, batch: Batch) -> Tensor:
         return self._logits(batch, batch.inputs["decoder_input"], batch.inputs["target_places"])

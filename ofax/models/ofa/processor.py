@@ -17,8 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.console import log
-from ofax.common.images import decode_image, grid_for, large_in_turn
-from ofax.common.threads import ordered_map, usable_cores
+from ofax.common.images import decode_image, grid_for, large_in_turn, upright_size
 from ofax.errors import OfaxError
 from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
 from ofax.models.boxes import scaled_boxes
@@ -68,8 +67,10 @@ class OfaProcessor(Processor):
         unsaid = {"tidies_own_tasks"} if self.conventions.tidies_own_tasks else None
         return f"{self.resolution} {self.conventions.model_dump_json(exclude=unsaid)}"
 
-    def prepare_image(self, *files: bytes) -> Picture:
+    def prepare_image(self, *files: bytes, with_pixels: bool = True) -> Picture:
         """OFA sees one square. Several pictures share it, and a grey one stands for none."""
+        if files and not with_pixels:
+            return Picture(files, key_of(files), upright_size(files[0]))
         columns, rows = grid_for(len(files))
         cell = self.resolution // columns, self.resolution // rows
         square = Image.new("RGB", (self.resolution, self.resolution), _GREY)
@@ -88,7 +89,7 @@ class OfaProcessor(Processor):
 
     def stack_pixels(self, pictures: Sequence[Picture]) -> Tensor:
         """[B, 3, R, R]"""
-        each = ordered_map(self.pixels_of, pictures, usable_cores(), ahead=len(pictures))
+        each = self.pixels_of(pictures)
         return torch.stack([tensors["pixels"] for tensors in each]).permute(0, 3, 1, 2)
 
     def _words(self, text: str) -> list[str]:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ofax.common.hardware import autocast_dtype, has_native_bf16, has_onednn, is_gpu
 
-_ATTENTION = "ofax_cpu"
 _LONGEST = 2048
 """Beyond this many keys, the scores would take too much memory."""
 
@@ -20,18 +19,7 @@ def _applies(device: torch.device) -> bool:
     return in_bf16 and has_native_bf16(device) and has_onednn()
 
 
-def use_plain_attention(network: Any) -> None:
-    """Two products and a softmax take a third to a half of the time of torch's fused kernel."""
-    import transformers
-    from transformers.masking_utils import sdpa_mask
-
-    transformers.AttentionInterface.register(_ATTENTION, _attend)
-    transformers.AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    if network.config._attn_implementation == "sdpa":
-        network.set_attn_implementation(_ATTENTION)
-
-
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -39,7 +27,10 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """[B, heads, length, size] to [B, length, heads, size], as transformers' own functions."""
+    """[B, heads, length, size] to [B, length, heads, size], as transformers' own functions.
+
+    Two products and a softmax take a third to a half of the time of torch's fused kernel.
+    """
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     mask = attention_mask

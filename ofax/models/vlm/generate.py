@@ -1,6 +1,5 @@
 """transformers' own generation, with our way of picking tokens and of noting their probability."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ofax.models.decoding import Output, Picker, Search
+from ofax.models.vlm.kv_cache import copy_to_reorder
 from ofax.models.vlm.processor import ChatProcessor
 
 
@@ -30,12 +30,14 @@ class PromptsRead:
     def inputs(self, replies: int, beams: int = 1) -> dict[str, Any]:
         """To go on from, with each prompt repeated for its replies."""
         ids = self._tokens["input_ids"]
-        cache = self._cache if torch.is_grad_enabled() else copy.deepcopy(self._cache)
+        cache = self._cache if torch.is_grad_enabled() else copy_to_reorder(self._cache)
         cache.reorder_cache(
             torch.arange(len(ids), device=ids.device).repeat_interleave(replies * beams)
         )
         if self._offsets is not None:
-            self._network.base_model.rope_deltas = self._offsets.repeat_interleave(replies, 0)
+            self._network.base_model.rope_deltas = self._offsets.repeat_interleave(replies, 0).to(
+                ids.device, non_blocking=True
+            )
         return {
             "cache": cache,
             **{k: v.repeat_interleave(replies, 0) for k, v in self._tokens.items()},

@@ -1,9 +1,8 @@
 """A transformers model as a backbone. Its folder also opens in plain transformers."""
 
 import copy
-import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -13,18 +12,21 @@ from torch import Tensor, nn
 
 from ofax.common.cache import DiskCache
 from ofax.common.console import log
-from ofax.common.hardware import DTYPES, is_gpu, local_device
+from ofax.common.hardware import DTYPES
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError, abridge, first_line
-from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, pad, target_places
+from ofax.models.base import Adapter, Backbone, Base, Batch, Gather, Picture, pad, target_places
 from ofax.models.card import sample_row
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
-from ofax.models.vlm import weights
+from ofax.models.store import newer_notes, read_adapter
+from ofax.models.tensors import WEIGHTS, read_notes
+from ofax.models.vlm import packing, weights
 from ofax.models.vlm.aiming import aim
-from ofax.models.vlm.cpu import use_plain_attention
+from ofax.models.vlm.attention import OURS, use_our_attention
 from ofax.models.vlm.generate import PromptsRead, but_last, generate, read_prompts
 from ofax.models.vlm.instructing import as_trained, own_template
+from ofax.models.vlm.kv_cache import new_cache
 from ofax.models.vlm.processor import (
     ChatProcessor,
     check_tokenizer,
@@ -59,7 +61,15 @@ class PretrainedVlm(Backbone):
         ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
         positions = getattr(network.config.get_text_config(), "max_position_embeddings", None)
         ends = [end for end in ends if end is not None]
-        self.processor = ChatProcessor(processor, ends, positions)
+        self.processor = ChatProcessor(
+            processor, ends, positions, getattr(network.config, "image_token_id", None)
+        )
+        use_our_attention(network)
+        self._packs = (
+            network.config.model_type in packing.FAMILIES
+            and network.config.get_text_config()._attn_implementation == OURS
+        )
+        packing.unpack_for_recurrent_layers(network.get_decoder())
         self._frozen_tower = (
             FrozenTower(network, self.processor) if takes_features(network) else None
         )
@@ -98,6 +108,9 @@ class PretrainedVlm(Backbone):
         problems += [f"unknown: {name}" for name in sorted(report["unexpected_keys"])]
         if problems:
             raise OfaxError(f"The tensors in {folder} do not fit its config:{abridge(problems)}")
+        if newer_notes(folder):
+            merged = read_adapter(folder, read_notes(folder / WEIGHTS))
+            weights.exchange_merged(network, merged, read_adapter(folder))
         return cls._with_processor(network, folder, options)
 
     @classmethod
@@ -185,17 +198,11 @@ class PretrainedVlm(Backbone):
     ) -> None:
         frozen = torch.float32 if options.frozen_fp32 else DTYPES[precision]
         weights.hold_for_training(self.network, frozen)
-        self._choose_attention(precision)
         if options.quantize:
             weights.quantize(self.network, DTYPES[precision], device)
 
     def hold_for_inference(self, precision: str) -> None:
         weights.hold_for_inference(self.network, DTYPES[precision])
-        self._choose_attention(precision)
-
-    def _choose_attention(self, precision: str) -> None:
-        if precision == "bf16" and not is_gpu(local_device()):
-            use_plain_attention(self.network)
 
     def cache_features(
         self, caching: Caching, precision: str, device: torch.device
@@ -266,6 +273,18 @@ class PretrainedVlm(Backbone):
     def adapter(self, gather: Gather) -> Adapter | None:
         return weights.adapter_of(self.network, gather)
 
+    def with_adapter(self, gather: Gather, adapter: Adapter) -> Gather:
+        named = self.network.named_parameters()
+        stored = {
+            id(weight): adapter.tensors.get(weights.peft_name(name)) for name, weight in named
+        }
+
+        def gather_or_take(weight: Tensor) -> Tensor:
+            own = stored.get(id(weight))
+            return gather(weight) if own is None else own.to(weight.device)
+
+        return gather_or_take
+
     def plain_usage(self, prompt: Prompt, base: Base | None) -> str:
         return plain_usage(self.network, self.processor, prompt, base, self.traits.max_new_tokens)
 
@@ -292,22 +311,51 @@ class PretrainedVlm(Backbone):
 
     def forget_batch(self) -> None:
         self._last_read = None
+        if self._frozen_tower:
+            self._frozen_tower.forget()
 
-    def _image(self, batch: Batch) -> dict[str, Any]:
-        pictures = [picture for picture in batch.inputs["pictures"] if picture.data]
-        device = batch.targets.device
+    def _image(self, pictures: Sequence[Picture], device: torch.device) -> dict[str, Any]:
+        pictures = [picture for picture in pictures if picture.data]
         if not pictures:
-            if hasattr(self.network.base_model, "rope_deltas"):
-                self.network.base_model.rope_deltas = None  # Qwen-VL keeps an earlier batch's.
             return {}
         if self._frozen_tower is None:
-            return pixel_inputs(self.processor, pictures, device)
-        return _group(batch, "image") | self._frozen_tower.inputs(pictures, device)
+            return pixel_inputs(pictures, self.processor.pixels_of(pictures), device)
+        layout = join_pictures([picture.layout for picture in pictures])
+        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in layout.items()}
+        return inputs | self._frozen_tower.inputs(pictures, device)
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs = _group(batch, "answered") | self._image(batch)
-        inputs, places = self._through_the_tower(inputs, batch.inputs["target_places"])
+        pictures, places = batch.inputs["pictures"], batch.inputs["target_places"]
+        keys = [picture.key for picture in pictures if picture.data]
+        if batch.shares and self._packs and len(set(keys)) < len(keys):
+            inputs = self._packed(batch, self.processor.token_inputs(batch.encoded, answered=True))
+            return self._logits(inputs, inputs["packing"].places.flatten()[places])
+        inputs = _group(batch, "answered") | self._image(pictures, places.device)
+        inputs, places = self._through_the_tower(inputs, places)
+        if self._frozen_tower and hasattr(self.network.base_model, "rope_deltas"):
+            rows = self.processor.token_inputs(batch.encoded, answered=True)
+            rows["attention_mask"].fill_(1)  # A position that starts anew would call for a mask.
+            inputs["position_ids"] = self._positions(batch, rows).to(
+                places.device, non_blocking=True
+            )
         return self._logits(inputs | {"use_cache": False}, places)
+
+    def _positions(self, batch: Batch, rows: Mapping[str, Tensor]) -> Tensor:
+        """On the host. On the device, Qwen-VL would wait for it several times in each row."""
+        layout = join_pictures([each.picture.layout for each in batch.encoded if each.picture.data])
+        return self._positioned({**rows, **layout})["position_ids"]
+
+    def _packed(self, batch: Batch, rows: dict[str, Tensor], cache: Any = None) -> dict[str, Any]:
+        """The network's inputs for `rows`, which are the batch's tokens on the host."""
+        device = batch.targets.device
+        is_real = rows["attention_mask"].bool()
+        groups = packing.groups_of(batch.encoded, is_real.sum(1).tolist())
+        positioned = rows | {"position_ids": self._positions(batch, rows)}
+        packed = packing.Packing.of(groups, is_real)
+        inputs = packing.packed_inputs(self.network, positioned, packed, device, cache)
+        return inputs | self._image(
+            [batch.inputs["pictures"][rows[0]] for rows, _ in groups], device
+        )
 
     def _through_the_tower(
         self, inputs: dict[str, Any], places: Tensor
@@ -320,8 +368,10 @@ class PretrainedVlm(Backbone):
         filler = self.processor.filler
         ids = inputs["input_ids"]
         width = max(ids.shape[1], len(filler.source))
-        added = {"input_ids": filler.source, "attention_mask": [1] * len(filler.source)}
-        grown = pixel_inputs(self.processor, [filler.picture], ids.device)
+        added = {"input_ids": filler.source}
+        if "attention_mask" in inputs:
+            added["attention_mask"] = [1] * len(filler.source)
+        grown = self._image([filler.picture], ids.device)
         for name, row in {**added, **filler.per_token}.items():
             blank = self.processor.padding if name == "input_ids" else 0
             grown[name] = ids.new_full((len(ids) + 1, width), blank)
@@ -346,13 +396,13 @@ class PretrainedVlm(Backbone):
             more = new if name == "input_ids" else torch.full_like(new, name == "attention_mask")
             whole[name] = torch.cat([tensor.repeat_interleave(each, 0), more], 1)
         lengths = list(map(len, replies))
+        pictures = batch.inputs["pictures"]
         if not self._can_share_prompts():
-            pictures = [row for row in range(len(batch.rows)) for _ in range(each)]
-            inputs = whole | self._image(_with_pictures(batch, pictures))
+            inputs = whole | self._image([one for one in pictures for _ in range(each)], device)
             places = target_places(lengths, start + 1 + new.shape[1], [start] * len(replies))
             inputs, places = self._through_the_tower(inputs, places.to(device))
             return self._logits(self._positioned(inputs) | {"use_cache": False}, places)
-        inputs = self._positioned(but_last(tokens) | self._image(batch))
+        inputs = self._positioned(but_last(tokens) | self._image(pictures, device))
         cache = self.network(**inputs, use_cache=True, logits_to_keep=1).cache
         cache = PromptsRead(self.network, cache, tokens).inputs(each)["cache"]
         positions = self._positioned(whole | {"cache": cache})["position_ids"]
@@ -377,14 +427,28 @@ class PretrainedVlm(Backbone):
 
     def generate(self, batch: Batch, search: Search) -> list[Output]:
         tokens, each = _group(batch, "open"), search.outputs(len(batch.rows)) // len(batch.rows)
+        pictures, device = batch.inputs["pictures"], batch.targets.device
         if self._last_read is None or self._last_read[0] is not batch:
             self._last_read = None
-            if each * search.beams == 1:
-                return generate(self.network, self.processor, tokens | self._image(batch), search)
-            read = read_prompts(self.network, self.processor, tokens, self._image(batch))
+            if self._packs:
+                read = PromptsRead(self.network, self._read_packed(batch), tokens)
+            elif each * search.beams > 1:
+                read = read_prompts(
+                    self.network, self.processor, tokens, self._image(pictures, device)
+                )
+            else:
+                inputs = tokens | self._image(pictures, device)
+                return generate(self.network, self.processor, inputs, search)
             self._last_read = (batch, read)
         inputs = self._last_read[1].inputs(each, search.beams)
         return generate(self.network, self.processor, inputs, search)
+
+    def _read_packed(self, batch: Batch) -> Any:
+        """The cache after all but the last token of each prompt."""
+        cache = new_cache(self.network)
+        rows = but_last(self.processor.token_inputs(batch.encoded, answered=False))
+        self.network.base_model(**self._packed(batch, rows, cache))
+        return cache
 
 
 @contextmanager
@@ -410,11 +474,3 @@ def _merged(name: str) -> str:
 def _group(batch: Batch, group: str) -> dict[str, Any]:
     named = ((*name.partition("."), value) for name, value in batch.inputs.items())
     return {name: value for own, _, name, value in named if own == group}
-
-
-def _with_pictures(batch: Batch, rows: list[int]) -> Batch:
-    """Only the pictures of a batch, in the order of `rows`."""
-    inputs: dict[str, Any] = {"pictures": [batch.inputs["pictures"][row] for row in rows]}
-    layout = join_pictures([picture.layout for picture in inputs["pictures"] if picture.data])
-    inputs |= {f"image.{name}": tensor.to(batch.targets.device) for name, tensor in layout.items()}
-    return dataclasses.replace(batch, inputs=inputs)

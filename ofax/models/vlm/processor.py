@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from ofax.common.cache import DiskCache
-from ofax.common.images import decode_image, encode_image, large_in_turn
+from ofax.common.images import decode_image, encode_image, large_in_turn, upright_size
 from ofax.errors import OfaxError
 from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
 from ofax.models.boxes import text_with_boxes
@@ -27,14 +27,29 @@ from ofax.records import Prompt
 _WORD_JOINER = "\u2060"
 _REPLY_TOKENS = 256
 """The positions that a long context must leave for the reply."""
-_REMEMBERED_TOKENS = 4_000_000
+_REMEMBERED_SIZES = 4096
+_PROBE = "ofaxquestion"
+
+
+@dataclass(frozen=True)
+class Head:
+    """The start of a prompt, as far as its last special token before the question."""
+
+    ids: list[int]
+    per_token: Mapping[str, list[int]]
+    picture: Picture
+    """Only how it is cut up."""
+    spelt: str
+    """The template's text before the question,"""
+    rest: str
+    """and what is left of that after `ids`."""
 
 
 @dataclass(frozen=True)
 class Opened:
     picture: Picture
-    images: list[Image.Image] | None
-    """None for large pictures, and for those whose features are cached."""
+    head: Head | None
+    """None if its prompts cannot be put together from parts."""
 
 
 def limit_tiles(image_processor: Any, tiles: int, *, asked: bool) -> None:
@@ -75,18 +90,24 @@ def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
 
 
 class ChatProcessor(Processor):
-    def __init__(self, processor: Any, end_tokens: Sequence[int], positions: int | None) -> None:
+    def __init__(
+        self,
+        processor: Any,
+        end_tokens: Sequence[int],
+        positions: int | None,
+        image_token: int | None = None,
+    ) -> None:
+        self._image_token = image_token
         self._positions = positions
         self.processor, self.tokenizer = processor, processor.tokenizer
         self.template = Template.of(processor)
         turn_end = self.tokenizer.encode(self.template.tail, add_special_tokens=False)[:1]
-        special = self.tokenizer.get_added_vocab().values()
+        self._special = special = set(self.tokenizer.get_added_vocab().values())
         self.end_tokens = [*end_tokens, *(token for token in turn_end if token in special)]
         self.features: DiskCache | None = None
         """The tower's outputs. A picture that is among them needs no pixels."""
-        self._remembered_tokens = 0
-        self._sizes: dict[bytes, tuple[int, int]] = {}
-        self._prompts: dict[tuple[bytes, str], Encoded] = {}
+        self._heads: dict[tuple[tuple[int, int], ...], Head] = {}
+        """By the sizes of a row's pictures, which decide their tokens."""
         padding = self.tokenizer.pad_token_id
         self.padding: int = self.end_tokens[0] if padding is None else padding
         control = [token for token in self.tokenizer.get_added_vocab() if token[:1] in "<["]
@@ -95,18 +116,46 @@ class ChatProcessor(Processor):
     def describe(self) -> str:
         return self.processor.image_processor.to_json_string()
 
-    def _is_cached(self, key: bytes) -> bool:
-        return self.features is not None and self.features.has(key)
+    def needs_pixels(self, picture: Picture) -> bool:
+        is_cached = self.features is not None and self.features.has(picture.key)
+        return bool(picture.data) and not (picture.pixels or is_cached)
 
-    def prepare_image(self, *files: bytes) -> Opened:
-        key = key_of(files)
-        if key in self._sizes and self._is_cached(key):
-            return Opened(Picture(files, key, self._sizes[key]), None)
-        with large_in_turn(*files) as large:
-            if large:  # They are decoded again in their turn, and not kept waiting in memory.
-                return Opened(Picture(files, key, decode_image(files[0]).size), None)
-        images = list(map(decode_image, files))
-        return Opened(Picture(files, key, images[0].size if images else (1, 1)), images)
+    def prepare_image(self, *files: bytes, with_pixels: bool = True) -> Opened:
+        """A picture whose features are cached is not decoded, once one of its size has been."""
+        sizes = tuple(map(upright_size, files))
+        picture = Picture(files, key_of(files), sizes[0] if sizes else (1, 1))
+        if not files:
+            return Opened(picture, None)
+        needed = with_pixels and self.needs_pixels(picture)
+        head = self._heads.get(sizes)
+        if head and not needed:
+            cut = head.picture
+            return Opened(dataclasses.replace(picture, layout=cut.layout, tokens=cut.tokens), head)
+        probed = self._process(_PROBE, picture)
+        head = head or self._head_of(probed)
+        if head and len(self._heads) < _REMEMBERED_SIZES:
+            self._heads[sizes] = head
+        return Opened((probed if needed else probed.without_pixels()).picture, head)
+
+    def _head_of(self, probed: Encoded) -> Head | None:
+        """A tokenizer starts anew after a special token. This checks that it does."""
+        spelt, _, after = self.template.open_turn(_PROBE, len(probed.picture.data)).partition(
+            _PROBE
+        )
+        ids = probed.source
+        before_question = ids[: len(ids) - len(self._ids(_PROBE + after)) + 1]
+        cut = max(
+            (n for n, token in enumerate(before_question, 1) if token in self._special), default=0
+        )
+        rest = self.tokenizer.decode(ids[cut:], clean_up_tokenization_spaces=False).partition(
+            _PROBE
+        )[0]
+        is_text = not any(any(kinds[cut:]) for kinds in probed.per_token.values())
+        if not (cut and is_text and ids[cut:] == self._ids(rest + _PROBE + after)):
+            return None
+        per_token = {name: kinds[:cut] for name, kinds in probed.per_token.items()}
+        picture = dataclasses.replace(probed.picture, data=(), pixels=None)
+        return Head(ids[:cut], per_token, picture, spelt, rest)
 
     def _plain(self, text: str) -> str:
         """Keeps a text that spells `<image>` or the like from being read as that token."""
@@ -152,50 +201,45 @@ class ChatProcessor(Processor):
         return dataclasses.replace(self._encode_question(question, opened), context_cut=True)
 
     def _encode_question(self, question: str, opened: Opened) -> Encoded:
-        """A prompt's tokens depend on how its picture is cut up. Remembering them spares later
-        epochs the processing of pictures whose features are cached.
-        """
-        key, data = opened.picture.key, opened.picture.data
-        known = self._prompts.get((key, question))
-        if known and opened.images is None:
-            return dataclasses.replace(known, picture=dataclasses.replace(known.picture, data=data))
-        encoded = self._process(question, opened)
-        if self.features and not known and self._remembered_tokens < _REMEMBERED_TOKENS:
-            bare = dataclasses.replace(encoded.picture, data=(), pixels=None)
-            self._prompts[key, question] = dataclasses.replace(encoded, picture=bare)
-            self._sizes[key] = bare.size
-            self._remembered_tokens += len(encoded.source)
-        if self._is_cached(key):
-            return encoded.without_pixels()
-        return encoded
+        head = opened.head
+        chat = self.template.open_turn(question, len(opened.picture.data))
+        if head is None or not chat.startswith(head.spelt):
+            whole = self._process(question, opened.picture)
+            return dataclasses.replace(whole, picture=opened.picture)
+        tail = self._ids(head.rest + chat.removeprefix(head.spelt))
+        per_token = {name: kinds + [0] * len(tail) for name, kinds in head.per_token.items()}
+        return Encoded(head.ids + tail, [], opened.picture, per_token, head=len(head.ids))
 
-    def _process(self, question: str, opened: Opened) -> Encoded:
-        files = opened.picture.data
+    def _process(self, question: str, picture: Picture) -> Encoded:
+        files = picture.data
         chat = self.template.open_turn(question, len(files))
         with large_in_turn(*files):
             outputs = self.processor(
                 text=[chat],
-                images=[opened.images or list(map(decode_image, files))] if files else None,
+                images=[list(map(decode_image, files))] if files else None,
                 add_special_tokens=not self.has_start(chat),
+                padding=False,  # Or the tokenizer's state would change under other threads.
                 return_tensors="pt",
             )
         ids = outputs.pop("input_ids")[0].tolist()
         outputs.pop("attention_mask", None)
         per_token = {n: outputs.pop(n)[0].tolist() for n in list(outputs) if "token_type" in n}
         pixels = {name: outputs.pop(name) for name in list(outputs) if "pixel" in name}
-        picture = dataclasses.replace(opened.picture, pixels=pixels, layout=dict(outputs))
-        return Encoded(ids, [], picture, per_token)
+        made = {"pixels": pixels, "layout": dict(outputs), "tokens": ids.count(self._image_token)}
+        return Encoded(ids, [], dataclasses.replace(picture, **made), per_token)
 
     @functools.cached_property
     def filler(self) -> Encoded:
         """A row with a small blank picture, and nothing to learn."""
-        return self._process("", self.prepare_image(encode_image(Image.new("RGB", (64, 64)))))
+        return self._process(
+            "", Picture((encode_image(Image.new("RGB", (64, 64))),), b"", (64, 64))
+        )
 
     def has_start(self, chat: str) -> bool:
         return bool(self.tokenizer.bos_token) and chat.startswith(self.tokenizer.bos_token)
 
     def make_pixels(self, *files: bytes) -> Mapping[str, Tensor]:
-        return self._process("", self.prepare_image(*files)).picture.pixels or {}
+        return self._process("", Picture(files, b"", (1, 1))).picture.pixels or {}
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -207,7 +251,7 @@ class ChatProcessor(Processor):
         ends = [place for place, token in enumerate(ids) if token in self.end_tokens]
         return ids[: ends[0] + 1] if ends else [*ids, self.end_tokens[0]]
 
-    def _token_inputs(self, examples: Sequence[Encoded], *, answered: bool) -> dict[str, Tensor]:
+    def token_inputs(self, examples: Sequence[Encoded], *, answered: bool) -> dict[str, Tensor]:
         """With the answers, padded on the right; or to generate from, padded on the left."""
         replies = [example.target[:-1] if answered else [] for example in examples]
         pairs = list(zip(examples, replies, strict=True))
@@ -227,17 +271,17 @@ class ChatProcessor(Processor):
         }
 
     def collate(self, examples: Sequence[Encoded]) -> dict[str, Any]:
-        answered = self._token_inputs(examples, answered=True)
+        answered = self.token_inputs(examples, answered=True)
         lengths, starts = ([len(e.target) for e in examples], [len(e.source) - 1 for e in examples])
         pictures = [example.picture for example in examples]
         inputs: dict[str, Any] = {
             "target_places": target_places(lengths, answered["input_ids"].shape[1], starts),
             "pictures": pictures,
         }
+        del answered["attention_mask"]  # Padding follows all that counts, and flash takes no mask.
         inputs |= {f"answered.{name}": value for name, value in answered.items()}
-        inputs |= {f"open.{n}": v for n, v in self._token_inputs(examples, answered=False).items()}
-        layout = join_pictures([picture.layout for picture in pictures if picture.data])
-        return inputs | {f"image.{name}": value for name, value in layout.items()}
+        inputs |= {f"open.{n}": v for n, v in self.token_inputs(examples, answered=False).items()}
+        return inputs
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self.tokenizer.decode(

@@ -8,27 +8,31 @@ import inspect
 import io
 import json
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ofax.common.cache import DiskCache
+from ofax.common.hardware import is_gpu
 from ofax.models.base import Picture
 from ofax.models.features import FeatureCache, Features
 from ofax.models.tensors import tensor_bytes
+from ofax.models.vlm.attention import windows_together
 from ofax.models.vlm.cpu import fused_activations
 from ofax.models.vlm.processor import ChatProcessor, join_pictures
 from ofax.models.vlm.publishing import CONVERSIONS
 from ofax.models.vlm.weights import image_parameters, tower_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of a cached entry. It is part of the entry's name, so another version's is only a miss."""
-_MEMORY_BYTES = 512 << 20
+_MEMORY_BYTES = 256 << 20
+_TOKENS_IN_A_CALL = 8192
+"""On a GPU. That is 20 COCO pictures for Qwen2.5-VL."""
 _NOT_OF_THE_TOWER = {"text_config", "ofax", "architectures", "dtype", "_name_or_path", CONVERSIONS}
 
 
@@ -44,17 +48,38 @@ def takes_features(network: Any) -> bool:
 
 
 def pixel_inputs(
-    processor: ChatProcessor, pictures: Sequence[Picture], device: torch.device
+    pictures: Sequence[Picture], pixels: Iterator[Mapping[str, Tensor]], device: torch.device
 ) -> dict[str, Tensor]:
-    own = [{**processor.pixels_of(picture), **picture.layout} for picture in pictures]
+    """It takes as many of `pixels` as there are pictures."""
+    own = [{**next(pixels), **picture.layout} for picture in pictures]
     return {name: t.to(device, non_blocking=True) for name, t in join_pictures(own).items()}
+
+
+class _Layer(NamedTuple):
+    """One layer's features of several pictures."""
+
+    tokens: Tensor
+    """[tokens, width]"""
+    shape: torch.Size | None
+    """After the first, if the tower gave one tensor, and not a list."""
+
+    @classmethod
+    def of(cls, given: Tensor | Sequence[Tensor]) -> Self:
+        if isinstance(given, Tensor):
+            return cls(given.flatten(0, -2), given.shape[1:])
+        return cls(torch.cat([piece.flatten(0, -2) for piece in given]), None)
+
+    def split(self, counts: list[int]) -> list[Features]:
+        """Each picture's, in the form in which the tower gave them."""
+        pieces = self.tokens.split(counts) if len(counts) > 1 else [self.tokens]
+        return [[own] if self.shape is None else own.view(-1, *self.shape) for own in pieces]
 
 
 class FrozenTower:
     """The image encoder with its connector. Valid only while their weights stay as they are.
 
-    It encodes one picture at a time. So a picture's features do not depend on its neighbours in a
-    batch, and are the same to the bit whether they are made now or come from the cache.
+    On a CPU it encodes one picture at a time. So a picture's features are the same to the bit,
+    whatever its neighbours. A GPU would then wait for the host, so there it takes many together.
     """
 
     def __init__(self, network: Any, processor: ChatProcessor) -> None:
@@ -101,47 +126,95 @@ class FrozenTower:
     @contextmanager
     def remembering(self) -> Iterator[None]:
         """Also keeps features in memory while the block lasts, for questions that share them."""
-        self._memory = FeatureCache(_MEMORY_BYTES, "cpu")
+        self._memory = FeatureCache(_MEMORY_BYTES)
         try:
             yield
         finally:
             self._memory = FeatureCache(0)
 
+    def forget(self) -> None:
+        self._memory.clear()
+
     def inputs(self, pictures: Sequence[Picture], device: torch.device) -> dict[str, Any]:
         """What the network takes in place of these pictures' pixels."""
         found = self._memory.lookup(
             [picture.key for picture in pictures],
-            lambda rows: [self._features(pictures[row], device) for row in rows],
+            lambda rows: self._features([pictures[row] for row in rows], device),
         )
-        found = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), found)
         tokens, *deeper = map(_join, zip(*found, strict=True))
         output = _output_type()(pooler_output=tokens, deepstack_features=deeper or None)
         return {"mm_encoder_outputs": {"image": output}}
 
-    def _features(self, picture: Picture, device: torch.device) -> Features:
-        if self._disk and (stored := self._disk.get(picture.key)):
-            return torch.load(io.BytesIO(stored), weights_only=True)
-        began = time.perf_counter()
-        features = self._encode(picture, device)
-        if self._disk:
-            file = io.BytesIO()
-            torch.save(tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), features), file)
-            self._disk.put(picture.key, file.getvalue())
-            self.cached = self.cached[0] + 1, self.cached[1] + time.perf_counter() - began
-        return features
+    def _features(self, pictures: Sequence[Picture], device: torch.device) -> list[Features]:
+        found = {}
+        for picture in pictures:
+            if self._disk and (stored := self._disk.get(picture.key)):
+                found[picture.key] = _on(device, torch.load(io.BytesIO(stored), weights_only=True))
+        missing = sorted(
+            (each for each in pictures if each.key not in found), key=lambda p: p.tokens
+        )
+        pixels = self._processor.pixels_of(missing)
+        for some in _calls(missing, _TOKENS_IN_A_CALL if is_gpu(device) else 0):
+            began = time.perf_counter()
+            layers = self._encode(some, pixel_inputs(some, pixels, device), device)
+            found |= _by_picture(layers, some)
+            if self._disk and self._disk.is_storing:
+                on_host = _by_picture(
+                    [layer._replace(tokens=layer.tokens.cpu()) for layer in layers], some
+                )
+                self._disk.put_all({key: _as_bytes(own) for key, own in on_host.items()})
+                self.cached = (
+                    self.cached[0] + len(some),
+                    self.cached[1] + time.perf_counter() - began,
+                )
+        return [found[picture.key] for picture in pictures]
 
     @torch.no_grad()
-    def _encode(self, picture: Picture, device: torch.device) -> Features:
-        """The features that stand for the picture's tokens, and then any that Qwen3-VL adds to
-        deeper layers. Each is one tensor, or a list of them.
+    def _encode(
+        self, pictures: Sequence[Picture], pixels: Mapping[str, Tensor], device: torch.device
+    ) -> list[_Layer]:
+        """The features that stand for the pictures' tokens, and then any that Qwen3-VL adds to
+        deeper layers.
         """
         encode = self._network.base_model.get_image_features
         accepted = inspect.signature(encode).parameters
-        pixels = pixel_inputs(self._processor, [picture], device)
-        with fused_activations(tower_of(self._network), device):
+        tower = tower_of(self._network)
+        with (
+            fused_activations(tower, device),
+            windows_together(tower) if is_gpu(device) else nullcontext(),
+        ):
             result = encode(**{k: v for k, v in pixels.items() if k in accepted}, return_dict=True)
         layers = [result.pooler_output, *(getattr(result, "deepstack_features", None) or ())]
-        return [layer if isinstance(layer, Tensor) else list(layer) for layer in layers]
+        return list(map(_Layer.of, layers))
+
+
+def _calls(pictures: Sequence[Picture], most_tokens: int) -> Iterator[list[Picture]]:
+    """They come from the smallest, and a call may pad each to its last."""
+    some: list[Picture] = []
+    for picture in pictures:
+        if some and (len(some) + 1) * picture.tokens > most_tokens:
+            yield some
+            some = []
+        some.append(picture)
+    if some:
+        yield some
+
+
+def _by_picture(layers: Sequence[_Layer], pictures: Sequence[Picture]) -> dict[bytes, Features]:
+    pieces = zip(
+        *(layer.split([each.tokens for each in pictures]) for layer in layers), strict=True
+    )
+    return {picture.key: list(own) for picture, own in zip(pictures, pieces, strict=True)}
+
+
+def _as_bytes(features: Features) -> bytes:
+    file = io.BytesIO()
+    torch.save(tree_map_only(Tensor, Tensor.clone, features), file)  # A view brings all its base.
+    return file.getvalue()
+
+
+def _on(device: torch.device, features: Features) -> Features:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), features)
 
 
 def _join(layers: Sequence[Features]) -> Features:

@@ -118,11 +118,22 @@ def adapter_of(network: Any, gather: Gather) -> Adapter | None:
         return None
     one = next(iter(layers.values()))
     config = {"peft_type": "LORA", "r": one.r[ADAPTER], "lora_alpha": one.lora_alpha[ADAPTER]}
-    tensors = {
-        f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}": gather(parameter)
-        for name, parameter in trained.items()
-    }
+    tensors = {peft_name(name): gather(parameter) for name, parameter in trained.items()}
     return Adapter({**config, "target_modules": list(layers)}, tensors)
+
+
+def peft_name(name: str) -> str:
+    return f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}"
+
+
+def exchange_merged(network: Any, old: Adapter | None, new: Adapter | None) -> None:
+    """Takes one set of adapters out of the weights, and merges another."""
+    for adapter, sign in ((old, -1), (new, 1)):
+        assert adapter
+        scale = sign * adapter.config["lora_alpha"] / adapter.config["r"]
+        for name in adapter.config["target_modules"]:
+            up, down = (adapter.tensors[peft_name(f"{name}.lora_{side}.weight")] for side in "BA")
+            network.get_submodule(name).weight.data.addmm_(up, down, alpha=scale)
 
 
 def hold_for_training(network: Any, frozen: torch.dtype) -> None:

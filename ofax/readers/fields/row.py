@@ -52,9 +52,9 @@ class TableRow(Fields):
         return TableRow(self.raw, headers, self.ignored)
 
     def adding(self, field: str, value: Any) -> "TableRow":
-        """With a cell for a field that it leaves open. A column that holds other things stays."""
+        """With that cell for a field. A column that holds something else stays as it is."""
         name = self.headers.get(field, [field])[0]
-        while field not in self.headers and name in self.raw.values:
+        while plain_value(self.raw.values.get(name)) not in (None, [], value):
             name = f"asked_{name}"
         raw = copy.copy(self.raw)
         raw.values = {**raw.values, name: value}

@@ -27,6 +27,7 @@ from ofax.errors import OfaxError
 from ofax.measures import label_of
 from ofax.models.answering import parse_output
 from ofax.models.base import Backbone, Batch
+from ofax.models.batching import USUAL_WIDTH, Batching
 from ofax.models.decoding import Output, Search
 from ofax.records import Prompt
 from trainer.distributed.ranks import Ranks
@@ -55,13 +56,18 @@ class SelfCritical(Objective):
         self._tallies: Tallies = {}
         self._shown: list[dict[str, Any]] = []
         self._has_taught = False
+        self._batching: Batching | None = None
 
     def start(self, train: Mapping[str, ShardDataset], ranks: Ranks) -> None:
         self._rewards = open_rewards(self._settings, self.config, train, ranks)
 
     def prepare(self, step: Step, ranks: Ranks, whole_model: WholeModel) -> list[Batch]:
-        with whole_model() as model, model.inference():
-            drawn = [self._draw(model, batch, step.number, ranks) for batch in step.batches]
+        with (
+            whole_model() as model,
+            model.inference(),
+            autocast(self.config.precision, ranks.device),
+        ):
+            drawn = self._draw(model, step, ranks.device)
         self._tallies = defaultdict(list)
         self._shown = []
         problem = None
@@ -86,15 +92,26 @@ class SelfCritical(Objective):
         rewards = np.tile(np.eye(self.samples)[0], (len(batch.rows), 1))
         return self.weighted(batch, [endless] * rewards.size, rewards)
 
-    def _draw(self, model: Backbone, batch: Batch, step: int, ranks: Ranks) -> list[Output]:
-        """An output's seed follows from its place in the step, whichever rank has that."""
-        places = (row * ranks.count + ranks.rank for row in batch.rows)
-        keys = itertools.product([self.config.seed], [step], places, range(self.samples))
-        seeds = [int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) for key in keys]
-        with autocast(self.config.precision, ranks.device):
-            return model.generate(
-                batch.to(ranks.device), Search(model.traits.max_new_tokens, seeds=seeds)
-            )
+    def _draw(self, model: Backbone, step: Step, device: torch.device) -> list[list[Output]]:
+        """Each micro-batch's outputs. Decoding is bound by launches, so all are drawn together, in
+        as few batches as fit.
+        """
+
+        def draw(batch: Batch) -> list[list[Output]]:
+            """An output's seed follows from its place in the step, whichever rank has that."""
+            places = (step.places[row] for row in batch.rows)
+            keys = itertools.product([self.config.seed], [step.number], places, range(self.samples))
+            seeds = [
+                int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) for key in keys
+            ]
+            outputs = model.generate(batch, Search(model.traits.max_new_tokens, seeds=seeds))
+            return [outputs[at : at + self.samples] for at in range(0, len(outputs), self.samples)]
+
+        self._batching = self._batching or Batching(model, device)
+        rows = [row for batch in step.batches for row in batch.as_rows()]
+        size = max(self._batching.default_size * USUAL_WIDTH // self.samples, 1)
+        of_rows = self._batching.map_rows(draw, rows, size)
+        return [[one for row in batch.rows for one in of_rows[row]] for batch in step.batches]
 
     def _judge(self, batch: Batch, outputs: Sequence[Output]) -> NDArray[np.float64]:
         """[prompts, samples]: the weighted sum of the rewards."""

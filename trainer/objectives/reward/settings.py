@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat
 from ofax.common.config import ElsewhereCalled, Takes, flag_of
 from ofax.errors import OfaxError
 from ofax.measures import OwnMeasure, label_of, own_measure
+from ofax.models.options import REMOTE
 from trainer.objectives.base import Objective, ObjectiveSettings
 
 if TYPE_CHECKING:
@@ -62,6 +63,10 @@ class RewardSettings(ObjectiveSettings):
 
     def weights(self) -> dict[str, float]:
         return dict(map(split_weight, self.reward))
+
+    def models(self) -> list[str]:
+        is_local = self.judge and not self.judge.startswith(REMOTE)
+        return [str(self.judge)] if is_local and "judge" in self.weights() else []
 
     def function_names(self) -> list[str]:
         return [name for name in self.weights() if name not in BUILT_IN]
