@@ -1,7 +1,7 @@
 """Counts, on a CPU, what LoRA and `evaluate` ask of a GPU for each COCO picture in Qwen2.5-VL-7B.
 
 The model has that one's layers, heads, windows and tokens. Its layers are narrow, which changes no
-count. An operation counts if it touches the device, and a wait is a read from it or a blocking copy.
+count. An operation counts if it touches the device. A wait is a read from it, or a blocking copy.
 """
 
 import argparse
@@ -46,7 +46,8 @@ _SIZED_BY_DATA = {"nonzero", "unique_consecutive", "masked_select"}
 def save_narrow_qwen(folder: Path) -> None:
     import transformers
 
-    config, processor = MAKERS["qwen2.5"]()
+    make: Any = MAKERS["qwen2.5"]
+    config, processor = make()
     ids = {name: value for name, value in config.to_dict().items() if name.endswith("_token_id")}
     text = config.text_config.to_dict() | {"num_hidden_layers": 28, "layer_types": None}
     tower = {"hidden_size": 64, "intermediate_size": 32, "out_hidden_size": text["hidden_size"]}

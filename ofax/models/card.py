@@ -84,7 +84,7 @@ def _origin(model: Backbone, notes: Mapping[str, Any]) -> Iterator[list[str]]:
     first, *later = model.traits.lineage or [notes.get("converted_from") or "not recorded"]
     yield ["base", first]
     for name in later:
-        yield ["then tuned as", name]
+        yield ["then", name]
     if notes.get("quantize"):
         yield ["", "held in 4 bits (NF4) in training"]
     for task in task_names(notes["task"]) if notes.get("task") else ():

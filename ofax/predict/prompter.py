@@ -183,7 +183,7 @@ class _TaughtColumns(RowReader):
         for task in traits.trained_tasks if traits.lessons else ():
             lesson = traits.lessons.get(task, Lesson())
             hidden = [*lesson.ignore_column]
-            if not traits.inputs.context and ["context"] not in lesson.column.values():
+            if not lesson.inputs.context and ["context"] not in lesson.column.values():
                 hidden.append("context")
             self._by_task[task] = Columns(self.renames, TO_ASK, self.columns.ignored.values())
             self._by_task[task].remembered = Remembered(lesson.column, hidden)
@@ -231,6 +231,11 @@ class _TaughtColumns(RowReader):
         columns = self._by_task[task].among(tuple(raw.values))
         found = columns.identify(tuple(raw.values))
         row = TableRow(raw, {field: names[:1] for field, names in found.items()})
-        knows = self._lessons.get(task, Lesson()).known(row.one("question")) is not None
-        renamed = sum(len(names) for field, names in found.items() if columns.is_renamed(field))
-        return row.one("task").lower() == task, self._stated_task == task, knows, renamed
+        lesson = self._lessons.get(task, Lesson())
+        return (
+            row.one("task").lower() == task,
+            self._stated_task == task,
+            lesson.known(row.one("question")) is not None,
+            sum(len(names) for field, names in found.items() if columns.is_renamed(field)),
+            lesson.inputs.context,  # In doubt, a context is not hidden.
+        )

@@ -311,7 +311,7 @@ def test_score_reads_what_predict_wrote_under_the_users_own_columns(folder, tmp_
     assert helpers.ofax("predict", "--model", folder / "run", *where) == 0
 
     found = ofax.score(tmp_path / "b.csv", data=folder / "shards", metrics=[])["tasks"]["pairs"]
-    alone = pd.read_csv(tmp_path / "b.csv").assign(answer="red")
+    alone = pd.read_csv(tmp_path / "b.csv").assign(answer=["red", "same"] * 20)
 
     validated = lines(folder / "run/validation.jsonl")[-1]["tasks"]["pairs"]
     assert found["accuracy"] == pytest.approx(validated["accuracy"])

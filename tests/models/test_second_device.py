@@ -33,7 +33,7 @@ def test_the_second_device_refuses_what_cuda_refuses(fault):
         fault(torch.ones(2).to(DEVICE))
 
 
-@pytest.mark.parametrize("kind", ["ofa", "smolvlm", "qwen3"])
+@pytest.mark.parametrize("kind", ["ofa", "smolvlm", "qwen3", "qwen2.5", "qwen3.5"])
 def test_a_model_trains_and_decodes_on_it(kind, shards, tmp_path):
     start = {"model": "nano", "resolution": 32}
     if kind != "ofa":
@@ -44,11 +44,12 @@ def test_a_model_trains_and_decodes_on_it(kind, shards, tmp_path):
     examples = [rows[0] for rows in open_data(settings(shards, None)).train.values()]
     prompts = [get_task(e.task).prompt(e, get_task(e.task).target(e)) for e in examples]
     (batch,) = model.processor.batches(prompts, 3)
+    (shared,) = model.processor.batches(2 * prompts, 6, shares=True)
 
     with stock_kernels(), SecondDevice():
         predictor = Predictor(LocalModel(model.to(DEVICE), "bf16", DEVICE))
         with autocast("bf16", DEVICE):
-            assert model(batch.to(DEVICE)).device == DEVICE
+            assert model(batch.to(DEVICE)).device == model(shared.to(DEVICE)).device == DEVICE
             assert model.reply_logits(batch.to(DEVICE), [[7, 8]] * 6).device == DEVICE
         for how in ({"rank_answers": True}, {"beams": 2}, {"sample": True, "ask_why": True}):
             said = predictor.complete(prompts, decoding=Decoding(**how))

@@ -21,7 +21,13 @@ from tuning.space import Space
 
 PICTURES = 20
 """In the training split, each with two questions. The val split has 3."""
-TWO_EPOCHS = {**LORA, "max_steps": 10, "eval_every": 5, "explanations": False}
+TWO_EPOCHS = {
+    **LORA,
+    "max_steps": 10,
+    "eval_every": 5,
+    "explanations": False,
+    "rows_per_picture": 1,
+}
 
 
 @pytest.fixture

@@ -24,6 +24,9 @@ class Facts:
     def can_rank(self):
         return True
 
+    def rows_to_a_picture(self):
+        return 13
+
 
 def chosen(rows=400, val_rows=80, start=SMALL, **given):
     config = resolve({"task": "mine", "data": "d", "model": "m", **given})
@@ -42,6 +45,15 @@ def chosen(rows=400, val_rows=80, start=SMALL, **given):
         ({"val_rows": 19}, {"max_steps": 150, "stop_when_learnt": False}),
         ({"eval_every": 0}, {"max_steps": 150, "eval_every": 0, "stop_when_learnt": False}),
         ({"lr": 1e-5}, {"lora": 0, "lr": 1e-5}),
+        ({}, {"rows_per_picture": 2}),
+        ({"rows": 400_000}, {"rows_per_picture": 8}),
+        ({"start": NANO}, {"rows_per_picture": 1}),
+        ({"task": "vqax", "max_steps": 90}, {"fit_schedule": True, "lora": 16, "warmup_steps": 3}),
+        ({"epochs": 2, "batch_size": 10, "warmup_steps": 7}, {"max_steps": 80, "warmup_steps": 7}),
+        (
+            {"task": "vqax", "start": Start(True, True), "epochs": 64},
+            {"max_steps": 64 * 400 // 16, "lr": 5e-5},
+        ),
         ({"lora": 0}, {"lora": 0, "lr": 5e-5}),
         ({"train_vision": True}, {"lora": 0, "lr": 5e-5}),
         ({"quantize": "4bit"}, {"lora": 16}),

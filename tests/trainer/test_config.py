@@ -10,6 +10,7 @@ from ofax.common.hardware import choose_precision
 from ofax.errors import OfaxError
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
+from ofax.models.store import read_traits
 from tests.helpers import REFERENCE, ROOT, flags, ofax, run, settings
 from tests.models.tiny_vlm import save_tiny_vlm
 from trainer.loop import fit
@@ -143,7 +144,7 @@ def test_a_setting_that_a_backbone_ignores_is_warned_of_only_if_it_was_given(tmp
     assert warnings("nano", image_tiles=2) == ["--image-tiles"]
 
 
-def test_a_way_of_decoding_that_is_never_used_is_told(shards, runs, capsys):
+def test_a_way_of_decoding_is_saved_though_the_run_never_used_it(shards, runs):
     fit(settings(shards, runs / "a", beams=2, stop_after=1))
 
-    assert "--beams does nothing" in capsys.readouterr().err
+    assert read_traits(runs / "a/model").decoding == {"beams": 2}

@@ -72,7 +72,8 @@ def test_a_sweep_can_vary_the_rewards_and_their_own_settings(shards, tmp_path, m
         ({"task": "vqax,vcr", "temperature": 0.7}, []),
         ({"task": "vqax", "temperature": 1, "val_rows": 4000, "eval_every": 0}, []),
         ({"task": "vqax", "shuffle_choices": True}, ["--shuffle-choices"]),
-        ({"task": "vcr", "eval_every": 0, "val_rows": 9, "beams": 2}, ["--val-rows", "--beams"]),
+        ({"task": "vcr", "eval_every": 0, "val_rows": 9, "beams": 2}, ["--val-rows"]),
+        ({"task": "vcr", "reward": "accuracy", "answer_weight": 2}, ["--answer-weight"]),
         ({"task": "vcr", "explanations": False, "bertscore_model": "b"}, ["--bertscore-model"]),
     ],
 )

@@ -60,7 +60,7 @@ class Mix(Config):
     exclude: Annotated[Path | None, MayChangeOnResume] = None
     """A CSV of task and id, as `ofax audit` writes: rows to leave out of training."""
 
-    rows_per_picture: Annotated[PositiveInt, Chosen] = 1
+    rows_per_picture: Annotated[PositiveInt, Chosen, Formerly(1)] = 1
     """Up to this many rows about one picture are drawn together, and share its cost. 1 draws and
     computes each row alone."""
 

@@ -332,7 +332,7 @@ class PretrainedVlm(Backbone):
             return self._logits(inputs, inputs["packing"].places.flatten()[places])
         inputs = _group(batch, "answered") | self._image(pictures, places.device)
         inputs, places = self._through_the_tower(inputs, places)
-        if self._frozen_tower and hasattr(self.network.base_model, "rope_deltas"):
+        if self._frozen_tower and batch.encoded and hasattr(self.network.base_model, "rope_deltas"):
             rows = self.processor.token_inputs(batch.encoded, answered=True)
             rows["attention_mask"].fill_(1)  # A position that starts anew would call for a mask.
             inputs["position_ids"] = self._positions(batch, rows).to(
