@@ -26,13 +26,15 @@ REMOTE_READS = 16
 
 
 def chunks(dataset: ShardDataset, batch_size: int = 1) -> list[range]:
-    """Runs of neighbouring records, each within one tar, and enough for a few full batches."""
-    least = max(CHUNK_EXAMPLES, 4 * batch_size)
+    """Runs of neighbouring records, each within one tar. A large batch takes one whole."""
     shards, counts = dataset.records["shard"].tolist(), dataset.records["examples"].tolist()
     found, start, examples = [], 0, 0
     for stop in range(1, len(counts) + 1):
         examples += counts[stop - 1]
-        if examples >= least or stop == len(counts) or shards[stop] != shards[start]:
+        is_full = examples >= CHUNK_EXAMPLES
+        if batch_size > CHUNK_EXAMPLES:
+            is_full = examples + sum(counts[stop : stop + 1]) > batch_size
+        if is_full or stop == len(counts) or shards[stop] != shards[start]:
             found.append(range(start, stop))
             start, examples = stop, 0
     return found

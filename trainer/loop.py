@@ -15,7 +15,7 @@ from ofax.common.console import log
 from ofax.common.hardware import DTYPES, is_gpu, measure_peak, peak_memory, release_memory
 from ofax.errors import OfaxError, abridge
 from ofax.models.base import Batch
-from ofax.models.store import model_notes
+from ofax.models.store import model_notes, newer_notes
 from trainer.checkpoints.saving import Saver
 from trainer.distributed.launch import tell_caller
 from trainer.distributed.ranks import join
@@ -59,7 +59,10 @@ def fit(
 
 def fit_opened(setup: Setup, listener: Listener | None, tags: Mapping[str, str]) -> Result:
     config = setup.config
-    if setup.finished or (config.stop_after and setup.step >= config.stop_after):
+    is_paused = bool(config.stop_after and setup.step >= config.stop_after)
+    if setup.step == config.stop_after:  # A job may have ended before it merged its adapters.
+        is_paused = not setup.ranks.on_first(lambda: newer_notes(setup.folder.model))
+    if setup.finished or is_paused:
         with track(setup, tags):  # MLflow may have missed something.
             return Result(setup.step, setup.finished)
     with ExitStack() as stack:

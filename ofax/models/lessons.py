@@ -54,6 +54,13 @@ class Lesson(Config):
         key = question_key(question)
         return next((each for each in self.questions if question_key(each.question) == key), None)
 
+    def takes(self, question: str, choices: Sequence[str]) -> bool:
+        """False if the question always had other choices."""
+        usual = self.known(question)
+        if not (usual and usual.choices and choices):
+            return True
+        return _key(usual.choices) == _key(choices)
+
     def completed(self, example: Example) -> Example:
         """In the words that were taught, and with what they always came with."""
         self._require_pictures(len(example.pictures))
@@ -81,7 +88,7 @@ class Lesson(Config):
             return f"The model was never trained on a row with {len(example.pictures)} picture(s)."
         if usual.has_choices and not example.choices:
             return "The model was always given choices for this, and now has none."
-        if usual.question and usual.choices and _key(usual.choices) != _key(example.choices):
+        if not self.takes(example.question, example.choices):
             return f"The model was trained on other choices: {'; '.join(usual.choices)}."
         if usual.has_boxes and not example.boxes:
             return "The model was always given boxes for this, and now has none."

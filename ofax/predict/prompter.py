@@ -56,12 +56,19 @@ class Prompter:
         return [(name, each.question) for name, lesson in wanted for each in lesson.questions]
 
     def each_question(self, row: TableRow, task: str | None) -> list[TableRow]:
-        """A row that asks nothing stands for one with each of the model's questions."""
+        """A row that asks nothing stands for one with each of the model's questions that its
+        choices fit.
+        """
         own = row.one("task").lower()
         questions = self.questions(own if own in self.tasks else task)
         if "question" in row.headers or not questions:
             return [row]
         _refuse_unread_question(row)
+        lessons = self.traits.lessons
+        fitting = [
+            (name, text) for name, text in questions if lessons[name].takes(text, row.choices())
+        ]
+        questions = fitting or questions
         if self.only_task:
             return [row.adding("question", text) for _, text in questions]
         return [row.adding("question", text).adding("task", name) for name, text in questions]

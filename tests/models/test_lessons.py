@@ -132,3 +132,12 @@ def test_the_only_question_never_stands_in_for_one_under_another_name():
     assert silent.own_instruction == ""
     with pytest.raises(ofax.OfaxError, match="asked looks like the question"):
         prompts(traits, {"image": PICTURE, "asked": "Is it rusty?"})
+
+
+def test_a_row_with_choices_and_no_question_gets_the_question_that_they_belong_to():
+    table = rows("Side?", 5, choices=("left", "right")) + rows("Wet?", 5, choices=("yes", "no"))
+    traits = Traits(("mine",), lessons={"mine": learnt_from(table, Lesson())})
+
+    (prompt,) = prompts(traits, {"image": PICTURE, "choices": "no | yes"})
+
+    assert prompt.example.question == "Wet?"

@@ -12,6 +12,7 @@ from ofax.common.images import encode_image
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
 from ofax.models.options import Decoding, ModelOptions
+from ofax.models.vlm.packing import is_worthwhile
 from ofax.models.vlm.vision import FrozenTower
 from ofax.predict import Predictor
 from ofax.predict.local import LocalModel
@@ -94,6 +95,14 @@ def test_loss_and_gradient_equal_those_of_the_rows_apart(folder, how):
     assert tokens[0] < texts + sum(pictures.values())
 
 
+def test_a_batch_in_which_few_rows_share_trains_as_the_trial_did(tiny_qwen):
+    processor = load_model(ModelOptions(model=str(tiny_qwen))).processor
+    rows = [Example("", "mine", "Why?", (noise((64, 64), n % 7),)) for n in range(8)]
+    (batch,) = processor.batches(map(get_task("mine").prompt, rows), 8, shares=True)
+
+    assert [is_worthwhile(batch.encoded, training=on) for on in (True, False)] == [False, True]
+
+
 def test_ofa_runs_its_trunk_once_for_each_picture():
     options = ModelOptions(model="nano", dropout=0.0, drop_path=0.0, batch_norm="frozen")
     model = load_model(options)
@@ -149,8 +158,10 @@ def test_on_a_gpu_the_tower_takes_all_pictures_in_one_call(folder, monkeypatch):
     assert calls == [4, 1, 1, 1, 1]
 
 
-def test_keys_are_cached_in_the_lowered_type_and_training_passes_no_mask(tiny_qwen):
+@pytest.mark.parametrize("packs", [True, False])
+def test_keys_are_cached_in_the_lowered_type_and_training_passes_no_mask(tiny_qwen, packs):
     model = load_model(ModelOptions(model=str(tiny_qwen)))
+    model._packs = packs
     model.hold_for_inference("bf16")
     (batch,) = model.processor.batches(prompts(), len(ROWS))
     seen = []

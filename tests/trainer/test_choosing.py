@@ -48,6 +48,7 @@ def chosen(rows=400, val_rows=80, start=SMALL, **given):
         ({}, {"rows_per_picture": 2}),
         ({"rows": 400_000}, {"rows_per_picture": 8}),
         ({"start": NANO}, {"rows_per_picture": 1}),
+        ({"start": Start(True, True), "batch_norm": "train"}, {"rows_per_picture": 1}),
         ({"task": "vqax", "max_steps": 90}, {"fit_schedule": True, "lora": 16, "warmup_steps": 3}),
         ({"epochs": 2, "batch_size": 10, "warmup_steps": 7}, {"max_steps": 80, "warmup_steps": 7}),
         (

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import ofax
@@ -147,6 +148,11 @@ def test_better_adapters_are_merged_only_at_the_end_and_serve_meanwhile(lora, ru
     assert written.count("model.safetensors") == 2
     monkeypatch.undo()
     fit(config.replace(out=runs / "third", eval_every=0, stop_after=3))
+    with monkeypatch.context() as patch:  # As if the job were killed just there.
+        patch.setattr(Engine, "finish_export", lambda *_: None)
+        fit(config.replace(out=runs / "killed", keep_best=False, stop_after=3))
+    fit(config.replace(out=runs / "killed", keep_best=False, stop_after=3))
+    assert not store.newer_notes(runs / "killed/model")
     third = load_file(runs / "third/model/model.safetensors")
     assert all(
         map(torch.equal, load_file(runs / "a/model/model.safetensors").values(), third.values())
@@ -184,13 +190,14 @@ def test_rewards_draw_a_whole_step_together_and_halve_it_if_they_must(lora, runs
 
 
 def test_an_evaluations_chunks_fill_its_batches(tmp_path):
-    rows = [{"question": f"{n}?", "answer": "a"} for n in range(3000)]
-    data = ofax.shard(task="mine", source=rows, split="test", optional_pictures=True, out=tmp_path)
+    pictures = [Image.new("RGB", (4, 4), (n % 256, n // 256, 0)) for n in range(300)]
+    rows = [{"image": each, "question": q, "answer": "a"} for each in pictures for q in "abc"]
+    data = ofax.shard(task="mine", source=rows, split="test", out=tmp_path)
     (dataset,) = Selection(data).open().values()
 
     sizes = [dataset.places_in(chunk) for chunk in chunks(dataset, 256)]
 
-    assert all(size.stop - size.start >= 256 for size in sizes[:-1]) and len(sizes) > 1
+    assert [size.stop - size.start for size in sizes] == [255, 255, 255, 135]
 
 
 def test_the_pins_leave_cudas_packages_to_the_build_of_torch():

@@ -62,7 +62,8 @@ def footprint(config: TrainConfig, *, on_gpu: bool) -> Footprint:
         model = _outline(config)
         model.prepare_training(config)
     model.hold_for_training(config.replace(quantize=None), config.precision, _HOST)
-    batch_of = functools.partial(_batch, model, _made_up_row(model))
+    row = _made_up_row(model)
+    batch_of = functools.partial(_batch, model, row)
 
     def training(size: int) -> int:
         return peak_bytes(model, lambda: training_pass(model, config, batch_of(size), _HOST))
@@ -70,7 +71,7 @@ def footprint(config: TrainConfig, *, on_gpu: bool) -> Footprint:
     def generating(size: int) -> int:
         def work() -> None:
             with model.inference(), autocast(config.precision, _HOST):
-                model.generate(batch_of(size), Search(max_tokens=2))
+                model.generate(_of_other_pictures(model, row, size), Search(max_tokens=2))
 
         return peak_bytes(model, work)
 
@@ -125,6 +126,13 @@ def _batch(model: Backbone, row: Row, size: int) -> Batch:
     """One row is a token shorter, since models skip their masks in a batch without padding."""
     shorter = dataclasses.replace(row.encoded, target=row.encoded.target[1:])
     return model.processor.batch([row._replace(encoded=shorter), *[row] * (size - 1)])
+
+
+def _of_other_pictures(model: Backbone, row: Row, size: int) -> Batch:
+    """Rows about one picture would share it."""
+    pictures = (dataclasses.replace(row.encoded.picture, key=bytes([n])) for n in range(size))
+    encoded = (dataclasses.replace(row.encoded, picture=picture) for picture in pictures)
+    return model.processor.batch([row._replace(encoded=each) for each in encoded])
 
 
 def _outline(options: ModelOptions) -> Backbone:

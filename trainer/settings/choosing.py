@@ -134,7 +134,8 @@ def _batch_size(config: TrainConfig, survey: Survey) -> int:
 
 def _rows_together(config: TrainConfig, survey: Survey) -> int:
     """A power of two, so that it divides a micro-batch."""
-    if config.objective_settings.generates or not survey.start.pretrained:
+    learns_statistics = config.batch_norm == "train" or not survey.start.pretrained
+    if config.objective_settings.generates or learns_statistics:
         return 1  # Replies take most of the time, or BatchNorm learns from each micro-batch.
     most = min(config.batch_size / _FEWEST_PICTURES, survey.rows_to_a_picture(), _MOST_TOGETHER)
     return 2 ** max(int(math.log2(most)), 0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ofax.models.decoding import Output, Picker, Search
-from ofax.models.vlm.kv_cache import copy_to_reorder
+from ofax.models.vlm.kv_cache import copy_to_reorder, new_cache
 from ofax.models.vlm.processor import ChatProcessor
 
 
@@ -35,9 +35,7 @@ class PromptsRead:
             torch.arange(len(ids), device=ids.device).repeat_interleave(replies * beams)
         )
         if self._offsets is not None:
-            self._network.base_model.rope_deltas = self._offsets.repeat_interleave(replies, 0).to(
-                ids.device, non_blocking=True
-            )
+            self._network.base_model.rope_deltas = self._offsets.repeat_interleave(replies, 0)
         return {
             "cache": cache,
             **{k: v.repeat_interleave(replies, 0) for k, v in self._tokens.items()},
@@ -51,7 +49,7 @@ def but_last(tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def read_prompts(
     network: Any, processor: ChatProcessor, tokens: Mapping[str, Tensor], image: Mapping[str, Any]
 ) -> PromptsRead:
-    options = {"max_new_tokens": 1, "pad_token_id": processor.padding}
+    options = {"max_new_tokens": 1, "pad_token_id": processor.padding, "cache": new_cache(network)}
     result = _generate(
         network, **but_last(tokens), **image, **options, return_dict_in_generate=True
     )

@@ -12,9 +12,11 @@ _SPARE_TOKENS = 32
 
 
 def new_cache(network: Any) -> Any:
-    """For passes without gradients."""
+    """For passes without gradients. None for a model that must make its own."""
     from transformers.cache_utils import DynamicLayer
 
+    if network.config.is_encoder_decoder or not network._supports_default_dynamic_cache():
+        return None
     cache_type, layer_type = _types()
     cache = cache_type(config=network.config)
     cache.layers = [layer_type() if type(own) is DynamicLayer else own for own in cache.layers]
@@ -56,7 +58,8 @@ def _types() -> tuple[Any, Any]:
 
         def reorder_cache(self, rows: Any) -> None:
             self.room = tuple(room.index_select(0, rows) for room in self.room)
-            self._hold(self.get_seq_length())
+            if self.room:
+                self._hold(self.get_seq_length())
 
         def _hold(self, length: int) -> tuple[Any, Any]:
             self.keys, self.values = (room[:, :, :length] for room in self.room)

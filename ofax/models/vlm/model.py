@@ -326,8 +326,11 @@ class PretrainedVlm(Backbone):
 
     def forward(self, batch: Batch) -> Tensor:
         pictures, places = batch.inputs["pictures"], batch.inputs["target_places"]
-        keys = [picture.key for picture in pictures if picture.data]
-        if batch.shares and self._packs and len(set(keys)) < len(keys):
+        if (
+            batch.shares
+            and self._packs
+            and packing.is_worthwhile(batch.encoded, training=self.training)
+        ):
             inputs = self._packed(batch, self.processor.token_inputs(batch.encoded, answered=True))
             return self._logits(inputs, inputs["packing"].places.flatten()[places])
         inputs = _group(batch, "answered") | self._image(pictures, places.device)
@@ -430,15 +433,18 @@ class PretrainedVlm(Backbone):
         pictures, device = batch.inputs["pictures"], batch.targets.device
         if self._last_read is None or self._last_read[0] is not batch:
             self._last_read = None
+            if each * search.beams == 1:  # It is seldom followed by another search.
+                cache = self._read_packed(batch) if self._packs else new_cache(self.network)
+                image = {} if self._packs else self._image(pictures, device)
+                return generate(
+                    self.network, self.processor, tokens | image | {"cache": cache}, search
+                )
             if self._packs:
                 read = PromptsRead(self.network, self._read_packed(batch), tokens)
-            elif each * search.beams > 1:
+            else:
                 read = read_prompts(
                     self.network, self.processor, tokens, self._image(pictures, device)
                 )
-            else:
-                inputs = tokens | self._image(pictures, device)
-                return generate(self.network, self.processor, inputs, search)
             self._last_read = (batch, read)
         inputs = self._last_read[1].inputs(each, search.beams)
         return generate(self.network, self.processor, inputs, search)
@@ -447,7 +453,10 @@ class PretrainedVlm(Backbone):
         """The cache after all but the last token of each prompt."""
         cache = new_cache(self.network)
         rows = but_last(self.processor.token_inputs(batch.encoded, answered=False))
-        self.network.base_model(**self._packed(batch, rows, cache))
+        inner = self.network.base_model
+        inner(**self._packed(batch, rows, cache))
+        if hasattr(inner, "rope_deltas"):  # Qwen-VL goes on from these.
+            inner.rope_deltas = inner.rope_deltas.to(batch.targets.device, non_blocking=True)
         return cache
 
 

@@ -25,6 +25,7 @@ from ofax.models.base import Encoded
 FAMILIES = {"idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "internvl"}
 FAMILIES |= {"llava_onevision"}
 """Each is tested against its rows apart. Another may mix tokens in ways that this cannot see."""
+_WORTHWHILE = 0.8
 
 
 class Group(NamedTuple):
@@ -45,6 +46,16 @@ def groups_of(examples: Sequence[Encoded], lengths: Sequence[int]) -> list[Group
         head = common if len(rows) > 1 else examples[rows[0]].head
         groups.append(Group(rows, min(head, *(lengths[row] - 1 for row in rows))))
     return groups
+
+
+def is_worthwhile(examples: Sequence[Encoded], *, training: bool) -> bool:
+    """Attention then keeps each row's keys beside the packed ones. Only if enough tokens go does
+    training need no more memory than rows apart, which is what a run has tried.
+    """
+    lengths = [len(example.source) + len(example.target[:-1]) for example in examples]
+    spared = sum(head * (len(rows) - 1) for rows, head in groups_of(examples, lengths))
+    padded = len(lengths) * max(lengths)
+    return spared > 0 and (not training or sum(lengths) - spared <= _WORTHWHILE * padded)
 
 
 @dataclass(frozen=True)
@@ -163,7 +174,7 @@ class Packing:
 
 
 def _taken(states: Tensor, places: Tensor) -> Tensor:
-    """[1, H, U, D] to [rows, H, columns, D]. `index_select` adds its gradient in a fixed order."""
+    """[1, H, U, D] to [rows, H, columns, D]. On a CPU, its gradient is added in a fixed order."""
     tokens = states[0].transpose(0, 1).index_select(0, places.flatten())
     return tokens.unflatten(0, places.shape).transpose(1, 2)
 
