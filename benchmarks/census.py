@@ -28,7 +28,7 @@ from ofax.cli.flags import Parser, add_training_flags, training_config
 from ofax.common.console import configure, print_json, run_command, table
 from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.ofa.block import Block
 from ofax.models.ofa.config import SIZES
 from ofax.models.ofa.cpu.kernels import stock_kernels

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.ofa.config import BOS, EOS, PAD
 from ofax.models.ofa.convert import HUB_NAMES
 from ofax.models.ofa.model import Ofa

@@ -26,7 +26,8 @@ from ofax.common.hardware import (
     reliable_kernels,
     tune_allocator,
 )
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
 from ofax.models.ofa.config import EOS

@@ -15,7 +15,8 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
 from datasets_wds.stream import REMOTE_READS
 from ofax.common.threads import ordered_map
-from ofax.models.base import Batch, Processor
+from ofax.models.base import Processor
+from ofax.models.batch import Batch
 from ofax.records import Prompt
 from ofax.tasks import get_task
 

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ofax.common.hardware import is_gpu, reliable_kernels
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import Adapter, Backbone, Batch, Gather
+from ofax.models.base import Adapter, Backbone, Gather
+from ofax.models.batch import Batch
 from ofax.models.store import (
     can_take_adapter,
     newer_notes,

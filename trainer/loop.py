@@ -14,7 +14,7 @@ from ofax.common.cache import delete_cache
 from ofax.common.console import log
 from ofax.common.hardware import DTYPES, is_gpu, measure_peak, peak_memory, release_memory
 from ofax.errors import OfaxError, abridge
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.store import model_notes, newer_notes
 from trainer.checkpoints.saving import Saver
 from trainer.distributed.launch import tell_caller

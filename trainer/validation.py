@@ -24,7 +24,7 @@ from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
 from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train, templates
 from ofax.evaluation.statistics.lead import against_guessing
 from ofax.models.answering import answer_batch
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.batching import GPU_BATCH_SIZE
 from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperature
 from ofax.predict.local import LocalModel

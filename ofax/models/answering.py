@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ofax.errors import OfaxError
 from ofax.models import reasoning
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.batching import Batching
 from ofax.models.calibration import OPEN, RANKED, open_confidence, softmax
 from ofax.models.confidence import answer_log_probs, log_probs, opening, parse_ids

@@ -8,7 +8,8 @@ import torch
 from ofax.common.console import log
 from ofax.common.hardware import is_gpu, is_out_of_memory, release_memory
 from ofax.errors import OfaxError
-from ofax.models.base import THREADS, Backbone, Batch, Row, by_picture
+from ofax.models.base import THREADS, Backbone
+from ofax.models.batch import Batch, Row, by_picture
 from ofax.records import Prompt
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.decoding import Output, Search
 from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task

@@ -9,7 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.confidence import force, parse_ids
 from ofax.models.decoding import Output, Search
 from ofax.records import Prediction, Prompt, Target

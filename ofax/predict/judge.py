@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ofax.errors import OfaxError
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.options import Loading
 from ofax.predict import Predictor
 from ofax.predict.chat_client import THINKING_TOKENS

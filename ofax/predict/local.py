@@ -17,7 +17,8 @@ from ofax.models.answering import (
     outputs_per_row,
     ranked_in_rotation,
 )
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.batching import USUAL_WIDTH, Batching
 from ofax.models.loading import load_model, open_cache
 from ofax.models.options import GREEDY, Caching, Decoding, Loading, ModelOptions

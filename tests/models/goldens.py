@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.decoding import Search
 from ofax.models.ofa.config import EOS, PAD, SIZES
 from ofax.models.ofa.model import Ofa

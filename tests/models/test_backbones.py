@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ofax.common.hardware import autocast, has_native_bf16
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.decoding import Search
 from ofax.models.loading import load_model
 from ofax.models.options import Decoding, ModelOptions

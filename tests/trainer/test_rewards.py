@@ -13,7 +13,7 @@ from pycocoevalcap.cider.cider import Cider as LibraryCider
 
 import ofax as library
 from ofax.errors import OfaxError
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from ofax.models.decoding import Output
 from ofax.records import Example, Prediction, Target
 from ofax.tasks import get_task

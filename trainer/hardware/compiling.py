@@ -11,7 +11,8 @@ from torch import Tensor
 from ofax.common.console import log
 from ofax.common.hardware import is_out_of_memory, reliable_kernels
 from ofax.errors import OfaxError, first_line
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.ofa.cpu.kernels import stock_kernels
 from trainer.distributed.ranks import Ranks
 from trainer.objectives.likelihood import Likelihood

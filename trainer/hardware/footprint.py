@@ -15,7 +15,8 @@ from ofax.common.hub import SETUP_FILES, has_config, hub_folder
 from ofax.common.images import encode_image
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
-from ofax.models.base import Backbone, Batch, Row
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch, Row
 from ofax.models.batching import CPU_BATCH_SIZE
 from ofax.models.decoding import Search
 from ofax.models.loading import local_folder

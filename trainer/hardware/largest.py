@@ -14,7 +14,8 @@ from datasets_wds.dataset import ShardDataset
 from datasets_wds.sampler import Draw
 from datasets_wds.stream import with_image_sizes
 from ofax.errors import OfaxError
-from ofax.models.base import Processor, Row
+from ofax.models.base import Processor
+from ofax.models.batch import Row
 from ofax.records import Example, Prompt, mentions
 from ofax.tasks import get_task
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ofax.common.hardware import reliable_kernels
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from trainer.objectives.module import LossModule
 from trainer.settings.config import TrainConfig
 from trainer.settings.ds_config import stated_stage

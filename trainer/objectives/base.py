@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from datasets_wds.dataset import ShardDataset
     from datasets_wds.loader import Step
     from ofax.measures import OwnMeasure
-    from ofax.models.base import Backbone, Batch
+    from ofax.models.base import Backbone
+    from ofax.models.batch import Batch
     from trainer.distributed.ranks import Ranks
     from trainer.settings.config import TrainConfig
 

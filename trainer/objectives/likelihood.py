@@ -13,7 +13,8 @@ from trainer.objectives.base import Objective, ObjectiveSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ofax.models.base import Backbone, Batch
+    from ofax.models.base import Backbone
+    from ofax.models.batch import Batch
     from trainer.settings.config import TrainConfig
 
 

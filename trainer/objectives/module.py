@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ofax.common.hardware import autocast
-from ofax.models.base import Batch
+from ofax.models.batch import Batch
 from trainer.objectives.base import Objective
 
 

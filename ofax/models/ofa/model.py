@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ofax.common.text import read_stored_object
 from ofax.errors import OfaxError
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.decoding import Output, Search
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.block import Block

@@ -19,7 +19,8 @@ from torch import Tensor
 from ofax.common.console import log
 from ofax.common.images import decode_image, grid_for, large_in_turn, upright_size
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
+from ofax.models.base import Processor
+from ofax.models.batch import Encoded, Picture, key_of, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, Target, mentions

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ofax.models.base import Encoded
+from ofax.models.batch import Encoded
 
 FAMILIES = {"idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "internvl"}
 FAMILIES |= {"llava_onevision"}

@@ -19,7 +19,8 @@ from torch import Tensor
 from ofax.common.cache import DiskCache
 from ofax.common.images import decode_image, encode_image, large_in_turn, upright_size
 from ofax.errors import OfaxError
-from ofax.models.base import Encoded, Picture, Processor, key_of, pad, target_places
+from ofax.models.base import Processor
+from ofax.models.batch import Encoded, Picture, key_of, pad, target_places
 from ofax.models.boxes import text_with_boxes
 from ofax.models.vlm.template import Template
 from ofax.records import Prompt

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from ofax.common.cache import DiskCache
 from ofax.common.hardware import is_gpu
-from ofax.models.base import Picture
+from ofax.models.batch import Picture
 from ofax.models.features import FeatureCache, Features
 from ofax.models.tensors import tensor_bytes
 from ofax.models.vlm.attention import windows_together

@@ -26,7 +26,8 @@ from ofax.common.hardware import autocast
 from ofax.errors import OfaxError
 from ofax.measures import label_of
 from ofax.models.answering import parse_output
-from ofax.models.base import Backbone, Batch
+from ofax.models.base import Backbone
+from ofax.models.batch import Batch
 from ofax.models.batching import USUAL_WIDTH, Batching
 from ofax.models.decoding import Output, Search
 from ofax.records import Prompt
