@@ -145,7 +145,7 @@ def test_recomputed_gates_save_memory_and_change_no_gradient(
         return kept, torch.autograd.grad(total, [p for p in model.parameters() if p.requires_grad])
 
     kept, gradients = memory_and_gradients()
-    monkeypatch.setattr("ofax.models.vlm.model.recomputing_gates", nullcontext)
+    monkeypatch.setattr("ofax.models.vlm.passes.recomputing_gates", nullcontext)
     plainly_kept, plain_gradients = memory_and_gradients()
 
     torch.testing.assert_close(gradients, plain_gradients, rtol=0, atol=0)
