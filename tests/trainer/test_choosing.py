@@ -97,6 +97,12 @@ def test_a_micro_batch_is_only_a_limit_on_a_chosen_batch():
         chosen(micro_batch_size=4, batch_size=8).micro_size(4)
 
 
+def test_a_cpus_micro_batch_grows_only_for_rows_that_the_user_asked_to_have_together():
+    own, given = chosen(batch_size=32), chosen(batch_size=32, rows_per_picture=8)
+
+    assert (own.rows_per_picture, own.micro_size(1), given.micro_size(1)) == (8, 4, 8)
+
+
 def test_the_risks_of_all_validations_add_up_to_under_five_percent():
     config = chosen(val_rows=20)
 

@@ -167,8 +167,10 @@ class TrainConfig(
                 f"Try --batch-size {-(-self.batch_size // per_pass) * per_pass}."
             )
         on_cpu = _NANO_MICRO_BATCH_SIZE if self.model == "nano" else _CPU_MICRO_BATCH_SIZE
+        if self.stated("rows_per_picture"):  # One that ofax chose must not cost memory.
+            on_cpu = max(on_cpu, self.rows_per_picture)
         share = self.batch_size // ranks
-        sizes = range(1, (self.micro_batch_size or max(on_cpu, self.rows_per_picture)) + 1)
+        sizes = range(1, (self.micro_batch_size or on_cpu) + 1)
         return max(size for size in sizes if share % size == 0)
 
 

@@ -202,7 +202,7 @@ class Hardware(Config):
         PositiveInt | None, MayChangeOnResume, ElsewhereCalled("per_device_train_batch_size")
     ] = None
     """Examples per forward pass on one rank. Default: on a GPU, the largest that fits;
-    otherwise 4 or --rows-per-picture, or 16 for nano.
+    otherwise 4 or a given --rows-per-picture, or 16 for nano.
     It must divide a rank's share of a --batch-size that is given."""
 
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ElsewhereCalled("bf16")] = "auto"
