@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from signal import SIGTERM
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ class _Trainer:
                 )
             else:
                 self._export(result.step, None)
-        if not result.signal:  # A job's time may be nearly up.
+        if result.signal != SIGTERM:  # That job's time may be nearly up.
             self.engine.finish_export(self.folder.model)
         peaks = self.ranks.gather(round(peak_memory(self.ranks.device) / 2**30, 2))
         ending = {"finished": True, "step": result.step} if result.finished else {}
@@ -238,7 +239,7 @@ class _Trainer:
             self._export(result["step"], result)
         if self.ranks.first:
             self._log(VALIDATIONS, result)
-            log.info(describe(result, best))
+            log.info(describe(result, best and self.config.keep_best))
         going_on = self.ranks.on_first(lambda: self.listener is None or self.listener(result))
         self.dismissed = not going_on
 

@@ -59,7 +59,7 @@ def add_settings(parser: argparse._ActionsContainer, fields: Fields) -> None:
     Training's essential settings may also come from --config, so no flag is required there.
     """
     for name, field in fields.items():
-        options: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
+        options: dict[str, Any] = {"metavar": name.partition("_per_")[0].split("_")[-1].upper()}
         kind = plain_type(field.annotation)
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}

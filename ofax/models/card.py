@@ -43,12 +43,14 @@ def write_card(
     """`scores` have names like test/vqax/accuracy, as a registered version's tags do."""
     notes = for_sharing(dict(notes))
     tasks = task_names(notes.get("task") or "vqax")
-    reply = model.traits.reply_format.write(Target("ANSWER", "EXPLANATION"))
+    explains = not set(tasks) <= set(model.traits.bare_tasks)
+    reply = model.traits.reply_format.write(Target("ANSWER", "EXPLANATION" if explains else ""))
+    caveat = "An explanation is what the model says, which need not be how it reached its answer."
     parts = [
         "# A model that explains its answers",
         _block(textwrap.fill(_verdict(notes, scores or {}), 100)),
-        f'It replies to a question about a picture with "{reply}". An '
-        "explanation is what the model says, which need not be how it reached its answer.",
+        f'It replies to a question about a picture with "{reply}". '
+        + (caveat if explains else "It was taught no reasons."),
         "## Base and data",
         _block(table(["", ""], list(_origin(model, notes)), labels=2).strip("\n")),
         "## Scores",

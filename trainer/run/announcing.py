@@ -22,7 +22,9 @@ def describe_choices(config: TrainConfig, chosen: Collection[str], model: Backbo
         else "all weights train",
         "lr": f"level until the last {config.decay_steps or 0:,} steps",
         "batch_size": "rows in a step",
-        "rows_per_picture": "they share the work on it" if config.rows_per_picture > 1 else "",
+        "rows_per_picture": "so many rows about a picture come together, and read it once"
+        if config.rows_per_picture > 1
+        else "",
         "label_smoothing": "",
         "answer_weight": "the answer counts more than the reason",
         "keep_explaining": "rows without a reason do not teach it to give none",
