@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -46,7 +46,9 @@ def chat_server(reply, monkeypatch, models=None):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(request)
-            self.send(*reply(request))
+            answer = reply(request)
+            with suppress(ConnectionError):  # A client may have given up.
+                self.send(*answer)
 
         def log_message(self, *_):
             pass
