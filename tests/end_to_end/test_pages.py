@@ -64,7 +64,11 @@ def test_the_report_filters_draws_boxes_and_keeps_markup_as_text(page, trained, 
     assert page.locator("dialog img").bounding_box()["width"] > 1.5 * picture["width"]
     tops = sorted(tag.bounding_box()["y"] for tag in page.locator("dialog .tag").all())
     assert len(tops) == 2 and tops[1] - tops[0] >= 15  # The two boxes are the same.
+    page.evaluate("void (window.wentBack = new Promise((f) => addEventListener('popstate', f)))")
     page.keyboard.press("Escape")
+    page.evaluate(
+        "wentBack.then(() => new Promise((f) => setTimeout(f)))"
+    )  # It restores the filters.
     page.select_option("#verdict", "")
     for sought in ("BOLD", "partly right", "because </script>"):
         page.fill("#search", sought)
