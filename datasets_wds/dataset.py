@@ -73,13 +73,17 @@ class ShardDataset:
         return np.diff(self._ends - np.searchsorted(self.left_out, self._ends), prepend=0)
 
     def record_of(self, index: int) -> int:
+        return self._locate(index)[0]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """An example's record, and its place in it."""
         index += int(np.searchsorted(self._gaps, index, side="right"))
-        return int(np.searchsorted(self._ends, index, side="right"))
+        record = int(np.searchsorted(self._ends, index, side="right"))
+        first = int(self._ends[record]) - int(self.records["examples"][record])
+        return record, index - first
 
     def __getitem__(self, index: int) -> Example:
-        record = self.record_of(index)
-        index += int(np.searchsorted(self._gaps, index, side="right"))
-        place = index - int(self._ends[record]) + int(self.records["examples"][record])
+        record, place = self._locate(index)
         return self._fetch(record, slice(place, place + 1))[0]
 
     def shard_name(self, record: int) -> str:

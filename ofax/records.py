@@ -78,6 +78,10 @@ class Inputs:
     context: bool = False
     instruction: bool = False
 
+    @property
+    def optional_pictures(self) -> bool:
+        return self.fewest_pictures == 0
+
     def allow(self, pictures: int) -> bool:
         return self.fewest_pictures <= pictures <= self.most_pictures
 

@@ -84,7 +84,7 @@ def question_of(
         raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
     # Only JSON can ask for an empty instruction.
     defaults = Defaults(task, instruction="" if row.raw.get("instruction") == "" else None)
-    optional_pictures |= prompter.traits.inputs.fewest_pictures == 0 or row.raw.get("image") == []
+    optional_pictures |= prompter.traits.inputs.optional_pictures or row.raw.get("image") == []
     pictures = request_pictures(row, optional=optional_pictures)
     return Question(prompter.prompt(row, pictures, defaults), decoding)
 

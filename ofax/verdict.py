@@ -108,7 +108,7 @@ def lead_table(guesses: Guesses) -> tuple[str, list[str], list[list[str]]]:
     source = "in training" if from_train else "in these rows"
     caption = f"Beside guessing, which gives each question its commonest answer {source}"
     if (looks := max((guess["looks"] for guess in guesses.values()), default=1)) > 1:
-        caption += f". These rows chose the model, so the intervals allow for {looks} tries"
+        caption += f". Training validated on these rows, so the intervals allow for {looks} tries"
     return caption, ["task", "rows", "accuracy", "guessing", "lead [95%]"], rows
 
 

@@ -106,7 +106,7 @@ class _Trainer:
             steps = profiled(steps, self.folder.path / "trace.json")
         peak = measure_peak(self.engine.precision, self.ranks.device)
         with closing(Meter(self.setup.step, self.last_step, peak)) as meter:
-            steps = meter.timing(steps)
+            steps = meter.waiting.on(steps)
             pace = Pace(self.config, self.setup.data, self.engine.model)
             result = None
             if self.setup.step:  # A resumed run may still owe what follows its checkpoint's step.
@@ -177,11 +177,11 @@ class _Trainer:
         config, number = self.config, step.number
         torch.manual_seed(_dropout_seed(config.seed, number, self.ranks.rank))
         lr = learning_rate(number, config, self.last_step)
-        processor = self.engine.model.processor
-        processor.seconds_waited = 0
+        for_pixels = self.engine.model.processor.waiting
+        for_pixels.take()  # Validation's wait is not this step's.
         batches = self._prepared(step)
         outcome = self.engine.step(batches, lr, stop.pending)
-        meter.note_wait(processor.seconds_waited)
+        meter.note_wait(for_pixels.take())
         counted = step.batches if batches is step.batches else ()  # Not an objective's own work.
         flops = sum(self.engine.model.flops(batch) or 0 for batch in counted)
         meter.count(config.batch_size, flops, self.engine.objective.progress(outcome.loss))

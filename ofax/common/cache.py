@@ -161,18 +161,16 @@ class DiskCache:
 
     def _reserve(self, sizes: Mapping[Path, int]) -> list[Path]:
         """Those that fit. They are counted before they are written, so a crash only overcounts."""
-        ledger = self.folder / _LEDGER
         fitting = []
         with FileLock(self.folder / _LOCK, timeout=_LOCK_SECONDS):
-            noted = ledger.read_bytes() if ledger.exists() else b""
-            used = int(noted) if noted.isdigit() else self._capacity
+            used = _bytes_used(self.folder, if_unknown=self._capacity)
             if used + sum(sizes.values()) > self._capacity:
                 used = self._tidy(sum(sizes.values()))
             for path, size in sizes.items():
                 if used + size <= self._capacity:
                     used += size
                     fitting.append(path)
-            ledger.write_text(str(used))
+            (self.folder / _LEDGER).write_text(str(used))
             for path in fitting:  # At its full size, so that another process's count includes it.
                 with path.open("wb") as file:
                     file.truncate(sizes[path])
@@ -211,14 +209,18 @@ class DiskCache:
         self.is_storing = False
 
 
+def _bytes_used(folder: Path, *, if_unknown: int) -> int:
+    ledger = folder / _LEDGER
+    noted = ledger.read_bytes() if ledger.exists() else b""
+    return int(noted) if noted.isdigit() else if_unknown
+
+
 def _usual_capacity(folder: Path) -> int:
     """Half of what its disk would have free without it, within limits."""
     least, most = _USUAL_BYTES
     with suppress(OSError):
         existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        ledger = folder / _OWN_FOLDER / _LEDGER
-        noted = ledger.read_bytes() if ledger.exists() else b""
-        room = shutil.disk_usage(existing).free + (int(noted) if noted.isdigit() else 0)
+        room = shutil.disk_usage(existing).free + _bytes_used(folder / _OWN_FOLDER, if_unknown=0)
         return min(max(room // 2, least), most)
     return least
 

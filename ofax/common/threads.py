@@ -1,6 +1,7 @@
 """Running ahead on threads, in order and in bounded memory."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,26 @@ def ordered_map(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Waiting:
+    """Adds up how long a thread has waited for what others make ahead of it."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def on(self, items: Iterable[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for item in items:
+            self._seconds += time.perf_counter() - asked
+            yield item
+            asked = time.perf_counter()
+
+    def take(self) -> float:
+        """The seconds since the last call."""
+        seconds = self._seconds
+        self._seconds = 0.0
+        return seconds
 
 
 def usable_cores() -> int:

@@ -4,14 +4,14 @@ Shapes: B examples, N real target tokens in a batch, V vocabulary entries.
 """
 
 import dataclasses
+import functools
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ofax.common.cache import DiskCache
 from ofax.common.console import log
 from ofax.common.hardware import reliable_kernels
-from ofax.common.threads import ordered_map, usable_cores
+from ofax.common.threads import Waiting, ordered_map, usable_cores
 from ofax.errors import naming
 from ofax.models.batch import Batch, Encoded, Picture, Row, by_picture
 from ofax.models.decoding import Output, Search
@@ -27,8 +27,6 @@ from ofax.models.options import Caching, ModelOptions
 from ofax.models.traits import Traits
 from ofax.records import Prompt, Target
 from ofax.replies import ReplyFormat
-
-T = TypeVar("T")
 
 THREADS = min(usable_cores(), 8)
 """That make pixels."""
@@ -67,9 +65,12 @@ class Processor(ABC):
 
     end_tokens: Sequence[int]
     traits = Traits()
-    seconds_waited = 0.0
-    """For pixels, by the thread that runs the model."""
     _told_of_cut_context = False
+
+    @functools.cached_property
+    def waiting(self) -> Waiting:
+        """For pixels, by the thread that runs the model."""
+        return Waiting()
 
     @property
     def reply_format(self) -> ReplyFormat:
@@ -150,19 +151,12 @@ class Processor(ABC):
         """Those that were left out are made on other threads, a few ahead of their use."""
         lacking = (picture.data for picture in pictures if not picture.pixels)
         made = ordered_map(lambda data: self.make_pixels(*data), lacking, THREADS, 4 * THREADS)
-        awaited = self._timed(made)
+        awaited = self.waiting.on(made)
         return (picture.pixels or next(awaited) for picture in pictures)
-
-    def _timed(self, results: Iterator[T]) -> Iterator[T]:
-        asked = time.perf_counter()
-        for result in results:
-            self.seconds_waited += time.perf_counter() - asked
-            yield result
-            asked = time.perf_counter()
 
     def with_pixels(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """While a batch is in use, other threads make the pixels that the next one lacks."""
-        return self._timed(ordered_map(self._filled, batches, threads=1, ahead=1))
+        return self.waiting.on(ordered_map(self._filled, batches, threads=1, ahead=1))
 
     def _filled(self, batch: Batch) -> Batch:
         pictures = batch.inputs.get("pictures", ())
@@ -232,7 +226,9 @@ class Processor(ABC):
     ) -> Iterator[Batch]:
         """Batches of prompts of similar length."""
         rows = self.encode_all(prompts)
-        rows = by_picture(rows, size) if shares else rows
+        return self.in_batches(by_picture(rows, size) if shares else rows, size, shares=shares)
+
+    def in_batches(self, rows: Sequence[Row], size: int, *, shares: bool) -> Iterator[Batch]:
         for start in range(0, len(rows), size):
             yield self.batch(rows[start : start + size], shares=shares)
 

@@ -66,10 +66,7 @@ class Batching:
 
     def _batches(self, rows: Sequence[Row], size: int) -> Iterator[Batch]:
         processor = self._model.processor
-        starts = range(0, len(rows), size)
-        return processor.with_pixels(
-            processor.batch(rows[start : start + size], shares=True) for start in starts
-        )
+        return processor.with_pixels(processor.in_batches(rows, size, shares=True))
 
     def _attempt(self, work: Callable[[Batch], Sequence[T]], batch: Batch) -> Sequence[T] | None:
         """None if memory ran out. The error holds the batch's tensors, so it must end here."""

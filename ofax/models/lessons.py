@@ -54,6 +54,10 @@ class Lesson(Config):
         key = question_key(question)
         return next((each for each in self.questions if question_key(each.question) == key), None)
 
+    def _usual_for(self, question: str) -> Usual | None:
+        """None for any but the fixed questions, if it has some."""
+        return self.known(question) if self.questions else self.usual
+
     def takes(self, question: str, choices: Sequence[str]) -> bool:
         """False if the question always had other choices."""
         usual = self.known(question)
@@ -64,7 +68,7 @@ class Lesson(Config):
     def completed(self, example: Example) -> Example:
         """In the words that were taught, and with what they always came with."""
         self._require_pictures(len(example.pictures))
-        usual = self.known(example.question) if self.questions else self.usual
+        usual = self._usual_for(example.question)
         return usual.applied_to(example) if usual else example
 
     def _require_pictures(self, count: int) -> None:
@@ -80,7 +84,7 @@ class Lesson(Config):
 
     def unfamiliar(self, example: Example) -> str | None:
         """How a completed row differs from all that were taught, if it does."""
-        usual = self.known(example.question) if self.questions else self.usual
+        usual = self._usual_for(example.question)
         if usual is None:
             listed = " ".join(f'"{each.question}"' for each in self.questions)
             return f"The model was not trained on this question. It knows only: {listed}"

@@ -194,7 +194,7 @@ class Predictor:
 
     @property
     def takes_no_picture(self) -> bool:
-        return self.traits.inputs.fewest_pictures == 0
+        return self.traits.inputs.optional_pictures
 
     def describe_decoding(self) -> str | None:
         """None for greedy."""

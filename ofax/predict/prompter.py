@@ -40,7 +40,7 @@ class Prompter:
     ) -> RowReader:
         """It reads the columns that the model was trained on, unless the caller names others."""
         if optional_pictures is None:
-            optional_pictures = self.traits.inputs.fewest_pictures == 0
+            optional_pictures = self.traits.inputs.optional_pictures
         reader = TaughtColumns(
             TO_ASK, column, ignored=ignored, strict=strict, optional_pictures=optional_pictures
         )

@@ -109,7 +109,7 @@ def serve(
     async def complete_chat(request: Request) -> Response:
         async with admitted(request) as body:
             fields, wishes = chat.as_fields(body), chat.wishes_of(body)
-            if fields["image"] is None and not predictor.takes_no_picture:
+            if fields["image"] is None and not predictor.traits.inputs.optional_pictures:
                 raise OfaxError("The chat needs an image: an image_url part with a data: URL.")
             body.clear()
             said, ignored = await unless_hung_up(request, answer(fields))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from ofax.common.console import log, progress
+from ofax.common.threads import Waiting
 from trainer.objectives.base import Tallies
 from trainer.run.folder import finite
 
@@ -21,6 +22,8 @@ class Meter:
 
     def __init__(self, step: int, last_step: int, peak_flops: float) -> None:
         self._peak_flops = peak_flops
+        self.waiting = Waiting()
+        """For the loader's steps."""
         self._bar = progress("training", last_step, initial=step, unit="step", smoothing=0.05)
         self._first_start = time.perf_counter()
         self._reset()
@@ -37,13 +40,6 @@ class Meter:
         self._examples = 0
         self._waited = 0.0
         self._flops = 0
-
-    def timing(self, items: Iterable[T]) -> Iterator[T]:
-        asked = time.perf_counter()
-        for item in items:
-            self._waited += time.perf_counter() - asked
-            yield item
-            asked = time.perf_counter()
 
     def note_wait(self, seconds: float) -> None:
         self._waited += seconds
@@ -67,7 +63,7 @@ class Meter:
         seconds = time.perf_counter() - self._start
         reading = {
             "examples_per_second": self._examples / seconds,
-            "data_wait": self._waited / seconds,
+            "data_wait": (self._waited + self.waiting.take()) / seconds,
         }
         if self._flops:
             reading["mfu"] = self._flops / seconds / self._peak_flops

@@ -192,7 +192,7 @@ class VlmPasses(Backbone):
     def _can_share_prompts(self) -> bool:
         """No gradient passes through the cache of a layer that is recomputed, or is recurrent."""
         kinds = getattr(self.network.config.get_text_config(), "layer_types", None) or ()
-        if self._frozen_tower is None and not self.traits.inputs.fewest_pictures:
+        if self._frozen_tower is None and self.traits.inputs.optional_pictures:
             return False  # Such a pass may need `_through_the_tower`.
         return not (self.network.is_activation_checkpointing or "linear_attention" in kinds)
 
