@@ -42,6 +42,14 @@ def verdict(guesses: Guesses, rows: str = "these") -> str:
     return f"On {rows} rows, {_judged('the model', guesses)}. {_advice(guesses)}"
 
 
+def cautions(validated: Guesses) -> dict[str, str]:
+    """The verdict on each task in which a model, or one of its questions, only guesses."""
+    alone = {task: {task: guess} for task, guess in validated.items()}
+    return {
+        task: verdict(own, "its val") for task, own in alone.items() if "no_better" in _kinds(own)
+    }
+
+
 def verdicts(systems: Mapping[str, Guesses]) -> str:
     """Of several systems, by their names."""
     each = "; ".join(_judged(name, guesses) for name, guesses in systems.items() if guesses)
@@ -67,8 +75,11 @@ def _judged(subject: str, guesses: Guesses) -> str:
 
 
 def _advice(guesses: Guesses) -> str:
-    kinds = {lead["verdict"] for _, lead in _worth_naming(guesses)}
-    return next(words for kind, words in _NEXT.items() if kind in kinds)
+    return next(words for kind, words in _NEXT.items() if kind in _kinds(guesses))
+
+
+def _kinds(guesses: Guesses) -> set[Verdict]:
+    return {lead["verdict"] for _, lead in _worth_naming(guesses)}
 
 
 def _worth_naming(guesses: Guesses) -> Iterator[tuple[str, Lead]]:

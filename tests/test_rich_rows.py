@@ -18,7 +18,7 @@ from ofax.jobs.splits import Selection
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
 from ofax.predict import Predictor
-from ofax.records import Example, Target
+from ofax.records import Example, Inputs, Target
 from ofax.replies import REASON_FIRST
 from ofax.request import parse_request
 from ofax.tasks import get_task
@@ -146,32 +146,30 @@ def test_every_door_gives_the_same_answers(reasoner, rich, tmp_path, monkeypatch
     assert list(zip(served.answer, served.explanation, strict=True)) == expected
 
 
-def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp_path, capsys):
+def test_pictures_that_a_table_fails_to_give_are_not_lost_silently(reasoner, tmp_path):
     (row,) = planted.rows("second", 1)
     for name, data in zip("ab", row["image"], strict=True):
         (tmp_path / f"{name}.png").write_bytes(data)
     pair = {"before": "a.png", "after": "b.png", "question": "What is after?"}
     model = ofax.load(reasoner)
 
-    def warnings(rows, *columns, **how):
-        model.ask_many(rows, images=tmp_path, column={"image": columns}, **how)
-        return capsys.readouterr().err
+    def unfamiliar(rows, *columns, **how):
+        said = model.ask_many(rows, images=tmp_path, column={"image": columns}, **how)[0]
+        assert bool(said.needs_review) == bool(said.unfamiliar)
+        return said.unfamiliar or ""
 
     with pytest.raises(ofax.OfaxError, match=r'column=\{"image": \["before", "after"\]\}'):
         model.ask_many([pair], images=tmp_path)
-    assert "picture" not in warnings([pair], "before", "after")
-    (many,) = model.ask_many(
-        [pair | {"c": "a.png"}], images=tmp_path, column={"image": ["before", "after", "c"]}
-    )
-    assert many.needs_review and "3 picture(s)" in many.unfamiliar
-    model.local.model.revise(lessons={})  # As an earlier release stored it.
+    assert not unfamiliar([pair], "before", "after")
+    assert "3 picture(s)" in unfamiliar([pair | {"c": "a.png"}], "before", "after", "c")
+    two = Inputs(fewest_pictures=2, most_pictures=2)
+    model.local.model.revise(lessons={}, inputs=two)  # As an earlier release stored it.
     model = Predictor(model.local)
-    assert "with 2 picture(s), and these have at most 1" in warnings(
-        [pair], "before", ignore_column="after"
-    )
+    assert not unfamiliar([pair], "before", "after")
+    assert "1 picture(s)" in unfamiliar([pair], "before", ignore_column="after")
     with pytest.raises(ofax.OfaxError, match="row 2: a picture is blank before one that is filled"):
-        warnings([pair, pair | {"before": ""}], "before", "after")
-    assert "more than 2 picture(s)" in warnings([pair | {"c": "a.png"}], "before", "after", "c")
+        unfamiliar([pair, pair | {"before": ""}], "before", "after")
+    assert "3 picture(s)" in unfamiliar([pair | {"c": "a.png"}], "before", "after", "c")
 
 
 def test_a_threshold_on_an_uncalibrated_confidence_gets_a_warning(reasoner, capsys):

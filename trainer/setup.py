@@ -148,7 +148,7 @@ def build_engine(setup: Setup) -> Engine:
     torch.manual_seed(setup.config.seed)
     log.info(f"Opening {saved.folder if saved else setup.config.model}")
     model = open_model(setup.config, setup.folder, saved)
-    model.revise(temperatures={})  # They belong to the weights that they were fitted to.
+    model.revise(temperatures={}, cautions={})  # They belong to the weights that were validated.
     model.revise(inputs=Inputs.covering([each.inputs for each in setup.data.manifests.values()]))
     model.prepare_training(setup.config)
     if not saved:

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 from ofax.common.privacy import without_secrets
 from ofax.common.signatures import shows_keywords
@@ -38,7 +38,9 @@ def _on_each_rank(settings: Labelling) -> Labels | None:
         check_rows,
         explain,
         has_rows_to_label,
+        note_finished,
         saved_in,
+        set_aside_if_repeated,
         write_labelled,
     )
     from ofax.predict import Predictor
@@ -64,19 +66,23 @@ def _on_each_rank(settings: Labelling) -> Labels | None:
     ranks.on_first(check)
     model = Predictor.load(settings.without_review(), with_digest=True)
     ranks.on_first(lambda: check_rows(model, datasets.values()))
+    least = _MIN_CONFIDENCE if settings.min_confidence is None else settings.min_confidence
+    chosen: dict[str, Any] = {"min_confidence": least}
+    if settings.judge:
+        chosen |= {"judge": without_secrets(settings.judge), "min_judged": settings.min_judged}
     for task, dataset in datasets.items():
         saved = saved_in(settings.out, task)
+        if not model.answerer.is_identified:
+            ranks.on_first(functools.partial(set_aside_if_repeated, saved, chosen))
         generate(model, {task: dataset}, saved, ranks, functools.partial(explain, model))
     if not ranks.first:
         return None
     labeller = f"{without_secrets(settings.model)} (sha256 {model.answerer.digest!s:.16})"
-    least = _MIN_CONFIDENCE if settings.min_confidence is None else settings.min_confidence
     filters = Filters(least, Judge(settings.judge) if settings.judge else None, settings.min_judged)
     tasks = {
         task: write_labelled(dataset, manifests[task], labeller, filters, settings.out)
         for task, dataset in datasets.items()
     }
-    result: Labels = {"labeller": labeller, "min_confidence": least, "tasks": tasks}
-    if settings.judge:
-        result.update({"judge": without_secrets(settings.judge), "min_judged": settings.min_judged})
-    return result
+    for task in datasets:
+        note_finished(saved_in(settings.out, task), chosen)
+    return cast(Labels, {"labeller": labeller, **chosen, "tasks": tasks})

@@ -1,17 +1,20 @@
 """A model explains the known answer of each training row that has no explanation."""
 
 import dataclasses
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream, without_images
 from ofax.audits.data import is_stock, plain_words
 from ofax.common.console import log
 from ofax.common.csv_files import format_table
-from ofax.common.files import write_text
+from ofax.common.files import write_json, write_text
+from ofax.common.text import read_stored_object
 from ofax.errors import naming
 from ofax.evaluation.metrics.judge import ratings
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions
@@ -35,6 +38,7 @@ FILTERS = {
     "judged": "the judge rates it under --min-judged",
 }
 """A row counts under the first that drops it."""
+_FILTERED_BY = "filters.json"
 
 
 def lacks_explanation(example: Example) -> bool:
@@ -120,6 +124,20 @@ def reasons_to_drop(rows: Sequence[Row], min_confidence: float) -> dict[str, str
 def saved_in(out: Path, task: str) -> Path:
     """The folder of all that the labeller said, from which a later call filters anew."""
     return out / f".labels-{task}"
+
+
+def note_finished(saved: Path, filters: Mapping[str, Any]) -> None:
+    write_json(saved / _FILTERED_BY, filters)
+
+
+def set_aside_if_repeated(saved: Path, filters: Mapping[str, Any]) -> None:
+    """Another model may answer at an address by now. Only other filters show that a finished
+    job's labels are still the ones that are wanted.
+    """
+    if (saved / _FILTERED_BY).exists() and read_stored_object(saved / _FILTERED_BY) == filters:
+        places = (Path(f"{saved}.earlier-{number}") for number in itertools.count(1))
+        earlier = saved.rename(next(place for place in places if not place.exists()))
+        log.info(f"The model may have changed, so it is asked again. {earlier} has what it said.")
 
 
 def write_labelled(

@@ -22,6 +22,7 @@ from ofax.models.traits import MAX_NEW_TOKENS, Traits, lessons_from
 from ofax.records import Inputs
 from ofax.replies import ANSWER_FIRST, REASON_FIRST, get_format
 from ofax.tasks import task_names
+from ofax.verdict import cautions, validated_guesses
 
 FORMAT_VERSION = 3
 _FIRST_VERSION = {"answer-first": 1, "reason-first": 2}
@@ -138,6 +139,7 @@ def read_traits(folder: Path) -> Traits:
         decoding=notes.get("decoding", {}),
         lessons=lessons_from(notes),
         looks=(notes.get("validation") or {}).get("looks", 1),
+        cautions=cautions(validated_guesses(notes)),
     )
 
 

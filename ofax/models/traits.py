@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ofax.models.lessons import Lesson
+from ofax.models.lessons import Lesson, Usual
 from ofax.records import Inputs, Prompt
 from ofax.replies import ANSWER_FIRST, ReplyFormat, get_format
+from ofax.tasks import TASKS
 
 MAX_NEW_TOKENS = 200
 
@@ -32,6 +33,8 @@ class Traits:
     """For each of the user's own tasks."""
     looks: int = 1
     """The validations that a lead on its val rows must allow for."""
+    cautions: Mapping[str, str] = field(default_factory=dict)
+    """For each task in which its validation found it no better than guessing."""
 
     def as_json(self) -> dict[str, Any]:
         """What a client needs, to ask the model through a server."""
@@ -41,6 +44,7 @@ class Traits:
             "max_new_tokens": self.max_new_tokens,
             "reply_format": self.reply_format.name,
             "looks": self.looks,
+            "cautions": dict(self.cautions),
             "decoding": dict(self.decoding),
             "lessons": self.lessons_as_json(),
         }
@@ -59,8 +63,24 @@ class Traits:
             max_new_tokens=told.get("max_new_tokens", MAX_NEW_TOKENS),
             reply_format=get_format(told.get("reply_format", ANSWER_FIRST.name)),
             looks=told.get("looks", 1),
+            cautions=told.get("cautions", {}),
             decoding=told.get("decoding", {}),
             lessons=lessons_from(told),
+        )
+
+    def lesson_of(self, task: str) -> Lesson:
+        """Where it keeps none, what is known of all its training rows."""
+        if task in self.lessons:
+            return self.lessons[task]
+        own_tasks = [name for name in self.trained_tasks if name not in TASKS]
+        has_context = self.inputs.context and own_tasks == [task]  # Of several, it may be any.
+        return Lesson(inputs=self.inputs, usual=Usual(has_context=has_context))
+
+    def is_new_instruction(self, prompt: Prompt) -> bool:
+        """Whether the row brings one to a model whose training rows had none."""
+        return not self.inputs.instruction and prompt.own_instruction not in (
+            None,
+            self.instruction,
         )
 
     def instruction_for(self, prompt: Prompt) -> str:

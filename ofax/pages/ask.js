@@ -41,9 +41,9 @@ function listQuestions() {
 }
 
 function showForm() {
-  const { name, tuned, context, takes_choices } = task();
+  const { name, caution, context, takes_choices } = task();
   const known = picked();
-  $("untrained").hidden = tuned;
+  Object.assign($("caution"), { textContent: caution, hidden: !caution });
   $("reading").hidden = !context;
   $("typing").hidden = Boolean(known);
   $("asking").textContent = name === "esnlive" ? "A statement about the picture" : "Question";

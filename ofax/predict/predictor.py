@@ -114,6 +114,7 @@ class Predictor:
         if not pictures and not (image is None or image in ([], ())):
             raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
         prompt = self.prompter.prompt(row, pictures, Defaults(task, instruction=instruction))
+        self._pass_on_caution(prompt)
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 
     @python_door()
@@ -181,7 +182,12 @@ class Predictor:
         prompt = self.prompter.prompt(question.row, question.pictures(), defaults)
         with naming(question.row.origin):
             self.answerer.check(prompt, decoding)
+        self._pass_on_caution(prompt)
         return prompt
+
+    def _pass_on_caution(self, prompt: Prompt) -> None:
+        if caution := self.traits.cautions.get(prompt.example.task):
+            self._warn_once(caution)
 
     @property
     def tasks(self) -> list[str]:
@@ -252,24 +258,20 @@ class Predictor:
         decoding: Decoding | None = None,
     ) -> list[Prediction]:
         decoding = decoding or self.decoding
-        if self.local and self.traits.trained_tasks:
-            self._warn_of_the_unfamiliar(prompts, decoding)
+        if self.local and self.traits.trained_tasks and decoding.min_confidence is not None:
+            self._warn_if_uncalibrated(prompts, decoding)
         said = self.answerer.answer(prompts, decoding, batch_size or self.answerer.batch_size)
         return [
             _marked_for_review(each, self.prompter.unfamiliar(prompt), decoding.min_confidence)
             for prompt, each in zip(prompts, said, strict=True)
         ]
 
-    def _warn_of_the_unfamiliar(self, prompts: Sequence[Prompt], decoding: Decoding) -> None:
-        most = self.traits.inputs.most_pictures
-        if not self.traits.lessons and any(len(p.example.pictures) > most for p in prompts):
-            self._warn_once(f"This model was never trained on more than {most} picture(s) a row.")
-        if decoding.min_confidence is not None:
-            for kind in uncalibrated(self.traits, prompts, decoding):
-                self._warn_once(
-                    f"This model's confidence in {kind} answers is not calibrated, so 0.9 need not "
-                    "mean nine in ten. Find a threshold for it with --target-accuracy."
-                )
+    def _warn_if_uncalibrated(self, prompts: Sequence[Prompt], decoding: Decoding) -> None:
+        for kind in uncalibrated(self.traits, prompts, decoding):
+            self._warn_once(
+                f"This model's confidence in {kind} answers is not calibrated, so 0.9 need not "
+                "mean nine in ten. Find a threshold for it with --target-accuracy."
+            )
 
 
 def _marked_for_review(

@@ -1,10 +1,9 @@
 """A user's row as the prompt that a model was taught. Every door asks through this."""
 
 import dataclasses
-import functools
+import difflib
 from collections.abc import Collection, Sequence
 
-from ofax.common.console import log
 from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError, naming
 from ofax.models.lessons import Lesson
@@ -19,6 +18,8 @@ from ofax.records import Example, Prompt
 from ofax.tasks import NAME, TASKS, get_task
 
 _NAMES_OF_A_QUESTION = ("prompt", "query", "hypothesis", "q")
+_SLIP = 0.75
+"""How alike two names are, by difflib, if one of four letters is wrong."""
 
 
 class Prompter:
@@ -27,7 +28,6 @@ class Prompter:
         self.tasks = list(dict.fromkeys([*traits.trained_tasks, *TASKS]))
         """Those that the model was trained on, and then the other built-in ones."""
         self.only_task = self.tasks[0] if len(traits.trained_tasks) == 1 else None
-        self._warn_once = functools.cache(log.warning)
 
     def reader(
         self,
@@ -94,10 +94,15 @@ class Prompter:
         return get_task(example.task).prompt(example)
 
     def unfamiliar(self, prompt: Prompt) -> str | None:
-        lesson = self.traits.lessons.get(prompt.example.task)
-        if self.traits.lessons and prompt.example.task not in self.traits.trained_tasks:
-            return f"The model was not trained on the task {prompt.example.task}."
-        return lesson.unfamiliar(prompt.example) if lesson else None
+        traits = self.traits
+        task = prompt.example.task
+        if not traits.trained_tasks:
+            return None
+        if traits.lessons and task not in traits.trained_tasks:
+            return f"The model was not trained on the task {task}."
+        if traits.is_new_instruction(prompt):
+            return "The model was never trained with this instruction."
+        return traits.lesson_of(task).unfamiliar(prompt.example)
 
     def check_task(self, task: str) -> None:
         if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
@@ -105,13 +110,18 @@ class Prompter:
 
     def _task_of(self, asked: Example, own: str, stated: str | None) -> str:
         """A row's own task wins where it is one of the model's. Tables have other columns of that
-        name, so any other gives way to a stated task, or to the model's only one.
+        name, so any other gives way to a stated task, or to the model's only one, unless it looks
+        like a slip.
         """
         if own in self.tasks or (NAME.fullmatch(own) and not self.traits.trained_tasks):
             return own
         task = stated or self.only_task
-        if own and task and own != task:
-            self._warn_once(f"Rows whose task is none of this model's are asked as {task}.")
+        alike = difflib.get_close_matches(own, self.traits.trained_tasks, n=1, cutoff=_SLIP)
+        if task and alike and alike != [task]:
+            raise OfaxError(
+                f"There is no task {own!r}. If that means {alike[0]}, correct it. To ask every "
+                f"row as {task}, give --ignore-column task."
+            )
         return task or own or self._task_that_fits(asked)
 
     def _task_that_fits(self, asked: Example) -> str:
@@ -135,26 +145,11 @@ class Prompter:
         return lesson.inputs.allow(len(asked.pictures)) and not lesson.questions
 
     def as_trained(self, questions: list[TableQuestion], reader: RowReader) -> list[TableQuestion]:
-        """For a tuned model that has no lessons to go by. It warns where a table seems to lack
-        what the model reads, and hides a column `context` from one that reads none.
-        """
+        """Hides a column `context` from a tuned model that has no lessons, and read none."""
         if self.traits.lessons or not self.traits.trained_tasks:
             return questions
-        most = max((len(question.image_names) for question in questions), default=None)
-        trained = self.traits.inputs
-        if most is not None and most < trained.most_pictures:
-            log.warning(
-                f"This model was trained on rows with {trained.most_pictures} picture(s), and "
-                f"these have at most {most}. If other columns hold them, give --column image=NAME "
-                "for each."
-            )
-        if trained.context and "context" not in reader.used:
-            log.warning(
-                "This model was trained with a context, and these rows have none. If a column "
-                "holds it, give --column context=NAME."
-            )
         is_chat = any(isinstance(q.row.raw, Turn) and q.row.raw.follows for q in questions)
-        if trained.context or is_chat or "context" in reader.renames:
+        if self.traits.inputs.context or is_chat or "context" in reader.renames:
             return questions
         reader.unused += reader.used.pop("context", [])
         return [dataclasses.replace(q, row=q.row.without("context")) for q in questions]

@@ -9,6 +9,9 @@ from ofax.predict import Predictor
 from ofax.records import MAX_PICTURES, Inputs
 from ofax.tasks import TASKS
 
+_ANY_ROW = Lesson(inputs=Inputs(1, MAX_PICTURES, context=True))
+_UNTUNED = "ofax has not trained this model, so its answers may be of no use."
+
 
 def ask_page(predictor: Predictor, name: str, max_image_mb: int, *, needs_key: bool) -> str:
     """Anyone may get the page, so all that a key must guard comes from `ask_form`."""
@@ -31,8 +34,7 @@ def ask_form(predictor: Predictor) -> dict[str, Any]:
 def _form_of(predictor: Predictor, task: str) -> dict[str, Any]:
     traits = predictor.traits
     is_tuned = bool(traits.trained_tasks)
-    inputs = traits.inputs if is_tuned else Inputs(1, MAX_PICTURES, context=True)
-    lesson = traits.lessons.get(task, Lesson(inputs=inputs))
+    lesson = traits.lesson_of(task) if is_tuned else _ANY_ROW
     inputs = lesson.inputs
     names = lesson.column.get("image", [])
     if len(names) < max(inputs.most_pictures, 2):
@@ -40,7 +42,7 @@ def _form_of(predictor: Predictor, task: str) -> dict[str, Any]:
     needs_boxes = not lesson.questions or any(each.has_boxes for each in lesson.questions)
     return {
         "name": task,
-        "tuned": is_tuned,
+        "caution": traits.cautions.get(task) if is_tuned else _UNTUNED,
         "slots": ["Picture"] if inputs.most_pictures == 1 else names[: inputs.most_pictures],
         "needed": inputs.fewest_pictures,
         "context": inputs.context,

@@ -229,6 +229,17 @@ def test_a_row_with_too_few_pictures_is_refused_at_every_door(folder, model, add
     assert re.search(told, post(address, {"image": encoded(first), "text": AFTER})["error"])
 
 
+def test_the_hint_for_a_renamed_picture_names_only_columns_that_the_table_has(folder, model):
+    row = {"Before": "Before0.png", "Later": "After0.png", "prompt": AFTER}
+    where = {"images": folder / "photos"}
+
+    with pytest.raises(ofax.OfaxError, match=re.escape('{"image": ["Before", "Later"]}')):
+        model.ask_many([row], **where)
+
+    (said,) = model.ask_many([row], **where, column={"image": ["Before", "Later"]})
+    assert said == model.ask(pair(folder), AFTER)
+
+
 def test_an_unfamiliar_question_needs_review_and_says_why(folder, model, address, registered, page):
     files, text = pair(folder), "Is this leukaemia?"
     body = {"image": list(map(encoded, files)), "text": text, "task": "pairs"}

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import http.client
 import json
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,8 @@ from datasets_wds.stream import stream
 from ofax.common.web import listen
 from ofax.evaluation.reporting.report import write_report
 from ofax.evaluation.rows import make_row
+from ofax.models.store import model_notes
+from ofax.models.tensors import WEIGHTS, read_tensors, write_tensors
 from ofax.records import Example, Prediction
 from tests.helpers import MARKUP, free_port, lines, listening, score, settings, started, wait_until
 from trainer.data import open_data
@@ -340,3 +343,40 @@ def test_the_page_decodes_as_the_model_does_and_keeps_nothing_out_of_sight(
     assert page.is_visible("#photo") and page.locator(".tag").count() == 1
     choose(second)
     assert page.input_value("#given") == "" and not page.locator(".tag").count()
+
+
+def caution_on_the_page(page, model, log, tasks):
+    port = free_port()
+    with started("ofax", "serve", "--model", model, f"--port={port}", log=log):
+        wait_until(lambda: listening(port))
+        page.goto(f"http://127.0.0.1:{port}/")
+        shown = []
+        for task in tasks:
+            page.select_option("#task", task)
+            shown.append(" ".join(page.locator("#caution:visible").all_inner_texts()))
+        return shown
+
+
+def test_the_page_says_that_a_model_is_untuned(page, tmp_path):
+    (shown,) = caution_on_the_page(page, "nano", tmp_path / "log", ["vqax"])
+
+    assert "has not trained this model" in shown
+
+
+def test_whoever_asks_is_told_where_a_model_only_guesses(page, trained, scenes, tmp_path, capsys):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
+    notes, tensors = model_notes(folder), read_tensors(folder / WEIGHTS)
+    for task, lead, verdict in (("vqax", -2.0, "no_better"), ("esnlive", 40.0, "ahead")):
+        found = {"accuracy": 50.0, "lead": lead, "ahead": lead > 0, "verdict": verdict}
+        notes["validation"]["tasks"][task]["guess"] |= found | {"questions": []}
+    write_tensors(folder / WEIGHTS, tensors.items(), len(tensors), notes)
+    told = "no better than guessing for vqax (48.0% right against 50.0%)"
+    model, picture = library.load(folder), next(scenes.glob("vqax/images/*"))
+
+    guessing, able = caution_on_the_page(page, folder, tmp_path / "log", ["vqax", "esnlive"])
+
+    assert told in guessing and not able
+    model.ask(picture, "It is red.", task="esnlive")
+    assert "guessing" not in capsys.readouterr().err
+    model.ask_many([{"image": picture, "question": "What is it?"}] * 2, task="vqax")
+    assert capsys.readouterr().err.count(told) == 1

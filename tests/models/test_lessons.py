@@ -141,3 +141,42 @@ def test_a_row_with_choices_and_no_question_gets_the_question_that_they_belong_t
     (prompt,) = prompts(traits, {"image": PICTURE, "choices": "no | yes"})
 
     assert prompt.example.question == "Wet?"
+
+
+def unfamiliar(traits, **cells):
+    (prompt,) = prompts(traits, {"image": PICTURE, "question": "Is it cracked?", **cells})
+    return Prompter(traits).unfamiliar(prompt) or ""
+
+
+def test_a_model_without_lessons_marks_a_row_that_lacks_its_context_or_brings_one():
+    reader = Traits(("notes", "vqax"), Inputs(context=True))
+
+    assert "with a context" in unfamiliar(reader, task="notes")
+    assert not unfamiliar(reader, task="notes", context="a note")
+    assert not unfamiliar(reader, task="vqax")
+    assert not unfamiliar(Traits(("notes", "welds"), reader.inputs), task="welds")
+    assert "never trained with a context" in unfamiliar(Traits(("vqax",)), context="a note")
+    assert not unfamiliar(Traits(), context="a note", instruction="Rhyme.")
+
+
+def test_an_instruction_that_training_never_gave_is_unfamiliar():
+    brief = Traits(("welds",), Inputs(instruction=True), lessons={"welds": WELDS})
+    plain = Traits(("vqax",), instruction="Say why.")
+
+    assert not unfamiliar(brief) and not unfamiliar(brief, instruction="Be brief.")
+    assert "another instruction: Be brief." in unfamiliar(brief, instruction="Rhyme.")
+    assert not unfamiliar(plain) and not unfamiliar(plain, instruction="Say why.")
+    assert "this instruction" in unfamiliar(plain, instruction="Rhyme.")
+
+
+def test_a_misspelt_task_is_not_asked_as_another():
+    both = Traits(("welds", "notes"))
+    row = {"image": PICTURE, "question": "What is it?"}
+
+    rows = (row | {"task": task} for task in ("notes", "counting", "weld"))
+
+    found = prompts(both, *rows, task="welds")
+
+    assert [prompt.example.task for prompt in found] == ["notes", "welds", "welds"]
+    with pytest.raises(ofax.OfaxError, match="If that means notes, correct it"):
+        prompts(both, row | {"task": "ntoes"}, task="welds")

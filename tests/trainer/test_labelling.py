@@ -144,3 +144,28 @@ def test_a_labeller_behind_an_address_is_told_the_answer_and_a_judge_filters(
         1,
     )
     assert "no confidence, so that filter is skipped" in printed.err
+
+
+def test_a_finished_job_asks_an_address_again_unless_only_its_filters_change(
+    sparse, tmp_path, monkeypatch
+):
+    numbers = itertools.count()
+    out = tmp_path / "out"
+
+    def reply(request):
+        answer = re.search('The right answer is "(.*)"', question_in(request))[1]
+        return completion(f"{answer} because {served} says {next(numbers)}")
+
+    def authors(**filters):
+        library.label(model="openai:teacher", data=sparse, task="vqax", out=out, **filters)
+        rows = stream(open_data(settings(out, None, task="vqax")).train["vqax"])
+        return {row.model_explanation.split()[0] for row in rows if row.model_explanation}
+
+    with chat_server(reply, monkeypatch) as requests:
+        served = "old"
+        assert authors() == {"old"}
+        served = "new"
+        assert authors() == {"new"} and len(requests) == 16
+        assert authors(min_confidence=0.9) == {"new"} and len(requests) == 16
+
+    assert "old says" in (out / ".labels-vqax.earlier-1/predictions.jsonl").read_text()
