@@ -37,9 +37,12 @@ class Waiting:
     def on(self, items: Iterable[T]) -> Iterator[T]:
         asked = time.perf_counter()
         for item in items:
-            self._seconds += time.perf_counter() - asked
+            self.add(time.perf_counter() - asked)
             yield item
             asked = time.perf_counter()
+
+    def add(self, seconds: float) -> None:
+        self._seconds += seconds
 
     def take(self) -> float:
         """The seconds since the last call."""

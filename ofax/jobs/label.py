@@ -32,7 +32,7 @@ def label(*, model: Location, **keywords: Unpack[LabellingKeywords]) -> Labels:
 
 def _on_each_rank(settings: Labelling) -> Labels | None:
     from datasets_wds.dataset import ShardDataset
-    from ofax.jobs.generating import generate
+    from ofax.jobs.generating import generate, settings_of
     from ofax.jobs.labelling import (
         Filters,
         check_rows,
@@ -73,7 +73,8 @@ def _on_each_rank(settings: Labelling) -> Labels | None:
     for task, dataset in datasets.items():
         saved = saved_in(settings.out, task)
         if not model.answerer.is_identified:
-            ranks.on_first(functools.partial(set_aside_if_repeated, saved, chosen))
+            asked = settings_of(model, {task: dataset})
+            ranks.on_first(functools.partial(set_aside_if_repeated, saved, asked, chosen))
         generate(model, {task: dataset}, saved, ranks, functools.partial(explain, model))
     if not ranks.first:
         return None

@@ -16,6 +16,7 @@ from ofax.common.csv_files import format_table
 from ofax.common.files import write_json, write_text
 from ofax.common.text import read_stored_object
 from ofax.errors import naming
+from ofax.evaluation.folder import differences
 from ofax.evaluation.metrics.judge import ratings
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions
 from ofax.evaluation.row_scores import RowScores
@@ -130,14 +131,23 @@ def note_finished(saved: Path, filters: Mapping[str, Any]) -> None:
     write_json(saved / _FILTERED_BY, filters)
 
 
-def set_aside_if_repeated(saved: Path, filters: Mapping[str, Any]) -> None:
-    """Another model may answer at an address by now. Only other filters show that a finished
-    job's labels are still the ones that are wanted.
+def set_aside_if_repeated(
+    saved: Path, settings: Mapping[str, Any], filters: Mapping[str, Any]
+) -> None:
+    """For a labeller behind an address, where another model may answer by now.
+
+    Whoever repeats a finished job just as it was wants new labels. With other filters or
+    settings, the saved ones are still meant.
     """
-    if (saved / _FILTERED_BY).exists() and read_stored_object(saved / _FILTERED_BY) == filters:
-        places = (Path(f"{saved}.earlier-{number}") for number in itertools.count(1))
-        earlier = saved.rename(next(place for place in places if not place.exists()))
-        log.info(f"The model may have changed, so it is asked again. {earlier} has what it said.")
+    finished = saved / _FILTERED_BY
+    if not finished.exists():
+        return
+    if read_stored_object(finished) != filters or differences(saved, settings):
+        finished.unlink()
+        return
+    places = (Path(f"{saved}.earlier-{number}") for number in itertools.count(1))
+    earlier = saved.rename(next(place for place in places if not place.exists()))
+    log.info(f"The model may have changed, so it is asked again. {earlier} has what it said.")
 
 
 def write_labelled(

@@ -161,7 +161,8 @@ def _shares(model: Backbone, prompt: Prompt, scores: Mapping[str, float]) -> dic
 
 def _temperatures(traits: Traits, prompt: Prompt) -> Mapping[str, float]:
     """They were fitted under the model's own instruction."""
-    return {} if traits.is_new_instruction(prompt) else traits.temperatures
+    same = traits.inputs.instruction or prompt.own_instruction in (None, traits.instruction)
+    return traits.temperatures if same else {}
 
 
 def uncalibrated(traits: Traits, prompts: Sequence[Prompt], decoding: Decoding) -> list[str]:

@@ -97,12 +97,15 @@ class Lesson(Config):
         if usual.has_boxes and not example.boxes:
             return "The model was always given boxes for this, and now has none."
         if usual.has_context and not example.context:
-            return "The model was trained with a context for this, and now has none."
+            return "The model was always given a context for this, and now has none."
         if example.context and not self.inputs.context:
             return "The model was never trained with a context."
-        if usual.instruction and example.instruction not in ("", usual.instruction):
-            return f"The model was trained with another instruction: {usual.instruction}"
         return None
+
+    def takes_instruction(self, question: str, instruction: str) -> bool:
+        """False if the question had none in training, or always another."""
+        usual = self._usual_for(question) or self.usual
+        return self.inputs.instruction and usual.instruction in ("", instruction)
 
     def without_instructions(self) -> "Lesson":
         questions = tuple(each.replace(instruction="") for each in self.questions)

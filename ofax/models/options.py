@@ -99,6 +99,7 @@ class Opening(Config):
             lessons = {task: lesson.without_instructions() for task, lesson in lessons.items()}
         return dataclasses.replace(
             asked,
+            is_reinstructed=bool(instruction) and instruction != traits.instruction,
             lessons=lessons,
             max_new_tokens=self.max_new_tokens or traits.max_new_tokens,
             temperatures=traits.temperatures if asked == traits else {},  # They fit one prompt.

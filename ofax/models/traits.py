@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ofax.models.lessons import Lesson, Usual
+from ofax.models.lessons import Lesson
 from ofax.records import Inputs, Prompt
 from ofax.replies import ANSWER_FIRST, ReplyFormat, get_format
-from ofax.tasks import TASKS
 
 MAX_NEW_TOKENS = 200
 
@@ -19,6 +18,8 @@ class Traits:
     """What the rows that it was trained on held."""
     instruction: str | None = None
     """Its own, in place of each task's."""
+    is_reinstructed: bool = False
+    """It was opened with another instruction than it was trained with."""
     reply_format: ReplyFormat = ANSWER_FIRST
     max_new_tokens: int = MAX_NEW_TOKENS
     temperatures: Mapping[str, float] = field(default_factory=dict)
@@ -41,6 +42,7 @@ class Traits:
         return {
             "trained_tasks": self.trained_tasks,
             "inputs": asdict(self.inputs),
+            "instruction": self.instruction,
             "max_new_tokens": self.max_new_tokens,
             "reply_format": self.reply_format.name,
             "looks": self.looks,
@@ -60,6 +62,7 @@ class Traits:
         return cls(
             trained_tasks=tuple(told.get("trained_tasks", ())),
             inputs=Inputs(**told.get("inputs", {})),
+            instruction=told.get("instruction"),
             max_new_tokens=told.get("max_new_tokens", MAX_NEW_TOKENS),
             reply_format=get_format(told.get("reply_format", ANSWER_FIRST.name)),
             looks=told.get("looks", 1),
@@ -70,18 +73,7 @@ class Traits:
 
     def lesson_of(self, task: str) -> Lesson:
         """Where it keeps none, what is known of all its training rows."""
-        if task in self.lessons:
-            return self.lessons[task]
-        own_tasks = [name for name in self.trained_tasks if name not in TASKS]
-        has_context = self.inputs.context and own_tasks == [task]  # Of several, it may be any.
-        return Lesson(inputs=self.inputs, usual=Usual(has_context=has_context))
-
-    def is_new_instruction(self, prompt: Prompt) -> bool:
-        """Whether the row brings one to a model whose training rows had none."""
-        return not self.inputs.instruction and prompt.own_instruction not in (
-            None,
-            self.instruction,
-        )
+        return self.lessons.get(task, Lesson(inputs=self.inputs))
 
     def instruction_for(self, prompt: Prompt) -> str:
         """For a chat model: the user's, or else its own, or else its reply format's."""

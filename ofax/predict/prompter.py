@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Collection, Sequence
 
+from ofax.common.console import log
 from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError, naming
 from ofax.models.lessons import Lesson
@@ -18,8 +19,6 @@ from ofax.records import Example, Prompt
 from ofax.tasks import NAME, TASKS, get_task
 
 _NAMES_OF_A_QUESTION = ("prompt", "query", "hypothesis", "q")
-_SLIP = 0.75
-"""How alike two names are, by difflib, if one of four letters is wrong."""
 
 
 class Prompter:
@@ -57,7 +56,7 @@ class Prompter:
         """A row that asks nothing stands for one with each of the model's questions that its
         choices fit.
         """
-        own = row.one("task").lower()
+        own = self._own_task(row, task)
         questions = self.questions(own if own in self.tasks else task)
         if "question" in row.headers or not questions:
             return [row]
@@ -77,8 +76,9 @@ class Prompter:
             listed = " ".join(f'"{each.question()}"' for each in (row, *others))
             raise OfaxError(f"{row.origin}: say what to ask. This model knows: {listed}")
         asked = dataclasses.replace(row.asked(""), pictures=tuple(pictures))
+        own = self._own_task(row, defaults.task)
         with naming(row.origin):
-            task = self._task_of(asked, row.one("task").lower(), defaults.task)
+            task = self._task_of(asked, own, defaults.task)
             self.check_task(task)
             asked = dataclasses.replace(asked, task=task)
             if lesson := self.traits.lessons.get(task):
@@ -100,29 +100,42 @@ class Prompter:
             return None
         if traits.lessons and task not in traits.trained_tasks:
             return f"The model was not trained on the task {task}."
-        if traits.is_new_instruction(prompt):
+        if self._has_new_instruction(prompt):
             return "The model was never trained with this instruction."
         return traits.lesson_of(task).unfamiliar(prompt.example)
+
+    def _has_new_instruction(self, prompt: Prompt) -> bool:
+        lesson = self.traits.lessons.get(prompt.example.task)
+        own = prompt.own_instruction
+        if lesson is None:
+            return False
+        if not own or own == self.traits.instruction:
+            return self.traits.is_reinstructed
+        return not lesson.takes_instruction(prompt.example.question, own)
 
     def check_task(self, task: str) -> None:
         if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.
             raise OfaxError(f"There is no task {task!r}. This model takes {', '.join(self.tasks)}.")
 
+    def _own_task(self, row: TableRow, stated: str | None) -> str:
+        """One that is misspelt must not give way to the stated task."""
+        own = row.one("task").lower()
+        if stated and own and own not in self.tasks:
+            nearest = difflib.get_close_matches(own, self.traits.trained_tasks, n=1)
+            if nearest not in ([], [stated]):
+                raise OfaxError(
+                    f"{row.origin}: there is no task {own!r}. If that means {nearest[0]}, correct "
+                    f"it. To ask every row as {stated}, give --ignore-column {row.header('task')}."
+                )
+        return own
+
     def _task_of(self, asked: Example, own: str, stated: str | None) -> str:
         """A row's own task wins where it is one of the model's. Tables have other columns of that
-        name, so any other gives way to a stated task, or to the model's only one, unless it looks
-        like a slip.
+        name, so any other gives way to a stated task, or to the model's only one.
         """
         if own in self.tasks or (NAME.fullmatch(own) and not self.traits.trained_tasks):
             return own
-        task = stated or self.only_task
-        alike = difflib.get_close_matches(own, self.traits.trained_tasks, n=1, cutoff=_SLIP)
-        if task and alike and alike != [task]:
-            raise OfaxError(
-                f"There is no task {own!r}. If that means {alike[0]}, correct it. To ask every "
-                f"row as {task}, give --ignore-column task."
-            )
-        return task or own or self._task_that_fits(asked)
+        return stated or self.only_task or own or self._task_that_fits(asked)
 
     def _task_that_fits(self, asked: Example) -> str:
         trained = self.traits.trained_tasks
@@ -145,9 +158,16 @@ class Prompter:
         return lesson.inputs.allow(len(asked.pictures)) and not lesson.questions
 
     def as_trained(self, questions: list[TableQuestion], reader: RowReader) -> list[TableQuestion]:
-        """Hides a column `context` from a tuned model that has no lessons, and read none."""
+        """For a tuned model that has no lessons to go by. It hides a column `context` from one
+        that read none. One that did knows only that some rows had it, so no row can be marked.
+        """
         if self.traits.lessons or not self.traits.trained_tasks:
             return questions
+        if self.traits.inputs.context and "context" not in reader.used:
+            log.warning(
+                "This model was trained with a context, and these rows have none. If a column "
+                "holds it, give --column context=NAME."
+            )
         is_chat = any(isinstance(q.row.raw, Turn) and q.row.raw.follows for q in questions)
         if self.traits.inputs.context or is_chat or "context" in reader.renames:
             return questions

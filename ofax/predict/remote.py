@@ -161,7 +161,7 @@ class RemoteModel:
             "boxes": _boxes_in_pixels(example, pictures),
             "context": example.context or None,
             "given_answer": prompt.given_answer,
-            "instruction": traits.instruction if stated is None else stated,
+            "instruction": self._settings.instruction if stated is None else stated,
             **decoding.model_dump(),
         }
         reply = self.client.chat(example.question, pictures, fields)

@@ -50,7 +50,8 @@ class TaughtColumns(RowReader):
             columns = lesson.column.get("image", ())
             lacking = [name for name in columns if field_key(name) not in present]
             if 0 < len(lacking) < len(columns):
-                return super().row(Fields({**raw.values, **dict.fromkeys(lacking)}, raw.origin))
+                filled = Fields({**raw.values, **dict.fromkeys(lacking)}, raw.origin)
+                return _without_last_blanks(super().row(filled), raw)
         return row
 
     def columns_of(self, raw: Fields) -> Columns:
@@ -79,3 +80,12 @@ class TaughtColumns(RowReader):
             sum(len(names) for field, names in found.items() if columns.is_renamed(field)),
             lesson.inputs.context,  # In doubt, a context is not hidden.
         )
+
+
+def _without_last_blanks(filled: TableRow, raw: Fields) -> TableRow:
+    """So that no message and no output names a column of pictures that the table lacks."""
+    columns = list(filled.headers.get("image", ()))
+    present = [name for name in columns if name in raw.values]
+    if not present or present != columns[: len(present)]:
+        return filled
+    return TableRow(raw, {**filled.headers, "image": present}, filled.ignored)

@@ -6,6 +6,7 @@ from PIL import Image
 import ofax
 from ofax.common.images import encode_image
 from ofax.models.lessons import Lesson, learnt_from
+from ofax.models.options import Asking
 from ofax.models.traits import Traits
 from ofax.predict.prompter import Prompter
 from ofax.readers.questions import Defaults
@@ -148,25 +149,38 @@ def unfamiliar(traits, **cells):
     return Prompter(traits).unfamiliar(prompt) or ""
 
 
-def test_a_model_without_lessons_marks_a_row_that_lacks_its_context_or_brings_one():
-    reader = Traits(("notes", "vqax"), Inputs(context=True))
+def test_a_model_without_lessons_marks_only_what_no_training_row_can_have_had():
+    reader = Traits(("notes",), Inputs(context=True))
 
-    assert "with a context" in unfamiliar(reader, task="notes")
-    assert not unfamiliar(reader, task="notes", context="a note")
-    assert not unfamiliar(reader, task="vqax")
-    assert not unfamiliar(Traits(("notes", "welds"), reader.inputs), task="welds")
+    assert not unfamiliar(reader) and not unfamiliar(reader, context="a note")
+    assert "1 picture" in unfamiliar(Traits(("pairs",), Inputs(2, 2)))
     assert "never trained with a context" in unfamiliar(Traits(("vqax",)), context="a note")
-    assert not unfamiliar(Traits(), context="a note", instruction="Rhyme.")
+    assert not unfamiliar(Traits(), context="a note")
 
 
-def test_an_instruction_that_training_never_gave_is_unfamiliar():
-    brief = Traits(("welds",), Inputs(instruction=True), lessons={"welds": WELDS})
-    plain = Traits(("vqax",), instruction="Say why.")
+@pytest.mark.parametrize("door", ["cell", "keyword", "flag"])
+def test_an_instruction_that_training_never_gave_is_unfamiliar_however_it_is_given(door):
+    plain = learnt_from(rows("Is it cracked?", 5), Lesson())
+    brief = WELDS.replace(inputs=Inputs(instruction=True))
+    told = Traits(("welds",), instruction="Say why.", lessons={"welds": plain})
 
-    assert not unfamiliar(brief) and not unfamiliar(brief, instruction="Be brief.")
-    assert "another instruction: Be brief." in unfamiliar(brief, instruction="Rhyme.")
-    assert not unfamiliar(plain) and not unfamiliar(plain, instruction="Say why.")
-    assert "this instruction" in unfamiliar(plain, instruction="Rhyme.")
+    def is_marked(traits, instruction):
+        given = {"instruction": instruction}
+        traits = Asking(model="any", **given).applied_to(traits) if door == "flag" else traits
+        row = {"image": PICTURE, "question": "Is it cracked?", **(given if door == "cell" else {})}
+        (prompt,) = prompts(traits, row, **(given if door == "keyword" else {}))
+        return "instruction" in (Prompter(traits).unfamiliar(prompt) or "")
+
+    assert is_marked(told, "Rhyme.") and not is_marked(told, "Say why.")
+    assert is_marked(Traits(("welds",), brief.inputs, lessons={"welds": brief}), "Rhyme.")
+    assert not is_marked(told, "") and not is_marked(Traits(("vqax",)), "Rhyme.")
+
+
+def test_the_instruction_that_its_rows_had_is_familiar():
+    brief = WELDS.replace(inputs=Inputs(instruction=True))
+    traits = Traits(("welds",), brief.inputs, lessons={"welds": brief})
+
+    assert not unfamiliar(traits) and not unfamiliar(traits, instruction="Be brief.")
 
 
 def test_a_misspelt_task_is_not_asked_as_another():
@@ -180,3 +194,6 @@ def test_a_misspelt_task_is_not_asked_as_another():
     assert [prompt.example.task for prompt in found] == ["notes", "welds", "welds"]
     with pytest.raises(ofax.OfaxError, match="If that means notes, correct it"):
         prompts(both, row | {"task": "ntoes"}, task="welds")
+    with pytest.raises(ofax.OfaxError, match="If that means vcr"):
+        fixed = Traits(("welds", "vcr"), lessons={"welds": WELDS})
+        prompts(fixed, {"image": PICTURE, "task": "vrc"}, task="welds")

@@ -156,8 +156,8 @@ def test_a_finished_job_asks_an_address_again_unless_only_its_filters_change(
         answer = re.search('The right answer is "(.*)"', question_in(request))[1]
         return completion(f"{answer} because {served} says {next(numbers)}")
 
-    def authors(**filters):
-        library.label(model="openai:teacher", data=sparse, task="vqax", out=out, **filters)
+    def authors(model="openai:teacher", **how):
+        library.label(model=model, data=sparse, task="vqax", out=out, **how)
         rows = stream(open_data(settings(out, None, task="vqax")).train["vqax"])
         return {row.model_explanation.split()[0] for row in rows if row.model_explanation}
 
@@ -167,5 +167,8 @@ def test_a_finished_job_asks_an_address_again_unless_only_its_filters_change(
         served = "new"
         assert authors() == {"new"} and len(requests) == 16
         assert authors(min_confidence=0.9) == {"new"} and len(requests) == 16
+        assert authors(min_confidence=0.9, max_new_tokens=999) and len(requests) == 16
+        with pytest.raises(library.OfaxError, match="differ from these in model"):
+            authors(min_confidence=0.9, max_new_tokens=999, model="openai:other")
 
     assert "old says" in (out / ".labels-vqax.earlier-1/predictions.jsonl").read_text()

@@ -23,7 +23,7 @@ class Meter:
     def __init__(self, step: int, last_step: int, peak_flops: float) -> None:
         self._peak_flops = peak_flops
         self.waiting = Waiting()
-        """For the loader's steps."""
+        """For steps and for pixels."""
         self._bar = progress("training", last_step, initial=step, unit="step", smoothing=0.05)
         self._first_start = time.perf_counter()
         self._reset()
@@ -38,11 +38,10 @@ class Meter:
     def _reset(self) -> None:
         self._start = time.perf_counter()
         self._examples = 0
-        self._waited = 0.0
         self._flops = 0
 
     def note_wait(self, seconds: float) -> None:
-        self._waited += seconds
+        self.waiting.add(seconds)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -63,7 +62,7 @@ class Meter:
         seconds = time.perf_counter() - self._start
         reading = {
             "examples_per_second": self._examples / seconds,
-            "data_wait": (self._waited + self.waiting.take()) / seconds,
+            "data_wait": self.waiting.take() / seconds,
         }
         if self._flops:
             reading["mfu"] = self._flops / seconds / self._peak_flops

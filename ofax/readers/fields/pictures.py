@@ -67,8 +67,8 @@ def refuse_other_pictures(row: TableRow, own: Sequence[str], assets: Assets) -> 
         and any(_is_another_picture(value, own, assets) for value in listed_pictures(cell))
     ]
     if others:
-        shown = (name for name in row.headers.get("image", ()) if row.raw.values[name] is not None)
-        flags = " ".join(f"--column image={name}" for name in (*shown, *others))
+        in_order = [*row.headers.get("image", ()), *others]
+        flags = " ".join(f"--column image={name}" for name in in_order)
         raise OfaxError(
             f"{row.origin}: the column {others[0]} holds a picture that the model would not see. "
             f"To show it, give {flags}. To hide it, give --ignore-column {others[0]}."
