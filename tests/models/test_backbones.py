@@ -233,6 +233,7 @@ def test_zero_3_on_two_ranks_trains_resumes_validates_and_exports_as_one_rank(
         "explanations": False,
         "micro_batch_size": 1,
         "max_new_tokens": 4,
+        "label_smoothing": 0.1,
     }
     two = [
         settings(shards, runs / f"{name}-2", **common, **case, zero_stage=3)
