@@ -82,11 +82,9 @@ def question_of(
     decoding = decoding.overridden(own)
     if decoding.rank_answers and len(row.choices()) > MAX_RANKED:
         raise OfaxError(f"A request can rank at most {MAX_RANKED} choices. Send fewer.")
-    # Only JSON can ask for an empty instruction.
-    defaults = Defaults(task, instruction="" if row.raw.get("instruction") == "" else None)
     optional_pictures |= prompter.traits.inputs.optional_pictures or row.raw.get("image") == []
     pictures = request_pictures(row, optional=optional_pictures)
-    return Question(prompter.prompt(row, pictures, defaults), decoding)
+    return Question(prompter.prompt(row, pictures, Defaults(task)), decoding)
 
 
 def default_parameters(decoding: Decoding) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -95,8 +96,9 @@ def predict_table(
         lock.unlink()
     said = [Prediction.from_json("", journal[key]) for key in keys]
     predictor.warn_of_cuts(said)
-    if marked := [each.unfamiliar for each in said if each.unfamiliar]:
-        log.warning(f"{len(marked):,} row(s) need review. The first: {marked[0]}")
+    reasons = Counter(each.unfamiliar for each in said if each.unfamiliar)
+    for reason, count in reasons.most_common():
+        log.warning(f"{count:,} row(s) need review. {reason}")
     return len(keys)
 
 
@@ -114,7 +116,7 @@ def _refuse_columns_of_ours(
     for name in dict.fromkeys(name for question in questions for name in question.row.raw.values):
         is_free = name in ("needs_review", "unfamiliar") and not may_be_marked
         if name in SAID_COLUMNS.values() and not is_free:
-            raise OfaxError(f"{source} has a column {name}, as predictions do. Rename it.")
+            raise OfaxError(f"{source} has a column {name}, as predictions do. Rename that column.")
 
 
 def _refuse_to_replace(out: Path) -> None:

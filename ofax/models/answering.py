@@ -161,7 +161,8 @@ def _shares(model: Backbone, prompt: Prompt, scores: Mapping[str, float]) -> dic
 
 def _temperatures(traits: Traits, prompt: Prompt) -> Mapping[str, float]:
     """They were fitted under the model's own instruction."""
-    same = traits.inputs.instruction or prompt.own_instruction in (None, traits.instruction)
+    own = prompt.own_instruction
+    same = own is None or traits.inputs.instruction or traits.is_its_own(own, prompt.example.task)
     return traits.temperatures if same else {}
 
 

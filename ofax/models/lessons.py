@@ -103,9 +103,9 @@ class Lesson(Config):
         return None
 
     def takes_instruction(self, question: str, instruction: str) -> bool:
-        """False if the question had none in training, or always another."""
+        """False if the question always had another."""
         usual = self._usual_for(question) or self.usual
-        return self.inputs.instruction and usual.instruction in ("", instruction)
+        return usual.instruction in ("", instruction)
 
     def without_instructions(self) -> "Lesson":
         questions = tuple(each.replace(instruction="") for each in self.questions)

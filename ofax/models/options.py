@@ -92,18 +92,27 @@ class Opening(Config):
             form = REASON_FIRST if self.reason_first else ANSWER_FIRST
         if self.reason_first == form.answer_leads:
             raise OfaxError("--reply-format and --reason-first contradict each other. Drop one.")
-        instruction = traits.instruction if self.instruction is None else self.instruction
-        asked = dataclasses.replace(traits, instruction=instruction, reply_format=form)
+        is_reinstructed = self._changes_instruction(traits)
         lessons = traits.lessons
-        if instruction != traits.instruction:
+        if is_reinstructed:
             lessons = {task: lesson.without_instructions() for task, lesson in lessons.items()}
+        is_same_prompt = form == traits.reply_format and not is_reinstructed
         return dataclasses.replace(
-            asked,
-            is_reinstructed=bool(instruction) and instruction != traits.instruction,
+            traits,
+            instruction=traits.instruction if self.instruction is None else self.instruction,
+            is_reinstructed=is_reinstructed,
+            reply_format=form,
             lessons=lessons,
             max_new_tokens=self.max_new_tokens or traits.max_new_tokens,
-            temperatures=traits.temperatures if asked == traits else {},  # They fit one prompt.
+            temperatures=traits.temperatures if is_same_prompt else {},
         )
+
+    def _changes_instruction(self, traits: Traits) -> bool:
+        stated = self.instruction
+        if stated is None or stated == traits.instruction:
+            return False
+        own = {traits.is_its_own(stated, task) for task in traits.trained_tasks}
+        return traits.inputs.instruction or own != {True}
 
 
 class TrainedParts(Config):

@@ -7,6 +7,7 @@ from typing import Any
 from ofax.models.lessons import Lesson
 from ofax.records import Inputs, Prompt
 from ofax.replies import ANSWER_FIRST, ReplyFormat, get_format
+from ofax.tasks import rules_of
 
 MAX_NEW_TOKENS = 200
 
@@ -74,6 +75,12 @@ class Traits:
     def lesson_of(self, task: str) -> Lesson:
         """Where it keeps none, what is known of all its training rows."""
         return self.lessons.get(task, Lesson(inputs=self.inputs))
+
+    def is_its_own(self, instruction: str, task: str) -> bool:
+        """Whether the task's rows get that one anyway, as the model's card shows."""
+        if self.instruction is not None:
+            return instruction == self.instruction
+        return instruction == self.reply_format.instruction(rules_of(task).kind_of_answer)
 
     def instruction_for(self, prompt: Prompt) -> str:
         """For a chat model: the user's, or else its own, or else its reply format's."""

@@ -108,7 +108,7 @@ function say({ answer, choice, explanation, confidence, probabilities, cut, cont
   if (context_cut) add($("result"), "p", "note", "The context was too long, so the model read only its start.");
   if (cut) add($("result"), "p", "note", "The reply was cut off at the server's limit on its length.");
   const list = add($("result"), "dl");
-  Object.entries(probabilities ?? {}).forEach(([name, share]) => {
+  Object.entries(unfamiliar ? {} : (probabilities ?? {})).forEach(([name, share]) => {
     add(list, "dt", "", percent(share));
     add(list, "dd", "", inWords(name));
   });

@@ -107,13 +107,14 @@ class Predictor:
             "choices": choices,
             "boxes": boxes,
             "given_answer": answer,
+            "instruction": instruction,
         }
         given = {name: cell for name, cell in cells.items() if cell is not None}
         row = RowReader(TO_ASK).row(Fields(given, "The question"))
         pictures = list(map(_read_picture, pictures_in(row)))
         if not pictures and not (image is None or image in ([], ())):
             raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
-        prompt = self.prompter.prompt(row, pictures, Defaults(task, instruction=instruction))
+        prompt = self.prompter.prompt(row, pictures, Defaults(task))
         self._pass_on_caution(prompt)
         return self.answer(Question(prompt, self.decoding.overridden(decoding)))
 

@@ -101,7 +101,7 @@ class Prompter:
         if traits.lessons and task not in traits.trained_tasks:
             return f"The model was not trained on the task {task}."
         if self._has_new_instruction(prompt):
-            return "The model was never trained with this instruction."
+            return "The model was never trained with this instruction. Leave it out."
         return traits.lesson_of(task).unfamiliar(prompt.example)
 
     def _has_new_instruction(self, prompt: Prompt) -> bool:
@@ -109,9 +109,10 @@ class Prompter:
         own = prompt.own_instruction
         if lesson is None:
             return False
-        if not own or own == self.traits.instruction:
-            return self.traits.is_reinstructed
-        return not lesson.takes_instruction(prompt.example.question, own)
+        if own is not None and lesson.inputs.instruction:
+            return not lesson.takes_instruction(prompt.example.question, own)
+        is_its_own = own is None or self.traits.is_its_own(own, prompt.example.task)
+        return self.traits.is_reinstructed or not is_its_own
 
     def check_task(self, task: str) -> None:
         if self.traits.trained_tasks and task not in self.tasks:  # It is likely a slip.

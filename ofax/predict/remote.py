@@ -56,7 +56,10 @@ class RemoteModel:
     @functools.cached_property
     def traits(self) -> Traits:
         served = Traits.from_json(self.client.served_by_ofax)
-        traits = self._settings.applied_to(served)
+        settings = self._settings
+        if self.client.served_by_ofax and not settings.instruction:  # It then adds its model's.
+            settings = settings.replace(instruction=None)
+        traits = settings.applied_to(served)
         for name in ("reply_format", "max_new_tokens"):
             if self.client.served_by_ofax and getattr(traits, name) != getattr(served, name):
                 raise self._cannot("reason_first" if self._settings.reason_first else name)

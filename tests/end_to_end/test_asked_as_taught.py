@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import math
 import random
 import re
 import shutil
@@ -285,6 +286,24 @@ def test_what_the_model_never_read_changes_no_answer(folder, model, address):
     for confidence in (posted["confidence"], chat(address, files, AFTER, earlier).confidence):
         assert confidence == pytest.approx(bare.confidence, abs=1e-5)
     assert "context" in model.ask(files, AFTER, context="blue").unfamiliar
+
+
+@pytest.mark.parametrize("field", ["instruction", "context", "given_answer", "choices", "boxes"])
+def test_a_blank_cell_is_no_cell_at_any_door(folder, model, address, field):
+    files = pair(folder)
+    bare = model.ask(files, AFTER)
+
+    replies = [
+        post(address, {"image": list(map(encoded, files)), "text": AFTER, field: ""}),
+        chat(address, files, AFTER, **{field: ""}).to_dict(),
+        model.ask_many([{"image": files, "question": AFTER, field: ""}])[0].as_json(),
+    ]
+    if field in ("instruction", "context"):
+        replies += (model.ask(files, AFTER, **{field: blank}).as_json() for blank in ("", math.nan))
+
+    for said in replies:
+        assert said["confidence"] == pytest.approx(bare.confidence, abs=1e-5)
+        assert said["answer"] == bare.answer and "needs_review" not in said
 
 
 def test_a_table_of_pictures_gets_each_question_and_can_be_sharded_again(folder, tmp_path):

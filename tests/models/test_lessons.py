@@ -5,8 +5,9 @@ from PIL import Image
 
 import ofax
 from ofax.common.images import encode_image
+from ofax.models.answering import uncalibrated
 from ofax.models.lessons import Lesson, learnt_from
-from ofax.models.options import Asking
+from ofax.models.options import GREEDY, Asking
 from ofax.models.traits import Traits
 from ofax.predict.prompter import Prompter
 from ofax.readers.questions import Defaults
@@ -158,6 +159,20 @@ def test_a_model_without_lessons_marks_only_what_no_training_row_can_have_had():
     assert not unfamiliar(Traits(), context="a note")
 
 
+ON_THE_CARD = 'Reply with a short answer, then "because" and a reason, all in one sentence.'
+
+
+def test_stating_the_instruction_that_a_model_gets_anyway_keeps_its_calibration():
+    traits = Traits(("welds",), temperatures={"open": 2.0})
+    row = {"image": PICTURE, "question": "Is it cracked?"}
+
+    for instruction, lost in ((ON_THE_CARD, []), ("Rhyme.", ["open"])):
+        opened = Asking(model="any", instruction=instruction).applied_to(traits)
+        assert uncalibrated(opened, prompts(opened, row), GREEDY) == lost
+        in_the_row = prompts(traits, row | {"instruction": instruction})
+        assert uncalibrated(traits, in_the_row, GREEDY) == lost
+
+
 @pytest.mark.parametrize("door", ["cell", "keyword", "flag"])
 def test_an_instruction_that_training_never_gave_is_unfamiliar_however_it_is_given(door):
     plain = learnt_from(rows("Is it cracked?", 5), Lesson())
@@ -173,7 +188,9 @@ def test_an_instruction_that_training_never_gave_is_unfamiliar_however_it_is_giv
 
     assert is_marked(told, "Rhyme.") and not is_marked(told, "Say why.")
     assert is_marked(Traits(("welds",), brief.inputs, lessons={"welds": brief}), "Rhyme.")
-    assert not is_marked(told, "") and not is_marked(Traits(("vqax",)), "Rhyme.")
+    assert is_marked(told, "") == (door != "cell")  # A blank cell is no instruction.
+    assert not is_marked(Traits(("welds",), lessons={"welds": plain}), ON_THE_CARD)
+    assert not is_marked(Traits(("vqax",)), "Rhyme.")
 
 
 def test_the_instruction_that_its_rows_had_is_familiar():
