@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -20,6 +21,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 configure()
+# A script's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ["OFAX_CHECKPOINT_URL"] = "file:///no-downloads-in-tests"
 if "PYTEST_XDIST_WORKER" in os.environ:
