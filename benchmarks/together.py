@@ -24,7 +24,7 @@ def validated(
         model=SMOLVLM,
         out=arguments.out / f"batch{batch_size}-together{together}-seed{seed}",
         cache_dir=arguments.out / "cache",
-        max_steps=arguments.rows // batch_size,
+        max_steps=arguments.steps,
         batch_size=batch_size,
         rows_per_picture=together,
         seed=seed,
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="Shards that hold esnlive.")
     parser.add_argument("out", type=Path, help="For the runs. A finished one is not made again.")
-    parser.add_argument("--rows", type=int, default=640)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 32])
     arguments = parser.parse_args()
     rows = []
