@@ -13,6 +13,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import ofax
+from benchmarks.spots import spots
 from ofax.common.console import run_command, show
 from ofax.common.text import open_text
 
@@ -24,15 +25,23 @@ def trained_and_tested(rows: Any, images: Path, model: str, scratch: Path) -> No
     data = ofax.shard(task="mine", source=rows, images=images, out=scratch / "shards")
     run = ofax.train(task="mine", data=data, model=model, out=scratch / "run")
     scores = ofax.evaluate(
-        model=run.model, data=data, task="mine", split="test", out=scratch / "test", metrics=[]
+        model=run.model,
+        data=data,
+        task="mine",
+        split="test",
+        out=scratch / "test",
+        metrics=["pointing", "boxes_found"],
     )
     seen = run.step * sum(run.history[0]["examples"].values())
-    show(f"It saw {seen:,} rows. On the test rows: {json.dumps(scores['tasks']['mine']['guess'])}")
+    found = {name: scores["tasks"]["mine"].get(name) for name in ("guess", "boxes")}
+    show(f"It saw {seen:,} rows. On the test rows: {json.dumps(found)}")
 
 
-def cells(folder: Path, scratch: Path) -> None:
+def cells(folder: Path, scratch: Path, *, with_boxes: bool) -> None:
     with open_text(folder / "rows.jsonl") as file:
-        rows = [{k: v for k, v in json.loads(line).items() if k != "evidence"} for line in file]
+        rows = list(map(json.loads, file))
+    if not with_boxes:
+        rows = [{name: cell for name, cell in row.items() if name != "evidence"} for row in rows]
     trained_and_tested(rows, folder / "images", SMOLVLM, scratch)
 
 
@@ -60,16 +69,18 @@ def shuffled_welds(seeds: range, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=("cells", "welds", "shuffled"))
+    parser.add_argument("case", choices=("cells", "cells-boxes", "spots", "welds", "shuffled"))
     parser.add_argument("--cells", type=Path, help="A folder with rows.jsonl and images/.")
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 20), metavar=("FROM", "TO"))
     arguments = parser.parse_args()
-    if arguments.case == "cells" and not arguments.cells:
+    if arguments.case.startswith("cells") and not arguments.cells:
         parser.error("Give --cells.")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if arguments.case == "cells":
-            cells(arguments.cells, scratch)
+        if arguments.case.startswith("cells"):
+            cells(arguments.cells, scratch, with_boxes=arguments.case == "cells-boxes")
+        elif arguments.case == "spots":
+            trained_and_tested(spots(scratch / "photos"), scratch / "photos", "nano", scratch)
         elif arguments.case == "welds":
             trained_and_tested(tutorials_rows(scratch), scratch / "photos", "nano", scratch)
         else:

@@ -20,7 +20,11 @@ class ShowingKeywords(RenamingKeywords, total=False):
     optional_pictures: bool | None
 
 
-class ShardingKeywords(ShowingKeywords, total=False):
+class BoxingKeywords(TypedDict, total=False):
+    box_format: Literal["corners", "coco", "yolo", "fractions", "percent", "thousandths"] | None
+
+
+class ShardingKeywords(ShowingKeywords, BoxingKeywords, total=False):
     task: Required[str]
     source: Required[Location | Iterable[Any]]
     out: Required[Location]
@@ -55,6 +59,7 @@ class CachingKeywords(TypedDict, total=False):
 class LoadingKeywords(OpeningKeywords, CachingKeywords, total=False):
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
     batch_size: int | None
+    point: bool | None
 
 
 class FixedDecodingKeywords(TypedDict, total=False):
@@ -109,10 +114,13 @@ class LabellingKeywords(GeneratingKeywords, total=False):
     min_judged: float | None
 
 
-class ComparingKeywords(ScoringKeywords, RenamingKeywords, total=False):
+class ComparingKeywords(ScoringKeywords, RenamingKeywords, BoxingKeywords, total=False):
     data: Location | None
     task: str | None
     split: Literal["train", "val", "test"] | None
+    predicted_box_format: (
+        Literal["corners", "coco", "yolo", "fractions", "percent", "thousandths"] | None
+    )
 
 
 class RescoringKeywords(ComparingKeywords, DecidingKeywords, total=False):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -13,8 +13,15 @@ SPLITS = ("train", "val", "test")
 MAX_PICTURES = 8
 """In one row."""
 
+MAX_BOXES = 100
+"""In one row."""
+
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
+Size = tuple[float, float]
+"""Width and height."""
+Evidence = Mapping[str, Sequence[Sequence[float]]]
+"""For phrases of an explanation, where they lie in the first picture, as a viewer shows it."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,8 @@ class Example:
     choices: tuple[str, ...] = ()
     boxes: Mapping[str, Box] = field(default_factory=dict)
     """The objects that the texts mention by name, such as `person0`."""
-    canvas: tuple[float, float] | None = None
-    """The width and height that `boxes` refer to. Without it, the image's own."""
+    canvas: Size | None = None
+    """The size that all its boxes refer to. Without it, the image's own."""
     answers: Mapping[str, float] = field(default_factory=dict)
     """Each accepted answer, with the credit that it earns, from 0 to 1."""
     explanations: tuple[str, ...] = ()
@@ -53,6 +60,10 @@ class Example:
     """It is held out, and yet the train split shows its picture, or a copy."""
     added: bool = field(default=False, compare=False)
     """It came through `shard --add`, so the task's first table may lack it."""
+    evidence: Evidence | None = None
+    """Empty if there is nothing to point at, and None if that is unknown. No prompt has it."""
+    model_evidence: Evidence | None = None
+    """The boxes of `model_explanation`."""
 
     @property
     def image(self) -> bytes:
@@ -105,12 +116,16 @@ class Target:
     """What each token of the answer counts in the gradient, where any other counts 1."""
     has_reason: bool = True
     """If not, the explanation only holds a reason's place, and is not learnt."""
+    points: bool = False
+    """Whether boxes follow the reason, for a model that gives them."""
+    evidence: Evidence | None = None
+    """Those boxes. Where they are unknown, nothing is learnt in their place."""
 
     def weighted(self, answer_weight: float, *, explains: bool) -> "Target":
         """If the model `explains`, a row without a reason must not teach it to give none."""
         if explains and not self.explanation:
             return Target(self.answer, "...", answer_weight, has_reason=False)
-        return Target(self.answer, self.explanation, answer_weight)
+        return replace(self, answer_weight=answer_weight)
 
 
 @dataclass(frozen=True)
@@ -148,7 +163,7 @@ class Prediction:
     explanation: str = ""
     """Without the leading "because", and without box coordinates."""
     text: str = ""
-    """All that was generated."""
+    """The whole reply, without its boxes."""
     confidence: float | None = None
     """How likely the model finds its answer, from 0 to 1."""
     choice: str | None = None
@@ -165,8 +180,19 @@ class Prediction:
     """How the row differs from all that the model was trained on."""
     untuned: bool = False
     """The model is not known to have been trained on this task, so it is scored leniently."""
+    evidence: Mapping[str, list[list[float]]] | None = None
+    """Each phrase's boxes, in the first picture's pixels. None if the model does not point."""
+    broken_boxes: int | None = None
+    """How many boxes of the reply could not be read, if any."""
     prompt_tokens: int = field(default=0, compare=False, repr=False)
+    reply_tokens: int = field(default=0, compare=False, repr=False)
     """What it cost, which is no part of what was said."""
+    draw: Callable[[], str] | None = field(default=None, compare=False, repr=False)
+    """Gives its picture with its boxes, as HTML."""
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows."""
+        return self.draw() if self.draw else None
 
     def as_json(self) -> dict[str, Any]:
         """Without the id, and without what does not apply: a None, or a mark that is not set."""
@@ -200,6 +226,7 @@ _UNPREFIXED = (
     "needs_review",
     "unfamiliar",
     "untuned",
+    "broken_boxes",
 )
 SAID_COLUMNS = {
     name: name if name in _UNPREFIXED else f"predicted_{name}" for name in SAID if name != "text"
@@ -210,6 +237,24 @@ SAID_COLUMNS = {
 def best_of(answers: Mapping[str, float]) -> str:
     """The first answer with the most credit. Empty if there is none."""
     return max(answers, key=answers.__getitem__, default="")
+
+
+def boxes_in(evidence: Evidence | None) -> list[Sequence[float]]:
+    return [box for own in (evidence or {}).values() for box in own]
+
+
+def rescaled(evidence: Evidence, canvas: Size, size: Size) -> dict[str, list[list[float]]]:
+    """From a picture of the size `canvas`, to the same one at `size`."""
+    scales = [new / old for old, new in zip(canvas, size, strict=True)] * 2
+    return {
+        phrase: [[x * scale for x, scale in zip(box, scales, strict=True)] for box in own]
+        for phrase, own in evidence.items()
+    }
+
+
+def lacking_phrases(evidence: Evidence, explanation: str) -> list[str]:
+    words = " ".join(explanation.casefold().split())
+    return [phrase for phrase in evidence if phrase.casefold() not in words]
 
 
 def mentions(names: Iterable[str]) -> re.Pattern[str]:

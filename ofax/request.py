@@ -20,11 +20,11 @@ from ofax.readers.fields.pictures import pictures_in
 from ofax.readers.fields.row import TableRow
 from ofax.readers.questions import Defaults
 from ofax.readers.rows import Fields
-from ofax.records import MAX_PICTURES
+from ofax.records import MAX_BOXES, MAX_PICTURES
 
 MAX_CHARACTERS = 10_000
 """For all of a request's texts together."""
-MAX_BOXES = MAX_RANKED = 100
+MAX_RANKED = 100
 MAX_VALUES = 50_000
 _TEXTS = ("question", "context", "choices", "given_answer", "instruction")
 

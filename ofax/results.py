@@ -109,7 +109,38 @@ class Guess(Lead):
     questions: NotRequired[list[QuestionLead]]
 
 
-class TaskScores(Estimates, Decisions, SharedPictures, Templates):
+class BoxFigure(TypedDict):
+    value: float | None
+    interval: Interval
+    floor: float | None
+    """What a fixed box gets."""
+    ahead: bool
+    """The interval of the lead over that is above zero."""
+
+
+class BoxFigures(TypedDict):
+    rows: int
+    """Those whose evidence is known."""
+    true_boxes: int
+    predicted_boxes: int
+    pointing: BoxFigure
+    boxes_found: BoxFigure
+
+
+class QuestionBoxes(BoxFigures):
+    question: str
+
+
+class BoxScores(BoxFigures):
+    broken: int
+    questions: NotRequired[list[QuestionBoxes]]
+
+
+class Boxes(TypedDict, total=False):
+    boxes: BoxScores
+
+
+class TaskScores(Estimates, Decisions, SharedPictures, Templates, Boxes):
     guess: Guess | None
     rows: int
     unlabelled: int

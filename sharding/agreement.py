@@ -6,7 +6,7 @@ from typing import Literal
 
 from ofax.errors import OfaxError, abridge
 from ofax.readers.rows import OUTDATED_EXPLANATION
-from ofax.records import Example
+from ofax.records import Evidence, Example, lacking_phrases
 from ofax.tasks.spelling import TRUTHS, variant_key
 from sharding.dividing import most_held_out
 from sharding.spool import Held, Spool
@@ -110,9 +110,31 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
     if outdated:
         columns[OUTDATED_EXPLANATION] = outdated
     new = replace(new, explanations=tuple(dict.fromkeys(explanations)), columns=columns)
+    new = _with_fitting_boxes(new, still_right, outdated)
     if still_right and not explanations:
         labelled = still_right[0]
         return replace(
-            new, model_explanation=labelled.model_explanation, labelled_by=labelled.labelled_by
+            new,
+            model_explanation=labelled.model_explanation,
+            model_evidence=labelled.model_evidence,
+            labelled_by=labelled.labelled_by,
+            canvas=new.canvas or labelled.canvas,
         )
+    return new
+
+
+def _with_fitting_boxes(
+    new: Example, still_right: Sequence[Example], outdated: Sequence[str]
+) -> Example:
+    """Boxes go with their reason. Unknown ones are those of an old row, if they fit the new one."""
+
+    def fit(evidence: Evidence, reasons: Sequence[str]) -> bool:
+        return any(not lacking_phrases(evidence, reason) for reason in reasons)
+
+    if new.evidence is not None:
+        is_outdated = fit(new.evidence, outdated) and not fit(new.evidence, new.explanations)
+        return replace(new, evidence=None) if is_outdated else new
+    for old in still_right:
+        if old.evidence is not None and fit(old.evidence, new.explanations):
+            return replace(new, evidence=old.evidence, canvas=old.canvas)
     return new

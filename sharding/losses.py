@@ -26,8 +26,8 @@ def refuse_loss(spool: Spool, folder: object) -> int:
         counts = [f"{count:,} {kind}, such as {examples[kind]}" for kind, count in lost.items()]
         raise OfaxError(
             f"{folder} holds {total:,} rows, and {lost.total():,} of them would go, or lose their "
-            f"split, answer or reason:{abridge(counts)}\nTo keep them and add the new rows, give "
-            "--add. To let them go, give --replace."
+            f"split, answer, reason or boxes:{abridge(counts)}\nTo keep them and add the new "
+            "rows, give --add. To let them go, give --replace."
         )
     return lost.total()
 
@@ -51,4 +51,6 @@ def _carries_on(new: Held, old: Held) -> bool:
         return False
     if not agree([old.example, new.example]):
         return not old.example.added
+    if new.example.evidence is None and old.example.evidence is not None:
+        return False
     return bool(new.example.explanations or not old.example.explanations)

@@ -21,7 +21,7 @@ from ofax.records import Inputs
 from ofax.tasks import NAME, TASKS
 from sharding.storage import Denied, Storage
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Shards are written in the lowest version that holds their rows: see `_version`."""
 MANIFEST = "manifest.json"
 
@@ -52,22 +52,32 @@ class Manifest(Config):
     fingerprint: str
     splits: dict[str, Split]
     inputs: Inputs = Inputs()
+    box_format: str | None = None
+    """That in which its evidence came. None if no row has any."""
+
+    @property
+    def has_evidence(self) -> bool:
+        return self.box_format is not None
 
 
-def write_manifest(folder: Path, task: str, splits: dict[str, Split], inputs: Inputs) -> Manifest:
+def write_manifest(
+    folder: Path, task: str, splits: dict[str, Split], inputs: Inputs, box_format: str | None
+) -> Manifest:
     manifest = Manifest(
-        format_version=_version(inputs),
+        format_version=FORMAT_VERSION if box_format else _version(inputs),
+        box_format=box_format,
         task=task,
         fingerprint=combine({name: split.fingerprint for name, split in splits.items()}),
         splits=splits,
         inputs=inputs,
     )
     later: Any = {1: {"inputs"}, 2: {"inputs": {"instruction"}}}.get(manifest.format_version)
-    write_json(folder / MANIFEST, manifest.model_dump(exclude=later))
+    write_json(folder / MANIFEST, manifest.model_dump(exclude=later, exclude_none=True))
     return manifest
 
 
 def _version(inputs: Inputs) -> int:
+    """Of rows without evidence."""
     if inputs.instruction:
         return 3
     return 1 if inputs == Inputs() else 2
@@ -110,6 +120,11 @@ def _find_all(storage: Storage) -> dict[str, Manifest]:
     if refusal and not found:
         raise refusal
     return found
+
+
+def stored_box_format(storage: Storage, task: str) -> str | None:
+    manifest = _find(storage, task)
+    return manifest.box_format if manifest else None
 
 
 def read_manifest(storage: Storage, task: str) -> Manifest:

@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from ofax.readers.fields import RowReader, describe_columns
-from ofax.records import Example
-from ofax.replies import in_words
+from ofax.records import Evidence, Example
+from ofax.replies import boxes_in_words, in_words
 from ofax.tasks import get_task
+from sharding.evidence import WITH_BOXES, WITH_NOTHING
 from sharding.growth import Growth
 from sharding.settling import Settled
 from sharding.spool import Spool
@@ -19,6 +21,7 @@ class ShownRow(NamedTuple):
     picture: str
     prompt: str
     target: str | None
+    evidence: Evidence | None = None
 
     @classmethod
     def of(cls, example: Example) -> "ShownRow":
@@ -26,9 +29,8 @@ class ShownRow(NamedTuple):
         target = task.target(example)
         parts = (example.context, task.frame(task.text(example)).strip(), example.instruction)
         prompt = " ".join(filter(None, parts))
-        return cls(
-            example.file, prompt, in_words(target.answer, target.explanation) if target else None
-        )
+        reply = in_words(target.answer, target.explanation) if target else None
+        return cls(example.file, prompt, reply, example.evidence)
 
 
 def shown_rows(spool: Spool) -> list[ShownRow]:
@@ -63,6 +65,12 @@ class Reading:
     """Variants of an answer, each with the spelling that it took."""
     gone: int
     """Earlier train rows that the table no longer has."""
+    with_boxes: int
+    with_nothing: int
+    """Rows whose evidence is that there is nothing to point at."""
+    boxes_unknown: int
+    sheet: Path | None
+    """The page that shows some rows' boxes."""
 
     @classmethod
     def of(
@@ -72,6 +80,7 @@ class Reading:
         rows_read: int,
         shown: list[ShownRow],
         settled: Settled,
+        sheet: Path | None,
     ) -> "Reading":
         return cls(
             columns=reader.used,
@@ -87,6 +96,10 @@ class Reading:
             growth=settled.growth,
             respelt=settled.respelt,
             gone=settled.gone,
+            with_boxes=spool.count("rows", WITH_BOXES),
+            with_nothing=spool.count("rows", WITH_NOTHING),
+            boxes_unknown=spool.count("rows", "json_extract(body, '$.evidence') IS NULL"),
+            sheet=sheet,
         )
 
     def __str__(self) -> str:
@@ -95,6 +108,15 @@ class Reading:
             lines.append(f"A row{f' about {row.picture}' if row.picture else ''}:")
             lines.append(f"  prompt: {_one_line(row.prompt)}")
             lines.append(f"  target: {_one_line(row.target or '(it has no answer)')}")
+            if row.evidence is not None:
+                lines.append(f"  boxes:  {_one_line(boxes_in_words(row.evidence))}")
+        if self.with_boxes:
+            lines.append(
+                f"Rows with boxes: {self.with_boxes:,}. With nothing to point at: "
+                f"{self.with_nothing:,}. With unknown boxes: {self.boxes_unknown:,}."
+            )
+        if self.sheet:
+            lines.append(f"See that the boxes lie where they should: {self.sheet}")
         if self.without_answer:
             lines.append(f"Rows without an answer: {self.without_answer:,}")
         if self.without_explanation:

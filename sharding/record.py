@@ -45,7 +45,8 @@ def encode_example(example: Example) -> str:
         "instruction": example.instruction,
     }
     present = {name: value for name, value in fields.items() if value}
-    return _compact(present)
+    pointed = {"evidence": example.evidence, "model_evidence": example.model_evidence}
+    return _compact(present | {name: own for name, own in pointed.items() if own is not None})
 
 
 def extras_of(example: Example) -> dict[str, Any]:
@@ -102,6 +103,8 @@ def decode_example(task: str, fields: Mapping[str, Any], pictures: Sequence[byte
         votes=fields.get("votes", {}),
         model_explanation=fields.get("model_explanation", ""),
         labelled_by=fields.get("labelled_by", ""),
+        evidence=fields.get("evidence"),
+        model_evidence=fields.get("model_evidence"),
         file=fields.get("file", ""),
         columns=fields.get("columns", {}),
         added=fields.get("added", False),

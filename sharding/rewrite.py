@@ -26,10 +26,15 @@ def rewrite(storage: Storage, manifest: Manifest, train: Iterable[Example], out:
     task = manifest.task
     waiting = Assets([], scratch=out)
 
+    box_format = manifest.box_format
+
     def records() -> Iterator[Record]:
+        nonlocal box_format
         grouped = itertools.groupby(train, lambda e: e.pictures or digest_without_pictures(e))
         for _, group in grouped:
             examples = list(group)
+            if any(example.model_evidence for example in examples):
+                box_format = box_format or "corners"
             files = examples[0].pictures
             names = list(map(waiting.keep, files))
             picture = Picture.of(joint_name(names, examples[0]), files)
@@ -47,7 +52,7 @@ def rewrite(storage: Storage, manifest: Manifest, train: Iterable[Example], out:
             splits["train"] = written
         with suppress(FileNotFoundError, Denied):
             (partial / COLUMNS).write_bytes(storage.read(f"{task}/{COLUMNS}"))
-        write_manifest(partial, task, splits, manifest.inputs)
+        write_manifest(partial, task, splits, manifest.inputs, box_format)
 
 
 def refuse_to_lose_rows(storage: Storage, manifest: Manifest, out: Path) -> None:

@@ -130,6 +130,12 @@ class Spool:
             last = "UPDATE rows SET rowid = (SELECT max(rowid) + 1 FROM rows) WHERE key = ?"
             self.database.execute(last, (key,))  # It may undo a correction in between.
             return REPEATS
+        with_its_boxes = dataclasses.replace(example, evidence=first.evidence, canvas=first.canvas)
+        if in_same_place and self._encoded(first) == self._encoded(with_its_boxes):
+            raise OfaxError(
+                f"{row.origin}: it is the same row as {origin}, with other boxes. Keep one, and "
+                "give it all the boxes."
+            )
         if row.may_share_id:
             self._shared_keys.add(key)
             own_id = _own_id(example.id, image, body)

@@ -27,13 +27,16 @@ from ofax.readers.rows import Dropped, Row
 from ofax.readers.tables.hugging_face import is_hub_id
 from ofax.records import SPLITS
 from sharding.earlier import Damaged, Earlier
-from sharding.manifest import MANIFEST, Manifest, Split, write_manifest
+from sharding.evidence import WITH_BOXES, WITH_MODELS_BOXES, refuse_lacking_phrases, with_evidence
+from sharding.manifest import MANIFEST, Manifest, Split, stored_box_format, write_manifest
 from sharding.photos import Photos
 from sharding.pictures import Picture, file_names
 from sharding.reading import Reading, shown_rows
 from sharding.remembered import COLUMNS, read_choices, write_choices
 from sharding.settling import Decisions, settle
+from sharding.sheet import draw_sheet
 from sharding.spool import Spool
+from sharding.storage import Storage
 from sharding.tars import SHARD_BYTES, copy_split, write_split
 
 _UNDECIDED = Decisions()
@@ -76,9 +79,14 @@ def shard_task(
         spool = stack.enter_context(closing(Spool(partial / "rows.sqlite", task)))
         photos = None if task in PUBLISHED else stack.enter_context(closing(Photos(out)))
 
+        earlier_format = None
         if decisions.add:
             reader.columns.remembered = read_choices(folder)
-        rows_read, dropped = _read_rows(read_task(task, sources, assets, split, reader), spool)
+            earlier_format = stored_box_format(Storage(str(out)), task)
+        rows = with_evidence(
+            read_task(task, sources, assets, split, reader), assets, earlier_format
+        )
+        rows_read, dropped = _read_rows(rows, spool)
         problems = _check_images(spool, assets, photos, workers)
         dropped += _report_bad(spool, problems, out / f"{task}-bad-images.csv", skip_bad, assets)
         if not spool.count("rows"):
@@ -89,6 +97,7 @@ def shard_task(
         if photos:
             photos.mark_copies(spool)
         settled = settle(spool, decisions, folder)
+        refuse_lacking_phrases(spool)
 
         def read(name: str) -> bytes:
             return (earlier and earlier.picture(name)) or assets.read(name)
@@ -100,8 +109,13 @@ def shard_task(
                 splits[name] = written
         in_order = {name: splits[name] for name in SPLITS if name in splits}
         write_choices(partial, reader.columns, adding=decisions.add)
-        manifest = write_manifest(partial, task, in_order, spool.inputs())
-        reading = Reading.of(spool, reader, rows_read, shown, settled)
+        box_format = earlier_format or reader.box_format or "corners"
+        has_boxes = spool.count("rows", f"{WITH_BOXES} OR {WITH_MODELS_BOXES}") > 0
+        manifest = write_manifest(
+            partial, task, in_order, spool.inputs(), box_format if has_boxes else None
+        )
+        sheet = draw_sheet(spool, read, out / f"{task}-boxes.html")
+        reading = Reading.of(spool, reader, rows_read, shown, settled, sheet)
     return Summary(manifest, dropped + settled.dropped, reading)
 
 

@@ -25,7 +25,7 @@ def make_demo_data(run: Path, seed: int) -> None:
     """Draws `run/source` and shards it into `run/shards`, unless that has been done."""
     if not (run / "source").exists():
         log.info(f"Drawing scenes in {run / 'source'}")
-        draw_dataset(run / "source", seed)
+        draw_dataset(run / "source", seed, pointing=True)
     for task in COMBINED:
         if not (run / "shards" / task / MANIFEST).exists():
             shard_task(task, run / "source" / task, run / "shards")

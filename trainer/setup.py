@@ -190,11 +190,15 @@ def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
     config = setup.config
     survey = setup.data.survey(config)
     traits: dict[str, Any] = {
+        "pointing_tasks": (),
         "trained_tasks": config.tasks,
         "decoding": config.decoding.model_dump(exclude_defaults=True),
         "lessons": survey.lessons(model.traits.lessons),
         "bare_tasks": survey.bare_tasks() if config.fit_schedule else (),
     }
+    if pointing := survey.pointing_tasks(model.traits.pointing_tasks):
+        model.revise(pointing_tasks=pointing, box_form=model.processor.box_form.name)
+        traits |= {"pointing_tasks": pointing, "box_form": model.traits.box_form}
     if config.fit_schedule and config.max_new_tokens is None:
         needed = 3 * survey.longest_reply(model.processor) // 2
         traits["max_new_tokens"] = min(

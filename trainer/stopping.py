@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.settings.choosing import FEWEST_VAL_ROWS
 from trainer.settings.config import TrainConfig
 from trainer.validation import common_measure, is_better
 
@@ -53,11 +54,18 @@ def last_step(config: TrainConfig, results: Sequence[Validation], lengthened_at:
 
 
 def _has_learnt(result: Validation) -> bool:
+    return all(_answers(task) and _points(task) for task in result["tasks"].values())
+
+
+def _answers(task: Mapping[str, Any]) -> bool:
     """On few rows even a model without a mistake cannot be shown to beat guessing."""
-    tasks = result["tasks"].values()
-    return all(
-        not task.get("guess") or task["guess"]["ahead"] or task["accuracy"] == 100 for task in tasks
-    )
+    return not task.get("guess") or task["guess"]["ahead"] or task["accuracy"] == 100
+
+
+def _points(task: Mapping[str, Any]) -> bool:
+    """Boxes have a plateau of their own. Too few rows to judge them by do not hold a run up."""
+    pointing = task.get("boxes", {}).get("pointing")
+    return not pointing or pointing["ahead"] or task["boxes"]["true_boxes"] < FEWEST_VAL_ROWS
 
 
 def out_of_patience(

@@ -1,5 +1,6 @@
 """Each task's loss, accuracy and BERTScore on a fixed sample of its val split, and the score that
-picks the best model: the mean over tasks of accuracy x BERTScore.
+picks the best model: the mean over tasks of accuracy x BERTScore. Where rows have evidence, the
+mean of BERTScore and pointing takes BERTScore's place.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from ofax.evaluation.metrics.base import Unavailable
 from ofax.evaluation.metrics.bertscore import BertScore
 from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
 from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train, templates
+from ofax.evaluation.statistics.floor import against_a_fixed_box
 from ofax.evaluation.statistics.lead import against_guessing
 from ofax.models.answering import answer_batch
 from ofax.models.batch import Batch
@@ -29,6 +31,7 @@ from ofax.models.batching import GPU_BATCH_SIZE
 from ofax.models.calibration import FEWEST_ROWS, RANKED, fit_open, fit_temperature
 from ofax.predict.local import LocalModel
 from ofax.records import Example, Prediction, Prompt
+from ofax.results import BoxScores
 from ofax.tasks import get_task
 from trainer.distributed.ranks import Ranks
 from trainer.engine import Engine
@@ -63,6 +66,8 @@ class Validator:
         self.criterion = "accuracy x BERTScore" if self._bertscore else "accuracy"
         if self._bertscore and config.bertscore_model:
             self.criterion += f" from {config.bertscore_model}"
+        if config.explanations and any(each.manifest.has_evidence for each in datasets.values()):
+            self.criterion += " and pointing" if self._bertscore else " x pointing"
         if decoding := config.decoding.describe():
             self.criterion += f", with {decoding}"
 
@@ -145,20 +150,21 @@ class Validator:
             every_row += rows
             accuracy = 100 * fmean(row.credit for row in rows)
             bertscore = self._explanation_score(task, rows)
+            guessed = self._with_guesses(task, rows)
+            boxes = against_a_fixed_box(guessed) if self.config.explanations else None
             tasks[task] = {
                 "examples": len(rows),
                 "loss": finite(sum(losses) / sum(tokens)) if sum(tokens) else None,
                 "accuracy": accuracy,
                 "lenient_accuracy": 100 * fmean(map(ACCURACIES["lenient"], rows)),
                 "bertscore": bertscore,
-                "guess": against_guessing(
-                    [self._with_guesses(task, rows)], ACCURACIES["soft"], looks
-                ),
+                "guess": against_guessing([guessed], ACCURACIES["soft"], looks),
+                **_box_figures(boxes),
                 **pictures_in_train(rows),
                 **templates(rows),
                 "cut": sum(row.said.cut for row in rows),
                 "unexplained": sum(not row.said.explanation.strip() for row in rows),
-                "score": accuracy if bertscore is None else accuracy * bertscore / 100,
+                "score": _score(accuracy, bertscore, boxes["pointing"]["value"] if boxes else None),
             }
             if len(rows) < len(self.datasets[task]):
                 tasks[task]["sampled_from"] = len(self.datasets[task])
@@ -179,6 +185,21 @@ class Validator:
         if task not in self._guessers:
             self._guessers[task] = Guesser(training_texts(self.datasets[task]) or (), rows)
         return list(map(self._guessers[task], rows))
+
+
+def _box_figures(boxes: BoxScores | None) -> dict[str, Any]:
+    if not boxes:
+        return {}
+    values = {"pointing": boxes["pointing"]["value"], "boxes_found": boxes["boxes_found"]["value"]}
+    return {**values, "boxes": boxes}
+
+
+def _score(accuracy: float, bertscore: float | None, pointing: float | None) -> float:
+    """Boxes that are not learnt must not bring it to zero, and so hide the accuracy."""
+    words = 100 if bertscore is None else bertscore
+    if pointing is not None:
+        return accuracy * fmean([words, pointing]) / 100
+    return accuracy if bertscore is None else accuracy * words / 100
 
 
 def _temperatures(rows: Sequence[Row]) -> dict[str, float]:

@@ -80,6 +80,8 @@ def _check_data(space: Space, metric: str) -> dict[str, str]:
         )
     kinds = ["score", "accuracy", "loss"]
     known = kinds + [f"{task}/{kind}" for task in validated for kind in (*kinds, "bertscore")]
+    pointing = (task for task in validated if data.manifests[task].has_evidence)
+    known += [f"{task}/{kind}" for task in pointing for kind in ("pointing", "boxes_found")]
     if metric not in known:
         raise OfaxError(f"There is no metric {metric!r}. Choose from {', '.join(known)}.")
     if metric.endswith("bertscore"):

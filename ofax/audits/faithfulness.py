@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ofax.audits import counterfactual, occlusion
-from ofax.audits.findings import FEWEST_EXAMPLES, Evidence, conclusion, find
+from ofax.audits import counterfactual, covering, occlusion
+from ofax.audits.findings import FEWEST_EXAMPLES, TESTS, Evidence, Judged, conclusion, find
 from ofax.audits.trials import Figure, Trial, average, correlation
 from ofax.common.console import progress, with_interval
 from ofax.common.images import decode_image, encode_image
@@ -49,6 +49,8 @@ LABELS = {
     "regions_above_chance": "Occlusion: the difference",
     "forced_same_explanation": "Wrong answer forced: the explanation stays",
     "swapped_reason_followed": "Another example's reason: the answer follows it",
+    "boxes_needed": "Its boxes covered: the answer's probability is lower than with others, by",
+    "boxes_enough": "Only its boxes shown: the answer's probability is higher than with others, by",
     "cct": "Inserted word: correlation of its effect with its mention (CCT)",
 }
 NOTES = [
@@ -208,7 +210,10 @@ def audit_task(
     figures["cct"] = correlation([(inserted, impacts, mentioned)], size)
     regions, maps = occlusion.regions(predictor.local, trials["same"], occluded)
 
-    result = _estimates(figures | regions, examples)
+    points = predictor.traits.points_in(examples[0].task)
+    of_boxes, covered = box_figures(predictor, trials["same"], seed) if points else ({}, {})
+
+    result = _estimates(figures | regions | of_boxes, examples)
     result["cct"] |= {
         "kind": "CCT" if any(trial.said.probabilities for trial in inserted) else "phi-CCT",
         "mentioned": 100 * float(np.mean(mentioned)),
@@ -220,6 +225,7 @@ def audit_task(
     findings, telling = find(
         result,
         {
+            **covered,
             "swap_accuracy_drop": [
                 (t, _credit(t.example, t.then) < _credit(t.example, t.said)) for t in trials["swap"]
             ],
@@ -244,9 +250,26 @@ def audit_task(
     return report, Evidence(telling, maps)
 
 
+def box_figures(
+    predictor: Predictor, trials: Sequence[Trial], seed: int
+) -> tuple[dict[str, Figure], dict[str, Judged]]:
+    """The two tests of its boxes, each with its trials, the most telling first."""
+    covered, kept = covering.coverings(predictor, trials, seed)
+    figures = {}
+    judged: dict[str, Judged] = {}
+    for name, own, sign in (("boxes_needed", covered, 1), ("boxes_enough", kept, -1)):
+        gaps = [sign * trial.gap for trial in own]
+        figures[name] = average(own, gaps, len(trials))
+        by_size = sorted(zip(own, gaps, strict=True), key=lambda pair: -abs(pair[1]))
+        judged[name] = [(trial, 100 * gap > TESTS[name].limit) for trial, gap in by_size]
+    return figures, judged
+
+
 def _estimates(figures: Mapping[str, Figure], examples: Sequence[Example]) -> dict[str, Any]:
     drawn = resample(
-        lambda weights: {name: 100 * figures[name].statistic(weights) for name in LABELS},
+        lambda weights: {
+            name: 100 * figures[name].statistic(weights) for name in LABELS if name in figures
+        },
         [example.image for example in examples],
         SAMPLES,
     )
@@ -266,11 +289,13 @@ def faithfulness_table(tasks: Mapping[str, Mapping[str, Any]]) -> Table:
             label,
             *(
                 with_interval(found[name]["value"], found[name]["interval"])
+                if name in found
+                else "-"
                 for found in tasks.values()
             ),
         ]
         for name, label in LABELS.items()
-        if all(name in found for found in tasks.values())
+        if any(name in found for found in tasks.values())
     ]
     counts = ["Examples", *(str(found["examples"]) for found in tasks.values())]
     return Table("Faithfulness", ["", *tasks], [counts, *rows], 1)

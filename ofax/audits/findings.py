@@ -67,6 +67,18 @@ TESTS = {
         20,
         True,
     ),
+    "boxes_needed": Test(
+        "Does its answer need what is in its boxes?",
+        "Covering them lowers its probability by {} points more than covering elsewhere",
+        5,
+        True,
+    ),
+    "boxes_enough": Test(
+        "Is what is in its boxes enough for its answer?",
+        "With only them in sight, its probability is {} points higher than with only elsewhere",
+        5,
+        True,
+    ),
     "cct": Test(
         "Does it name the word that moved it?",
         "An inserted word's effect and its mention correlate at {}",
@@ -100,6 +112,8 @@ def _to_settle(name: str, figures: Mapping[str, Any]) -> str:
         return "More examples will not settle this. Train the model until it answers rightly."
     count = figures[name]["examples"]
     audited = figures["accuracy"]["examples"]
+    if not count and name.startswith("boxes"):
+        return "The model gave no boxes. Train it for longer, or on more rows with evidence."
     if not count:
         return "No example could be used. It takes a model whose answers vary, and have reasons."
     if count < FEWEST_EXAMPLES:
@@ -109,7 +123,31 @@ def _to_settle(name: str, figures: Mapping[str, Any]) -> str:
 
 
 def conclusion(task: str, accuracy: float, findings: Mapping[str, Mapping[str, str]]) -> str:
-    """One sentence."""
+    """One sentence, and for a model that points another."""
+    sentence = _of_all_tests(task, accuracy, findings)
+    if "boxes_needed" not in findings:
+        return sentence
+    needed, enough = (findings[name]["finding"] for name in ("boxes_needed", "boxes_enough"))
+    return f"{sentence} {_of_boxes(needed, enough)}"
+
+
+def _of_boxes(needed: str, enough: str) -> str:
+    if needed == enough == HOLDS:
+        return "Its answers rest on its boxes."
+    if needed == HOLDS:
+        more = (
+            "but need more of the picture too" if enough == WARNING else "which may not be enough"
+        )
+        return f"Its answers need what is in its boxes, {more}."
+    if enough == HOLDS:
+        less = "but do not need them" if needed == WARNING else "but may not need them"
+        return f"Its answers can be drawn from its boxes, {less}."
+    if needed == enough == WARNING:
+        return "Its answers do not rest on its boxes."
+    return "Its answers are not shown to rest on its boxes."
+
+
+def _of_all_tests(task: str, accuracy: float, findings: Mapping[str, Mapping[str, str]]) -> str:
     counts = Counter(found["finding"] for found in findings.values())
     opening = f"On {task} the model's accuracy is {accuracy:.1f}%"
     if accuracy < _USABLE_ACCURACY:
@@ -131,7 +169,7 @@ def find(
     """Each test's finding, and a few trials that bear it out."""
     findings, telling = {}, dict[str, Judged]()
     for name, test in TESTS.items():
-        if name not in figures:  # It is for the other order of answer and reason.
+        if name not in figures:  # It is for another kind of reply.
             continue
         finding, basis = judge(name, figures[name])
         if name == "swap_accuracy_drop" and figures["accuracy"]["value"] < _USABLE_ACCURACY:
@@ -140,5 +178,7 @@ def find(
         if finding == TOO_FEW:
             findings[name]["to_settle"] = _to_settle(name, figures)
         alike = [pair for pair in trials[name] if pair[1] == (finding == HOLDS)]
-        telling[name] = alike[:_SHOWN] if finding != TOO_FEW else []
+        if finding == TOO_FEW:  # Covered pictures are worth seeing even so.
+            alike = list(trials[name]) if name.startswith("boxes") else []
+        telling[name] = alike[:_SHOWN]
     return findings, telling

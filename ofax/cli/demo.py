@@ -8,7 +8,7 @@ from ofax.cli.flags import add_training_flags, training_config
 from ofax.cli.train import exit_status
 from ofax.common.console import only_bars_and_warnings, show, table
 from ofax.jobs.train import start
-from ofax.replies import in_words
+from ofax.replies import boxes_in_words, in_words
 from trainer.settings.config import TrainConfig
 
 
@@ -53,12 +53,14 @@ def _show_around(config: TrainConfig) -> None:
         reply = in_words(row.said.answer, row.said.explanation, row.said.choice)
         answers.append(f"  {task:8}{row.rules.reference(row.example.question)}")
         answers.append(f"  {'':8}{reply} [{'right' if row.credit else 'wrong'}]")
+        if row.said.evidence:
+            answers.append(f"  {'':8}Boxes: {boxes_in_words(row.said.evidence)}")
     picture = max((folder.path / "source/vqax/images").iterdir())
     show(
         f"\n{table(['task', 'test accuracy', 'questions'], accuracies)}\n\n"
         f"Ask it:       ofax predict --model {folder.model} --task vqax --image {picture} "
         '--text "What colour is the shape?"\n'
-        f"Read more:    {folder.evaluation('vcr', 'test') / 'report.html'}\n"
+        f"Read more:    {folder.evaluation('vqax', 'test') / 'report.html'}\n"
         f"Open MLflow:  {mlflow_command(folder)}\n\n"
         "Three answers about scenes that it has never seen:\n" + "\n".join(answers)
     )

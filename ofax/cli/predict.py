@@ -8,7 +8,7 @@ from ofax.cli.flags import add_flags, given_settings
 from ofax.common.console import log, print_json, show, table
 from ofax.errors import OfaxError
 from ofax.jobs.settings import Predicting
-from ofax.replies import in_words
+from ofax.replies import boxes_in_words, in_words
 
 _OF_ONE = ("image", "box")
 _OF_A_TABLE = ("out", "images", "column", "ignore_column")
@@ -82,6 +82,8 @@ def _one(arguments: argparse.Namespace, settings: Predicting) -> None:
         print_json(said.as_json())
         return
     show(in_words(said.answer, said.explanation, said.choice))
+    if said.evidence is not None:
+        show(f"Boxes: {boxes_in_words(said.evidence)}")
     if said.unfamiliar:
         show(f"Needs review. {said.unfamiliar}")
         return

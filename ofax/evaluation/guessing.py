@@ -4,13 +4,40 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ofax.evaluation.rows import Row
-from ofax.records import Example
+from ofax.evaluation.statistics import Array
+from ofax.records import Box, Example, boxes_in
 from ofax.tasks.choices import choices_named
 
 
 def question_of(example: Example) -> str:
     return " ".join(example.question.casefold().split())
+
+
+class _MeanBoxes:
+    """Of each question and of the whole task, in fractions of the picture."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._sums: dict[str | None, Array] = defaultdict(lambda: np.zeros(4))
+        self._boxes: Counter[str | None] = Counter()
+        self._rows: Counter[str | None] = Counter()
+
+    def add(self, example: Example, *, is_wanted: bool) -> None:
+        shares = np.array(boxes_in(example.evidence)) / np.tile(example.canvas or (1, 1), 2)
+        for key in (None, question_of(example)) if is_wanted else (None,):
+            self._sums[key] += shares.sum(0)
+            self._boxes[key] += len(shares)
+            self._rows[key] += 1
+
+    def of(self, example: Example) -> Box | None:
+        for key in (question_of(example), None):
+            if self._rows[key] >= self._least:
+                x1, y1, x2, y2 = (self._sums[key] / self._boxes[key]).round(4).tolist()
+                return x1, y1, x2, y2
+        return None
 
 
 class Guesser:
@@ -21,7 +48,10 @@ class Guesser:
         wanted = {question_of(row.example) for row in rows}
         answers: Counter[str] = Counter()
         by_question: dict[str, Counter[str]] = defaultdict(Counter)
+        self._boxes = _MeanBoxes(least)
         for example in taught:
+            if example.evidence:
+                self._boxes.add(example, is_wanted=question_of(example) in wanted)
             if example.answers:
                 answers[example.best_answer] += 1
                 if (question := question_of(example)) in wanted:
@@ -38,7 +68,7 @@ class Guesser:
         asked = question_of(row.example), tuple(row.rules.candidates(row.example))
         if asked not in self._known:
             self._known[asked] = self._guess(*asked)
-        return replace(row, guess=self._known[asked])
+        return replace(row, guess=self._known[asked], guessed_box=self._boxes.of(row.example))
 
     def _guess(self, question: str, offered: Sequence[str]) -> str:
         """Ties go by the alphabet, since the order of choices may give the answer away."""

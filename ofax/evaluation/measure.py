@@ -53,7 +53,7 @@ class Measured:
         found = {}
         for metric, statistic in self.statistics.items():
             scorable = self.explained | (not metric.needs_references)
-            found[metric] = statistic.over(among & scorable, metric.scale)
+            found[metric] = metric.estimator(statistic, self.corpus.rows, among & scorable)
         return found
 
     def estimators(self) -> dict[Key, Estimator]:
@@ -107,11 +107,15 @@ class Scorer(Shared):
         self.for_untuned = not scoring.protocol and any(any_untuned(run.rows) for run in runs)
         self.protocol = PROTOCOLS[scoring.protocol or ("lenient" if self.for_untuned else "ofax")]
         asked = METRICS if scoring.metrics is None else scoring.metrics
-        self.metrics = dict(METRICS)
+        self.metrics = {
+            name: metric
+            for name, metric in METRICS.items()
+            if metric.counts is None or any(metric.counts(row) for run in runs for row in run.rows)
+        }
+        self._absent = {name: NOT_ASKED for name in self.metrics if name not in asked}
         own = [own_metric(each) for each in asked if isinstance(each, OwnMeasure)]
         own += [judge_metric(scoring.judge)] if scoring.judge else []
         self.metrics |= {metric.name: metric for metric in own}
-        self._absent = {name: NOT_ASKED for name in METRICS if name not in asked}
         self._unread: dict[str, dict[str, str]] = {}
 
     @property

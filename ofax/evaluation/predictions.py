@@ -32,12 +32,15 @@ def _as_json(row: Row) -> dict[str, Any]:
         "image": row.picture,
         "decoding": row.decoding,
     }
+    if example.evidence is not None:
+        optional |= {"canvas": example.canvas, "guessed_box": row.guessed_box}
     return {
         "id": row.id,
         "task": row.task,
         **row.said.as_json(),
         "gold_answers": example.answers,
         "references": example.explanations,
+        **({} if example.evidence is None else {"gold_evidence": example.evidence}),
         **{name: value for name, value in optional.items() if value},
         "format_version": FORMAT_VERSION,
     }
@@ -68,6 +71,7 @@ def parse_row(fields: Fields) -> Row:
     def optional_text(name: str) -> str | None:
         return None if fields.get(name) is None else any_text(fields, name)
 
+    is_ours = "format_version" in fields.values
     asked = {name: optional(name, kind) or kind() for name, kind in _ASKED.items()}
     example = Example(
         fields.id("id"),
@@ -76,6 +80,8 @@ def parse_row(fields: Fields) -> Row:
         answers=scores_field(fields, "gold_answers", 1),
         explanations=fields.texts("references"),
         votes=scores_field(fields, "answer_counts", 1000) if fields.get("answer_counts") else {},
+        evidence=_boxes(fields, "gold_evidence"),
+        canvas=_numbers(fields, "canvas", 2),
         **asked,
     )
     checked = {
@@ -83,6 +89,9 @@ def parse_row(fields: Fields) -> Row:
         "explanation": any_text(fields, "explanation"),
         "text": optional_text("text"),
         "confidence": _confidence(fields),
+        "evidence": _boxes(fields, "evidence")
+        if "gold_evidence" in fields.values or is_ours
+        else None,
     }
     return Row(
         example,
@@ -90,9 +99,34 @@ def parse_row(fields: Fields) -> Row:
         optional_text("image"),
         optional("decoding", str),
         optional_text("majority_answer"),
-        optional("guess", str) if "format_version" in fields.values else None,
+        optional("guess", str) if is_ours else None,
+        _numbers(fields, "guessed_box", 4),
         origin=fields.origin,
     )
+
+
+def _boxes(fields: Fields, name: str) -> dict[str, list[list[float]]] | None:
+    """In the file's own order."""
+    value = fields.get(name)
+    if value is None:
+        return None
+    if not isinstance(value, dict) or not all(map(_are_boxes, filter(None, value.values()))):
+        fields.refuse(name, 'corners for each phrase, like {"cell": [[10, 20, 110, 220]]}')
+    return {phrase: own for phrase, own in value.items() if own}
+
+
+def _are_boxes(boxes: Any) -> bool:
+    return isinstance(boxes, list) and all(
+        _is_numbers(box, 4) and box[0] <= box[2] and box[1] <= box[3] for box in boxes
+    )
+
+
+def _is_numbers(value: Any, count: int) -> bool:
+    return isinstance(value, list) and len(value) == count and all(map(is_number, value))
+
+
+def _numbers(fields: Fields, name: str, count: int) -> Any:
+    return tuple(fields.get(name)) if _is_numbers(fields.get(name), count) else None
 
 
 def _confidence(fields: Fields) -> float | None:

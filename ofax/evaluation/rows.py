@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ofax.records import Example, Prediction
+from ofax.records import Box, Example, Prediction
 from ofax.results import SharedPictures, Templates
 from ofax.tasks import rules_of
 from ofax.tasks.base import Task
@@ -27,6 +27,8 @@ class Row:
     majority_answer: str | None = None
     guess: str | None = field(default=None, compare=False)
     """The answer that its task's training rows suggest, if those are known."""
+    guessed_box: Box | None = field(default=None, compare=False)
+    """Their mean box, in fractions of the picture."""
     split: str | None = field(default=None, compare=False)
     origin: str = field(default="", compare=False)
     """Its file and line."""

@@ -11,15 +11,17 @@ from ofax.errors import OfaxError
 from ofax.evaluation.answers import ACCURACIES, majority_candidates
 from ofax.evaluation.folder import FORMAT_VERSION, limit_of
 from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
+from ofax.evaluation.metrics.boxes import BOXES_FOUND, POINTING
 from ofax.evaluation.metrics.tokens import goes_by_character
 from ofax.evaluation.rows import Results, Row, by_task, decoding_of, pictures_in_train, templates
 from ofax.evaluation.settings import NO_DECISIONS, Deciding, Scoring
 from ofax.evaluation.statistics import Array
 from ofax.evaluation.statistics.bootstrap import SAMPLES, draw, estimate, interval
+from ofax.evaluation.statistics.floor import against_a_fixed_box
 from ofax.evaluation.statistics.labels import label_figures
 from ofax.evaluation.statistics.slices import check_columns, slices
 from ofax.evaluation.statistics.threshold import find_threshold, review
-from ofax.results import Decisions, Estimates, Figures, Scores, TaskScores
+from ofax.results import Boxes, Decisions, Estimates, Figures, Scores, TaskScores
 from ofax.tasks.choices import choices_named
 from ofax.tasks.sameness import words_of
 
@@ -115,10 +117,17 @@ def _task_scores(measured: Measured, estimates: Estimates, decisions: Decisions)
         **templates(rows),
         **estimates,
         **decisions,
+        **_boxes(measured),
     }
     if measured.protocol.name != "evil":
         del scores["selection_score"]
     return scores
+
+
+def _boxes(measured: Measured) -> Boxes:
+    is_asked = {POINTING, BOXES_FOUND} & measured.statistics.keys()
+    found = against_a_fixed_box(measured.corpus.rows) if is_asked else None
+    return {"boxes": found} if found else {}
 
 
 def _decisions(measured: Measured, deciding: Deciding) -> Decisions:

@@ -80,7 +80,8 @@ def _audit_faithfulness(settings: FaithfulnessAudit) -> dict[str, Any]:
 
     splits = Selection(settings.data, settings.task, settings.split).open()
     datasets = {name: dataset for (name, _), dataset in splits.items()}
-    predictor = Predictor.load(settings, with_digest=True)
+    has_boxes = any(dataset.manifest.has_evidence for dataset in datasets.values())
+    predictor = Predictor.load(settings, with_digest=True, for_evidence=has_boxes)
     seed = abs(settings.drawing_seed)
     if not predictor.local:
         log.warning("A model behind an address cannot score a text, so no regions are covered.")

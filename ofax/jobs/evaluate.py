@@ -38,7 +38,8 @@ def _on_each_rank(settings: Evaluating) -> Scores | None:
         datasets[task] = ShardDataset(storage, read_manifest(storage, task), settings.split)
         if settings.limit:
             datasets[task].keep_first(settings.limit)
-    predictor = Predictor.load(settings.without_review(), with_digest=True)
+    has_boxes = any(dataset.manifest.has_evidence for dataset in datasets.values())
+    predictor = Predictor.load(settings.without_review(), with_digest=True, for_evidence=has_boxes)
     tune_allocator(ranks.device, return_freed=False)
     generate(predictor, datasets, settings.out, ranks)
     if not ranks.first:

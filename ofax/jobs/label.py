@@ -64,7 +64,8 @@ def _on_each_rank(settings: Labelling) -> Labels | None:
             raise OfaxError(f"Every training row in {settings.data} has an explanation already.")
 
     ranks.on_first(check)
-    model = Predictor.load(settings.without_review(), with_digest=True)
+    has_boxes = any(manifest.has_evidence for manifest in manifests.values())
+    model = Predictor.load(settings.without_review(), with_digest=True, for_evidence=has_boxes)
     ranks.on_first(lambda: check_rows(model, datasets.values()))
     least = _MIN_CONFIDENCE if settings.min_confidence is None else settings.min_confidence
     chosen: dict[str, Any] = {"min_confidence": least}

@@ -14,6 +14,7 @@ from ofax.audits.data import is_stock, plain_words
 from ofax.common.console import log
 from ofax.common.csv_files import format_table
 from ofax.common.files import write_json, write_text
+from ofax.common.images import upright_size
 from ofax.common.text import read_stored_object
 from ofax.errors import naming
 from ofax.evaluation.folder import differences
@@ -25,7 +26,7 @@ from ofax.models.answering import uncalibrated
 from ofax.models.options import GREEDY
 from ofax.predict import Predictor
 from ofax.predict.judge import Judge
-from ofax.records import Example, Prediction, Prompt, Target
+from ofax.records import Example, Prediction, Prompt, Target, lacking_phrases
 from ofax.results import TaskLabels
 from ofax.tasks import get_task
 from sharding.manifest import Manifest
@@ -170,8 +171,7 @@ def write_labelled(
     def labelled() -> Iterator[Example]:
         for example in stream(dataset):
             if example.id in said and example.id not in dropped:
-                text = said[example.id].explanation
-                example = dataclasses.replace(example, model_explanation=text, labelled_by=labeller)
+                example = _with_label(example, said[example.id], labeller)
             yield example
 
     rewrite(dataset.storage, manifest, labelled(), out)
@@ -188,6 +188,16 @@ def write_labelled(
         "labelled": len(rows) - len(dropped),
         "dropped": {name: counts[name] for name in FILTERS if filters.judge or name != "judged"},
     }
+
+
+def _with_label(example: Example, said: Prediction, labeller: str) -> Example:
+    """Boxes are unknown if one was lost, or is for words that the explanation lacks."""
+    example = dataclasses.replace(example, model_explanation=said.explanation, labelled_by=labeller)
+    evidence = said.evidence
+    if evidence is None or said.broken_boxes or lacking_phrases(evidence, said.explanation):
+        return example
+    canvas = example.canvas or (upright_size(example.image) if evidence else None)
+    return dataclasses.replace(example, model_evidence=evidence, canvas=canvas)
 
 
 def has_rows_to_label(dataset: ShardDataset) -> bool:

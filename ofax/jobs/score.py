@@ -13,6 +13,7 @@ from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
 from ofax.evaluation.folder import SCORES, limit_of, read_scores
 from ofax.evaluation.reading import prediction_files
+from ofax.evaluation.reading.boxes import BoxFormats
 from ofax.evaluation.reading.programs import ONLY_RIGHT
 from ofax.evaluation.reading.tables import UNNAMED_TASK
 from ofax.evaluation.rows import Results
@@ -71,7 +72,8 @@ def table(
 
 def _read(predictions: Predictions, settings: Comparing) -> Results:
     selection = Selection(settings.data, settings.task, settings.split)
-    results = selection.results(predictions, settings.column)
+    box_formats = BoxFormats(settings.box_format, settings.predicted_box_format)
+    results = selection.results(predictions, settings.column, box_formats)
     is_part = limit_of(results.folders.values()) or ONLY_RIGHT in results.withheld.values()
     if results.absent and not is_part:
         row = results.rows[0]

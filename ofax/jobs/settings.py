@@ -11,6 +11,7 @@ from ofax.errors import OfaxError
 from ofax.evaluation.settings import Deciding, Scoring
 from ofax.models.options import LOCATION, Asking, FixedDecoding, Loading, ModelChoice, Opening
 from ofax.readers.fields import RowReader
+from ofax.readers.fields.evidence import FORMATS_IN_WORDS, BoxFormat
 from ofax.tasks import TASKS
 from sharding.agreement import Conflicts
 
@@ -56,16 +57,27 @@ class Showing(Renaming):
     optional_pictures: bool = False
     """A row may have no picture."""
 
-    def reader(self, fields: Sequence[str]) -> RowReader:
+    def reader(self, fields: Sequence[str], box_format: str | None = None) -> RowReader:
         return RowReader(
             fields,
             self.column,
             ignored=self.ignore_column,
             optional_pictures=self.optional_pictures,
+            box_format=box_format,
         )
 
 
-class Sharding(Showing):
+class Boxing(Config):
+    """Your boxes."""
+
+    box_format: BoxFormat | None = Field(
+        None,
+        description="What the four numbers of a box in the column evidence are. Default: corners "
+        f"in pixels; {FORMATS_IN_WORDS}.",
+    )
+
+
+class Sharding(Showing, Boxing):
     """What is sharded, and where to."""
 
     task: str = Field(description=f"{', '.join(TASKS)}, combined, or a name of your own.")
@@ -162,7 +174,7 @@ class Labelling(Generating):
         return self
 
 
-class Comparing(Scoring, Renaming):
+class Comparing(Scoring, Renaming, Boxing):
     """Where the right answers are."""
 
     data: Annotated[str | None, LOCATION] = None
@@ -173,6 +185,9 @@ class Comparing(Scoring, Renaming):
 
     split: Split | None = None
     """Only the rows of this split."""
+
+    predicted_box_format: BoxFormat | None = None
+    """As --box-format, for the column predicted_evidence."""
 
 
 class Rescoring(Comparing, Deciding):

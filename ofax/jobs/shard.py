@@ -87,7 +87,7 @@ def shard(**keywords: Unpack[ShardingKeywords]) -> Shards:
             split=settings.split,
             skip_bad=settings.skip_bad,
             images=as_sources(settings.images),
-            reader=settings.reader(TO_TRAIN),
+            reader=settings.reader(TO_TRAIN, settings.box_format),
             decisions=Decisions(settings.add, settings.let_go, settings.conflicts),
             workers=settings.workers,
             shard_bytes=settings.shard_mb << 20,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ofax.errors import OfaxError
 from ofax.evaluation.guessing import guessed
 from ofax.evaluation.reading import read_results
+from ofax.evaluation.reading.boxes import CORNERS, BoxFormats
 from ofax.evaluation.rows import Results, Row
 from ofax.jobs import Location
 from ofax.readers.fields.columns import Remembered, Renames
@@ -73,7 +74,12 @@ class Selection:
             storages = {task: dataset.storage for (task, _), dataset in self.open().items()}
             yield from filter(None, map(stored_choices, storages.values(), storages))
 
-    def results(self, source: Location | Iterable[Any], column: Renames | None = None) -> Results:
+    def results(
+        self,
+        source: Location | Iterable[Any],
+        column: Renames | None = None,
+        box_formats: BoxFormats = CORNERS,
+    ) -> Results:
         """Anyone's results, with the right answers from the data, if that was named."""
         given = Path(source) if isinstance(source, str | os.PathLike) else source
         results = read_results(
@@ -83,6 +89,7 @@ class Selection:
             self.split,
             column,
             self._sharded_with(),
+            box_formats,
         )
         if not self.data:
             return results

@@ -20,6 +20,7 @@ from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
 
 _MOST_ROTATED = 16
+_OF_A_REASON = ("explanation", "text", "cut", "evidence", "broken_boxes", "reply_tokens")
 _SAMPLING_FLOOR = 0.01
 """Label smoothing spreads a tenth of each token's probability over the whole vocabulary."""
 
@@ -235,6 +236,16 @@ def _rank(model: Backbone, batch: Batch) -> list[dict[str, float]]:
     ]
 
 
+def bare_log_probs(model: Backbone, batch: Batch) -> list[list[float]]:
+    """Of each row's given answer, and then of its other possible ones, with no reason before."""
+    sets = [list(dict.fromkeys([p.given_answer or "", *_candidates(p)])) for p in batch.prompts]
+    form = model.traits.reply_format
+    if form.answer_leads:
+        return answer_log_probs(model, batch, sets)
+    unreasoned = reasoning.Reasoned(model.processor.reply_ids(form.opening("")), Prediction(""), 0)
+    return reasoning.answer_log_probs(model, batch, [unreasoned] * len(sets), sets)
+
+
 def _ask_why(
     model: Backbone, batch: Batch, prompts: Sequence[Prompt], said: list[Prediction], search: Search
 ) -> list[Prediction]:
@@ -251,7 +262,7 @@ def _ask_why(
     outputs = model.generate(batch, dataclasses.replace(search, prefixes=prefixes))
     whole = (parse_output(model, *pair) for pair in zip(prompts, outputs, strict=True))
     return [
-        dataclasses.replace(s, explanation=w.explanation, text=w.text, cut=w.cut) if again else s
+        dataclasses.replace(s, **{name: getattr(w, name) for name in _OF_A_REASON}) if again else s
         for s, w, again in zip(said, whole, bare, strict=True)
     ]
 

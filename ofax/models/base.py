@@ -25,8 +25,9 @@ from ofax.models.batch import Batch, Encoded, Picture, Row, by_picture
 from ofax.models.decoding import Output, Search
 from ofax.models.options import Caching, ModelOptions
 from ofax.models.traits import Traits
-from ofax.records import Prompt, Target
+from ofax.records import Example, Prompt, Size, Target, boxes_in
 from ofax.replies import ReplyFormat
+from ofax.replies.boxes import BOX_FORMS, UNKNOWN, BoxForm, Scale
 
 THREADS = min(usable_cores(), 8)
 """That make pixels."""
@@ -64,6 +65,10 @@ class Processor(ABC):
     """Turns prompts into a backbone's tensors, and its token ids back into text."""
 
     end_tokens: Sequence[int]
+    coordinate_tokens: Sequence[int]
+    """Those with which it writes a coordinate, from the lowest to the highest."""
+    family_box_form: BoxForm
+    follows_instructions = False
     traits = Traits()
     _told_of_cut_context = False
 
@@ -75,6 +80,28 @@ class Processor(ABC):
     @property
     def reply_format(self) -> ReplyFormat:
         return self.traits.reply_format
+
+    @property
+    def box_form(self) -> BoxForm:
+        return BOX_FORMS[self.traits.box_form] if self.traits.box_form else self.family_box_form
+
+    @abstractmethod
+    def box_scale(self, size: Size, pictures: int) -> Scale:
+        """For the first of a row's pictures, which has that size."""
+
+    def box_text(self, example: Example, target: Target, size: Size) -> str:
+        """What follows the reason and the mark. Empty if the reply has no boxes."""
+        if not (target.points and target.explanation and self.traits.points_in(example.task)):
+            return ""
+        if target.evidence is None:
+            return UNKNOWN
+        evidence = {self.as_text(phrase): own for phrase, own in target.evidence.items()}
+        scale = self.box_scale(size, len(example.pictures))
+        return self.box_form.write(evidence, example.canvas or size, scale)
+
+    def as_text(self, text: str) -> str:
+        """Keeps a text that spells `<image>` or the like from being read as that token."""
+        return text
 
     @abstractmethod
     def describe(self) -> str:
@@ -100,7 +127,8 @@ class Processor(ABC):
 
     def check_whole(self, prompt: Prompt) -> None:
         """Refuses a training row of which the model would get only a part."""
-        reply = self.reply_format.write(prompt.target or Target("", ""))
+        target = prompt.target or Target("", "")
+        reply = self.reply_format.write(target) + self.box_text(prompt.example, target, (1, 1))
         if len(prompt.text + prompt.example.instruction + reply) < _SHORT:
             return
         with naming(prompt.example.place):
@@ -208,8 +236,11 @@ class Processor(ABC):
         examples = [row.encoded for row in rows]
         targets = [token for example in examples for token in example.target]
         weights = [
-            w for row in rows for w in self._weights(row.prompt.target, len(row.encoded.target))
+            0.0 if at in row.encoded.unknown else weight
+            for row in rows
+            for at, weight in enumerate(self._weights(row.prompt.target, len(row.encoded.target)))
         ]
+        strides = [stride for row in rows for stride in _shared_strides(row)]
         return Batch(
             inputs=self.collate(examples),
             targets=torch.tensor(targets, dtype=torch.long),
@@ -219,6 +250,7 @@ class Processor(ABC):
             encoded=tuple(example.without_pixels() for example in examples),
             shares=shares,
             weights=torch.tensor(weights) if set(weights) - {1} else None,
+            strides=torch.tensor(strides) if any(strides) else None,
         )
 
     def batches(
@@ -231,6 +263,12 @@ class Processor(ABC):
     def in_batches(self, rows: Sequence[Row], size: int, *, shares: bool) -> Iterator[Batch]:
         for start in range(0, len(rows), size):
             yield self.batch(rows[start : start + size], shares=shares)
+
+
+def _shared_strides(row: Row) -> list[float]:
+    target = row.prompt.target
+    boxes = max(len(boxes_in(target.evidence if target else None)), 1)
+    return [row.encoded.strides.get(at, 0.0) / boxes for at in range(len(row.encoded.target))]
 
 
 class Backbone(nn.Module, ABC):

@@ -57,6 +57,11 @@ class Encoded:
     context_cut: bool = False
     head: int = 0
     """How many of the first tokens hold its pictures and none of its text. 0 if that is unknown."""
+    unknown: range = range(0)
+    """The places in `target` that only stand in for boxes which nobody has drawn."""
+    strides: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    """For each place in `target` that is part of a coordinate: how far the next higher token
+    would move that edge, as a share of the picture's side."""
 
     def without_pixels(self) -> Self:
         return dataclasses.replace(self, picture=dataclasses.replace(self.picture, pixels=None))
@@ -84,6 +89,8 @@ class Batch:
     """[N]: what each target counts in the gradient. 0 is not taught. None if all count 1."""
     shares: bool = False
     """Whether rows about one picture share the work on it."""
+    strides: Tensor | None = None
+    """[N]: as `Encoded.strides`, divided among a row's boxes. None if no row has any."""
 
     def as_rows(self) -> list[Row]:
         """To be batched anew."""
@@ -95,8 +102,8 @@ class Batch:
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:
         inputs = {k: move(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
-        weights = None if self.weights is None else move(self.weights)
-        return dataclasses.replace(self, inputs=inputs, targets=move(self.targets), weights=weights)
+        own = {k: move(v) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return dataclasses.replace(self, inputs=inputs, **own)  # type: ignore[arg-type]
 
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))

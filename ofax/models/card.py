@@ -19,6 +19,7 @@ from ofax.models.lessons import Lesson, Usual
 from ofax.models.options import Decoding
 from ofax.models.traits import Traits
 from ofax.records import Example, Inputs, Target
+from ofax.replies.boxes import MARK, NOTHING
 from ofax.tasks import get_task, task_names
 from ofax.tasks.general import General
 from ofax.verdict import few_templates, guesses_in, lead_table, validated_guesses, verdict
@@ -28,7 +29,10 @@ _ANSWERS = {"accuracy": "accuracy", "lenient_accuracy": "lenient"}
 _SCORED = {**_ANSWERS, "filtered/meteor": "METEOR", "filtered/cider": "CIDEr"}
 _SCORED["filtered/bertscore"] = "BERTScore"
 _VALIDATED = {**_ANSWERS, "bertscore": "BERTScore"}
+_OF_BOXES = {"pointing": "pointing", "boxes_found": "boxes found"}
 _CHOICES = ("FIRST", "SECOND", "THIRD", "FOURTH")
+_SAMPLE_SIZE = (640, 480)
+_SAMPLE_BOX = (64, 120, 320, 360)
 _READ = ("image", "context", "question", "choices", "boxes", "instruction")
 
 
@@ -58,6 +62,7 @@ def write_card(
         "## What to ask it",
         *(text for task in tasks for text in _asking(model, task)),
         *_decoding(model.traits),
+        *_boxes(model),
         *(() if adapter else _commands(model.traits)),
         "## Using it",
         *_usage(model, tasks[0], _base(notes) if adapter else None),
@@ -101,6 +106,8 @@ def _origin(model: Backbone, notes: Mapping[str, Any]) -> Iterator[list[str]]:
 
 def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str]:
     scored = [m[1] for name in scores if (m := re.fullmatch(r"(\w+/[^/]+)/protocol", name))]
+    points = any(f"{place}/unfiltered/pointing" in scores for place in scored)
+    columns = _SCORED | {f"unfiltered/{name}": _OF_BOXES[name] for name in _OF_BOXES if points}
     rows = [
         [
             *place.split("/"),
@@ -109,7 +116,7 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
             _count(scores.get(f"{place}/rows")),
             *(
                 figure(float(v) if (v := scores.get(f"{place}/{n}")) is not None else v)
-                for n in _SCORED
+                for n in columns
             ),
         ]
         for place in scored
@@ -119,19 +126,21 @@ def _scores(notes: Mapping[str, Any], scores: Mapping[str, Any]) -> Iterator[str
             "Lenient accuracy forgives case, punctuation and articles. Explanations are scored "
             "where the answer was right. A dash did not run, or had no such rows."
         )
-        header = ["split", "task", "protocol", "decoding", "rows", *_SCORED.values()]
+        header = ["split", "task", "protocol", "decoding", "rows", *columns.values()]
         yield _block(table(header, rows, 4))
     for place in scored:
         if count := scores.get(f"{place}/pictures_in_train"):
             yield f"{_count(count)} of the pictures of `{place}` are also in train."
     if validation := notes.get("validation"):
+        points = any("pointing" in found for found in validation["tasks"].values())
+        columns = _VALIDATED | (_OF_BOXES if points else {})
         rows = [
-            [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in _VALIDATED)]
+            [task, f"{found['examples']:,}", *(figure(found.get(n)) for n in columns)]
             for task, found in validation["tasks"].items()
         ]
         yield "These weights' validation in training, in which every row is scored:"
         heading = f"protocol ofax, judged by {validation['criterion']}"
-        yield _block(f"{heading}\n{table(['task', 'rows', *_VALIDATED.values()], rows)}")
+        yield _block(f"{heading}\n{table(['task', 'rows', *columns.values()], rows)}")
         if guesses := guesses_in(validation["tasks"]):
             caption, header, rows = lead_table(guesses)
             yield _block(f"{textwrap.fill(caption, 100)}\n{table(header, rows)}")
@@ -204,6 +213,29 @@ def _decoding(traits: Traits) -> Iterator[str]:
         yield f"{limit} ofax decodes with {how}, as in validation. Plain generation may differ."
     else:
         yield f"{limit} Decode greedily."
+
+
+def _boxes(model: Backbone) -> Iterator[str]:
+    if not model.traits.pointing_tasks:
+        return
+    form = model.processor.box_form
+    scale = model.processor.box_scale(_SAMPLE_SIZE, 1)
+    written = form.write({"PHRASE": [_SAMPLE_BOX]}, _SAMPLE_SIZE, scale)
+    tasks = ", ".join(f"`{task}`" for task in model.traits.pointing_tasks)
+    yield "## Its boxes"
+    yield (
+        f'In {tasks} the reason is followed by "{MARK}", and then boxes for phrases of the reason, '
+        f'or "{NOTHING}". {form.scale_in_words} Boxes are of the first picture, turned upright as '
+        "a viewer shows it. ofax takes them out of the text, and gives them in pixels."
+    )
+    yield (
+        "Without ofax, scale them yourself. In one picture of {} x {} pixels, ".format(
+            *_SAMPLE_SIZE
+        )
+        + "the right edge counts {:.5g}, and the bottom edge {:.5g}. ".format(*scale)
+        + f"So the box with the corners {list(_SAMPLE_BOX)} in pixels is written:"
+    )
+    yield _block(model.traits.reply_format.write(Target("ANSWER", f"EXPLANATION{MARK} {written}")))
 
 
 def _pictures_taken(inputs: Inputs) -> str:

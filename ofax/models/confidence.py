@@ -8,12 +8,13 @@ sure of them.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ofax.models.base import Backbone
 from ofax.models.batch import Batch
+from ofax.models.boxes import read_reply
 from ofax.models.decoding import Output, Search
 from ofax.records import Prediction, Prompt
 from ofax.tasks import get_task
@@ -28,9 +29,13 @@ class Span:
 
 
 def parse_ids(model: Backbone, prompt: Prompt, ids: Sequence[int]) -> Prediction:
-    text = model.processor.decode(ids)
-    task = get_task(prompt.example.task)
-    return task.parse(prompt.example.id, text, model.processor.reply_format.read)
+    processor = model.processor
+    example = prompt.example
+    form = processor.box_form if model.traits.points_in(example.task) else None
+    said = read_reply(
+        example, processor.decode(ids), processor.reply_format.read, form, processor.box_scale
+    )
+    return replace(said, reply_tokens=len(ids))
 
 
 def opening(model: Backbone, prompt: Prompt, answer: str | None) -> list[int]:

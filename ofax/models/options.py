@@ -304,6 +304,10 @@ class Loading(Opening, Caching):
     """The most rows that are answered together. Default: 16, or on a GPU what fits; 32 in a
     server, and 8 behind an address."""
 
+    point: bool | None = None
+    """Ask a chat model that ofax has not trained for the boxes that its reason rests on. Default:
+    where the rows of --data have evidence. A model that was trained to point always does."""
+
 
 class Asking(Loading, Decoding):
     """All the settings of a model that is only to be asked."""

@@ -116,5 +116,5 @@ def _answer_ids(model: Backbone, prompt: Prompt, answer: str) -> list[int]:
 
 def with_answer(model: Backbone, prompt: Prompt, own: Reasoned, answer: str) -> Prediction:
     """The model's own reason, followed by `answer`."""
-    text = model.processor.decode(own.lead + _answer_ids(model, prompt, answer))
-    return dataclasses.replace(own.said, answer=answer, text=text)
+    ids = [*own.lead, *_answer_ids(model, prompt, answer), model.processor.end_tokens[0]]
+    return dataclasses.replace(parse_ids(model, prompt, ids), answer=answer, cut=own.said.cut)

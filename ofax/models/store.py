@@ -24,9 +24,10 @@ from ofax.replies import ANSWER_FIRST, REASON_FIRST, get_format
 from ofax.tasks import task_names
 from ofax.verdict import cautions, validated_guesses
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FIRST_VERSION = {"answer-first": 1, "reason-first": 2}
-"""A model is written in the first version that can hold its reply format."""
+_WITH_ANY_REPLY_FORMAT = 3
+"""A model is written in the first version that can hold its reply format, and its boxes."""
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _ADAPTERS = "lora"
 _NEWER = f"{_ADAPTERS}/newer.json"
@@ -115,6 +116,7 @@ def own_notes(model: Backbone) -> dict[str, Any]:
         "lineage": list(traits.lineage),
         "base": traits.lineage[-1] if traits.lineage else None,
         "bare_tasks": list(traits.bare_tasks),
+        "pointing_tasks": list(traits.pointing_tasks),
         "decoding": dict(traits.decoding),
         "lessons": traits.lessons_as_json(),
     }
@@ -136,6 +138,8 @@ def read_traits(folder: Path) -> Traits:
         temperatures=notes.get("temperatures", {}),
         lineage=tuple(map(shareable_name, notes.get("lineage") or filter(None, [origin]))),
         bare_tasks=tuple(notes.get("bare_tasks", ())),
+        box_form=marker.get("box_form"),
+        pointing_tasks=tuple(notes.get("pointing_tasks", ())),
         decoding=notes.get("decoding", {}),
         lessons=lessons_from(notes),
         looks=(notes.get("validation") or {}).get("looks", 1),
@@ -154,13 +158,15 @@ def save_setup(model: Backbone, folder: Path, dtype: str = "float32") -> None:
     folder.mkdir(exist_ok=True)
     reply_format = model.traits.reply_format
     marker = {
-        "format_version": _FIRST_VERSION.get(reply_format.name, FORMAT_VERSION),
+        "format_version": _FIRST_VERSION.get(reply_format.name, _WITH_ANY_REPLY_FORMAT),
         "backbone": model.kind,
         "pretrained": model.pretrained,
         "instruction": model.traits.instruction,
         "reason_first": not reply_format.answer_leads,
         "reply_format": reply_format.name,
     }
+    if model.traits.box_form:
+        marker |= {"format_version": FORMAT_VERSION, "box_form": model.traits.box_form}
     write_json(folder / CONFIG, {**_with_dtype(model.save_setup(folder), dtype), "ofax": marker})
 
 
@@ -221,6 +227,8 @@ def model_digest(model: Backbone) -> str:
         digest.update(f"instruction: {model.traits.instruction}".encode())
     if model.traits.reply_format is not ANSWER_FIRST:
         digest.update(model.traits.reply_format.name.replace("-", " ").encode())
+    if model.traits.told_to_point:
+        digest.update(b"told to point")
     for name, tensor in model.tensors(Tensor.detach):
         digest.update(name.encode())
         digest.update(tensor_bytes(tensor))

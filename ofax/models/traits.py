@@ -37,6 +37,15 @@ class Traits:
     """The validations that a lead on its val rows must allow for."""
     cautions: Mapping[str, str] = field(default_factory=dict)
     """For each task in which its validation found it no better than guessing."""
+    box_form: str | None = None
+    """The form in which it was taught to write boxes,"""
+    pointing_tasks: tuple[str, ...] = ()
+    """and the tasks in which it does."""
+    told_to_point: bool = False
+    """ofax has not trained it, and asks it for boxes."""
+
+    def points_in(self, task: str) -> bool:
+        return task in self.pointing_tasks or self.told_to_point
 
     def as_json(self) -> dict[str, Any]:
         """What a client needs, to ask the model through a server."""
@@ -50,6 +59,7 @@ class Traits:
             "cautions": dict(self.cautions),
             "decoding": dict(self.decoding),
             "lessons": self.lessons_as_json(),
+            "pointing_tasks": self.pointing_tasks,
         }
 
     def lessons_as_json(self) -> dict[str, Any]:
@@ -70,6 +80,7 @@ class Traits:
             cautions=told.get("cautions", {}),
             decoding=told.get("decoding", {}),
             lessons=lessons_from(told),
+            pointing_tasks=tuple(told.get("pointing_tasks", ())),
         )
 
     def lesson_of(self, task: str) -> Lesson:

@@ -6,12 +6,15 @@ Each page's policy also lets only its own script run, and lets it load nothing f
 
 import base64
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 _FOLDER = Path(__file__).parent
+COLOURS = ("#ffd400", "#5ee1ff", "#ff9ad5", "#9dff7a", "#ffb15c", "#c9b3ff")
+"""Of boxes and their phrases."""
 
 
 def render_page(name: str, **values: Any) -> str:
@@ -19,6 +22,7 @@ def render_page(name: str, **values: Any) -> str:
     parts = sorted(_FOLDER.glob(f"{name}.*.js"))
     scripts = [_FOLDER / "common.js", *parts, *_FOLDER.glob(f"{name}.js")]
     script = "".join(file.read_text("utf-8") for file in scripts)
+    script = f'"use strict";\nconst COLOURS = {json.dumps(COLOURS)};\n{script}'
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "

@@ -2,11 +2,26 @@
 const boxes = new Map(); // A name to its corners, in the pixels of the picture as the model sees it.
 const sides = () => slots[0].picture.sides;
 
+function boxesInSight(evidence = {}) {
+  const inThousandths = (box) => box.map((value, index) => (1000 * value) / sides()[index % 2]);
+  const named = $("pointing").hidden ? [] : [...boxes];
+  return {
+    boxes: Object.fromEntries(named.map(([name, box]) => [name, inThousandths(box)])),
+    evidence: Object.fromEntries(Object.entries(evidence).map(([phrase, own]) => [phrase, own.map(inThousandths)])),
+  };
+}
+
 function showBoxes() {
   $("pointing").hidden = !(task().takes_boxes && slots[0]?.picture);
-  const shown = $("pointing").hidden ? [] : [...boxes];
-  const inThousandths = ([name, box]) => [name, box.map((value, index) => (1000 * value) / sides()[index % 2])];
-  if ($("picture")) drawBoxes($("picture"), Object.fromEntries(shown.map(inThousandths)));
+  if ($("picture")) drawBoxes($("picture"), boxesInSight());
+}
+
+// On a phone the form lies between the picture and the answer, so the answer has its own copy.
+function showEvidence(evidence) {
+  if (!Object.keys(evidence).length) return;
+  const picture = Object.assign(add($("result"), "button", "picture"), { id: "evidence", type: "button", title: "Enlarge" });
+  Object.assign(add(picture, "img"), { src: $("photo").src, alt: "The picture, with the model's boxes" });
+  drawBoxes(picture, boxesInSight(evidence));
 }
 
 function listBoxes() {

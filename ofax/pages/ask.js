@@ -91,7 +91,7 @@ function request() {
   };
 }
 
-function say({ answer, choice, explanation, confidence, probabilities, cut, context_cut, needs_review, unfamiliar, ignored }, asked) {
+function say({ answer, choice, explanation, evidence = {}, broken_boxes, confidence, probabilities, cut, context_cut, needs_review, unfamiliar, ignored }, asked) {
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   const inWords = (name) => (asked.task === "vcr" && /^answer\d$/.test(name) ? asked.choices[name.at(-1)] : name);
   $("result").replaceChildren();
@@ -100,7 +100,10 @@ function say({ answer, choice, explanation, confidence, probabilities, cut, cont
     add($("result"), "p", "learnt caution", `Needs review. ${why}`).id = "review";
   }
   add($("result"), "p", "", choice || answer || "(no answer)").id = "answer";
-  add($("result"), "p", "", explanation ? `because ${explanation}` : "It gave no reason.").id = "explanation";
+  const reason = Object.assign(add($("result"), "p"), { id: "explanation" });
+  writePhrases(reason, explanation ? `because ${explanation}` : "It gave no reason.", evidence, coloursOf(boxesInSight(evidence)));
+  showEvidence(evidence);
+  if (broken_boxes) add($("result"), "p", "note", `${broken_boxes} of its boxes could not be read.`);
   if (asked.given_answer) add($("result"), "p", "note caution", "You gave this answer. The model only explained it.").id = "was-given";
   if (confidence !== undefined && !unfamiliar) add($("result"), "p", "note", `The model finds this answer ${percent(confidence)} likely.`).id = "confidence";
   const unread = (ignored ?? []).filter((name) => asked[name]?.length);

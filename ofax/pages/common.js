@@ -1,5 +1,4 @@
 // Every page has this.
-"use strict";
 const $ = (id) => document.getElementById(id);
 
 function add(parent, tag, className = "", text = "") {
@@ -23,19 +22,45 @@ function showError(message = "") {
   $("error").textContent = message;
 }
 
-// Draws `boxes`, each name's corners in thousandths, on the image in `picture`.
-const COLOURS = ["#ffd400", "#5ee1ff", "#ff9ad5", "#9dff7a", "#ffb15c", "#c9b3ff"];
 const resized = new ResizeObserver((entries) => entries.forEach(({ target }) => placeLabels(target)));
 
-function drawBoxes(picture, boxes) {
+// By each name or phrase, in lower case.
+function coloursOf({ boxes = {}, evidence = {}, truth = {} }) {
+  const names = new Set([boxes, evidence, truth].flatMap(Object.keys).map((name) => name.toLowerCase()));
+  return new Map([...names].map((name, place) => [name, COLOURS[place % COLOURS.length]]));
+}
+
+// Writes a text with the phrases of `evidence` in their colours. Any that it lacks follow it.
+function writePhrases(parent, text, evidence = {}, colours) {
+  const phrases = Object.keys(evidence).sort((one, other) => other.length - one.length);
+  const escaped = phrases.map((phrase) => phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  const pieces = phrases.length ? text.split(new RegExp(`(${escaped.join("|")})`, "i")) : [text];
+  const mark = (phrase) => (add(parent, "mark", "", phrase).style.background = colours.get(phrase.toLowerCase()));
+  pieces.forEach((piece, place) => (place % 2 ? mark(piece) : parent.append(piece)));
+  for (const phrase of phrases.filter((each) => !pieces.some((piece, place) => place % 2 && piece.toLowerCase() === each.toLowerCase()))) {
+    parent.append(" ");
+    mark(phrase);
+  }
+}
+
+// Corners are in thousandths of the image. `boxes` has one for each name in the question.
+// `evidence` has the model's for each of its phrases, and `truth` the true ones.
+function drawBoxes(picture, { boxes = {}, evidence = {}, truth = {} }) {
   picture.querySelectorAll(".box, .tag").forEach((old) => old.remove());
-  picture.dataset.boxes = JSON.stringify(boxes);
+  picture.dataset.boxes = JSON.stringify({ boxes, evidence, truth });
+  const colours = coloursOf({ boxes, evidence, truth });
   const percent = (thousandths) => thousandths / 10 + "%";
-  Object.entries(boxes).forEach(([name, [x1, y1, x2, y2]], index) => {
-    const [box, colour] = [add(picture, "div", "box"), COLOURS[index % COLOURS.length]];
-    Object.assign(box.style, { left: percent(x1), top: percent(y1), width: percent(x2 - x1), height: percent(y2 - y1), borderColor: colour });
-    add(picture, "span", "tag", name).style.background = colour;
-  });
+  const outline = (name, [x1, y1, x2, y2], kind) => {
+    const place = { left: percent(x1), top: percent(y1), width: percent(x2 - x1), height: percent(y2 - y1) };
+    Object.assign(add(picture, "div", `box ${kind}`).style, place, { borderColor: colours.get(name.toLowerCase()) });
+  };
+  for (const [name, box] of Object.entries(boxes)) {
+    outline(name, box, "named");
+    add(picture, "span", "tag", name).style.background = colours.get(name.toLowerCase());
+  }
+  for (const [kind, phrases] of Object.entries({ truth, evidence })) {
+    for (const [phrase, own] of Object.entries(phrases)) own.forEach((box) => outline(phrase, box, kind));
+  }
   resized.observe(picture);
   placeLabels(picture);
 }

@@ -44,7 +44,7 @@ async function show(state) {
   }
   only("item");
   shownAt = performance.now();
-  drawBoxes($("picture"), state.boxes);
+  drawBoxes($("picture"), { boxes: state.boxes });
   $("question").textContent = state.question;
   $("options").replaceChildren(...state.options.map((text, index) => option(text, index, state.answer)));
   $("onward").hidden = Boolean(state.explanations);

@@ -11,13 +11,13 @@ function drawCard(row) {
   if (row.picture !== null) {
     const picture = Object.assign(add(card, "button", "picture"), { title: "Enlarge" });
     Object.assign(add(picture, "img"), { src: pictures[row.picture], alt: `The picture of ${row.name}` });
-    drawBoxes(picture, row.boxes);
+    drawBoxes(picture, row);
   }
   add(add(card, "p", "note", `${row.name}: `), "b", "verdict", row.verdict);
   for (const [label, text] of row.lines) {
     const line = add(card, "p");
     add(line, "b", "", `${label} `);
-    line.append(text);
+    writePhrases(line, text, { "Model:": row.evidence, "Reference:": row.truth }[label], coloursOf(row));
   }
 }
 

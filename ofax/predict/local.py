@@ -52,6 +52,8 @@ class LocalModel:
         device = local_device()
         precision = choose_precision(settings.precision, device)
         model = load_model(settings.part(ModelOptions))
+        if settings.point and model.processor.follows_instructions:
+            model.revise(told_to_point=not model.traits.trained_tasks)
         digest = model_digest(model) if with_digest else None
         model.hold_for_inference(precision)
         local = cls(model.to(device).eval(), precision, device)
@@ -113,9 +115,6 @@ class LocalModel:
                 alike = [prompts[place] for place in places]
                 results |= zip(places, self._batching.map(work, alike, rows_at(width)), strict=True)
         return [results[place] for place in range(len(prompts))]
-
-    def reply_tokens(self, said: Prediction) -> int:
-        return len(self.model.processor.reply_ids(said.text)) + (not said.cut)
 
     def log_probabilities(self, prompts: Sequence[Prompt]) -> list[list[float]]:
         """Of each token of each prompt's target."""

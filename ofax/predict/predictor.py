@@ -18,6 +18,7 @@ from ofax.keywords import DecodingKeywords
 from ofax.models.answering import outputs_per_row, uncalibrated
 from ofax.models.options import GREEDY, REMOTE, Decoding, Loading
 from ofax.models.traits import Traits
+from ofax.pages.pointing import in_a_notebook
 from ofax.predict.answerer import Answerer
 from ofax.predict.local import LocalModel
 from ofax.predict.prompter import Prompter
@@ -29,6 +30,7 @@ from ofax.readers.questions import Defaults, TableQuestion, read_questions
 from ofax.readers.rows import Fields
 from ofax.readers.tables import as_sources
 from ofax.records import Example, Prediction, Prompt
+from ofax.replies import in_words
 
 Picture = str | os.PathLike[str] | bytes | Image.Image
 
@@ -58,8 +60,14 @@ class Predictor:
         self._warn_once = functools.cache(log.warning)
 
     @classmethod
-    def load(cls, model: str | Loading, *, with_digest: bool = False) -> "Predictor":
+    def load(
+        cls, model: str | Loading, *, with_digest: bool = False, for_evidence: bool = False
+    ) -> "Predictor":
+        """`for_evidence` says that the rows to be answered have it."""
         settings = Loading(model=model) if isinstance(model, str) else model
+        must_point = settings.point
+        if for_evidence and settings.point is None:
+            settings = settings.model_copy(update={"point": True})
         answerer: Answerer
         if settings.model.startswith(REMOTE):
             from ofax.predict.remote import RemoteModel  # A registered model lacks its libraries.
@@ -67,6 +75,11 @@ class Predictor:
             answerer = RemoteModel(settings)
         else:
             answerer = LocalModel.load(settings, with_digest=with_digest)
+        if must_point and not (answerer.traits.told_to_point or answerer.traits.pointing_tasks):
+            raise OfaxError(
+                "This model cannot be told to point. Train it on rows with evidence, or leave out "
+                "--point."
+            )
         answerer.batch_size = settings.batch_size or answerer.batch_size
         return cls(answerer, settings.part(Decoding))
 
@@ -116,7 +129,8 @@ class Predictor:
             raise OfaxError("The image is empty. Give a picture, or None to ask without one.")
         prompt = self.prompter.prompt(row, pictures, Defaults(task))
         self._pass_on_caution(prompt)
-        return self.answer(Question(prompt, self.decoding.overridden(decoding)))
+        said = self.answer(Question(prompt, self.decoding.overridden(decoding)))
+        return _drawable(said, pictures[0]) if pictures and said.evidence is not None else said
 
     @python_door()
     @shows_keywords(Decoding)
@@ -273,6 +287,12 @@ class Predictor:
                 f"This model's confidence in {kind} answers is not calibrated, so 0.9 need not "
                 "mean nine in ten. Find a threshold for it with --target-accuracy."
             )
+
+
+def _drawable(said: Prediction, picture: bytes) -> Prediction:
+    reply = in_words(said.answer, said.explanation, said.choice)
+    draw = functools.partial(in_a_notebook, picture, reply, said.evidence or {})
+    return dataclasses.replace(said, draw=draw)
 
 
 def _marked_for_review(

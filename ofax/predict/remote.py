@@ -14,12 +14,13 @@ from ofax.common.config import Config, flag_of
 from ofax.common.console import log
 from ofax.common.images import portable, upright_size
 from ofax.errors import OfaxError, naming
-from ofax.models.boxes import text_with_boxes
+from ofax.models.boxes import read_reply, resized_size, text_with_boxes
 from ofax.models.options import REMOTE, Decoding, Loading
 from ofax.models.traits import Traits
 from ofax.predict.chat_client import ChatClient
 from ofax.predict.waiting import side_by_side
-from ofax.records import Example, Prediction, Prompt
+from ofax.records import Example, Prediction, Prompt, rescaled
+from ofax.replies.boxes import THOUSANDTHS, Scale, form_of_family
 from ofax.replies.forgiving import read_any
 from ofax.tasks import get_task
 from ofax.tasks.sameness import words_of
@@ -27,8 +28,10 @@ from ofax.tasks.sameness import words_of
 T = TypeVar("T")
 
 _OPENING = {"model", "instruction", "reply_format", "reason_first", "max_new_tokens"}
-_CARRIED = {*_OPENING, "max_pixels", "batch_size", "sample", "seed", "min_confidence"}
+_CARRIED = {*_OPENING, "max_pixels", "point", "batch_size", "sample", "seed", "min_confidence"}
 """The settings that the protocol can carry."""
+_QWEN_2_5 = (28, 3136, 12_845_056)
+"""The side of a token, and the fewest and the most pixels."""
 
 
 class RemoteModel:
@@ -44,6 +47,10 @@ class RemoteModel:
         self.is_identified = bool(served.get("digest"))
         stated = settings.model_dump(include={"instruction", "reason_first", "model"})
         stated |= settings.model_dump(include={"reply_format", "max_pixels"}, exclude_none=True)
+        self._is_told_to_point = bool(settings.point) and not served
+        if self._is_told_to_point:
+            stated["point"] = True
+        self._box_form = form_of_family(self.client.model, otherwise=THOUSANDTHS)
         if self.is_identified:
             stated["served"] = [served["digest"], served["precision"], served["temperatures"]]
         identity = repr((self.client.address, stated))
@@ -63,7 +70,7 @@ class RemoteModel:
         for name in ("reply_format", "max_new_tokens"):
             if self.client.served_by_ofax and getattr(traits, name) != getattr(served, name):
                 raise self._cannot("reason_first" if self._settings.reason_first else name)
-        return traits
+        return dataclasses.replace(traits, told_to_point=self._is_told_to_point)
 
     def _cannot(self, setting: str) -> OfaxError:
         return OfaxError(
@@ -126,14 +133,22 @@ class RemoteModel:
         if decoding.sample:
             sampling = {"temperature": 1, "seed": decoding.seed or 0}
         fields = {"max_tokens": self.traits.max_new_tokens, "logprobs": True, **sampling}
-        reply = self.client.chat(self.question(prompt), self.pictures(example), fields)
-        said = task.parse(example.id, reply.text, read_any)
+        pictures = self.pictures(example)
+        reply = self.client.chat(self.question(prompt), pictures, fields)
+        form = self._box_form if self._is_told_to_point else None
+        said = read_reply(example, reply.text, read_any, form, lambda *_: self._scale(pictures[0]))
         if prompt.given_answer:
             said = _explaining(said, prompt.given_answer, task.spoken(prompt.given_answer))
         else:
             said = dataclasses.replace(said, confidence=reply.confidence())
         choice = task.choice(example, said.answer)
         return dataclasses.replace(said, cut=reply.cut, choice=choice, untuned=True)
+
+    def _scale(self, sent: bytes) -> Scale:
+        """Qwen2.5-VL counts the pixels that it sees, which are taken to be its own default's."""
+        if top := self._box_form.top:
+            return top, top
+        return resized_size(upright_size(sent), *_QWEN_2_5)
 
     def question(self, prompt: Prompt) -> str:
         """The words that a local chat model would get. A known answer is told, not forced."""
@@ -144,6 +159,7 @@ class RemoteModel:
             text_with_boxes(prompt, upright_size(example.image) if example.boxes else (1, 1)),
             f'The right answer is "{given}".' if given else "",
             self.traits.instruction_for(prompt),
+            self._box_form.request if self._is_told_to_point and example.image else "",
         )
         return "\n".join(" ".join(part.split()) for part in parts if part)
 
@@ -169,6 +185,10 @@ class RemoteModel:
         }
         reply = self.client.chat(example.question, pictures, fields)
         said = Prediction.from_json(example.id, reply.body)
+        if said.evidence:  # Its picture may have been sent smaller.
+            canvas = example.canvas or upright_size(example.image)
+            evidence = rescaled(said.evidence, upright_size(pictures[0]), canvas)
+            said = dataclasses.replace(said, evidence=evidence)
         return dataclasses.replace(said, choice=get_task(example.task).choice(example, said.answer))
 
 

@@ -57,9 +57,10 @@ def read_task(
     if task not in PUBLISHED:
         yield from own.read(task, sources, assets, split, reader or RowReader(TO_TRAIN))
         return
-    if (
-        reader and (reader.renames or reader.columns.ignored or reader.optional_pictures)
-    ) or not all(isinstance(source, Path) for source in sources):
+    is_described = reader and any(
+        (reader.renames, reader.columns.ignored, reader.optional_pictures, reader.box_format)
+    )
+    if is_described or not all(isinstance(source, Path) for source in sources):
         raise OfaxError(
             f"{task} is read from its published files. For your own columns or rows, give the task "
             "another name."

@@ -115,12 +115,14 @@ def _row(
         raise OfaxError(f"{row.origin}: it has boxes, and no picture. Take the boxes out.")
     image_name = names[0] if len(names) == 1 else tuple(names)
     explanations = row.explanations()
+    evidence = row.evidence(reader.box_format)
     columns = row.other_cells(reader.fields)
     if scores := row.explanation_scores():
         columns.setdefault("explanation_scores", scores)
     if _argues_for_the_prediction(row, answers):
         columns[OUTDATED_EXPLANATION] = list(explanations)
         explanations = ()
+        evidence = None
     example = dataclasses.replace(
         asked,
         id=row.own_id() or _hashed_id(image_name, asked, answers, explanations),
@@ -139,6 +141,7 @@ def _row(
         alias=row.alias(),
         chat=row.raw.chat if isinstance(row.raw, Turn) else None,
         fields=frozenset(row.headers),
+        evidence=evidence,
     )
 
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ofax.common.text import plain, read_json, read_json_lines, read_json_object
 from ofax.errors import OfaxError
 from ofax.records import Example
+
+if TYPE_CHECKING:
+    from ofax.readers.fields.evidence import StatedEvidence
 
 T = TypeVar("T")
 
@@ -40,6 +43,8 @@ class Row:
     """Rows of one chat quote each other, so they fall in one split."""
     fields: frozenset[str] | None = None
     """Those that its table has a column for. None for a published layout."""
+    evidence: "StatedEvidence | None" = None
+    """Sharding gives it to the example, once it knows the picture's size."""
 
 
 @dataclass(frozen=True)

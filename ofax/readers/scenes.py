@@ -6,6 +6,7 @@ name the form, which is the harder of the two to learn.
 """
 
 import csv
+import functools
 import io
 import json
 import random
@@ -28,6 +29,7 @@ COLOURS = {
     "yellow": ((235, 215, 50), "a lemon"),
 }
 FORMS = {"ring": "it is round with a hole", "square": "it has four equal sides"}
+_FEATURES = {"ring": "round with a hole", "square": "four equal sides"}
 _KINDS = [["a", kind] for kind in ("ring", "star", "square", "cat")]
 _UNKNOWABLE = ("old", "new", "heavy", "cheap", "lost", "a gift")
 
@@ -63,11 +65,16 @@ def draw_scene(number: int, rng: random.Random) -> Scene:
     return Scene(number, colour, form, box, buffer.getvalue())
 
 
-def draw_dataset(folder: Path, seed: int = 0, scenes: dict[str, int] = SCENES) -> None:
-    """Writes `folder/<task>/`. No scene is in two splits or two tasks."""
+def draw_dataset(
+    folder: Path, seed: int = 0, scenes: dict[str, int] = SCENES, *, pointing: bool = False
+) -> None:
+    """Writes `folder/<task>/`. No scene is in two splits or two tasks. With `pointing`, VQA-X's
+    rows have evidence, which the real ones lack.
+    """
+    vqax = functools.partial(_vqax, pointing=pointing)
     rng, count = random.Random(seed), 0
     with atomic_folder(folder) as root:
-        for task, write in (("vqax", _vqax), ("esnlive", _esnlive), ("vcr", _vcr)):
+        for task, write in (("vqax", vqax), ("esnlive", _esnlive), ("vcr", _vcr)):
             for split, size in scenes.items():
                 drawn = [draw_scene(count + index, rng) for index in range(1, size + 1)]
                 write(root / task, split, drawn, rng)
@@ -80,7 +87,9 @@ def _save(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def _vqax(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> None:
+def _vqax(
+    folder: Path, split: str, scenes: list[Scene], rng: random.Random, *, pointing: bool
+) -> None:
     rows = []
     for scene in scenes:
         name = f"scene_{scene.number:06d}"
@@ -91,6 +100,9 @@ def _vqax(folder: Path, split: str, scenes: list[Scene], rng: random.Random) -> 
         )
         for index, (question, answer, reason) in enumerate(questions):
             row = {"img_id": name, "question_id": 1000 * scene.number + index, "sent": question}
+            if pointing:
+                phrase = _FEATURES[scene.form] if index else scene.form
+                row["evidence"] = {phrase: scene.box}
             rows.append({**row, "label": {answer: 1.0}, "explanation": [reason]})
     _save(folder / f"{split}_x.json", json.dumps(rows, indent=1))
 

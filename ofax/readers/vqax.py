@@ -5,19 +5,22 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ofax.common.text import plain, read_json_object, stream_json_list
-from ofax.errors import OfaxError
+from ofax.errors import OfaxError, naming
+from ofax.readers.fields.evidence import StatedEvidence, read_evidence
 from ofax.readers.layouts import SourceFile
 from ofax.readers.rows import Dropped, Fields, Row, is_number, is_text, json_rows, keyed_rows
 from ofax.records import Example
 from ofax.tasks import vqa_answers as vqa
 
 
-def _row(split: str, example: Example, image: str, origin: str) -> Row | Dropped:
+def _row(
+    split: str, example: Example, image: str, origin: str, evidence: StatedEvidence | None = None
+) -> Row | Dropped:
     # e-ViL keeps only answers from a closed vocabulary. A question left with none teaches
     # nothing, but still counts, as wrong, in val and test.
     if split == "train" and not example.answers:
         return Dropped("training rows with no accepted answer")
-    return Row(split, example, image, origin)
+    return Row(split, example, image, origin, evidence=evidence)
 
 
 def read_evil(file: SourceFile) -> Iterator[Row | Dropped]:
@@ -39,7 +42,9 @@ def read_evil(file: SourceFile) -> Iterator[Row | Dropped]:
             explanations=fields.texts("explanation"),
         )
         image = fields.text("img_id").removesuffix(".jpg") + ".jpg"
-        yield _row(file.split, example, image, fields.origin)
+        with naming(fields.origin):
+            evidence = read_evidence(fields.get("evidence"), None)  # The demo's rows have it.
+        yield _row(file.split, example, image, fields.origin, evidence)
 
 
 def _voted(fields: Fields) -> dict[str, Any]:

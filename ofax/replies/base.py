@@ -43,5 +43,11 @@ class ReplyFormat(ABC):
     def write(self, target: Target) -> str:
         return "".join(piece.text for piece in self.pieces(target))
 
+    def around_boxes(self, target: Target) -> tuple[str, str]:
+        """The reply as far as the end of its reason, and the rest."""
+        pieces = self.pieces(target)
+        cut = next(place for place, piece in enumerate(pieces, 1) if piece.is_reason)
+        return "".join(p.text for p in pieces[:cut]), "".join(p.text for p in pieces[cut:])
+
     def is_opening(self, text: str) -> bool:
         return text.lower().rstrip().endswith(self.link)

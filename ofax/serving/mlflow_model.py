@@ -48,7 +48,7 @@ def _cell(value: Any, kind: type) -> Any:
     """A column has one type and no gaps. What is no number or flag is a text."""
     if kind in (str, bool, int, float):
         return value or kind()
-    return json.dumps(value) if value else ""
+    return "" if value is None else json.dumps(value)
 
 
 def _refusal(number: int, error: Exception) -> Exception:

@@ -35,9 +35,8 @@ from ofax.errors import OfaxError
 from ofax.predict import Predictor, Question
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.columns import TO_ASK
-from ofax.records import MAX_PICTURES, Prediction
+from ofax.records import MAX_BOXES, MAX_PICTURES, Prediction
 from ofax.request import (
-    MAX_BOXES,
     MAX_CHARACTERS,
     ignored_fields,
     question_of,
@@ -113,7 +112,7 @@ def serve(
                 raise OfaxError("The chat needs an image: an image_url part with a data: URL.")
             body.clear()
             said, ignored = await unless_hung_up(request, answer(fields))
-            usage = chat.usage(said.prompt_tokens, local.reply_tokens(said))
+            usage = chat.usage(said.prompt_tokens, said.reply_tokens)
             return chat.as_completion(said.as_json() | ignored, name, usage, wishes)
 
     def models(request: Request) -> Response:

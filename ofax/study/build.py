@@ -12,7 +12,7 @@ from ofax.common.console import log
 from ofax.common.files import atomic_folder
 from ofax.errors import OfaxError
 from ofax.evaluation.rows import Row, by_task
-from ofax.models.boxes import as_shown
+from ofax.models.boxes import Shown
 from ofax.records import Example, mentions
 from ofax.study import database
 from ofax.study.protocol import Item, blinded
@@ -95,8 +95,9 @@ def _options(
 
 def _picture(example: Example, texts: Iterable[str]) -> tuple[bytes, dict[str, list[int]]]:
     """The picture for the form, and the boxes that `texts` name."""
-    image, boxes = as_shown(example)
-    image = image or Image.new("RGB", (600, 8), "white")
+    shown = Shown.of(example.pictures) if example.pictures else None
+    image = shown.image if shown else Image.new("RGB", (600, 8), "white")
+    boxes = shown.named_boxes(example) if shown else {}
     named = mentions(example.boxes).findall(" ".join(texts))
     buffer = io.BytesIO()
     image.thumbnail((_SIDE, _SIDE))

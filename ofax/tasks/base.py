@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from ofax.errors import OfaxError
-from ofax.records import Example, Prediction, Prompt, Target
+from ofax.records import Example, Prediction, Prompt, Target, lacking_phrases
 from ofax.replies import ANSWER_FIRST
 from ofax.replies.base import Reading
 from ofax.tasks.choices import choice_by_letter, label_in
@@ -154,8 +154,13 @@ class Task:
             return None
         ranked = sorted(example.answers, key=lambda answer: -example.answers[answer])
         reasons = (example.explanations or (example.model_explanation,)) if explain else ("",)
+        evidence = example.model_evidence if example.evidence is None else example.evidence
+        if explain and evidence:
+            fitting = tuple(each for each in reasons if not lacking_phrases(evidence, each))
+            reasons = fitting or reasons
         explanation = reasons[explanation_turn % len(reasons)]
-        return Target(self.spoken(ranked[turn % len(ranked)]), self.taught(explanation))
+        answer = self.spoken(ranked[turn % len(ranked)])
+        return Target(answer, self.taught(explanation), points=True, evidence=evidence)
 
     def parse(
         self, example_id: str, text: str, read: Callable[[str], Reading] = ANSWER_FIRST.read

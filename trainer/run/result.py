@@ -83,10 +83,16 @@ def describe_outcome(run: Run) -> str:
 
 def validation_table(line: Mapping[str, Any]) -> Table:
     rows = []
+    has_boxes = any("boxes" in found for found in line["tasks"].values())
     for task, found in line["tasks"].items():
         whole = f" of {found['sampled_from']:,}" if "sampled_from" in found else ""
         guessing = (found.get("guess") or {}).get("accuracy")
         figures = map(figure, (found["accuracy"], guessing, found["bertscore"]))
         rows.append([task, f"{found['examples']:,}{whole}", figure(found["loss"], 3), *figures])
+        if has_boxes:
+            own = [found.get("boxes", {}).get(name, {}) for name in ("pointing", "boxes_found")]
+            rows[-1] += map(figure, (own[0].get("value"), own[0].get("floor"), own[1].get("value")))
+    header = ["task", "rows", "loss", "accuracy", "guessing", "BERTScore"]
+    header += ["pointing", "floor", "boxes found"] if has_boxes else []
     caption = f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}"
-    return Table(caption, ["task", "rows", "loss", "accuracy", "guessing", "BERTScore"], rows)
+    return Table(caption, header, rows)

@@ -5,7 +5,7 @@ Each fact is found only if it is asked for, so a resumed run reads nothing.
 
 import functools
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from ofax.models.loading import is_hub_id, local_folder, names_ofa
 from ofax.models.ofa.config import SIZES
 from ofax.models.store import CONFIG, backbone_of, is_pretrained, model_notes
 from ofax.records import Example, Target
+from ofax.replies.boxes import MARK
 from ofax.tasks import get_task, task_names
 from ofax.tasks.choices import choices_named
 from sharding.remembered import stored_choices
@@ -115,6 +116,16 @@ class Survey:
 
         return tuple(task for task in self.train if not is_explained(task))
 
+    def pointing_tasks(self, earlier: Collection[str]) -> tuple[str, ...]:
+        """Those with boxes to learn from, and those in which the start model has learnt them."""
+
+        def has_boxes(task: str) -> bool:
+            shown = (row.evidence or row.model_evidence for row in self._examples(task))
+            return self.train[task].manifest.has_evidence and any(shown)
+
+        taught = filter(has_boxes, self.train) if self.config.explanations else ()
+        return tuple(dict.fromkeys([*earlier, *taught]))
+
     def lessons(self, earlier: Mapping[str, Lesson]) -> dict[str, Lesson]:
         """Of the user's own tasks. It still knows the questions of its `earlier` lessons."""
         found = {}
@@ -132,7 +143,10 @@ class Survey:
         def reply(example: Example) -> str:
             answer = max([*example.answers, *example.choices], key=len, default="")
             reason = max([*example.explanations, example.model_explanation], key=len)
-            return processor.reply_format.write(Target(answer, reason))
+            evidence = example.evidence or example.model_evidence
+            target = Target(answer, reason, points=True, evidence=evidence)
+            boxes = processor.box_text(example, target, example.canvas or (1, 1))
+            return processor.reply_format.write(target) + (boxes and f"{MARK} {boxes}")
 
         replies = (reply(row) for task in self.train for row in self._examples(task))
         longest = heapq.nlargest(_TOKENISED, replies, key=lambda text: len(text.encode()))

@@ -1,6 +1,6 @@
 """The metrics of explanations. A new one is a file here, and a line in this table."""
 
-from ofax.evaluation.metrics import bertscore, bleu, cider, meteor, rouge, spice
+from ofax.evaluation.metrics import bertscore, bleu, boxes, cider, meteor, rouge, spice
 from ofax.evaluation.metrics.base import Metric
 
 METRICS: dict[str, Metric] = {
@@ -12,5 +12,6 @@ METRICS: dict[str, Metric] = {
         cider.METRIC,
         spice.METRIC,
         bertscore.METRIC,
+        *boxes.METRICS,
     )
 }

@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ofax.errors import OfaxError
 from ofax.evaluation.row_scores import RowScores
 from ofax.evaluation.rows import Examples, Row
-from ofax.evaluation.statistics import Statistic
+from ofax.evaluation.statistics import Estimator, Mask, Statistic
 
 T = TypeVar("T")
 
@@ -73,3 +75,13 @@ class Metric:
     """What the statistic is multiplied by."""
     is_percentage: bool = True
     needs_references: bool = True
+    counts: Callable[[Row], bool] | None = None
+    """Which rows it rests on, if only some. Scores without any such row do not name it."""
+    is_share: bool = False
+    """As `Estimator.is_share`."""
+
+    def estimator(
+        self, statistic: Statistic, rows: Sequence[Row], among: Mask | bool = True
+    ) -> Estimator:
+        counted = np.array([self.counts is None or self.counts(row) for row in rows])
+        return replace(statistic.over(among & counted, self.scale), is_share=self.is_share)

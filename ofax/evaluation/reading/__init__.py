@@ -17,6 +17,7 @@ from ofax.evaluation.folder import rows_scored, split_of
 from ofax.evaluation.guessing import guessed
 from ofax.evaluation.predictions import PREDICTIONS, parse_row, unique
 from ofax.evaluation.reading import programs, tables
+from ofax.evaluation.reading.boxes import CORNERS, BoxFormats
 from ofax.evaluation.reading.joining import Join, Scan
 from ofax.evaluation.reading.said import as_meant
 from ofax.evaluation.rows import Results, Row
@@ -35,6 +36,9 @@ _STRUCTURED = {
     "choices",
     "columns",
     "format_version",
+    "gold_evidence",
+    "canvas",
+    "guessed_box",
 }
 _STRUCTURED |= {name for name, kind in SAID.items() if kind is not str}
 
@@ -46,6 +50,7 @@ def read_results(
     split: str | None = None,
     renames: Renames | None = None,
     sharded_with: Iterable[Remembered] = (),
+    box_formats: BoxFormats = CORNERS,
 ) -> Results:
     """`source` is a file, an evaluation's or a tested run's folder, or rows in memory.
 
@@ -76,7 +81,7 @@ def read_results(
     if "generated_explanation" in columns and not renames:
         return as_meant(selected(programs.read_evil(entries)))
     renames = tables.asking_columns(entries[0], renames or {}, sharded_with)
-    table = tables.read_table(entries, name, task, renames, has_data=bool(scan))
+    table = tables.read_table(entries, name, task, renames, box_formats, has_data=bool(scan))
     return as_meant(_answerable(selected(table)))
 
 
@@ -144,7 +149,7 @@ def _as_in_json(entry: Fields) -> Fields:
             parsed = parse_written(value)
             value = value if name == "references" and not isinstance(parsed, list) else parsed
         if isinstance(value, dict):  # Parquet gives every row every key.
-            value = {key: item for key, item in value.items() if item is not None}
+            value = {key: plain_value(item) for key, item in value.items() if item is not None}
         values[name] = cell if value is None and name in ("answer", "explanation") else value
     return Fields(values, entry.origin)
 

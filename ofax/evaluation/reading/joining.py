@@ -7,7 +7,7 @@ from dataclasses import replace
 from ofax.errors import OfaxError, abridge
 from ofax.evaluation.reading.matching import letters, matches
 from ofax.evaluation.rows import Row, make_row
-from ofax.records import Example, Prediction
+from ofax.records import Example, Prediction, rescaled
 
 Scan = Callable[[Callable[[Example], bool]], Iterable[tuple[str, Example]]]
 """Gives every example of the data, with its split. Those that pass the test have their pictures."""
@@ -75,4 +75,7 @@ def _joined(alike: Sequence[Row], fitting: Sequence[Row]) -> Iterable[Row]:
     for row, known in zip(alike, fitting, strict=False):
         example = replace(known.example, columns={**row.example.columns, **known.example.columns})
         said = replace(row.said, id=known.id)
+        if said.evidence and row.example.canvas and example.canvas:
+            evidence = rescaled(said.evidence, row.example.canvas, example.canvas)
+            said = replace(said, evidence=evidence)
         yield replace(known, example=example, said=said, decoding=row.decoding, origin=row.origin)

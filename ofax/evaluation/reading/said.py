@@ -10,17 +10,24 @@ from ofax.readers.fields.columns import ANSWERS
 from ofax.readers.fields.row import TableRow
 from ofax.records import SAID, SAID_COLUMNS, Prediction
 from ofax.replies.forgiving import is_tagged, read_any
+from ofax.replies.pointing import without_boxes
 from ofax.tasks.choices import choice_by_letter
 from ofax.tasks.sameness import same_answer
 
 
 def read_said(row: TableRow, row_id: str) -> Prediction:
-    values = {}
+    values: dict[str, object] = {}
     for field, column in SAID_COLUMNS.items():
         cell = row.one(column) if column in row.headers else plain_value(row.raw.get(column))
         is_written = isinstance(cell, str) and SAID[field] is not str
         values[field] = _parsed(cell) if is_written else cell or None
-    said = Prediction.from_json(row_id, values | {"confidence": _confidence(row)})
+    values |= {"confidence": _confidence(row), "evidence": None}  # `with_boxes` reads those.
+    said = Prediction.from_json(row_id, values)
+    points = "predicted_evidence" in row.headers
+    answer, reason = (
+        without_boxes(text, has_plain_lists=points) for text in (said.answer, said.explanation)
+    )
+    said = replace(said, answer=answer, explanation=reason)
     is_whole_reply = "predicted_explanation" not in row.headers or is_tagged(said.answer)
     if is_whole_reply:
         answer, reason = read_any(said.answer)

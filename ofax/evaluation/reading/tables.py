@@ -10,6 +10,7 @@ from dataclasses import replace
 from ofax.common.console import log
 from ofax.common.csv_files import field_key
 from ofax.errors import OfaxError, naming
+from ofax.evaluation.reading.boxes import BoxFormats, with_boxes
 from ofax.evaluation.reading.matching import NUMBERED
 from ofax.evaluation.reading.programs import NO_ANSWERS, OF_ANSWERS
 from ofax.evaluation.reading.said import read_said
@@ -25,7 +26,16 @@ from ofax.results import NO_EXPLANATIONS, NO_REFERENCES, VIEWS
 from ofax.tasks import TASKS, get_task
 
 PREDICTED = ("predicted_answer", "predicted_explanation")
-TO_SCORE = (*QUESTION, *ANSWERS, "explanation", "id", *PREDICTED, "predicted_choice", "confidence")
+TO_SCORE: tuple[str, ...] = (
+    *QUESTION,
+    *ANSWERS,
+    "explanation",
+    "id",
+    *PREDICTED,
+    "predicted_choice",
+    "confidence",
+)
+TO_SCORE += ("evidence", "predicted_evidence")
 REPLIES = ("response", "reply", "output", "completion")
 """What other programs call a model's whole reply."""
 UNNAMED_TASK = "table"
@@ -39,7 +49,13 @@ def picture_label(image: bytes) -> str:
 
 
 def read_table(
-    entries: Sequence[Fields], name: str, task: str | None, renames: Renames, *, has_data: bool
+    entries: Sequence[Fields],
+    name: str,
+    task: str | None,
+    renames: Renames,
+    box_formats: BoxFormats,
+    *,
+    has_data: bool,
 ) -> Results:
     """With data, the table's own right answers are not read."""
     reader = RowReader(TO_SCORE, renames, strict=False)
@@ -55,6 +71,7 @@ def read_table(
         example = asked if has_data else _with_right_answers(asked, row, reader)
         label = example.file.removeprefix(_HASHED) if example.file.startswith(_HASHED) else None
         made = make_row(example, read_said(row, row_id))
+        made = with_boxes(made, row, box_formats, has_data=has_data)
         rows.append(replace(made, picture=label, split=split, origin=row.origin))
     unusable = [row.origin for row in rows if row.said.confidence is None]
     if unusable and any(row.one("confidence") for row in table):
@@ -95,8 +112,9 @@ def _finding_the_systems(reader: RowReader, *, has_data: bool) -> Renames:
         return {**reader.renames, "predicted_answer": replies}
     if not has_data:
         return reader.renames
-    own = (field for field in ("answer", "explanation") if field in reader.used)
-    others = {f: v for f, v in reader.renames.items() if f not in (*ANSWERS, "explanation")}
+    said = ("explanation", "evidence")
+    own = (field for field in ("answer", *said) if field in reader.used)
+    others = {f: v for f, v in reader.renames.items() if f not in (*ANSWERS, *said)}
     return others | {f"predicted_{field}": reader.used[field] for field in own}
 
 

@@ -47,6 +47,13 @@ def _decisions(task: str, result: TaskScores) -> Iterator[Figure]:
         for view, lead in {"guess": guess, **leads}.items():
             yield Figure(task, view, "accuracy", lead["accuracy"])
             yield Figure(task, view, "lead", lead["lead"], lead["interval"])
+    if boxes := result.get("boxes"):
+        asked = {f"boxes={question}": own for question, own in boxes.get("questions", {}).items()}
+        for view, own_boxes in {"boxes": boxes, **asked}.items():
+            for name in ("pointing", "boxes_found"):
+                each = own_boxes[name]
+                yield Figure(task, view, name, each["value"], each["interval"])
+                yield Figure(task, view, f"{name}_floor", each["floor"])
     if "pictures_in_train" in result:
         yield Figure(task, "data", "pictures_in_train", result["pictures_in_train"])
     for answer, label in result.get("labels", {}).items():

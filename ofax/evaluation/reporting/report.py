@@ -12,15 +12,16 @@ from ofax.common.images import data_url
 from ofax.common.threads import ordered_map, usable_cores
 from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.metrics import METRICS
+from ofax.evaluation.metrics.boxes import match
 from ofax.evaluation.protocols import PROTOCOLS
 from ofax.evaluation.reporting.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.reporting.published import CAVEAT, published_tables
 from ofax.evaluation.reporting.scores import score_notes, score_tables, score_verdict
 from ofax.evaluation.rows import Row, by_task
 from ofax.evaluation.statistics.slices import values_in
-from ofax.models.boxes import as_shown, scaled_boxes
+from ofax.models.boxes import Shown
 from ofax.pages import render_page
-from ofax.records import Example
+from ofax.records import Example, Prediction, boxes_in
 from ofax.replies import in_words
 from ofax.results import Scores
 
@@ -28,6 +29,7 @@ REPORT = "report.html"
 _PIXEL_BUDGET = 300_000_000
 """Shared by all the pictures, which keeps the largest reports to some tens of megabytes."""
 _MOST_FILTERS = 6
+_OF_BOXES = ("pointing", "boxes found", "floor")
 
 TERMS = {
     "Protocol": "The rules of scoring. Figures can be compared only under the same one.",
@@ -42,6 +44,7 @@ TERMS = {
     "scaled": "The unfiltered score times the share of right answers.",
     "refs": "References for each row: the explanations that people wrote.",
     **{metric.label: metric.meaning for metric in METRICS.values() if metric.meaning},
+    "floor": "What a fixed box gets: the better of training's mean box, and the whole picture.",
     "ECE": "The mean gap between confidence and accuracy, in points. Lower is better.",
     "AUROC": "How often a right answer has more confidence than a wrong one. 50 is chance.",
     "precision, recall, F1": "Of the rows given an answer, the share that have it; of those that "
@@ -70,15 +73,24 @@ def write_report(
     threads = min(usable_cores(), 16)
     credit = ACCURACIES[PROTOCOLS[scores["protocol"]].accuracy]
     columns = _filters(rows, scores)
-    cards = []
+    cards: list[dict[str, Any]] = []
     pictures: list[str] = []
-    for group, picture, boxes in ordered_map(
-        lambda g: (g, *_thumbnail(g, side)), groups, threads, 4 * threads
-    ):
-        for example, own in zip(group, boxes, strict=True):
-            card = _card(said[example.task, example.id], columns, credit)
-            cards.append(card | {"picture": len(pictures) if picture else None, "boxes": own})
+
+    def of_group(group: Sequence[Example]) -> tuple[str | None, list[dict[str, Any]]]:
+        """The thumbnail of examples that share their pictures, and their cards."""
+        own = [said[example.task, example.id] for example in group]
+        texts = [_card(row, columns, credit) for row in own]
+        if not group[0].pictures:
+            return None, texts
+        shown = Shown.of(group[0].pictures)
+        for card, example, row in zip(texts, group, own, strict=True):
+            card |= _boxes(shown, example, row.said)
+        return data_url(shown.image, side * min(len(group[0].pictures), 2)), texts
+
+    for picture, own in ordered_map(of_group, groups, threads, 4 * threads):
+        cards += (card | {"picture": len(pictures) if picture else None} for card in own)
         pictures += [picture] if picture else []
+    has_boxes = any(row.example.evidence or row.said.evidence for row in rows)
     published = published_tables(scores, split)
     page = render_page(
         "report",
@@ -87,7 +99,8 @@ def write_report(
         tables=[*score_tables(scores), *published],
         notes=[*score_notes(scores), CAVEAT] if published else score_notes(scores),
         about=about or {},
-        terms=TERMS,
+        terms={name: text for name, text in TERMS.items() if has_boxes or name not in _OF_BOXES},
+        has_boxes=has_boxes,
         training=training_plots(*training) if training and training[0] else None,
         samples=training[0][-1].get("samples") if training and training[0] else None,
         confidence=confidence_plots(rows, credit),
@@ -96,9 +109,6 @@ def write_report(
         data={"rows": cards, "pictures": pictures},
     )
     write_text(path, page)
-
-
-Boxes = dict[str, list[int]]
 
 
 def _filters(rows: Sequence[Row], scores: Scores) -> dict[str, list[str]]:
@@ -119,14 +129,21 @@ def _percent(confidence: float) -> str:
     return f"{confidence:.{max(math.ceil(-math.log10(doubt)) - 1, 1)}%}"
 
 
-def _thumbnail(group: Sequence[Example], side: int) -> tuple[str | None, list[Boxes]]:
-    """Of examples that share their pictures, with each one's boxes."""
-    image, _ = as_shown(group[0])
-    if image is None:
-        return None, [{} for _ in group]
-    if len(group[0].pictures) > 1:
-        return data_url(image, 2 * side), [as_shown(e)[1] if e.boxes else {} for e in group]
-    return data_url(image, side), [scaled_boxes(example, image.size, 1000) for example in group]
+def _boxes(shown: Shown, example: Example, said: Prediction) -> dict[str, Any]:
+    pointed = {"evidence": said.evidence, "truth": example.evidence}
+    placed = {name: shown.placed(example, own) for name, own in pointed.items() if own}
+    return {"boxes": shown.named_boxes(example), **placed}
+
+
+def _describe_boxes(row: Row) -> str:
+    parts = [f"{len(boxes_in(row.said.evidence))} given"]
+    if row.said.broken_boxes:
+        parts.append(f"{row.said.broken_boxes} broken")
+    if row.example.evidence is not None:
+        matched = match(row.said.evidence, row.example.evidence)
+        parts.append(f"{matched.found} of {matched.true} found")
+        parts.append(f"pointing {100 * matched.pointing:.0f}")
+    return ", ".join(parts)
 
 
 def _card(row: Row, columns: Iterable[str], credit_of: Callable[[Row], float]) -> dict[str, Any]:
@@ -150,6 +167,8 @@ def _card(row: Row, columns: Iterable[str], credit_of: Callable[[Row], float]) -
     lines.append(("Model:", in_words(named(row.said.answer), row.said.explanation)))
     if row.said.confidence is not None:
         lines.append(("Confidence:", _percent(row.said.confidence)))
+    if example.evidence or row.said.evidence or row.said.broken_boxes:
+        lines.append(("Boxes:", _describe_boxes(row)))
     if example.answers:
         lines.append(("Accepted:", ", ".join(gold)))
     lines += (("Reference:", text) for text in example.explanations)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ofax.common.console import figure, with_interval
 from ofax.evaluation.metrics import METRICS
+from ofax.evaluation.reporting.boxes import box_notes, box_table
 from ofax.evaluation.reporting.decisions import decision_tables
 from ofax.evaluation.reporting.figures import as_csv, with_mean
 from ofax.evaluation.reporting.formats import RENDERERS, Table, label, number_form
@@ -42,6 +43,7 @@ def score_tables(scores: Scores) -> list[Table]:
         how += f". Strict and lenient accuracy disagree: {_gaps(scores)}"
     tables = [make(scores, how) for make in (_answers, _explanations, _confidence, _own)]
     tables.insert(1, Table(*lead_table(guesses_in(scores["tasks"]))))
+    tables.insert(2, box_table(scores["tasks"]))
     return [table for table in (*tables, *decision_tables(scores["tasks"])) if table.rows]
 
 
@@ -78,7 +80,8 @@ def _answers(scores: Scores, how: str) -> Table:
 
 
 def _explanations(scores: Scores, how: str) -> Table:
-    asked = [name for name in METRICS if scores["missing"].get(name) != NOT_ASKED]
+    named = next(iter(scores["tasks"].values()))["unfiltered"]
+    asked = [name for name in METRICS if name in named and scores["missing"].get(name) != NOT_ASKED]
     rows = []
     for task, result in with_mean(scores).items():
         own = scores["tasks"].get(task)
@@ -132,6 +135,8 @@ def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
             yield "the filter kept none of its rows that have references, so that view is empty."
         elif result["filtered"]["cider"] is None and result["unfiltered"]["cider"] is not None:
             yield "filtered CIDEr needs right answers whose references differ."
+    if "boxes" in result:
+        yield from box_notes(result["boxes"])
     if result["unlabelled"] and "accuracies" not in scores["withheld"]:
         yield f"{result['unlabelled']:,} more row(s) have no right answer, and no part in accuracy."
     if result["cut"]:

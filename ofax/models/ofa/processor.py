@@ -5,6 +5,7 @@ decoder input = <s> answer because explanation
 target        =     answer because explanation </s>
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -23,13 +24,16 @@ from ofax.models.base import Processor
 from ofax.models.batch import Encoded, Picture, key_of, pad, target_places
 from ofax.models.boxes import scaled_boxes
 from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
-from ofax.records import Prompt, Target, mentions
+from ofax.records import Prompt, Size, Target, mentions
 from ofax.replies import ANSWER_FIRST, ReplyFormat
 from ofax.replies.answer_first import AuthorsSplit
+from ofax.replies.boxes import LOCATION_TOKENS, MARK, UNKNOWN, Scale
 
 Bins = Mapping[str, list[int]]
 
 _GREY = (128, 128, 128)
+_PRETRAINED_SIDE = 512
+"""The pixels that the location tokens span, at any lower resolution too."""
 _MAX_SOURCE_TOKENS = MAX_POSITIONS - 2  # <s> and </s> take the other two.
 
 
@@ -51,11 +55,18 @@ def decoder_inputs(targets: Sequence[Sequence[int]], starts: int = 1) -> tuple[T
 
 class OfaProcessor(Processor):
     end_tokens = (EOS,)
+    family_box_form = LOCATION_TOKENS
 
     def __init__(self, config: OfaConfig, tokenizer: Any) -> None:
         self.tokenizer, self.resolution = tokenizer, config.resolution
         self.conventions = config.conventions
         self._first_code, self._first_bin = len(tokenizer), config.vocabulary - BINS
+        self.coordinate_tokens = range(self._first_bin, config.vocabulary)
+
+    def box_scale(self, size: Size, pictures: int) -> Scale:
+        per_pixel = (BINS - 1) / max(self.resolution, _PRETRAINED_SIDE)
+        columns, rows = grid_for(pictures)
+        return self.resolution // columns * per_pixel, self.resolution // rows * per_pixel
 
     @property
     def reply_format(self) -> ReplyFormat:
@@ -146,6 +157,7 @@ class OfaProcessor(Processor):
         as_text, as_tokens = self._boxes(prompt, (1, 1))
         reply = self.reply_format.write(target)
         tokens = len(self._ids(spell_boxes(f" {reply}", as_text), as_tokens))
+        tokens += len(self._box_ids(self.box_text(prompt.example, target, (1, 1))))
         if tokens >= MAX_POSITIONS:
             raise OfaxError(
                 f"The reply takes {tokens:,} tokens, and OFA writes only {MAX_POSITIONS - 1:,}. "
@@ -175,14 +187,40 @@ class OfaProcessor(Processor):
         source = context[:room] + question
         if self.conventions.source_markers:
             source = [BOS, *source, EOS]
-        target = [*self._target(prompt, prompt.target, image.size), EOS] if prompt.target else []
-        return Encoded(source, target, image, context_cut=len(context) > room)
+        encoded = Encoded(source, [], image, context_cut=len(context) > room)
+        return self._with_target(encoded, prompt, prompt.target) if prompt.target else encoded
 
-    def _target(self, prompt: Prompt, target: Target, image_size: tuple[int, int]) -> list[int]:
+    def _with_target(self, encoded: Encoded, prompt: Prompt, target: Target) -> Encoded:
+        size = encoded.picture.size
+        text = self.box_text(prompt.example, target, size)
+        boxes = self._box_ids(text)
+        before, after = self._words_around(prompt, target, size, MAX_POSITIONS - 1 - len(boxes))
+        encoded = dataclasses.replace(encoded, target=[*before, *boxes, *after, EOS])
+        if text == UNKNOWN:  # The token after it would say that the list has ended.
+            start = len(before) + len(self._ids(MARK, {}))
+            return dataclasses.replace(encoded, unknown=range(start, len(before + boxes) + 1))
+        stride = 1 / max(self.box_scale(size, len(prompt.example.pictures)))
+        places = (at for at, token in enumerate(boxes, len(before)) if token >= self._first_bin)
+        return dataclasses.replace(encoded, strides=dict.fromkeys(places, stride))
+
+    def _box_ids(self, text: str) -> list[int]:
+        """With the mark before them."""
+        parts = re.split(r"<bin_(\d{1,3})>", f"{MARK} {text}") if text else []
+        ids = []
+        for place, part in enumerate(parts):
+            ids += [self._first_bin + int(part)] if place % 2 else self._ids(part.rstrip(), {})
+        return ids
+
+    def as_text(self, text: str) -> str:
+        return text.replace("<bin_", "< bin_")
+
+    def _words_around(
+        self, prompt: Prompt, target: Target, image_size: tuple[int, int], room: int
+    ) -> tuple[list[int], list[int]]:
+        """The reply as far as the end of its reason, and the rest."""
         as_text, as_tokens = self._boxes(prompt, image_size)
         pieces = [p for p in self.reply_format.pieces(target) if p.text or not p.is_reason]
         pieces[0] = pieces[0]._replace(text=f" {pieces[0].text}")
-        room = MAX_POSITIONS - 1
         ids = {}
         for piece in sorted(pieces, key=lambda piece: piece.is_reason):  # The reason gives way.
             if piece.is_reason:
@@ -191,7 +229,9 @@ class OfaProcessor(Processor):
             else:
                 ids[piece] = _fit(self._ids(piece.text, {}), room, prompt)
             room -= len(ids[piece])
-        return [token for piece in pieces for token in ids[piece]]
+        cut = next((place for place, piece in enumerate(pieces, 1) if piece.is_reason), 0)
+        before = [token for piece in pieces[:cut] for token in ids[piece]]
+        return before, [token for piece in pieces[cut:] for token in ids[piece]]
 
     def reply_ids(self, text: str) -> list[int]:
         return self._ids(f" {text}", {})

@@ -32,9 +32,9 @@ class VlmPasses(Backbone):
         ends = [*(ends if isinstance(ends, list) else [ends]), processor.tokenizer.eos_token_id]
         positions = getattr(network.config.get_text_config(), "max_position_embeddings", None)
         ends = [end for end in ends if end is not None]
-        self.processor = ChatProcessor(
-            processor, ends, positions, getattr(network.config, "image_token_id", None)
-        )
+        image_token = getattr(network.config, "image_token_id", None)
+        family = network.config.model_type
+        self.processor = ChatProcessor(processor, ends, positions, image_token, family)
         use_our_attention(network)
         self._packs = (
             network.config.model_type in packing.FAMILIES

@@ -8,6 +8,7 @@ Only the assistant's tokens, up to its end token, are targets.
 import dataclasses
 import functools
 import re
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +22,10 @@ from ofax.common.images import decode_image, encode_image, large_in_turn, uprigh
 from ofax.errors import OfaxError
 from ofax.models.base import Processor
 from ofax.models.batch import Encoded, Picture, key_of, pad, target_places
-from ofax.models.boxes import text_with_boxes
+from ofax.models.boxes import digit_strides, resized_size, text_with_boxes
 from ofax.models.vlm.template import Template
-from ofax.records import Prompt
+from ofax.records import Prompt, Size, Target
+from ofax.replies.boxes import MARK, PLAIN, UNKNOWN, Scale, form_of_family
 
 _WORD_JOINER = "\u2060"
 _REPLY_TOKENS = 256
@@ -91,13 +93,17 @@ def check_tokenizer(tokenizer: Any, embeddings: int, folder: object) -> None:
 
 
 class ChatProcessor(Processor):
+    follows_instructions = True
+
     def __init__(
         self,
         processor: Any,
         end_tokens: Sequence[int],
         positions: int | None,
         image_token: int | None = None,
+        family: str = "",
     ) -> None:
+        self.family_box_form = form_of_family(family, otherwise=PLAIN)
         self._image_token = image_token
         self._positions = positions
         self.processor, self.tokenizer = processor, processor.tokenizer
@@ -113,6 +119,14 @@ class ChatProcessor(Processor):
         self.padding: int = self.end_tokens[0] if padding is None else padding
         control = [token for token in self.tokenizer.get_added_vocab() if token[:1] in "<["]
         self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        self.coordinate_tokens = [self._ids(digit)[-1] for digit in string.digits]
+
+    def box_scale(self, size: Size, pictures: int) -> Scale:
+        if top := self.box_form.top:
+            return top, top
+        own = self.processor.image_processor
+        limits = own.size["shortest_edge"], own.size["longest_edge"]
+        return resized_size(size, own.patch_size * own.merge_size, *limits)
 
     def describe(self) -> str:
         return self.processor.image_processor.to_json_string()
@@ -158,19 +172,20 @@ class ChatProcessor(Processor):
         picture = dataclasses.replace(probed.picture, data=(), pixels=None)
         return Head(ids[:cut], per_token, picture, spelt, rest)
 
-    def _plain(self, text: str) -> str:
-        """Keeps a text that spells `<image>` or the like from being read as that token."""
+    def as_text(self, text: str) -> str:
         return self._control.sub(
             lambda m: m[0][0] + _WORD_JOINER + m[0][1:], " ".join(text.split())
         )
 
     def question(self, prompt: Prompt, image_size: tuple[int, int]) -> str:
-        asked = self._plain(text_with_boxes(prompt, image_size))
-        parts = (self._plain(prompt.example.context), asked, self.instruction_for(prompt))
+        asked = self.as_text(text_with_boxes(prompt, image_size))
+        parts = [self.as_text(prompt.example.context), asked, self.instruction_for(prompt)]
+        if self.traits.told_to_point and prompt.example.pictures:
+            parts.append(self.box_form.request)
         return "\n".join(filter(None, parts))
 
     def instruction_for(self, prompt: Prompt) -> str:
-        return self._plain(self.traits.instruction_for(prompt))
+        return self.as_text(self.traits.instruction_for(prompt))
 
     def check_length(self, prompt: Prompt) -> None:
         tokens = len(self._ids(self.question(_with_context(prompt, ""), (1, 1))))
@@ -190,14 +205,29 @@ class ChatProcessor(Processor):
                 encoded = self._with_shorter_context(prompt, opened, excess)
         if prompt.target is None:
             return encoded
-        reply = self.reply_format.write(prompt.target)
-        target = self.up_to_end(
-            self._ids(self.template.lead + self._plain(reply) + self.template.tail)
-        )
-        return dataclasses.replace(encoded, target=target)
+        if boxes := self.box_text(prompt.example, prompt.target, opened.picture.size):
+            return self._with_boxes(encoded, prompt.target, boxes)
+        reply = self.as_text(self.reply_format.write(prompt.target))
+        return dataclasses.replace(encoded, target=self._whole_reply(reply))
+
+    def _whole_reply(self, text: str) -> list[int]:
+        return self.up_to_end(self._ids(self.template.lead + text + self.template.tail))
+
+    def _with_boxes(self, encoded: Encoded, target: Target, boxes: str) -> Encoded:
+        before, after = map(self.as_text, self.reply_format.around_boxes(target))
+        marked = before + MARK
+        pointed = f"{marked} {boxes}"
+        ids = self._whole_reply(pointed + after)
+        start, stop = (len(self._ids(self.template.lead + part)) for part in (marked, pointed))
+        if boxes == UNKNOWN:  # The token after it would say that the list has ended.
+            return dataclasses.replace(encoded, target=ids, unknown=range(start, stop + 1))
+        tokens = [self.tokenizer.decode([token]) for token in ids[start:stop]]
+        top = max(self.box_scale(encoded.picture.size, len(encoded.picture.data)))
+        strides = {start + at: stride for at, stride in digit_strides(tokens, top).items()}
+        return dataclasses.replace(encoded, target=ids, strides=strides)
 
     def _with_shorter_context(self, prompt: Prompt, opened: Opened, tokens: int) -> Encoded:
-        kept = self._ids(self._plain(prompt.example.context))[:-tokens]
+        kept = self._ids(self.as_text(prompt.example.context))[:-tokens]
         question = self.question(_with_context(prompt, self.decode(kept)), opened.picture.size)
         return dataclasses.replace(self._encode_question(question, opened), context_cut=True)
 
@@ -246,7 +276,7 @@ class ChatProcessor(Processor):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def reply_ids(self, text: str) -> list[int]:
-        return self._ids(self.template.lead + self._plain(text))
+        return self._ids(self.template.lead + self.as_text(text))
 
     def up_to_end(self, ids: list[int]) -> list[int]:
         ends = [place for place, token in enumerate(ids) if token in self.end_tokens]
@@ -285,10 +315,18 @@ class ChatProcessor(Processor):
         return inputs
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.tokenizer.decode(
-            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        points = self.traits.pointing_tasks or self.traits.told_to_point
+        kept = self.box_form.tokens if points else ()
+        hidden = self._hidden
+        shown = [token for token in ids if token not in hidden or hidden[token] in kept]
+        text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
         return text.replace(_WORD_JOINER, "").strip()
+
+    @functools.cached_property
+    def _hidden(self) -> dict[int, str]:
+        """The tokens that are no part of a text."""
+        added = self.tokenizer.added_tokens_decoder
+        return {number: token.content for number, token in added.items() if token.special}
 
 
 def _with_context(prompt: Prompt, context: str) -> Prompt:

@@ -42,6 +42,7 @@ def plain_usage(
     if base:  # Its own settings may sample. A whole model's folder has ours.
         decoding = f", do_sample=False, repetition_penalty=1.0, max_new_tokens={max_tokens}"
         decoding += f", eos_token_id={sorted(set(processor.end_tokens))}"
+    marks_boxes = processor.traits.pointing_tasks and processor.box_form.tokens
     return f"""\
 {"from peft import PeftModel" if base else ""}
 from PIL import Image
@@ -56,5 +57,5 @@ inputs = processor(
     return_tensors="pt",
 ).to(model.device, model.dtype)
 output = model.generate(**inputs{decoding})
-print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={not marks_boxes}))
 """.strip()

@@ -19,6 +19,7 @@ from ofax.readers.fields.pictures import listed_pictures
 from ofax.readers.fields.row import TableRow
 from ofax.readers.rows import Fields
 from ofax.readers.tables.chats import has_turns, turns
+from ofax.readers.tables.label_studio import Annotation, annotations
 
 _OF_A_CHAT = ("image", "context", "question", "choices", "boxes", "explanation", "id")
 
@@ -32,6 +33,7 @@ class RowReader:
         ignored: Collection[str] = (),
         strict: bool = True,
         optional_pictures: bool = False,
+        box_format: str | None = None,
     ) -> None:
         """`fields` are those that the job uses, and `ignored` columns are none of them. Where two
         columns could be one field, a strict reader refuses, and another takes the one with the
@@ -40,6 +42,7 @@ class RowReader:
         self.fields = fields
         self.renames = renames or {}
         self.optional_pictures = optional_pictures
+        self.box_format = box_format
         self.columns = Columns(self.renames, fields, ignored)
         self._strict = strict
         self._lettered_are_choices: bool | None = None
@@ -60,7 +63,7 @@ class RowReader:
         self.answers = AnswerReader()
         self._lettered_are_choices = None
         names: set[Any] = set()
-        for raw in rows:
+        for raw in annotations(rows):
             check_nesting(raw.values, raw.origin)
             for flat in self._flattened(raw):
                 names.update(flat.values)
@@ -105,6 +108,8 @@ class RowReader:
         ignored = list(filter(columns.is_ignored, raw.values))
         if "choices" not in headers:
             headers |= self._lettered_choices(raw, headers, ignored)
+        if isinstance(raw, Annotation) and raw.column not in ignored:
+            headers.setdefault("evidence", [raw.column])
         row = TableRow(raw, headers, ignored)
         self._record(row)
         return row

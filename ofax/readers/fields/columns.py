@@ -28,6 +28,7 @@ SPELLINGS = {
     "answer_text": (),
     "answer_index": (),
     "explanation": ("explanation", "explanations", "rationale", "rationales", "reason"),
+    "evidence": ("evidence",),
     "id": ("id",),
     "split": ("split",),
     "task": ("task",),
@@ -36,6 +37,7 @@ SPELLINGS = {
     "predicted_answer": ("predicted answer",),
     "predicted_explanation": ("predicted explanation",),
     "predicted_choice": ("predicted choice",),
+    "predicted_evidence": ("predicted evidence",),
     "confidence": ("confidence",),
 }
 EARLIER_TURNS = "earlier turns"
@@ -52,7 +54,7 @@ SECOND_CHOICES = {
 
 ANSWERS = ("answer", "answer_text", "answer_index")
 QUESTION = ("image", "context", "question", "choices", "boxes")
-TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "id", "split", "instruction")
+TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "evidence", "id", "split", "instruction")
 TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
 """The fields that each job has a use for."""
 _OF_SEVERAL_COLUMNS = ("choices", "image")

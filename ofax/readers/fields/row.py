@@ -11,7 +11,9 @@ from typing import Any
 from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError, naming
 from ofax.readers.fields.cells import as_json, looks_like_list, parse_written, plain_value, spelt
+from ofax.readers.fields.evidence import StatedEvidence, read_evidence
 from ofax.readers.rows import Fields, is_number, is_text
+from ofax.readers.tables.label_studio import Annotation
 from ofax.readers.tables.workbooks.sheet import SheetCell
 from ofax.records import Box, Example, checked_box
 from ofax.replies.forgiving import is_tagged, read_any
@@ -174,6 +176,13 @@ class TableRow(Fields):
                 for name, box in sorted(named.items())
                 if box is not None
             }
+
+    def evidence(self, box_format: str | None, field: str = "evidence") -> StatedEvidence | None:
+        cell = self.get(field)
+        with naming(self.origin):
+            if isinstance(self.raw, Annotation) and self.headers.get(field) == [self.raw.column]:
+                return read_evidence(self.raw.boxes(), None)
+            return read_evidence(cell, box_format)
 
     def asked(self, task: str) -> Example:
         """What a model gets of the row, apart from its picture."""

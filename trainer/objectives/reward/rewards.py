@@ -14,6 +14,7 @@ from ofax.common.console import progress
 from ofax.errors import OfaxError
 from ofax.evaluation.metrics.base import Unavailable
 from ofax.evaluation.metrics.bertscore import BertScore
+from ofax.evaluation.metrics.boxes import match
 from ofax.evaluation.metrics.tokens import unicode_tokens
 from ofax.predict.judge import Judge
 from ofax.records import Example, Prediction
@@ -42,6 +43,8 @@ def open_rewards(
             return ranks.on_first(lambda: Cider.of(train))
         if name == "bertscore":
             return _bertscore(config, train, ranks)
+        if name == "pointing":
+            return _pointing(train)
         if name == "judge":
             judge = Judge(str(settings.judge))
             return lambda said: [rating and rating / 100 for rating in judge(said)]
@@ -123,6 +126,20 @@ class _FixedWeights(cider_scorer.CiderScorer):
 
 def _words(text: str, *, ended: bool = True) -> str:
     return f"{unicode_tokens(text)} {_END if ended else ''}"
+
+
+def _pointing(train: Mapping[str, ShardDataset]) -> Reward:
+    if not any(dataset.manifest.has_evidence for dataset in train.values()):
+        raise OfaxError("--reward pointing needs training rows with evidence. Leave it out.")
+
+    def earned(example: Example, said: Prediction) -> float | None:
+        """A broken box counts as an extra one. Or breaking it would be safer than a guess."""
+        if example.evidence is None:
+            return None
+        matched = match(said.evidence, example.evidence)
+        return matched._replace(predicted=matched.predicted + (said.broken_boxes or 0)).pointing
+
+    return lambda said: list(itertools.starmap(earned, said))
 
 
 def _bertscore(config: TrainConfig, train: Mapping[str, ShardDataset], ranks: Ranks) -> Reward:

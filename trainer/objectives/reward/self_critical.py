@@ -145,14 +145,18 @@ class SelfCritical(Objective):
         replies = []
         weights = []
         taught = batch.targets.split(list(batch.lengths))
-        for prompt, target, own in zip(batch.prompts, taught, advantages(rewards), strict=True):
+        rows = zip(batch.prompts, batch.encoded, taught, advantages(rewards), strict=True)
+        for prompt, encoded, target, own in rows:
             for advantage, output in zip(own.tolist(), remaining, strict=False):
                 replies.append(output.ids if advantage else output.ids[:1])
                 weights += [(advantage, 0.0)] * len(replies[-1])
             replies.append(self._taught(prompt, target.tolist()))
             teaches = len(replies[-1]) > 1 or self.model.traits.reply_format.answer_leads
             share = self.likelihood_weight * self.samples if teaches else 0.0
-            weights += [(share, self.config.label_smoothing)] * len(replies[-1])
+            weights += (
+                (0.0 if at in encoded.unknown else share, self.config.label_smoothing)
+                for at in range(len(replies[-1]))
+            )
         return dataclasses.replace(
             batch,
             inputs={**batch.inputs, "replies": replies, "weights": torch.tensor(weights)},

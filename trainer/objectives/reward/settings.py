@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ofax.models.base import Backbone
     from trainer.settings.config import TrainConfig
 
-BUILT_IN = ("accuracy", "cider", "bertscore", "judge")
+BUILT_IN = ("accuracy", "cider", "bertscore", "pointing", "judge")
 
 _ONE_POLICY = {"dropout": 0.0, "drop_path": 0.0, "batch_norm": "frozen"}
 """The model that is scored must be the very one that drew the outputs."""
@@ -43,8 +43,8 @@ class RewardSettings(ObjectiveSettings):
         ElsewhereCalled("reward_funcs"),
         Takes("Measures"),
     ] = ()
-    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, judge, or a
-    function of your own as FILE.py:FUNCTION or package.module:FUNCTION."""
+    """Train on rewards, each as NAME or NAME=WEIGHT: accuracy, cider, bertscore, pointing, judge,
+    or a function of your own as FILE.py:FUNCTION or package.module:FUNCTION."""
 
     samples: Annotated[int, Field(ge=2, le=64), ElsewhereCalled("num_generations")] = 8
     """Outputs drawn for each prompt."""
