@@ -153,7 +153,10 @@ def build_engine(setup: Setup) -> Engine:
     model.prepare_training(setup.config)
     if not saved:
         ranks.on_first(lambda: _check_longest_rows(setup, model))
+        is_new = not model.traits.trained_tasks
         model.revise(**ranks.on_first(lambda: _traits_to_learn(setup, model)))
+        if is_new and model.traits.pointing_tasks:
+            model.order_location_tokens()
     config = choices.settle(setup.config, ranks, earlier)
     if config.quantize and stated_stage(config) == 3:
         raise OfaxError("ZeRO-3 cannot divide 4-bit weights. Use --zero-stage 2, or no --quantize.")

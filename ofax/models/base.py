@@ -355,6 +355,9 @@ class Backbone(nn.Module, ABC):
     def aim_adapters(self, batches: Sequence[Batch]) -> None:
         """Turns fresh adapters to the directions in which these rows' activations differ most."""
 
+    def order_location_tokens(self) -> None:
+        """If its tokens for places are random, makes those of near places alike."""
+
     def tower_parameters(self) -> list[nn.Parameter]:
         """Those of a frozen tower, which a pass skips for pictures that it has seen."""
         return []

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trainer.settings.config import TrainConfig
 
 
-DISTANCE_WEIGHT = 200
+DISTANCE_WEIGHT = 100
 """What a miss by a whole side of the picture counts, where a token's cross-entropy counts 1."""
 
 

@@ -18,11 +18,12 @@ from ofax.tasks.sameness import same_answer
 def read_said(row: TableRow, row_id: str) -> Prediction:
     values: dict[str, object] = {}
     for field, column in SAID_COLUMNS.items():
+        if field == "evidence":
+            continue  # `with_boxes` reads it.
         cell = row.one(column) if column in row.headers else plain_value(row.raw.get(column))
         is_written = isinstance(cell, str) and SAID[field] is not str
         values[field] = _parsed(cell) if is_written else cell or None
-    values |= {"confidence": _confidence(row), "evidence": None}  # `with_boxes` reads those.
-    said = Prediction.from_json(row_id, values)
+    said = Prediction.from_json(row_id, values | {"confidence": _confidence(row)})
     points = "predicted_evidence" in row.headers
     answer, reason = (
         without_boxes(text, has_plain_lists=points) for text in (said.answer, said.explanation)

@@ -48,7 +48,7 @@ def _decisions(task: str, result: TaskScores) -> Iterator[Figure]:
             yield Figure(task, view, "accuracy", lead["accuracy"])
             yield Figure(task, view, "lead", lead["lead"], lead["interval"])
     if boxes := result.get("boxes"):
-        asked = {f"boxes={question}": own for question, own in boxes.get("questions", {}).items()}
+        asked = {f"boxes={each['question']}": each for each in boxes.get("questions", ())}
         for view, own_boxes in {"boxes": boxes, **asked}.items():
             for name in ("pointing", "boxes_found"):
                 each = own_boxes[name]

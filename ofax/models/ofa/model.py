@@ -17,7 +17,7 @@ from ofax.models.batch import Batch
 from ofax.models.decoding import Output, Search
 from ofax.models.features import FeatureCache
 from ofax.models.ofa.block import Block
-from ofax.models.ofa.config import MAX_POSITIONS, PAD, OfaConfig
+from ofax.models.ofa.config import BINS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.models.ofa.cpu.kernels import linear
 from ofax.models.ofa.flops import training_flops, trunk_flops
 from ofax.models.ofa.generate import generate
@@ -137,6 +137,16 @@ class Ofa(Backbone):
 
     def _all(self, kind: type[T]) -> list[T]:
         return [module for module in self.modules() if isinstance(module, kind)]
+
+    @torch.no_grad()
+    def order_location_tokens(self) -> None:
+        """As waves, of lengths from four sides of the picture down to an eighth of one."""
+        if self.pretrained:
+            return
+        table = self.encoder.embed_tokens.weight[-BINS:]
+        places = torch.arange(BINS) / max(self.processor.box_scale((1, 1), 1))
+        angles = 2 * torch.pi * places[:, None] * torch.logspace(-2, 3, table.shape[1] // 2, base=2)
+        table.copy_(2**0.5 * table.std() * torch.cat([angles.sin(), angles.cos()], 1))
 
     def blocks(self) -> list[nn.Module]:
         # Folding reads the trunk's weights before its blocks are entered.

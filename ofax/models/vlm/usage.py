@@ -57,5 +57,6 @@ inputs = processor(
     return_tensors="pt",
 ).to(model.device, model.dtype)
 output = model.generate(**inputs{decoding})
-print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens={not marks_boxes}))
+reply = output[0, inputs["input_ids"].shape[1] :]
+print(processor.decode(reply, skip_special_tokens={not marks_boxes}))
 """.strip()
