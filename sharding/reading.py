@@ -21,7 +21,6 @@ class ShownRow(NamedTuple):
     picture: str
     prompt: str
     target: str | None
-    evidence: Evidence | None = None
 
     @classmethod
     def of(cls, example: Example) -> "ShownRow":
@@ -30,15 +29,15 @@ class ShownRow(NamedTuple):
         parts = (example.context, task.frame(task.text(example)).strip(), example.instruction)
         prompt = " ".join(filter(None, parts))
         reply = in_words(target.answer, target.explanation) if target else None
-        return cls(example.file, prompt, reply, example.evidence)
+        return cls(example.file, prompt, reply)
 
 
-def shown_rows(spool: Spool) -> list[ShownRow]:
+def shown_rows(spool: Spool) -> list[Example]:
     """The first row, and the next beyond ASCII, which shows how the file was decoded."""
     first, *later = itertools.islice(spool.each("rows"), 2)
     beyond_ascii = spool.each("rows", "length(CAST(body AS BLOB)) > length(body)")
     second = next(itertools.chain((r for r in beyond_ascii if r != first), later), None)
-    return [ShownRow.of(row.example) for row in (first, second) if row]
+    return [row.example for row in (first, second) if row]
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ class Reading:
     unseen: list[str]
     """The columns that are kept, but that the model will never see."""
     rows: list[ShownRow]
+    evidence: list[Evidence | None]
+    """Of each of those rows."""
     rows_read: int
     without_answer: int
     without_explanation: int
@@ -78,14 +79,15 @@ class Reading:
         spool: Spool,
         reader: RowReader,
         rows_read: int,
-        shown: list[ShownRow],
+        shown: list[Example],
         settled: Settled,
         sheet: Path | None,
     ) -> "Reading":
         return cls(
             columns=reader.used,
             unseen=reader.unused,
-            rows=shown,
+            rows=list(map(ShownRow.of, shown)),
+            evidence=[example.evidence for example in shown],
             rows_read=rows_read,
             without_answer=spool.count("rows", "json_extract(body, '$.answers') IS NULL"),
             without_explanation=spool.count("rows", "json_extract(body, '$.explanations') IS NULL"),
@@ -104,12 +106,12 @@ class Reading:
 
     def __str__(self) -> str:
         lines = [describe_columns(self.columns, self.unseen)] if self.columns else []
-        for row in self.rows:
+        for row, evidence in zip(self.rows, self.evidence, strict=True):
             lines.append(f"A row{f' about {row.picture}' if row.picture else ''}:")
             lines.append(f"  prompt: {_one_line(row.prompt)}")
             lines.append(f"  target: {_one_line(row.target or '(it has no answer)')}")
-            if row.evidence is not None:
-                lines.append(f"  boxes:  {_one_line(boxes_in_words(row.evidence))}")
+            if evidence is not None:
+                lines.append(f"  boxes:  {_one_line(boxes_in_words(evidence))}")
         if self.with_boxes:
             lines.append(
                 f"Rows with boxes: {self.with_boxes:,}. With nothing to point at: "

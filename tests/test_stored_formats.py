@@ -12,6 +12,8 @@ from PIL import ImageColor
 from datasets_wds.stream import stream
 from ofax.common.images import decode_image
 from ofax.jobs.splits import Selection
+from ofax.models.loading import load_model
+from ofax.models.options import ModelOptions
 from ofax.study.database import Study
 from tests.helpers import ROOT, losses, ofax, run
 
@@ -90,3 +92,15 @@ def test_shards_of_version_2_keep_their_pictures_in_order_and_their_context():
     assert found == {"second0": (2, ""), "context0": (1, "box 0 "), "none0": (0, "box 0 ")}
     pair = next(e for e in stream(dataset) if len(e.pictures) > 1)
     assert decode_image(pair.pictures[1]).getpixel((16, 16)) == ImageColor.getrgb(*pair.answers)
+
+
+def test_shards_of_version_4_keep_their_boxes_and_a_model_of_version_4_its_form():
+    data = ROOT / "tests/stored/4/shards"
+    assert ofax("inspect", data, "--verify") == 0
+
+    (dataset,) = Selection(data).open().values()
+    model = load_model(ModelOptions(model=str(ROOT / "tests/stored/4/model")))
+
+    found = {e.id: e.evidence for e in stream(dataset)}
+    assert found == {"0": {"spot": [[8, 4, 16, 12]]}, "1": {}, "2": None}
+    assert (model.traits.box_form, model.traits.pointing_tasks) == ("ofa", ("mine",))

@@ -47,7 +47,7 @@ def test_the_best_answer_is_taught_unless_they_take_turns():
     )
     task = get_task("vqax")
 
-    assert task.target(example) == Target("yes", "It is")
+    assert task.target(example) == Target("yes", "It is", points=True)
     assert [task.target(example, turn=turn).answer for turn in range(3)] == ["yes", "no", "yes"]
 
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from trainer.settings.config import TrainConfig
 
 
-DISTANCE_WEIGHT = 100
-"""What a miss by a whole side of the picture counts, where a token's cross-entropy counts 1."""
+DISTANCE_WEIGHT = 12.5
+"""What a miss by a whole side counts, in tokens of the answer. Twice as much drowns the answer."""
 
 
 def token_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -53,7 +53,8 @@ class Likelihood(Objective):
         if batch.strides is not None:
             ranked = batch.targets.new_tensor(self.model.processor.coordinate_tokens)
             distances = batch.strides * ranked_probability(logits, batch.targets, ranked)
-            losses = losses + DISTANCE_WEIGHT * (distances - distances.detach())
+            weight = DISTANCE_WEIGHT * self.config.answer_weight
+            losses = losses + weight * (distances - distances.detach())
         return losses
 
     def count(self, batch: Batch) -> int:
