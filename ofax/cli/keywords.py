@@ -19,6 +19,8 @@ from ofax.measures import Function, Measures
 Location = str | os.PathLike[str]
 """A path, or where the setting takes one, an address or a name."""
 '''
+_WIDTH = 100
+"""The formatter's."""
 
 
 def _typed_dict(name: str, bases: list[str], fields: Fields) -> str:
@@ -26,7 +28,11 @@ def _typed_dict(name: str, bases: list[str], fields: Fields) -> str:
     for keyword, field in fields.items():
         kind = type_name(field).replace("'", '"')
         if keyword != "model":  # Each function names that itself.
-            lines.append(f"    {keyword}: {f'Required[{kind}]' if field.is_required() else kind}")
+            kind = f"Required[{kind}]" if field.is_required() else kind
+            line = f"    {keyword}: {kind}"
+            lines.append(
+                line if len(line) <= _WIDTH else f"    {keyword}: (\n        {kind}\n    )"
+            )
     return "\n".join(lines if lines[1:] else [*lines, "    pass"]) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""A model that was trained with no flags gives one box through every door, for a turned photo."""
+"""A model that was trained to point gives one box through every door, for a turned photo."""
 
 import base64
 import json
@@ -33,7 +33,7 @@ def folder(tmp_path_factory, _empty_store):
     for row in rows[::5]:
         del row["evidence"]
     data = ofax.shard(task="mine", source=rows, images=folder / "photos", out=folder / "shards")
-    how = {"max_steps": 600, "eval_every": 600}
+    how = {"max_steps": 900, "eval_every": 900}
     ofax.train(task="mine", data=data, model="nano", out=folder / "run", **how)
     upright = Image.new("RGB", (960, 1440), (50, 50, 50))
     ImageDraw.Draw(upright).ellipse(SPOT, "red")

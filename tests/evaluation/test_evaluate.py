@@ -129,7 +129,10 @@ def test_rows_without_labels_are_predicted_and_can_be_joined_to_their_table(runs
     )
 
     targets = {e.id: get_task("mine").target(e) for e in (train[0], train[1])}
-    assert targets == {"7": Target("yes", "it has no corners"), "8": Target("yes", "")}
+    assert targets == {
+        "7": Target("yes", "it has no corners", points=True),
+        "8": Target("yes", "", points=True),
+    }
     scores = json.loads(capsys.readouterr().out)["scores"]["tasks"]["mine"]
     assert (scores["rows"], scores["unlabelled"], scores["accuracy"]) == (0, 1, None)
     assert (

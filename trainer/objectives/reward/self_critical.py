@@ -145,8 +145,10 @@ class SelfCritical(Objective):
         replies = []
         weights = []
         taught = batch.targets.split(list(batch.lengths))
-        rows = zip(batch.prompts, batch.encoded, taught, advantages(rewards), strict=True)
-        for prompt, encoded, target, own in rows:
+        counts = torch.ones_like(batch.targets) if batch.weights is None else batch.weights
+        learnt = (counts > 0).split(list(batch.lengths))
+        rows = zip(batch.prompts, taught, learnt, advantages(rewards), strict=True)
+        for prompt, target, are_learnt, own in rows:
             for advantage, output in zip(own.tolist(), remaining, strict=False):
                 replies.append(output.ids if advantage else output.ids[:1])
                 weights += [(advantage, 0.0)] * len(replies[-1])
@@ -154,8 +156,8 @@ class SelfCritical(Objective):
             teaches = len(replies[-1]) > 1 or self.model.traits.reply_format.answer_leads
             share = self.likelihood_weight * self.samples if teaches else 0.0
             weights += (
-                (0.0 if at in encoded.unknown else share, self.config.label_smoothing)
-                for at in range(len(replies[-1]))
+                (share * is_learnt, self.config.label_smoothing)
+                for is_learnt in are_learnt[: len(replies[-1])].tolist()
             )
         return dataclasses.replace(
             batch,
