@@ -118,9 +118,7 @@ class ComparingKeywords(ScoringKeywords, RenamingKeywords, BoxingKeywords, total
     data: Location | None
     task: str | None
     split: Literal["train", "val", "test"] | None
-    predicted_box_format: (
-        Literal["corners", "coco", "yolo", "fractions", "percent", "thousandths"] | None
-    )
+    predicted_box_format: str | Sequence[str] | None
 
 
 class RescoringKeywords(ComparingKeywords, DecidingKeywords, total=False):

@@ -133,8 +133,8 @@ class Spool:
         with_its_boxes = dataclasses.replace(example, evidence=first.evidence, canvas=first.canvas)
         if in_same_place and self._encoded(first) == self._encoded(with_its_boxes):
             raise OfaxError(
-                f"{row.origin}: it is the same row as {origin}, with other boxes. Keep one, and "
-                "give it all the boxes."
+                f"{row.origin}: it is the same row as {origin}, with other boxes. Keep the one "
+                "whose boxes are right, or make one row with all of them."
             )
         if row.may_share_id:
             self._shared_keys.add(key)

@@ -13,7 +13,7 @@ from ofax.evaluation import compare as comparing
 from ofax.evaluation import score as scoring
 from ofax.evaluation.folder import SCORES, limit_of, read_scores
 from ofax.evaluation.reading import prediction_files
-from ofax.evaluation.reading.boxes import BoxFormats
+from ofax.evaluation.reading.boxes import BoxFormats, without_broken_boxes
 from ofax.evaluation.reading.programs import ONLY_RIGHT
 from ofax.evaluation.reading.tables import UNNAMED_TASK
 from ofax.evaluation.rows import Results
@@ -34,7 +34,8 @@ Predictions = Location | Iterable[Any]
 def score(predictions: Predictions, **keywords: Unpack[RescoringKeywords]) -> Scores:
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
     settings = Rescoring.parse(as_flags(keywords))
-    return scoring.score(_read(predictions, settings), settings, settings)
+    (box_formats,) = _box_formats(settings, 1)
+    return scoring.score(_read(predictions, settings, box_formats), settings, settings)
 
 
 @job
@@ -70,9 +71,18 @@ def table(
     return summarise_systems(_side_by_side(listed, settings), settings)
 
 
-def _read(predictions: Predictions, settings: Comparing) -> Results:
+def _box_formats(settings: Comparing, systems: int) -> list[BoxFormats]:
+    predicted = settings.predicted_box_format or (None,) * systems
+    if len(predicted) != systems:
+        raise OfaxError(
+            f"Give --predicted-box-format once for each of the {systems} system(s), in their "
+            "order. The tables that ofax writes have corners."
+        )
+    return [BoxFormats(settings.box_format, each) for each in predicted]
+
+
+def _read(predictions: Predictions, settings: Comparing, box_formats: BoxFormats) -> Results:
     selection = Selection(settings.data, settings.task, settings.split)
-    box_formats = BoxFormats(settings.box_format, settings.predicted_box_format)
     results = selection.results(predictions, settings.column, box_formats)
     is_part = limit_of(results.folders.values()) or ONLY_RIGHT in results.withheld.values()
     if results.absent and not is_part:
@@ -82,7 +92,7 @@ def _read(predictions: Predictions, settings: Comparing) -> Results:
             f"{row.split} split, and lacks {results.absent:,}. Answer them all, or give those an "
             "empty answer, which counts as wrong."
         )
-    return results
+    return replace(results, rows=without_broken_boxes(results.rows))
 
 
 def _runs(system: Predictions) -> list[Predictions]:
@@ -107,7 +117,11 @@ def _side_by_side(
     for name, runs in systems.items():
         if len(set(_files(runs))) < len(_files(runs)):
             raise OfaxError(f"{name} lists the same predictions twice. List each run once.")
-    read = {name: [_read(run, settings) for run in runs] for name, runs in systems.items()}
+    formats = dict(zip(systems, _box_formats(settings, len(systems)), strict=True))
+    read = {
+        name: [_read(run, settings, formats[name]) for run in runs]
+        for name, runs in systems.items()
+    }
     tasks = {row.task for runs in read.values() for run in runs for row in run.rows}
     others = list(tasks - {UNNAMED_TASK})
     if len(others) != 1 or rules_of(others[0]).published:

@@ -186,8 +186,12 @@ class Comparing(Scoring, Renaming, Boxing):
     split: Split | None = None
     """Only the rows of this split."""
 
-    predicted_box_format: BoxFormat | None = None
-    """As --box-format, for the column predicted_evidence."""
+    predicted_box_format: Annotated[
+        tuple[BoxFormat, ...],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+        Takes("str | Sequence[str]", _REPEATED | {"metavar": "FORMAT"}),
+    ] = ()
+    """As --box-format, for the column predicted_evidence. Give it once for each system."""
 
 
 class Rescoring(Comparing, Deciding):

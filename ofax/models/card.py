@@ -232,7 +232,9 @@ def _boxes(model: Backbone) -> Iterator[str]:
         "Without ofax, scale them yourself. In one picture of {} x {} pixels, ".format(
             *_SAMPLE_SIZE
         )
-        + "the right edge counts {:.5g}, and the bottom edge {:.5g}. ".format(*scale)
+        + "a number for the right edge would be {:.5g}, and for the bottom edge {:.5g}. ".format(
+            *scale
+        )
         + f"So the box with the corners {list(_SAMPLE_BOX)} in pixels is written:"
     )
     yield _block(model.traits.reply_format.write(Target("ANSWER", f"EXPLANATION{MARK} {written}")))

@@ -16,6 +16,7 @@ from ofax.readers.rows import OUTDATED_EXPLANATION, UNSPLIT, Dropped, Row, at_le
 from ofax.readers.split_names import split_named
 from ofax.readers.tables import find_tables
 from ofax.readers.tables.chats import Turn
+from ofax.readers.tables.label_studio import Annotation
 from ofax.readers.tables.table import Table
 from ofax.records import Example
 from ofax.tasks.sameness import same_answer
@@ -95,6 +96,10 @@ class _LikelySplits:
                 )
 
 
+def _awaits_annotation(row: TableRow) -> bool:
+    return isinstance(row.raw, Annotation) and not row.raw.is_submitted
+
+
 def _row(
     task: str, row: TableRow, reader: RowReader, table: Table, assets: Assets, split: str
 ) -> Row | Dropped:
@@ -102,6 +107,8 @@ def _row(
     answers = reader.answers(row)
     if not answers and "predicted_answer" in row.headers:
         return Dropped(_UNCHECKED)
+    if not answers and split != "test" and _awaits_annotation(row):
+        return Dropped("nobody has submitted its task in Label Studio")
     if not answers and split != "test":
         hint = "Fill it in, or take the row out." if "answer" in reader.used else row.hint("answer")
         raise OfaxError(f"{row.origin}: only a row of the test split may lack its answer. {hint}")

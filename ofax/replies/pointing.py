@@ -18,6 +18,7 @@ from ofax.replies.boxes import (
 )
 
 _MARK = re.compile(r"(?i)(?:[;\n]|(?<=\.) ) ?\**boxes\**:\**")
+_NO_BOXES = re.compile(rf"(?i)\W*(?:json\W*)?(?:{NOTHING}\b|\[\s*\])")
 _BEFORE_A_LIST = re.compile(r"[\s;]*(?:```\w*)?\s*\[?\s*$")
 _AFTER_A_LIST = re.compile(r"\s*\]?\s*(?:```)?")
 _UNNAMED = "evidence"
@@ -53,11 +54,11 @@ def _is_whole(box: Sequence[float], scale: Scale) -> bool:
 
 
 def take_boxes(reply: str, form: BoxForm) -> Pointed:
-    marks = list(_MARK.finditer(reply))
-    if not marks:
+    mark = _MARK.search(reply)
+    if not mark:
         return _from_sentences(reply, form)
-    before = reply[: marks[-1].start()]
-    after = reply[marks[-1].end() :]
+    before = reply[: mark.start()]
+    after = reply[mark.end() :]
     written = list(form.find(after))
     rest = _where_words_go_on().search(after, written[-1].end if written else _first_word(after))
     listed = list(
@@ -65,7 +66,9 @@ def take_boxes(reply: str, form: BoxForm) -> Pointed:
     )
     within = _from_sentences(before, form) if not listed else Pointed(before, [])
     text = within.text.rstrip() + (after[rest.start() :] if rest else "")
-    return Pointed(text.strip(), within.boxes + listed)
+    boxes = within.boxes + listed
+    is_unreadable = not boxes and not _NO_BOXES.match(after)
+    return Pointed(text.strip(), [(_UNNAMED, [])] if is_unreadable else boxes)
 
 
 def without_boxes(text: str, *, has_plain_lists: bool) -> str:

@@ -128,7 +128,7 @@ def test_a_table_a_registered_model_and_an_export_give_that_box(folder, said, tm
     ofax.export(model=folder / "run", out=tmp_path / "export")
     assert ofax.load(tmp_path / "export").ask(row["image"], QUESTION).evidence == said.evidence
     card = (tmp_path / "export/README.md").read_text()
-    across = float(re.search(r"right edge counts ([\d.]+)", card)[1])
+    across = float(re.search(r"right edge would be ([\d.]+)", card)[1])
     left = int(re.search(r"<bin_(\d+)>", card)[1])
     assert 640 * left / across == pytest.approx(64, abs=640 / across)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import ofax
+from ofax.errors import OfaxError
 from ofax.evaluation.metrics.boxes import match
 from tests.helpers import score, scored_row
 
@@ -103,3 +104,30 @@ def test_another_systems_boxes_are_scored_and_no_text_metric_sees_them(tmp_path,
     expected = {"bleu1": 100, "pointing": 50, "boxes_found": 100}
     own = found["tasks"]["mine"]["unfiltered"]
     assert {name: own[name] for name in expected} == pytest.approx(expected, abs=0.01)
+
+
+def test_a_few_broken_boxes_are_counted_and_many_are_another_form(tmp_path):
+    Image.new("RGB", (400, 200)).save(tmp_path / "a.png")
+    box = [40, 20, 200, 180]
+    asked = [{"id": str(n), "image": "a.png", "question": f"{n}?"} for n in range(10)]
+    true = {"answer": "yes", "explanation": "a ring", "evidence": {"ring": box}}
+    rows = [each | true for each in asked]
+    data = ofax.shard(task="mine", source=rows, images=tmp_path, split="test", out=tmp_path / "s")
+    how = {"data": data, "metrics": BOTH}
+
+    def system(*boxes):
+        said = ({"predicted_answer": "yes", "predicted_evidence": {"ring": b}} for b in boxes)
+        return [row | own for row, own in zip(asked, said, strict=True)]
+
+    found = ofax.score(system([200, 20, 40, 180], [0, 0, 900, 900], *[box] * 8), **how)
+    assert found["tasks"]["mine"]["boxes"]["broken"] == 2
+    assert found["tasks"]["mine"]["unfiltered"]["boxes_found"] == 80
+    with pytest.raises(OfaxError, match=r"row 1: a predicted box.*predicted_box_format"):
+        ofax.score(system(*[[100, 100, 500, 900]] * 10), **how)
+
+    sides = system(*[box] * 10), system(*[[40, 20, 160, 160]] * 10)
+    with pytest.raises(OfaxError, match="for each of the 2"):
+        ofax.compare(*sides, **how, predicted_box_format="coco")
+    compared = ofax.compare(*sides, **how, predicted_box_format=["corners", "coco"])
+    pointing = compared["tasks"]["mine"]["unfiltered"]["pointing"]
+    assert (pointing["first"], pointing["second"]) == (100, 100)

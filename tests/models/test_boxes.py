@@ -175,7 +175,9 @@ def test_a_far_miss_costs_more_than_a_near_one():
     [
         (PLAIN, "; boxes: ring [10 10 20 20] [50 50 40 60] [10 10", 1, 2),
         (PLAIN, "; boxes: ring [10 10 200 300]", 0, 1),
-        (PLAIN, "; boxes:", 0, 0),
+        (PLAIN, "; boxes: ring lies in; boxes: ring lies", 0, 1),
+        (PLAIN, "; boxes: none", 0, 0),
+        (THOUSANDTHS, "; boxes: ```json\n[]\n```", 0, 0),
         (THOUSANDTHS, '\n```json\n[{"bbox_2d": [1, 2, 30, 40], "label": "ring"}]\n```', 1, 0),
         (THOUSANDTHS, '; boxes: [{"bbox_2d": [1, 2, 30], "label": "ring"}, {"bbox_2d": [1', 0, 2),
         (REFERENCES, "; boxes: <ref>ring</ref><box>[[1, 2, 30, 40], [5, 6", 1, 1),

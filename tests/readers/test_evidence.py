@@ -181,6 +181,9 @@ def test_each_export_of_label_studio_gives_its_rectangles(sharded, tmp_path, exp
         tasks.append({"id": n, "data": data, "annotations": [{"id": n + 1, "result": results}]})
         cell = {"label": [each | labels | sizes for each in own]} if own else {}
         flat.append(data | {"id": n, "annotation_id": n + 1} | cell)
+    unseen = {"image": "3.png", "question": "Which?"}
+    tasks.append({"id": 3, "data": unseen, "annotations": []})
+    flat.append(unseen | {"id": 3})
     path = tmp_path / ("export.csv" if export == "csv" else "export.json")
     if export == "csv":
         written = (

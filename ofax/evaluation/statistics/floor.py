@@ -71,12 +71,14 @@ def _figures(rows: Sequence[Row]) -> BoxFigures:
         own = metric.estimator(statistic(matched), rows)
         everywhere: Mask = np.ones(len(rows), bool)
         drawn = draw({"own": own, "floor": Estimator(fixed, everywhere)}, pictures, SAMPLES)
-        lead = interval(drawn["own"] - drawn["floor"])
+        leads = drawn["own"] - drawn["floor"]
+        is_unanimous = len(set(pictures)) >= FIXED_FROM and bool((leads > 0).all())
+        lead = interval(leads)
         figures[metric.name] = BoxFigure(
             value=estimate(drawn["own"]),
             interval=interval(drawn["own"]),
             floor=estimate(drawn["floor"]),
-            ahead=bool(lead and lead[0] > 0),
+            ahead=lead[0] > 0 if lead else is_unanimous,
         )
     return {
         "rows": len(rows),

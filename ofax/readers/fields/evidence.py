@@ -55,6 +55,7 @@ class _Stated(NamedTuple):
     corners: Box
     is_share: bool
     is_bare: bool = False
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class StatedEvidence:
 
 def _within(box: Sequence[float], size: Size, phrase: str) -> list[float]:
     width, height = size
-    if not _fits(box, size):
+    if not fits(box, size):
         remedy = f"Correct it, or give --box-format: {FORMATS_IN_WORDS}."
-        if _fits(box, (height, width)):
+        if fits(box, (height, width)):
             remedy += " If the photo is stored on its side, give the box as a viewer shows it."
         raise OfaxError(
             f"the box {_spelt(box)} of {phrase!r} goes outside its picture, which is {width:g} x "
@@ -87,7 +88,7 @@ def _within(box: Sequence[float], size: Size, phrase: str) -> list[float]:
     return [round(float(min(max(x, 0), side)), 2) for x, side in zip(box, size * 2, strict=True)]
 
 
-def _fits(box: Sequence[float], size: Size) -> bool:
+def fits(box: Sequence[float], size: Size) -> bool:
     spans = zip(box[:2], box[2:], size, strict=True)
     return all(
         -1 - _SLACK * side <= start < side and 0 < end <= side + 1 + _SLACK * side
@@ -99,8 +100,12 @@ def _spelt(values: Sequence[float]) -> str:
     return f"[{', '.join(f'{value:.6g}' for value in values)}]"
 
 
-def read_evidence(cell: Any, box_format: str | None) -> StatedEvidence | None:
-    """None for a blank cell, whose boxes are unknown."""
+def read_evidence(
+    cell: Any, box_format: str | None, *, is_said: bool = False
+) -> StatedEvidence | None:
+    """None for a blank cell, whose boxes are unknown. What a system `is_said` to have given may
+    have boxes that cannot be, which are left to the caller.
+    """
     value = plain_value(cell)
     if value is None:
         return None
@@ -108,6 +113,9 @@ def read_evidence(cell: Any, box_format: str | None) -> StatedEvidence | None:
     if len(pairs) > MAX_BOXES:
         raise OfaxError(f"it has over {MAX_BOXES} boxes. Keep those that the reason needs.")
     stated = [(_checked_phrase(phrase), _read_box(box, box_format)) for phrase, box in pairs]
+    for _, box in stated:
+        if box.problem and not is_said:
+            raise OfaxError(box.problem)
     if len({box.is_share for _, box in stated}) > 1:
         raise OfaxError("some of its boxes are in pixels, and some in fractions. Use one form.")
     boxes: dict[str, list[list[float]]] = {}
@@ -183,12 +191,14 @@ def _read_box(box: Any, box_format: str | None) -> _Stated:
     values = _numbers(box)
     layout = BOX_FORMATS[box_format or "corners"]
     corners = _corners(values, layout)
-    if not _has_area(corners) or (layout.whole is None and max(values) <= 1):
-        raise OfaxError(
+    problem = None
+    if not has_area(corners) or (layout.whole is None and max(values) <= 1):
+        corners = (0, 0, 0, 0)
+        problem = (
             f"the box {_spelt(values)} cannot be {box_format or 'corners in pixels'}. Correct it, "
             f"or say which form the boxes have, with --box-format: {FORMATS_IN_WORDS}."
         )
-    return _Stated(corners, layout.whole is not None, is_bare=True)
+    return _Stated(corners, layout.whole is not None, is_bare=True, problem=problem)
 
 
 def _named_box(fields: Mapping[str, Any], box_format: str | None) -> _Stated:
@@ -201,9 +211,10 @@ def _named_box(fields: Mapping[str, Any], box_format: str | None) -> _Stated:
                 is_centre = stated.numbers == "centre" and names[0] == "x"
                 whole = stated.whole or (1 if max(values) <= 1 else None)
                 corners = _corners(values, Layout("centre" if is_centre else numbers, whole))
-                if not _has_area(corners):
-                    raise OfaxError(f"the box {_spelt(values)} has no area. Correct it.")
-                return _Stated(corners, whole is not None)
+                flat = f"the box {_spelt(values)} has no area. Correct it."
+                return _Stated(
+                    corners, whole is not None, problem=None if has_area(corners) else flat
+                )
     raise OfaxError(
         f"a box has the fields {', '.join(fields):.200}. Name them x1, y1, x2 and y2, or x, y, "
         "width and height."
@@ -229,6 +240,6 @@ def _corners(values: Sequence[float], layout: Layout) -> Box:
     return a - c / 2, b - d / 2, a + c / 2, b + d / 2
 
 
-def _has_area(box: Box) -> bool:
+def has_area(box: Sequence[float]) -> bool:
     x1, y1, x2, y2 = box
     return x1 < x2 and y1 < y2

@@ -182,7 +182,7 @@ class TableRow(Fields):
         with naming(self.origin):
             if isinstance(self.raw, Annotation) and self.headers.get(field) == [self.raw.column]:
                 return read_evidence(self.raw.boxes(), None)
-            return read_evidence(cell, box_format)
+            return read_evidence(cell, box_format, is_said=field == "predicted_evidence")
 
     def asked(self, task: str) -> Example:
         """What a model gets of the row, apart from its picture."""

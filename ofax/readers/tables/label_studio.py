@@ -22,9 +22,13 @@ class Annotation(Fields):
         self.column = column
         """Of its rectangles, under whichever name the project gave their tool."""
 
+    @property
+    def is_submitted(self) -> bool:
+        return plain_value(self.get("annotation_id")) is not None
+
     def boxes(self) -> list[dict[str, Any]] | None:
         """Each with its phrase, and its corners in fractions. None if nobody has seen the task."""
-        if plain_value(self.get("annotation_id")) is None:
+        if not self.is_submitted:
             return None
         return list(map(_as_box, _rectangles(self.get(self.column))))
 
@@ -57,7 +61,9 @@ def _flat(task: Fields) -> Iterator[Fields]:
         yield Fields(asked, task.origin)
     for annotation in submitted:
         cells = _cells([Fields(each, task.origin) for each in annotation.get("result") or ()])
-        yield Fields(asked | cells | {"annotation_id": annotation.get("id") or 0}, task.origin)
+        number = annotation.get("id") or 0
+        origin = f"{task.origin} (annotation {number})" if submitted[1:] else task.origin
+        yield Fields(asked | cells | {"annotation_id": number}, origin)
 
 
 def _cells(results: list[Fields]) -> dict[str, Any]:
