@@ -88,6 +88,7 @@ def test_any_cell_gives_boxes_inside_the_picture_or_a_clear_error(cell, written)
     [
         {"red spot": [BOX]},
         str({"red spot": tuple(BOX)}),
+        json.dumps({"red spot": BOX}).replace(" ", "\xa0"),
         {"red spot": {"xmin": "100", "ymin": "20", "xmax": "180", "ymax": "120"}},
         [{"label": "red spot", "x": 100, "y": 20, "width": 80, "height": 100}],
         [{"phrase": "red spot", "cx": 0.35, "cy": 0.35, "w": 0.2, "h": 0.5}],

@@ -15,7 +15,7 @@ def box_table(tasks: Mapping[str, TaskScores]) -> Table:
         if found := result.get("boxes"):
             rows.append([task, *_cells(found)])
             rows += (
-                [f"  {own['question']:.100}", *_cells(own)] for own in found.get("questions", ())
+                [f"- {own['question']:.100}", *_cells(own)] for own in found.get("questions", ())
             )
     header = ["task", "rows", "true boxes", "pointing [95%]", "floor", "boxes found [95%]", "floor"]
     return Table("Boxes, of all answers. The floor is what a fixed box gets", header, rows)

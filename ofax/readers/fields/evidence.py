@@ -109,7 +109,8 @@ def read_evidence(
     value = plain_value(cell)
     if value is None:
         return None
-    pairs = list(_pairs(parse_written(value) if isinstance(value, str) else value, value))
+    parsed = parse_written(" ".join(value.split())) if isinstance(value, str) else value
+    pairs = list(_pairs(parsed, value))
     if len(pairs) > MAX_BOXES:
         raise OfaxError(f"it has over {MAX_BOXES} boxes. Keep those that the reason needs.")
     stated = [(_checked_phrase(phrase), _read_box(box, box_format)) for phrase, box in pairs]
