@@ -193,7 +193,6 @@ def _traits_to_learn(setup: Setup, model: Backbone) -> dict[str, Any]:
     config = setup.config
     survey = setup.data.survey(config)
     traits: dict[str, Any] = {
-        "pointing_tasks": (),
         "trained_tasks": config.tasks,
         "decoding": config.decoding.model_dump(exclude_defaults=True),
         "lessons": survey.lessons(model.traits.lessons),

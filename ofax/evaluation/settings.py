@@ -12,6 +12,9 @@ from ofax.evaluation.protocols import PROTOCOLS
 from ofax.measures import OwnMeasure, own_measure
 from ofax.models.options import LOCATION, Reviewing
 
+ONE_OR_SEVERAL = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+"""A single text stands for a list of one."""
+
 
 def _checked_metrics(given: Any) -> tuple[str | OwnMeasure, ...]:
     """Reading a user's function now shows a mistake before any work is done."""
@@ -75,7 +78,7 @@ class Deciding(Reviewing):
 
     by: Annotated[
         tuple[str, ...],
-        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+        ONE_OR_SEVERAL,
         Takes("str | Sequence[str]", {"nargs": None, "action": "append", "metavar": "COLUMN"}),
     ] = ()
     """Also give the figures for each value of this column of yours; may be repeated."""

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from ofax.common.config import Config, Takes
 from ofax.errors import OfaxError
-from ofax.evaluation.settings import Deciding, Scoring
+from ofax.evaluation.settings import ONE_OR_SEVERAL, Deciding, Scoring
 from ofax.models.options import LOCATION, Asking, FixedDecoding, Loading, ModelChoice, Opening
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.evidence import FORMATS_IN_WORDS, BoxFormat
@@ -188,7 +188,7 @@ class Comparing(Scoring, Renaming, Boxing):
 
     predicted_box_format: Annotated[
         tuple[BoxFormat, ...],
-        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+        ONE_OR_SEVERAL,
         Takes("str | Sequence[str]", _REPEATED | {"metavar": "FORMAT"}),
     ] = ()
     """As --box-format, for the column predicted_evidence. Give it once for each system."""

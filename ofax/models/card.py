@@ -228,14 +228,12 @@ def _boxes(model: Backbone) -> Iterator[str]:
         f'or "{NOTHING}". {form.scale_in_words} Boxes are of the first picture, turned upright as '
         "a viewer shows it. ofax takes them out of the text, and gives them in pixels."
     )
+    width, height = _SAMPLE_SIZE
+    right, bottom = scale
     yield (
-        "Without ofax, scale them yourself. In one picture of {} x {} pixels, ".format(
-            *_SAMPLE_SIZE
-        )
-        + "a number for the right edge would be {:.5g}, and for the bottom edge {:.5g}. ".format(
-            *scale
-        )
-        + f"So the box with the corners {list(_SAMPLE_BOX)} in pixels is written:"
+        f"Without ofax, scale them yourself. In one picture of {width} x {height} pixels, a number "
+        f"for the right edge would be {right:.5g}, and for the bottom edge {bottom:.5g}. So the "
+        f"box with the corners {list(_SAMPLE_BOX)} in pixels is written:"
     )
     yield _block(model.traits.reply_format.write(Target("ANSWER", f"EXPLANATION{MARK} {written}")))
 

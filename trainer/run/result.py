@@ -90,8 +90,8 @@ def validation_table(line: Mapping[str, Any]) -> Table:
         figures = map(figure, (found["accuracy"], guessing, found["bertscore"]))
         rows.append([task, f"{found['examples']:,}{whole}", figure(found["loss"], 3), *figures])
         if has_boxes:
-            own = [found.get("boxes", {}).get(name, {}) for name in ("pointing", "boxes_found")]
-            rows[-1] += map(figure, (own[0].get("value"), own[0].get("floor"), own[1].get("value")))
+            floor = found["boxes"]["pointing"]["floor"] if "boxes" in found else None
+            rows[-1] += map(figure, (found.get("pointing"), floor, found.get("boxes_found")))
     header = ["task", "rows", "loss", "accuracy", "guessing", "BERTScore"]
     header += ["pointing", "floor", "boxes found"] if has_boxes else []
     caption = f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}"
