@@ -86,6 +86,10 @@ class ShardDataset:
         record, place = self._locate(index)
         return self._fetch(record, slice(place, place + 1))[0]
 
+    def rows_in(self, record: int) -> list[Example]:
+        """Also those that are left out."""
+        return self._fetch(record, slice(None))
+
     def shard_name(self, record: int) -> str:
         return f"{self.task}/{self.split.shards[self.records['shard'][record]].name}"
 

@@ -12,12 +12,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from datasets_wds.dataset import ShardDataset
+from datasets_wds.moving import Move, Turn, extent_of
 from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
 from datasets_wds.stream import REMOTE_READS
 from ofax.common.threads import ordered_map
 from ofax.models.base import Processor
 from ofax.models.batch import Batch
-from ofax.records import Prompt
+from ofax.records import Box, Example, Prompt
 from ofax.tasks import get_task
 
 
@@ -52,8 +53,10 @@ class StepLoader:
     cut_long_rows: bool = True
     answer_weight: float = 1
     explained_tasks: Collection[str] = ()
+    moved_copies: int = 0
     planted: Mapping[int, list[Draw]] = field(default_factory=dict)
     """Steps whose examples are given, and not the sampler's."""
+    _extents: dict[tuple[str, int], Box | None] = field(default_factory=dict, init=False)
 
     def prompt(self, draw: Draw) -> Prompt:
         task, example = get_task(draw.task), self.datasets[draw.task][draw.example]
@@ -63,19 +66,41 @@ class StepLoader:
             key = f"{self.sampler.seed}/{draw.task}/{draw.example}/{draw.epoch}"
             order = task.order_of_choices(example, lambda place, n: shuffled(place, n, key))
             example = task.reordered(example, order)
+        example, words_weight = self._in_turn(draw, example)
         target = task.target(
             example,
             explain=self.explanations,
             turn=draw.epoch if self.all_answers else 0,
             explanation_turn=draw.epoch if self.all_explanations else 0,
         )
-        explains = draw.task in self.explained_tasks
-        prompt = task.prompt(
-            example, target and target.weighted(self.answer_weight, explains=explains)
-        )
+        if target:
+            target = target.weighted(self.answer_weight, explains=draw.task in self.explained_tasks)
+            target = replace(target, words_weight=words_weight)
+        prompt = task.prompt(example, target)
         if is_own and not self.cut_long_rows:
             self.processor.check_whole(prompt)
         return prompt
+
+    def _in_turn(self, draw: Draw, example: Example) -> tuple[Example, float]:
+        """The row or a moved copy of it, and what its words count. Rows about one picture move
+        alike, so that they still share it.
+        """
+        is_known = example.evidence is not None or example.model_evidence is not None
+        has_reason = self.explanations and (example.explanations or example.model_explanation)
+        if not (self.moved_copies and is_known and has_reason):
+            return example, 1
+        dataset = self.datasets[draw.task]
+        record = dataset.record_of(draw.example)
+        if (draw.task, record) not in self._extents:
+            self._extents[draw.task, record] = extent_of(dataset.rows_in(record))
+        extent = self._extents[draw.task, record]
+        if extent is None:
+            return example, 1
+        turn = Turn.of(draw.epoch, record, self.moved_copies)
+        if turn.copy is not None:
+            move = Move.keeping(extent, f"{self.sampler.seed}/{draw.task}/{record}/{turn.copy}")
+            example = move(example)
+        return example, turn.words_weight
 
     def _shares(self, number: int) -> bool:
         """A step that is given tries the memory, as rows that share nothing would."""

@@ -120,6 +120,8 @@ class Target:
     """Whether boxes follow the reason, for a model that gives them."""
     evidence: Evidence | None = None
     """Those boxes. Where they are unknown, nothing is learnt in their place."""
+    words_weight: float = 1
+    """A factor on the weight of every token but those of the boxes."""
 
     def weighted(self, answer_weight: float, *, explains: bool) -> "Target":
         """If the model `explains`, a row without a reason must not teach it to give none."""

@@ -152,9 +152,9 @@ def build_engine(setup: Setup) -> Engine:
     model.revise(inputs=Inputs.covering([each.inputs for each in setup.data.manifests.values()]))
     model.prepare_training(setup.config)
     if not saved:
-        ranks.on_first(lambda: _check_longest_rows(setup, model))
         is_new = not model.traits.trained_tasks
         model.revise(**ranks.on_first(lambda: _traits_to_learn(setup, model)))
+        ranks.on_first(lambda: _check_longest_rows(setup, model))
         if is_new and model.traits.pointing_tasks:
             model.order_location_tokens()
     config = choices.settle(setup.config, ranks, earlier)
@@ -329,6 +329,7 @@ def _loader(setup: Setup, model: Backbone, micro_batch_size: int) -> StepLoader:
         shuffle_choices=config.shuffle_choices,
         cut_long_rows=config.cut_long_rows,
         answer_weight=config.answer_weight,
+        moved_copies=0 if config.objective_settings.generates else config.moved_copies,
         explained_tasks=()
         if config.objective_settings.generates
         else config.kept_explaining(model.traits),

@@ -230,7 +230,7 @@ def portable(data: bytes, max_pixels: int | None = None) -> bytes:
             <= _PORTABLE_BYTES
         ):
             return exact
-        while len(jpeg := _saved(picture, "JPEG", quality=90)) > _PORTABLE_BYTES:
+        while len(jpeg := as_jpeg(picture)) > _PORTABLE_BYTES:
             picture = _within(picture, picture.width * picture.height // 2)
         return jpeg
 
@@ -241,6 +241,10 @@ def _within(image: Image.Image, pixels: int) -> Image.Image:
         return image
     width, height = (max(int(side * scale), 1) for side in image.size)
     return image.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    return _saved(image, "JPEG", quality=90)
 
 
 def _saved(image: Image.Image, form: str, **options: Any) -> bytes:

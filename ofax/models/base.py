@@ -160,8 +160,17 @@ class Processor(ABC):
         conclusion = self.ids_after(form.opening(""), form.write(Target(target.answer, "")))
         return range(max(length - 1 - len(conclusion), 0), length - 1)
 
-    def _weights(self, target: Target | None, length: int) -> list[float]:
-        if target is None or (target.answer_weight == 1 and target.has_reason):
+    def _weights(self, target: Target | None, encoded: Encoded) -> list[float]:
+        if target is None:
+            return [1.0] * len(encoded.target)
+        of_boxes = float(target.evidence is not None)
+        return [
+            of_boxes if at in encoded.boxes else weight * target.words_weight
+            for at, weight in enumerate(self._word_weights(target, len(encoded.target)))
+        ]
+
+    def _word_weights(self, target: Target, length: int) -> list[float]:
+        if target.answer_weight == 1 and target.has_reason:
             return [1.0] * length
         answer, learnt = self.answer_span(target, length), range(length)
         if not target.has_reason and self.reply_format.answer_leads:
@@ -236,9 +245,7 @@ class Processor(ABC):
         examples = [row.encoded for row in rows]
         targets = [token for example in examples for token in example.target]
         weights = [
-            0.0 if at in row.encoded.unknown else weight
-            for row in rows
-            for at, weight in enumerate(self._weights(row.prompt.target, len(row.encoded.target)))
+            weight for row in rows for weight in self._weights(row.prompt.target, row.encoded)
         ]
         strides = [stride for row in rows for stride in _shared_strides(row)]
         return Batch(

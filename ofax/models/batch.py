@@ -57,8 +57,8 @@ class Encoded:
     context_cut: bool = False
     head: int = 0
     """How many of the first tokens hold its pictures and none of its text. 0 if that is unknown."""
-    unknown: range = range(0)
-    """The places in `target` that only stand in for boxes which nobody has drawn."""
+    boxes: range = range(0)
+    """The places in `target` of its list of boxes, and of the token that ends that list."""
     strides: Mapping[int, float] = dataclasses.field(default_factory=dict)
     """For each place in `target` that is part of a coordinate: how far the next higher token
     would move that edge, as a share of the picture's side."""

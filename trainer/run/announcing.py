@@ -27,6 +27,7 @@ def describe_choices(config: TrainConfig, chosen: Collection[str], model: Backbo
         else "",
         "label_smoothing": "",
         "answer_weight": "the answer counts more than the reason",
+        "moved_copies": "boxes are also taught on so many moved copies of each picture",
         "keep_explaining": "rows without a reason do not teach it to give none",
         "rank_answers": "it answers with one of the choices" if config.rank_answers else "",
         "max_new_tokens": "the longest reply",
@@ -36,6 +37,8 @@ def describe_choices(config: TrainConfig, chosen: Collection[str], model: Backbo
     }
     values = config.as_json() | {"max_new_tokens": model.traits.max_new_tokens}
     shown = {*chosen, *(["max_new_tokens"] if config.max_new_tokens is None else [])}
+    if not config.moved_copies:
+        del meanings["moved_copies"]
     rows = [[as_flags({name: values[name]}), meanings[name]] for name in meanings if name in shown]
     return table(["Chosen for this model and data:", ""], rows, labels=2) if rows else ""
 
@@ -73,5 +76,6 @@ class Pace:
     def _pictures(self, last_step: int) -> int:
         """A frozen tower encodes each only once."""
         splits = (pair for each in self._data.manifests.values() for pair in each.splits.items())
-        pictures = sum(split.images for name, split in splits if name != "test")
+        versions = {"train": 1 + self._config.moved_copies, "val": 1, "test": 0}
+        pictures = sum(split.images * versions[name] for name, split in splits)
         return min(pictures, last_step * self._config.batch_size)

@@ -36,6 +36,8 @@ RANDOM_START = Recipe(lr=1e-3, width=96,   batch_size=16, short_rows=3_200, cap_
 LORA_RANK = 16
 ANSWER_WEIGHT = 8
 FEWEST_VAL_ROWS = 20
+MOVED_COPIES = 3
+_FEW_PICTURES = 1000
 _ROWS_FOR_EACH_OF_A_BATCH = 1000
 _LARGEST_BATCH = 128
 _MOST_TOGETHER = 8
@@ -103,6 +105,7 @@ def _from_data(config: TrainConfig, survey: Survey) -> Choices:
         "batch_size": lambda: _batch_size(config, survey),
         "label_smoothing": lambda: 0.0,
         "answer_weight": lambda: ANSWER_WEIGHT,
+        "moved_copies": lambda: _moved_copies(config, survey),
         "dropout": without_dropout("dropout"),
         "drop_path": without_dropout("drop_path"),
         "keep_explaining": lambda: True,
@@ -130,6 +133,14 @@ def _batch_size(config: TrainConfig, survey: Survey) -> int:
     ):
         size //= 2
     return size
+
+
+def _moved_copies(config: TrainConfig, survey: Survey) -> int:
+    """Random weights need every row to learn the answers from."""
+    if config.objective_settings.generates or not survey.start.pretrained:
+        return 0
+    pictures = (survey.train[task].split.images for task in survey.pointing_tasks(()))
+    return MOVED_COPIES if 0 < sum(pictures) < _FEW_PICTURES else 0
 
 
 def _rows_together(config: TrainConfig, survey: Survey) -> int:
@@ -179,6 +190,8 @@ def _of_open_length(config: TrainConfig, survey: Survey) -> TrainConfig:
     config = _settled(config, {"max_steps": length})
     steps = config.max_steps
     worthwhile = math.ceil(_TRAINING_PER_VAL_ROW * survey.val_rows / config.batch_size)
+    if config.moved_copies:  # Only every other row teaches an answer.
+        worthwhile *= 2
     between = min(max(math.ceil(steps / _MOST_VALIDATIONS), worthwhile), steps, config.eval_every)
     decay = between if config.stop_when_learnt else math.ceil(steps / _DECAY_SHARE)
     return _settled(

@@ -33,6 +33,7 @@ def _idle(config: TrainConfig, validates: bool) -> Iterator[tuple[str, str]]:
         yield "val_rows", "this run does not validate"
     if config.objective_settings.generates:
         yield "answer_weight", "rewards weigh whole replies"
+        yield "moved_copies", "rewards judge the answer too, which a move can make false"
     scores_explanations = (validates and config.explanations) or config.test
     if not (scores_explanations or "bertscore_model" in config.objective_settings.also_reads):
         yield "bertscore_model", "this run scores no explanations"

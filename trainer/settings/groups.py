@@ -107,6 +107,9 @@ class Targets(Config):
     keep_explaining: Annotated[bool, Chosen] = False
     """In a task that has reasons, a row without one does not teach the model to give none."""
 
+    moved_copies: Annotated[NonNegativeInt, Chosen, Formerly(0)] = 0
+    """Boxes are also taught on this many shifted and scaled copies of each picture."""
+
     explanations: bool = True
     """--no-explanations trains on answers alone, the paper's baseline."""
 

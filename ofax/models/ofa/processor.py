@@ -27,7 +27,7 @@ from ofax.models.ofa.config import BINS, BOS, EOS, MAX_POSITIONS, PAD, OfaConfig
 from ofax.records import Prompt, Size, Target, mentions
 from ofax.replies import ANSWER_FIRST, ReplyFormat
 from ofax.replies.answer_first import AuthorsSplit
-from ofax.replies.boxes import LOCATION_TOKENS, MARK, UNKNOWN, Scale
+from ofax.replies.boxes import LOCATION_TOKENS, MARK, Scale
 
 Bins = Mapping[str, list[int]]
 
@@ -196,12 +196,12 @@ class OfaProcessor(Processor):
         boxes = self._box_ids(text)
         before, after = self._words_around(prompt, target, size, MAX_POSITIONS - 1 - len(boxes))
         encoded = dataclasses.replace(encoded, target=[*before, *boxes, *after, EOS])
-        if text == UNKNOWN:  # The token after it would say that the list has ended.
-            start = len(before) + len(self._ids(MARK, {}))
-            return dataclasses.replace(encoded, unknown=range(start, len(before + boxes) + 1))
+        if not boxes:
+            return encoded
+        listed = range(len(before) + len(self._ids(MARK, {})), len(before + boxes) + 1)
         stride = 1 / max(self.box_scale(size, len(prompt.example.pictures)))
         places = (at for at, token in enumerate(boxes, len(before)) if token >= self._first_bin)
-        return dataclasses.replace(encoded, strides=dict.fromkeys(places, stride))
+        return dataclasses.replace(encoded, boxes=listed, strides=dict.fromkeys(places, stride))
 
     def _box_ids(self, text: str) -> list[int]:
         """With the mark before them."""

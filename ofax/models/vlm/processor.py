@@ -25,7 +25,7 @@ from ofax.models.batch import Encoded, Picture, key_of, pad, target_places
 from ofax.models.boxes import digit_strides, resized_size, text_with_boxes
 from ofax.models.vlm.template import Template
 from ofax.records import Prompt, Size, Target
-from ofax.replies.boxes import MARK, PLAIN, UNKNOWN, Scale, form_of_family
+from ofax.replies.boxes import MARK, PLAIN, Scale, form_of_family
 
 _WORD_JOINER = "\u2060"
 _REPLY_TOKENS = 256
@@ -219,12 +219,10 @@ class ChatProcessor(Processor):
         pointed = f"{marked} {boxes}"
         ids = self._whole_reply(pointed + after)
         start, stop = (len(self._ids(self.template.lead + part)) for part in (marked, pointed))
-        if boxes == UNKNOWN:  # The token after it would say that the list has ended.
-            return dataclasses.replace(encoded, target=ids, unknown=range(start, stop + 1))
         tokens = [self.tokenizer.decode([token]) for token in ids[start:stop]]
         top = max(self.box_scale(encoded.picture.size, len(encoded.picture.data)))
         strides = {start + at: stride for at, stride in digit_strides(tokens, top).items()}
-        return dataclasses.replace(encoded, target=ids, strides=strides)
+        return dataclasses.replace(encoded, target=ids, boxes=range(start, stop + 1), strides=strides)
 
     def _with_shorter_context(self, prompt: Prompt, opened: Opened, tokens: int) -> Encoded:
         kept = self._ids(self.as_text(prompt.example.context))[:-tokens]
