@@ -159,6 +159,7 @@ class _RunKeywords(OpeningKeywords, FixedDecodingKeywords, CachingKeywords, tota
     label_smoothing: float | None
     answer_weight: float | None
     keep_explaining: bool | None
+    moved_copies: int | None
     explanations: bool | None
     all_answers: bool | None
     all_explanations: bool | None

@@ -43,7 +43,7 @@ class Example:
     votes: Mapping[str, int] = field(default_factory=dict)
     """How many people gave each answer, where the dataset says."""
     model_explanation: str = ""
-    """What `ofax label` wrote for a row without explanations. It is taught, and never scored."""
+    """A model's, for a row without explanations. It is taught, and never scored."""
     labelled_by: str = ""
     """The model that wrote it."""
     file: str = field(default="", compare=False)
@@ -63,7 +63,9 @@ class Example:
     evidence: Evidence | None = None
     """Empty if there is nothing to point at, and None if that is unknown. No prompt has it."""
     model_evidence: Evidence | None = None
-    """The boxes of `model_explanation`."""
+    """A model's boxes, for a row whose own are unknown. They too are never scored."""
+    other_boxes: Mapping[str, Box] = field(default_factory=dict, compare=False)
+    """The named objects that its texts do not mention. A model's reason may."""
 
     @property
     def image(self) -> bytes:

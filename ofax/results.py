@@ -41,19 +41,20 @@ class Label(TypedDict):
     rows: int
 
 
-class Slice(TypedDict):
-    accuracy: float | None
-    rows: int
-    interval: Interval
-    unfiltered: dict[str, float | None]
-
-
 class Threshold(TypedDict):
     target: float
     confidence: float | None
     coverage: float
     accuracy: float | None
     reason: NotRequired[str]
+
+
+class Slice(TypedDict):
+    accuracy: float | None
+    rows: int
+    interval: Interval
+    unfiltered: dict[str, float | None]
+    threshold: NotRequired[Threshold]
 
 
 class Review(TypedDict):
@@ -74,8 +75,14 @@ class Decisions(TypedDict, total=False):
     review: Review
 
 
-class SharedPictures(TypedDict, total=False):
+class Flattering(TypedDict, total=False):
+    """What may make a task's figures too good."""
+
     pictures_in_train: int
+    labels_changed: int
+    """In a review."""
+    labels_not_blind: int
+    """Their reviewer had seen a model's answer."""
 
 
 class Templates(TypedDict, total=False):
@@ -140,7 +147,7 @@ class Boxes(TypedDict, total=False):
     boxes: BoxScores
 
 
-class TaskScores(Estimates, Decisions, SharedPictures, Templates, Boxes):
+class TaskScores(Estimates, Decisions, Flattering, Templates, Boxes):
     guess: Guess | None
     rows: int
     unlabelled: int
@@ -197,7 +204,7 @@ class Difference(TypedDict):
     interval: Interval
 
 
-class TaskComparison(SharedPictures):
+class TaskComparison(Flattering):
     rows: int
     rows_both_right: int
     guess: dict[str, Guess | None]
@@ -226,7 +233,7 @@ class Spread(TypedDict):
     runs: int
 
 
-class SystemScores(Figures[Spread], SharedPictures):
+class SystemScores(Figures[Spread], Flattering):
     protocol: str
     decoding: str | None
     rows: int

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ofax.errors import OfaxError, abridge
+from ofax.readers.reviewed import OUTDATED_ANSWER, REVIEW_OF
 from ofax.readers.rows import OUTDATED_EXPLANATION
 from ofax.records import Evidence, Example, lacking_phrases
 from ofax.tasks.spelling import TRUTHS, variant_key
@@ -110,8 +111,10 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
     if outdated:
         columns[OUTDATED_EXPLANATION] = outdated
     new = replace(new, explanations=tuple(dict.fromkeys(explanations)), columns=columns)
+    if old and REVIEW_OF in filled:
+        new = _as_reviewed(new, old[0])
     new = _with_fitting_boxes(new, still_right, outdated)
-    if still_right and not explanations:
+    if still_right and not (explanations or new.model_explanation):
         labelled = still_right[0]
         return replace(
             new,
@@ -123,6 +126,23 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
     return new
 
 
+def _as_reviewed(new: Example, old: Example) -> Example:
+    """It keeps its picture's name, and notes the label that it first had."""
+    columns = dict(new.columns)
+    first = columns.pop(OUTDATED_ANSWER, old.best_answer)
+    if first and not agree([replace(old, answers={first: 1.0}), new]):
+        columns[OUTDATED_ANSWER] = first
+    new = replace(new, file=old.file or new.file, columns=columns)
+    if not (new.explanations and new.model_explanation):
+        return new
+    # A reason that a person wrote earlier wins over one that was only accepted.
+    still_fit = any(not lacking_phrases(new.evidence or {}, text) for text in new.explanations)
+    evidence = new.evidence if still_fit else None
+    return replace(
+        new, model_explanation="", labelled_by="", model_evidence=None, evidence=evidence
+    )
+
+
 def _with_fitting_boxes(
     new: Example, still_right: Sequence[Example], outdated: Sequence[str]
 ) -> Example:
@@ -132,7 +152,8 @@ def _with_fitting_boxes(
         return any(not lacking_phrases(evidence, reason) for reason in reasons)
 
     if new.evidence is not None:
-        is_outdated = fit(new.evidence, outdated) and not fit(new.evidence, new.explanations)
+        own = new.explanations or tuple(filter(None, [new.model_explanation]))
+        is_outdated = fit(new.evidence, outdated) and not fit(new.evidence, own)
         return replace(new, evidence=None) if is_outdated else new
     for old in still_right:
         if old.evidence is not None and fit(old.evidence, new.explanations):

@@ -49,7 +49,10 @@ def with_evidence(
             evidence = row.evidence.in_pixels(size) if size else {}
         if size and row.evidence.is_guessed and max(size) >= _CLEARLY_LARGER:
             in_a_corner.append(all(max(box) <= 100 for own in evidence.values() for box in own))
-        example = dataclasses.replace(row.example, evidence=evidence, canvas=size)
+        if row.is_models_evidence:
+            example = dataclasses.replace(row.example, model_evidence=evidence, canvas=size)
+        else:
+            example = dataclasses.replace(row.example, evidence=evidence, canvas=size)
         yield dataclasses.replace(row, example=example)
     if len(in_a_corner) >= _ENOUGH_ROWS and all(in_a_corner):
         raise OfaxError(
@@ -63,7 +66,7 @@ def refuse_lacking_phrases(spool: Spool) -> None:
     problems = []
     for row in spool.each("rows", f"NOT untouched AND {WITH_BOXES}"):
         evidence = row.example.evidence or {}
-        reasons = row.example.explanations or ("",)
+        reasons = row.example.explanations or (row.example.model_explanation,)
         if lacking := min((lacking_phrases(evidence, reason) for reason in reasons), key=len):
             problems.append(f"{row.origin}: its reason lacks the phrase {lacking[0]!r:.80}")
     if problems:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ofax.errors import OfaxError, abridge
 from ofax.readers.fields.answers import choice_meant
+from ofax.readers.reviewed import HOW_ANSWERED, IN_SIGHT
 from ofax.readers.rows import UNSPLIT
 from ofax.records import Example
 from sharding.agreement import agree, corrected
@@ -30,6 +31,8 @@ class Growth:
     """Corrections of the answer alone, which now have no explanation."""
     moved: int = 0
     """Known rows that the table has made more held out."""
+    not_blind: int = 0
+    """Left out: they are about val or test pictures, and their reviewer saw the model's answer."""
 
 
 def is_reworded(question: str, other: str) -> bool:
@@ -54,7 +57,11 @@ class Adding:
         spool = self._spool
         spool.index("earlier")
         for row in spool.each("rows"):
-            self._take(row)
+            if self._would_flatter(row):
+                self._growth.not_blind += 1
+                spool.remove("rows", [row])
+            else:
+                self._take(row)
         if len(self._new_pictures) > _NEW_PICTURES or len(self._new_questions) > _NEW_QUESTIONS:
             self._refuse_ids()
         if self._moved_by_a_name and not self._growth.added:
@@ -74,6 +81,11 @@ class Adding:
         spool.database.executemany("DELETE FROM earlier WHERE rowid = ?", gone)
         spool.database.execute("INSERT INTO rows SELECT * FROM earlier")
         return self._growth
+
+    def _would_flatter(self, row: Held) -> bool:
+        if row.example.columns.get(HOW_ANSWERED) != IN_SIGHT:
+            return False
+        return bool(self._spool.held("earlier", "photo = ? AND split != 'train'", row.photo))
 
     def _take(self, row: Held) -> None:
         is_named = row.fields is None or "id" in row.fields or row.alias is not None

@@ -51,7 +51,7 @@ def encode_example(example: Example) -> str:
 
 def extras_of(example: Example) -> dict[str, Any]:
     """What is stored and not fingerprinted, since no model sees it."""
-    names = ("file", "columns", "picture_in_train", "added")
+    names = ("file", "columns", "picture_in_train", "added", "other_boxes")
     return {name: value for name in names if (value := getattr(example, name))}
 
 
@@ -97,6 +97,7 @@ def decode_example(task: str, fields: Mapping[str, Any], pictures: Sequence[byte
         instruction=fields.get("instruction", ""),
         choices=tuple(fields.get("choices", ())),
         boxes={name: tuple(box) for name, box in fields.get("boxes", {}).items()},
+        other_boxes={name: tuple(box) for name, box in fields.get("other_boxes", {}).items()},
         canvas=tuple(fields["canvas"]) if "canvas" in fields else None,
         answers=fields.get("answers", {}),
         explanations=tuple(fields.get("explanations", ())),

@@ -21,8 +21,8 @@ from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.guessing import Guesser
 from ofax.evaluation.metrics.base import Unavailable
 from ofax.evaluation.metrics.bertscore import BertScore
-from ofax.evaluation.reporting.notes import describe_gap, shared_pictures
-from ofax.evaluation.rows import Row, by_task, make_row, pictures_in_train, templates
+from ofax.evaluation.reporting.notes import describe_flattering, describe_gap
+from ofax.evaluation.rows import Row, by_task, flattering, make_row, templates
 from ofax.evaluation.statistics.floor import against_a_fixed_box
 from ofax.evaluation.statistics.lead import against_guessing
 from ofax.models.answering import answer_batch
@@ -86,6 +86,12 @@ class Validator:
             return None
         parts = self.ranks.gather(mine)
         return self.ranks.on_first(lambda: self._summarise(parts, looks))
+
+    def of_model(self, local: LocalModel, looks: int) -> dict[str, Any]:
+        """Outside a run, in one process."""
+        with progress("validating", sum(map(len, self._places.values())), leave=False) as bar:
+            parts = {task: self._generate(local, task, bar, lambda: 0) for task in self.datasets}
+        return self._summarise([parts], looks)
 
     def _generate(
         self, local: LocalModel, name: str, bar: Any, stopping: Callable[[], int]
@@ -160,7 +166,7 @@ class Validator:
                 "bertscore": bertscore,
                 "guess": against_guessing([guessed], ACCURACIES["soft"], looks),
                 **_box_figures(boxes),
-                **pictures_in_train(rows),
+                **flattering(rows),
                 **templates(rows),
                 "cut": sum(row.said.cut for row in rows),
                 "unexplained": sum(not row.said.explanation.strip() for row in rows),
@@ -226,7 +232,7 @@ def describe(result: Mapping[str, Any], best: bool) -> str:
     figures = validation_table(result)
     verdict = ", the best so far" if best and result["score"] > 0 else ""
     heading = f"Step {result['step']:,}: {result['criterion']} = {result['score']:.1f}{verdict}"
-    heading += shared_pictures(result["tasks"])
+    heading += describe_flattering(result["tasks"])
     lines = [heading, table(["val", *figures.header[1:]], figures.rows)]
     for task, found in result["tasks"].items():
         if gap := describe_gap(found["accuracy"], found["lenient_accuracy"]):

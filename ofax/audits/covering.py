@@ -132,7 +132,7 @@ def _asked(
     changed = [_covered(t.example, b, keep=keep) for t, b in zip(trials, own, strict=True)]
     controls = [_covered(t.example, b, keep=keep) for t, b in zip(trials, elsewhere, strict=True)]
     answers = [trial.said.answer for trial in trials]
-    probabilities = _probabilities(predictor, [*changed, *controls], answers * 2)
+    probabilities = answer_probabilities(predictor, [*changed, *controls], answers * 2)
     words = "With all but its boxes covered" if keep else "With its boxes covered"
     return [
         Covering(
@@ -149,7 +149,7 @@ def _asked(
     ]
 
 
-def _probabilities(
+def answer_probabilities(
     predictor: Predictor, examples: Sequence[Example], answers: Sequence[str]
 ) -> list[float]:
     """Without a reason before it, which would give it away. Behind an address, an answer has 1 if

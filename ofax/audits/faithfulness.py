@@ -181,9 +181,11 @@ def _changes(trials: Sequence[Trial], part: str) -> list[bool]:
 
 
 def audit_task(
-    predictor: Predictor, examples: Sequence[Example], occluded: int, seed: int
+    predictor: Predictor, examples: Sequence[Example], occluded: int, seed: int, unused: int = 0
 ) -> tuple[dict[str, Any], Evidence]:
-    """One task's figures and findings, and the examples that show them."""
+    """One task's figures and findings, and the examples that show them. `unused` counts the other
+    rows of their split.
+    """
     examples, size = list(map(_standard, examples)), len(examples)
     trials = _altered_pictures(predictor, examples, seed)
     said = [trial.said for trial in trials["same"]]
@@ -244,6 +246,7 @@ def audit_task(
                 if named or t.changed("answer")
             ],
         },
+        unused,
     )
     summary = conclusion(examples[0].task, result["accuracy"]["value"], findings)
     report = {"examples": size, "conclusion": summary, **result, "findings": findings}

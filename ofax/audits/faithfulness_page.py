@@ -1,5 +1,6 @@
 """faithfulness.html: the findings first, then the examples that show them, then every figure."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ def _card(trial: Trial, pictures: list[str] | None = None) -> dict[str, Any]:
     has_boxes = not pictures or len(example.pictures) == 1
     card = {
         "id": example.id,
+        "context": textwrap.shorten(example.context, 600),
         "question": get_task(example.task).reference(example.question),
         "pictures": pictures or [data_url(image, 400) for image in images],
         "boxes": own.named_boxes(example) if has_boxes else {},

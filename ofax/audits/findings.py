@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,7 +107,7 @@ def judge(name: str, found: Mapping[str, Any]) -> tuple[str, str]:
     return TOO_FEW if len(good) > 1 else HOLDS if good.pop() else WARNING, basis
 
 
-def _to_settle(name: str, figures: Mapping[str, Any]) -> str:
+def _to_settle(name: str, figures: Mapping[str, Any], unused: int) -> str:
     if figures["accuracy"]["value"] < _USABLE_ACCURACY:
         return "More examples will not settle this. Train the model until it answers rightly."
     count = figures[name]["examples"]
@@ -118,8 +118,13 @@ def _to_settle(name: str, figures: Mapping[str, Any]) -> str:
         return "No example could be used. It takes a model whose answers vary, and have reasons."
     if count < FEWEST_EXAMPLES:
         needed = math.ceil(1.2 * audited * FEWEST_EXAMPLES / count)
-        return f"About {needed:,} examples would give enough: raise --examples."
-    return f"{4 * audited:,} examples would halve the interval: raise --examples."
+        gain = f"About {needed:,} examples would give enough"
+    else:
+        needed = 4 * audited
+        gain = f"{needed:,} examples would halve the interval"
+    if needed <= audited + unused:
+        return f"{gain}: raise --examples."
+    return f"{gain}, and this split has {audited + unused:,}: add held-out rows."
 
 
 def conclusion(task: str, accuracy: float, findings: Mapping[str, Mapping[str, str]]) -> str:
@@ -164,10 +169,11 @@ def _of_all_tests(task: str, accuracy: float, findings: Mapping[str, Mapping[str
 
 
 def find(
-    figures: Mapping[str, Any], trials: Mapping[str, Judged]
+    figures: Mapping[str, Any], trials: Mapping[str, Judged], unused: int = 0
 ) -> tuple[dict[str, dict[str, str]], dict[str, Judged]]:
-    """Each test's finding, and a few trials that bear it out."""
+    """Each test's finding, and a few trials that bear it out. The split has `unused` more rows."""
     findings, telling = {}, dict[str, Judged]()
+    shown: set[int] = set()
     for name, test in TESTS.items():
         if name not in figures:  # It is for another kind of reply.
             continue
@@ -176,9 +182,19 @@ def find(
             finding, basis = TOO_FEW, "It gets too few answers right for its accuracy to fall."
         findings[name] = {"question": test.question, "finding": finding, "basis": basis}
         if finding == TOO_FEW:
-            findings[name]["to_settle"] = _to_settle(name, figures)
+            findings[name]["to_settle"] = _to_settle(name, figures, unused)
         alike = [pair for pair in trials[name] if pair[1] == (finding == HOLDS)]
         if finding == TOO_FEW:  # Covered pictures are worth seeing even so.
             alike = list(trials[name]) if name.startswith("boxes") else []
-        telling[name] = alike[:_SHOWN]
+        telling[name] = _one_for_each_row(alike, shown)
+        shown.update(trial.row for trial, _ in telling[name])
     return findings, telling
+
+
+def _one_for_each_row(judged: Judged, shown: Collection[int]) -> Judged:
+    """A row that another test has `shown` comes only if this one has no others."""
+    first_of_row: dict[int, tuple[Trial, bool]] = {}
+    for trial, sound in judged:
+        first_of_row.setdefault(trial.row, (trial, sound))
+    fresh = [pair for row, pair in first_of_row.items() if row not in shown]
+    return (fresh or list(first_of_row.values()))[:_SHOWN]

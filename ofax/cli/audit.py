@@ -1,4 +1,4 @@
-"""Checks data for leaks and skew, and explanations for bias and for faithfulness."""
+"""Checks data for leaks, skew and wrong labels, and explanations for bias and faithfulness."""
 
 import argparse
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ from ofax.common.config import Config
 from ofax.common.console import figure, table, with_interval
 from ofax.evaluation.reporting.formats import RENDERERS
 from ofax.jobs.audit import audit, flagged
-from ofax.jobs.settings import BiasAudit, DataAudit, FaithfulnessAudit
+from ofax.jobs.settings import BiasAudit, DataAudit, FaithfulnessAudit, LabelAudit
 
+_MOST_SHOWN = 20
 _KINDS: dict[str, tuple[type[Config], str]] = {
     "data": (DataAudit, "leaks, repeats, conflicts, skew and cut prompts"),
+    "labels": (LabelAudit, "the labels that are likeliest to be wrong"),
     "bias": (BiasAudit, "a word-list screen of references, or of a model's outputs"),
     "faithfulness": (FaithfulnessAudit, "whether explanations follow what answers follow"),
 }
@@ -29,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     result = audit(**keywords(arguments))
-    describe = {"data": _data, "bias": _bias, "faithfulness": _faithfulness}[arguments.kind]
+    kinds = {"data": _data, "labels": _labels, "bias": _bias, "faithfulness": _faithfulness}
+    describe = kinds[arguments.kind]
     print_result(arguments, result, lambda: "\n".join(describe(result, arguments)))
 
 
@@ -50,6 +53,25 @@ def _data(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
     yield from result["findings"] or ["No leaks, repeats, conflicts, skew or stock explanations."]
 
 
+def _labels(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
+    """Whoever has read a held-out row's likelier answer can no longer answer it blind."""
+    disputed = [doubt for doubt in result["rows"] if doubt["margin"] < 0]
+    in_train = [doubt for doubt in disputed if doubt["split"] == "train"]
+    rows = [
+        [
+            *(f"{doubt[name]:.40}" for name in ("id", "file", "question", "answer", "likelier")),
+            f"{doubt['likelier_probability']:.0%}",
+        ]
+        for doubt in in_train[:_MOST_SHOWN]
+    ]
+    yield result["conclusion"]
+    if rows:
+        yield "\nThe most doubtful training rows:"
+        yield table(["id", "picture", "question", "answer", "likelier", ""], rows, labels=5)
+    yield f"\nDisputed in val and test: {len(disputed) - len(in_train):,}. --json lists every row."
+    yield f"To look at them, the most doubtful first: ofax review {result['out']}"
+
+
 def _bias(result: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
     rows = [
         [
@@ -67,7 +89,7 @@ def _bias(result: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str
     yield "Explanations, in percent, with a term that the question never mentioned:"
     yield table(["task", "kind", "references", "model", "difference [95%]", ""], rows, labels=2)
     shown = flagged(result, of_model="predictions" in arguments)
-    for entry in shown[:20]:
+    for entry in shown[:_MOST_SHOWN]:
         terms = ", ".join(word for words in entry["terms"].values() for word in words)
         yield f"\n{entry['task']} {entry['id']} ({terms}): {entry['question']!r}"
         yield f"  {entry['explanation']!r}"

@@ -14,7 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--if-better",
         action="store_true",
-        help="Move the alias only if this model's validation score, on the same data, is higher.",
+        help="Move the alias only if this model beats its holder, on this run's val rows.",
+    )
+    parser.add_argument(
+        "--data", help="The shards to score the alias's holder on. Default: the run's own."
     )
 
 

@@ -90,8 +90,10 @@ def _serve(arguments: argparse.Namespace) -> None:
     from ofax.jobs.study import open_study
     from ofax.study.serve import create_app
 
-    study, excluded = open_study(**keywords(arguments, "step", "host", "port"))
-    with listen(arguments.host, arguments.port) as listener:
+    with (
+        listen(arguments.host, arguments.port) as listener,  # First, so a failure stores nothing.
+        open_study(**keywords(arguments, "step", "host", "port")) as (study, excluded),
+    ):
         address = f"http://{arguments.host}:{listener.getsockname()[1]}"
         form = f"{address}/rate/{study.settings['rater_key']}/"
         show(f"For raters:    {form}\nFor Prolific:  {form}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")

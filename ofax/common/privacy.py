@@ -1,7 +1,7 @@
 """Keeps passwords out of all that is stored or shown, and local paths out of what is shared."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ofax.errors import OfaxError
@@ -36,6 +36,12 @@ def shareable_name(model: str) -> str:
         return _starred(model)
     is_in_a_run = path.name == "model"
     return "./" + "/".join(path.parts[1:][-2 if is_in_a_run else -1 :])
+
+
+def lasting_location(place: str) -> str:
+    """For the user's own files: it leads to the same place from any working folder."""
+    path = Path(place).expanduser()
+    return str(path.resolve()) if "://" not in place and path.exists() else _starred(place)
 
 
 def require_secret(address: str) -> None:

@@ -1,7 +1,8 @@
-"""What both of our servers need: a socket, JSON bodies of bounded size, and refusals as JSON."""
+"""What all our servers need: a socket, a key, JSON bodies of bounded size, and refusals as JSON."""
 
 import asyncio
 import ipaddress
+import os
 import re
 import secrets
 import socket
@@ -15,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ofax.common.console import show
 from ofax.common.doors import without_flags
 from ofax.common.text import parse_json
 from ofax.errors import OfaxError
@@ -47,6 +49,15 @@ def refusing(form: Callable[[str, int], Response]) -> dict[Any, Callable[..., Re
 
 
 refusals = refusing(lambda message, status: JSONResponse({"error": message}, status))
+
+
+def api_key(listener: socket.socket) -> str:
+    """OFAX_API_KEY. Without it, a server that other machines can reach makes one up."""
+    key = os.environ.get("OFAX_API_KEY", "").strip()
+    if not key and not is_loopback(listener):
+        key = secrets.token_urlsafe(24)
+        show(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.")
+    return key
 
 
 def has_key(request: Request, key: str) -> bool:

@@ -10,7 +10,7 @@ from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.reading.matching import in_common
 from ofax.evaluation.reporting.comparison import describe_gaps
 from ofax.evaluation.reporting.notes import LENIENCY
-from ofax.evaluation.rows import Results, by_task, decoding_of, pictures_in_train
+from ofax.evaluation.rows import Results, by_task, decoding_of, flattering
 from ofax.evaluation.score import stacked
 from ofax.evaluation.settings import Scoring
 from ofax.evaluation.statistics import Array
@@ -101,7 +101,7 @@ def _compare_task(runs: Sequence[Measured], firsts: int, scorer: Scorer) -> Task
         "rows": int(runs[0].labelled.sum()),
         "rows_both_right": int(both_right.sum()),
         "guess": {"first": guess_of(runs[:firsts]), "second": guess_of(runs[firsts:])},
-        **max((pictures_in_train(run.corpus.rows) for run in runs), key=len),
+        **max((flattering(run.corpus.rows) for run in runs), key=len),
         "accuracy": difference(("accuracies", scorer.protocol.accuracy)),
         "soft_accuracy": difference(("accuracies", "soft")),
         "lenient_accuracy": difference(("accuracies", "lenient")),

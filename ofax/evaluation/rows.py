@@ -5,9 +5,11 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
+from ofax.readers.reviewed import OUTDATED_ANSWER, saw_the_model
 from ofax.records import Box, Example, Prediction
-from ofax.results import SharedPictures, Templates
+from ofax.results import Flattering, Templates
 from ofax.tasks import rules_of
 from ofax.tasks.base import Task
 from ofax.tasks.sameness import told_apart_by_case
@@ -122,10 +124,14 @@ def decoding_of(rows: Iterable[Row]) -> str | None:
     return " or ".join(sorted(kind or "greedy" for kind in kinds)) if any(kinds) else None
 
 
-def pictures_in_train(rows: Iterable[Row]) -> SharedPictures:
-    """To add to a task's figures. Empty where the splits share no picture."""
-    count = len({row.group for row in rows if row.example.picture_in_train})
-    return {"pictures_in_train": count} if count else {}
+def flattering(rows: Sequence[Row]) -> Flattering:
+    """To add to a task's figures. A count of 0 is left out."""
+    counts = {
+        "pictures_in_train": len({row.group for row in rows if row.example.picture_in_train}),
+        "labels_changed": sum(OUTDATED_ANSWER in row.example.columns for row in rows),
+        "labels_not_blind": sum(saw_the_model(row.example) for row in rows),
+    }
+    return cast(Flattering, {name: count for name, count in counts.items() if count})
 
 
 def templates(rows: Iterable[Row]) -> Templates:

@@ -13,13 +13,13 @@ from ofax.evaluation.folder import FORMAT_VERSION, limit_of
 from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.metrics.boxes import BOXES_FOUND, POINTING
 from ofax.evaluation.metrics.tokens import goes_by_character
-from ofax.evaluation.rows import Results, Row, by_task, decoding_of, pictures_in_train, templates
+from ofax.evaluation.rows import Results, Row, by_task, decoding_of, flattering, templates
 from ofax.evaluation.settings import NO_DECISIONS, Deciding, Scoring
 from ofax.evaluation.statistics import Array
 from ofax.evaluation.statistics.bootstrap import SAMPLES, draw, estimate, interval
 from ofax.evaluation.statistics.floor import against_a_fixed_box
 from ofax.evaluation.statistics.labels import label_figures
-from ofax.evaluation.statistics.slices import check_columns, slices
+from ofax.evaluation.statistics.slices import check_columns, places_by_value, slices
 from ofax.evaluation.statistics.threshold import find_threshold, review
 from ofax.results import Boxes, Decisions, Estimates, Figures, Scores, TaskScores
 from ofax.tasks.choices import choices_named
@@ -113,7 +113,7 @@ def _task_scores(measured: Measured, estimates: Estimates, decisions: Decisions)
         "not_a_choice": sum(map(_is_no_choice, itertools.compress(rows, ~measured.passed))),
         "selection_score": _selection_score(estimates),
         "guess": guess_of([measured]),
-        **pictures_in_train(rows),
+        **flattering(rows),
         **templates(rows),
         **estimates,
         **decisions,
@@ -148,9 +148,13 @@ def _decisions(measured: Measured, deciding: Deciding) -> Decisions:
         )
     confidence = np.array([row.said.confidence for row in labelled], float)
     credits = credits[measured.labelled]
-    if deciding.target_accuracy is not None:
-        pictures = [row.group for row in labelled]
-        found["threshold"] = find_threshold(confidence, credits, pictures, deciding.target_accuracy)
+    if target := deciding.target_accuracy:
+        pictures = np.array([row.group for row in labelled])
+        found["threshold"] = find_threshold(confidence, credits, pictures.tolist(), target)
+        for column, own_slices in found.get("by", {}).items():
+            for value, at in places_by_value(labelled, column).items():
+                own = find_threshold(confidence[at], credits[at], pictures[at].tolist(), target)
+                own_slices[value]["threshold"] = own
     if deciding.min_confidence is not None:
         confidence[[bool(row.said.unfamiliar) for row in labelled]] = -1  # They always need it.
         found["review"] = review(confidence, credits, deciding.min_confidence)

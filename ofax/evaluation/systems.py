@@ -10,11 +10,11 @@ from ofax.errors import OfaxError
 from ofax.evaluation.measure import Key, Measured, Scorer, guess_of
 from ofax.evaluation.reading.matching import in_common
 from ofax.evaluation.reporting.notes import describe_unavailable
-from ofax.evaluation.rows import Results, by_task, decoding_of, pictures_in_train
+from ofax.evaluation.rows import Results, by_task, decoding_of, flattering
 from ofax.evaluation.score import arrange
 from ofax.evaluation.settings import Scoring
 from ofax.evaluation.statistics import Array
-from ofax.results import SharedPictures, Spread, Systems, SystemScores
+from ofax.results import Flattering, Spread, Systems, SystemScores
 
 
 def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring) -> Systems:
@@ -30,7 +30,7 @@ def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring
             measured: dict[str, list[Measured]] = {}
             for (name, run, _), rows in zip(having, common, strict=True):
                 measured.setdefault(name, []).append(scorer.measure(rows, run))
-            shared = max(map(pictures_in_train, common), key=len)
+            shared = max(map(flattering, common), key=len)
             same_rows = all(len(rows) == len(common[0]) for *_, rows in having)
             for name, own in measured.items():
                 summary[name][task] = _over_runs(name, own, scorer, shared, same_rows=same_rows)
@@ -40,7 +40,7 @@ def summarise_systems(systems: Mapping[str, Sequence[Results]], scoring: Scoring
 
 
 def _over_runs(
-    name: str, runs: Sequence[Measured], scorer: Scorer, shared: SharedPictures, *, same_rows: bool
+    name: str, runs: Sequence[Measured], scorer: Scorer, shared: Flattering, *, same_rows: bool
 ) -> SystemScores:
     rows = runs[0].corpus.rows
     if len({decoding_of(run.corpus.rows) for run in runs}) > 1:

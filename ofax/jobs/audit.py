@@ -1,4 +1,4 @@
-"""Checks of data for leaks and skew, and of explanations for bias and for faithfulness."""
+"""Checks of data for leaks and wrong labels, and of explanations for bias and faithfulness."""
 
 import itertools
 import random
@@ -10,22 +10,28 @@ from ofax.common.console import log
 from ofax.common.files import write_json, write_text
 from ofax.errors import OfaxError
 from ofax.jobs import as_flags, job
-from ofax.jobs.settings import BiasAudit, DataAudit, FaithfulnessAudit
+from ofax.jobs.settings import BiasAudit, DataAudit, FaithfulnessAudit, LabelAudit
 from ofax.jobs.splits import Selection
 
 
 @job
-def audit(kind: Literal["data", "bias", "faithfulness"], **keywords: Any) -> dict[str, Any]:
+def audit(
+    kind: Literal["data", "labels", "bias", "faithfulness"], **keywords: Any
+) -> dict[str, Any]:
     """Runs one audit, with the settings that `ofax audit KIND --help` lists."""
     flags = as_flags(keywords)
     match kind:
         case "data":
             return _audit_data(DataAudit.parse(flags))
+        case "labels":
+            from ofax.jobs.label_audit import audit_labels
+
+            return dict(audit_labels(LabelAudit.parse(flags)))
         case "bias":
             return _audit_bias(BiasAudit.parse(flags))
         case "faithfulness":
             return _audit_faithfulness(FaithfulnessAudit.parse(flags))
-    raise OfaxError(f"There is no audit {kind!r}. Choose from data, bias, faithfulness.")
+    raise OfaxError(f"There is no audit {kind!r}. Choose from data, labels, bias, faithfulness.")
 
 
 def _write_ids(path: Path | None, rows: list[tuple[str, str]]) -> None:
@@ -75,7 +81,7 @@ def flagged(result: dict[str, Any], of_model: bool) -> list[dict[str, Any]]:
 def _audit_faithfulness(settings: FaithfulnessAudit) -> dict[str, Any]:
     from ofax.audits.faithfulness import audit_task
     from ofax.audits.faithfulness_page import faithfulness_page
-    from ofax.jobs.generating import describe_source
+    from ofax.jobs.reporting import describe_source
     from ofax.predict import Predictor
 
     splits = Selection(settings.data, settings.task, settings.split).open()
@@ -98,7 +104,10 @@ def _audit_faithfulness(settings: FaithfulnessAudit) -> dict[str, Any]:
         samples[name] = sample
     with predictor.answerer.remembering(settings.out / ".replies"):
         for name, sample in samples.items():
-            tasks[name], evidence[name] = audit_task(predictor, sample, settings.occluded, seed)
+            unused = max(len(datasets[name]) - settings.examples, 0)
+            tasks[name], evidence[name] = audit_task(
+                predictor, sample, settings.occluded, seed, unused
+            )
     result = {
         "format_version": 1,
         "about": describe_source(settings.model, predictor.answerer.digest, datasets),

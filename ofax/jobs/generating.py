@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import chunks, read_chunks, stream, training_texts, without_images
 from ofax.common.console import log, progress
-from ofax.common.files import exclusive, is_run, refuse_to_take_over, write_json
-from ofax.common.privacy import without_secrets
+from ofax.common.files import exclusive, refuse_to_take_over, write_json
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import (
     FORMAT_VERSION,
@@ -34,16 +33,16 @@ from ofax.evaluation.folder import (
 )
 from ofax.evaluation.guessing import guessed
 from ofax.evaluation.predictions import PREDICTIONS, read_predictions, write_predictions
-from ofax.evaluation.reporting.report import REPORT, write_report
+from ofax.evaluation.reporting.report import REPORT
 from ofax.evaluation.rows import Results, Row, make_row
 from ofax.evaluation.score import score
 from ofax.evaluation.settings import NO_DECISIONS, Deciding, Scoring
+from ofax.jobs.reporting import write_results
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.results import Scores
 from sharding.record import id_hash
 from trainer.distributed.ranks import Ranks
-from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
 
 
 def generate(
@@ -207,29 +206,12 @@ def score_folders(
     results = results_in(folders)
     log.info(f"Scoring {len(results.rows):,} rows.")
     scores = score(results, scoring, deciding)
-    run = next(filter(is_run, (Path(model), Path(model).parent)), None)
-    training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     for folder, datasets in folders.items():
         own: Scores = {**scores, "tasks": {task: scores["tasks"][task] for task in datasets}}
         if len(folders) > 1:
             own.pop("combined", None)
         own["data"] = {task: dataset.split.fingerprint for task, dataset in datasets.items()}
         own["split"] = next(iter(datasets.values())).split_name
-        write_json(folder / SCORES, own)
         rows = [row for row in results.rows if row.task in datasets]
-        examples = itertools.chain.from_iterable(map(stream, datasets.values()))
-        about = describe_source(model, made_with(folder)["model"], datasets)
-        write_report(folder / REPORT, own, rows, examples, own["split"], training, about)
+        write_results(folder, own, rows, model, datasets)
     return scores
-
-
-def describe_source(
-    model: str, digest: str | None, datasets: Mapping[str, ShardDataset]
-) -> dict[str, str]:
-    """Which model, on which data, for the head of a page."""
-    first = next(iter(datasets.values()))
-    splits = ", ".join(f"{task} {d.split.fingerprint:.12}" for task, d in datasets.items())
-    return {
-        "Model": f"{without_secrets(model)} (weights {digest!s:.12})",
-        "Data": f"{without_secrets(first.storage.root)}, {first.split_name} split ({splits})",
-    }

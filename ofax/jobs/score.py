@@ -17,6 +17,7 @@ from ofax.evaluation.reading.boxes import BoxFormats, without_broken_boxes
 from ofax.evaluation.reading.programs import ONLY_RIGHT
 from ofax.evaluation.reading.tables import UNNAMED_TASK
 from ofax.evaluation.rows import Results
+from ofax.evaluation.settings import Deciding
 from ofax.evaluation.systems import summarise_systems
 from ofax.jobs import Location, as_flags, job
 from ofax.jobs.settings import Comparing, Rescoring
@@ -35,7 +36,13 @@ def score(predictions: Predictions, **keywords: Unpack[RescoringKeywords]) -> Sc
     """Scores predictions without a model. Rows may be a bare `explanation` and `references`."""
     settings = Rescoring.parse(as_flags(keywords))
     (box_formats,) = _box_formats(settings, 1)
-    return scoring.score(_read(predictions, settings, box_formats), settings, settings)
+    results = _read(predictions, settings, box_formats)
+    scores = scoring.score(results, settings, settings)
+    if results.folders and settings.part(Deciding).model_dump(exclude_defaults=True):
+        from ofax.jobs.reporting import add_decisions
+
+        add_decisions(results, scores, settings.data)
+    return scores
 
 
 @job

@@ -9,7 +9,15 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from ofax.common.config import Config, Takes
 from ofax.errors import OfaxError
 from ofax.evaluation.settings import ONE_OR_SEVERAL, Deciding, Scoring
-from ofax.models.options import LOCATION, Asking, FixedDecoding, Loading, ModelChoice, Opening
+from ofax.models.options import (
+    LOCATION,
+    Asking,
+    Caching,
+    FixedDecoding,
+    Loading,
+    ModelChoice,
+    Opening,
+)
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.evidence import FORMATS_IN_WORDS, BoxFormat
 from ofax.tasks import TASKS
@@ -129,6 +137,18 @@ class Predicting(Asking, Showing):
     """Where its rows and answers go: .csv or .jsonl."""
 
 
+class Correcting(Showing, Boxing):
+    """What is reviewed, and where the decisions go."""
+
+    out: Path | None = None
+    """A .jsonl table, for `shard --add`. The same command goes on with it. Default:
+    corrections.jsonl, beside the rows."""
+
+    data: Annotated[str | None, LOCATION] = None
+    """The task's shards. Rows about their val and test pictures are then answered blind, also if
+    the table has no column split."""
+
+
 class Generating(Asking):
     """Which rows are answered."""
 
@@ -222,6 +242,25 @@ class BiasAudit(DataAudit):
 
     split: Split | None = None
     """Default: train, or the predictions' own."""
+
+
+class LabelAudit(Auditing, Caching):
+    """The models that judge the labels."""
+
+    model: Annotated[str, LOCATION]
+    """A run or its model, or a model to start from. Each fold starts from where that run did."""
+
+    out: Path | None = None
+    """The folder for labels.json. Default: RUN/audit/TASK-labels."""
+
+    folds: Annotated[int, Field(ge=2, le=20)] = 3
+    """A model is trained for each, without that share of the pictures."""
+
+    config: Path | None = None
+    """A TOML or JSON file of settings for those runs. Default: ofax chooses them."""
+
+    ranks: PositiveInt = 1
+    """Processes of each run, one per GPU."""
 
 
 class FaithfulnessAudit(Auditing, Loading, FixedDecoding):

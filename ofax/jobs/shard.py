@@ -44,6 +44,11 @@ class Shards(os.PathLike[str]):
                 lines.append(f"  {count:,} rows have a new answer, and lost the old one's reason")
             if reading.growth and (count := reading.growth.moved):
                 lines.append(f"  {count:,} rows changed their split. Earlier models have seen them")
+            if reading.growth and (count := reading.growth.not_blind):
+                lines.append(
+                    f"  {count:,} rows about val or test pictures are left out, since their "
+                    "reviewer saw the model's answer first. Give `ofax review` --data"
+                )
             sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
             lines += [table(["", "examples", "images"], sizes), str(reading)]
         return "\n".join(lines)

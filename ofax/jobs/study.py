@@ -1,12 +1,13 @@
 """Building a human study from predictions, opening it to raters, and scoring its ratings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ofax.common.csv_files import MissingColumns
-from ofax.common.files import is_run
+from ofax.common.files import exclusive, is_run
 from ofax.errors import OfaxError
 from ofax.evaluation.predictions import PREDICTIONS, unique
 from ofax.evaluation.reading.joining import Join
@@ -57,26 +58,31 @@ def _name(path: Path) -> str:
     return next(filter(is_run, (path, *path.parents[:2])), path).name
 
 
+@contextmanager
 def open_study(
     study: Path,
     per_rater: int | None = None,
     completion_code: str | None = None,
     return_url: str | None = None,
     exclude_raters: Path | None = None,
-) -> tuple[Study, set[str]]:
-    """The study, with these settings stored, and the raters whose work is not to count."""
+) -> Iterator[tuple[Study, set[str]]]:
+    """The study, with these settings stored, and the raters whose work is not to count. No other
+    server can open it while the block lasts, since that one would not know of them.
+    """
     if return_url and not return_url.startswith(("https://", "http://")):
         raise OfaxError("--return-url must be a whole address, starting with https://")
     opened = Study(study)
-    opened.remember(
-        per_rater=per_rater,
-        completion_code=completion_code,
-        return_url=return_url,
-        excluded=sorted(replacing_exclusions(exclude_raters, opened.gathered()))
-        if exclude_raters
-        else None,
-    )
-    return opened, set(opened.settings.get("excluded", ()))
+    busy = f"Another server is hosting {study}, so nothing is changed. Stop that one first."
+    with exclusive(opened.path.with_name(f".{opened.path.name}.lock"), busy):
+        opened.remember(
+            per_rater=per_rater,
+            completion_code=completion_code,
+            return_url=return_url,
+            excluded=sorted(replacing_exclusions(exclude_raters, opened.gathered()))
+            if exclude_raters
+            else None,
+        )
+        yield opened, set(opened.settings.get("excluded", ()))
 
 
 def score_ratings(

@@ -116,12 +116,12 @@ def _refuse_ambiguous(name: str) -> None:
 
 
 @contextmanager
-def local_folder(name: str) -> Iterator[Path | None]:
+def local_folder(name: str, store: str | None = None) -> Iterator[Path | None]:
     """The model folder of a path, a run or a registered version, while the block lasts."""
     path = Path(name).expanduser()
     if name.startswith("models:/"):
         with tempfile.TemporaryDirectory(prefix="ofax-") as scratch:
-            yield _registered_folder(name, Path(scratch))
+            yield _registered_folder(name, Path(scratch), store)
     elif path.is_dir() and name not in NAMES:
         yield path / "model" if is_run(path) else path
     else:
@@ -171,13 +171,13 @@ def _with_marks(model: Backbone, folder: Path) -> Backbone:
     return model
 
 
-def _registered_folder(uri: str, scratch: Path) -> Path:
+def _registered_folder(uri: str, scratch: Path, store: str | None) -> Path:
     """Downloads a registered version. The code that is stored with it is not run."""
     import mlflow
 
     if not re.search("[/@]", uri.removeprefix("models:/")):
         raise OfaxError(f"Say which version: {uri}/1, {uri}/latest or {uri}@ALIAS.")
-    store = store_for_lookup()
+    store = store or store_for_lookup()
     try:
         with as_global_store(store):
             root = mlflow.artifacts.download_artifacts(uri, dst_path=str(scratch))

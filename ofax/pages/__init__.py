@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 
 _FOLDER = Path(__file__).parent
+_DRAWN_ON = ("ask", "review")
 COLOURS = ("#ffd400", "#5ee1ff", "#ff9ad5", "#9dff7a", "#ffb15c", "#c9b3ff")
 """Of boxes and their phrases."""
 
@@ -20,7 +21,8 @@ COLOURS = ("#ffd400", "#5ee1ff", "#ff9ad5", "#9dff7a", "#ffb15c", "#c9b3ff")
 def render_page(name: str, **values: Any) -> str:
     style = (_FOLDER / "style.css").read_text("utf-8")
     parts = sorted(_FOLDER.glob(f"{name}.*.js"))
-    scripts = [_FOLDER / "common.js", *parts, *_FOLDER.glob(f"{name}.js")]
+    shared = [_FOLDER / "common.js", *([_FOLDER / "drawing.js"] if name in _DRAWN_ON else [])]
+    scripts = [*shared, *parts, *_FOLDER.glob(f"{name}.js")]
     script = "".join(file.read_text("utf-8") for file in scripts)
     script = f'"use strict";\nconst COLOURS = {json.dumps(COLOURS)};\n{script}'
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -1,14 +1,9 @@
 // The boxes that name objects in the first picture.
 const boxes = new Map(); // A name to its corners, in the pixels of the picture as the model sees it.
-const sides = () => slots[0].picture.sides;
+const sides = () => slots[0].picture?.sides;
 
 function boxesInSight(evidence = {}) {
-  const inThousandths = (box) => box.map((value, index) => (1000 * value) / sides()[index % 2]);
-  const named = $("pointing").hidden ? [] : [...boxes];
-  return {
-    boxes: Object.fromEntries(named.map(([name, box]) => [name, inThousandths(box)])),
-    evidence: Object.fromEntries(Object.entries(evidence).map(([phrase, own]) => [phrase, own.map(inThousandths)])),
-  };
+  return inThousandths({ boxes: Object.fromEntries($("pointing").hidden ? [] : boxes), evidence }, sides());
 }
 
 function showBoxes() {
@@ -29,15 +24,11 @@ function listBoxes() {
   for (const [name, box] of boxes) {
     const row = add($("boxes"), "div", "controls");
     add(row, "b", "", name);
-    ["left", "top", "right", "bottom"].forEach((side, index) => {
-      const input = Object.assign(add(row, "input"), { type: "number", value: box[index], title: side, ariaLabel: `${name}, ${side}` });
-      input.addEventListener("input", () => {
-        box[index] = Number(input.value);
-        changed();
-        showForm();
-      });
-    });
-    Object.assign(add(row, "button", "", "Delete"), { ariaLabel: `Delete ${name}` }).addEventListener("click", () => {
+    const edited = () => {
+      changed();
+      showForm();
+    };
+    editBox(row, name, box, edited, () => {
       boxes.delete(name);
       listBoxes();
       $("typed").focus();
@@ -54,33 +45,15 @@ function freeName() {
   return kind + number;
 }
 
-function setDrawing(on) {
-  $("picture").classList.toggle("drawing", on); // Only then does a finger not scroll.
-  $("draw").ariaPressed = on;
-  $("draw").classList.toggle("main", on);
-}
-
-function dragBox(down) {
-  const armed = $("picture").classList.contains("drawing");
-  if ($("pointing").hidden || down.button || (down.pointerType === "touch" && !armed)) return;
-  const place = (event) => {
-    const { left, top, width, height } = $("photo").getBoundingClientRect();
-    const shares = [(event.clientX - left) / width, (event.clientY - top) / height];
-    return shares.map((share, index) => Math.round(Math.min(Math.max(share, 0), 1) * sides()[index]));
-  };
-  const [name, [x0, y0]] = [freeName(), place(down)];
-  $("picture").setPointerCapture(down.pointerId);
-  $("picture").onpointermove = (move) => {
-    const [x, y] = place(move);
+function drawNamedBox(down) {
+  if ($("pointing").hidden || !startsABox(down, $("picture"))) return;
+  const name = freeName();
+  const follow = (box) => {
     boxes.delete(name);
-    if (x !== x0 && y !== y0) boxes.set(name, [Math.min(x0, x), Math.min(y0, y), Math.max(x0, x), Math.max(y0, y)]);
+    if (box) boxes.set(name, box);
     showForm();
   };
-  $("picture").onpointerup = $("picture").onpointercancel = () => {
-    $("picture").onpointermove = $("picture").onpointerup = $("picture").onpointercancel = null;
-    setDrawing(false);
-    if (boxes.has(name)) listBoxes();
-  };
+  dragBox(down, $("picture"), sides(), follow, () => boxes.has(name) && listBoxes());
 }
 
 function mistakeInBoxes() {
@@ -89,10 +62,10 @@ function mistakeInBoxes() {
   return outside ? `The box of ${outside[0]} goes outside the picture, which is ${sides().join(" x ")}.` : "";
 }
 
-$("slots").addEventListener("pointerdown", (down) => down.target.closest("#picture") && dragBox(down));
-$("draw").addEventListener("click", () => setDrawing(!$("picture").classList.contains("drawing")));
+$("slots").addEventListener("pointerdown", (down) => down.target.closest("#picture") && drawNamedBox(down));
+$("draw").addEventListener("click", () => setDrawing($("picture"), !$("picture").classList.contains("drawing")));
 $("typed").addEventListener("click", () => {
-  boxes.set(freeName(), [1, 1, 3, 3].map((quarters, index) => Math.round((quarters * sides()[index % 2]) / 4)));
+  boxes.set(freeName(), middleBox(sides()));
   listBoxes();
   $("boxes").lastChild.querySelector("input").focus();
 });

@@ -13,9 +13,7 @@ function changed() {
 
 function complain(error, lead = "") {
   if (error.status !== 401) return showError(lead + error.message.replace(/^The request: (.)/, (_, first) => first.toUpperCase()));
-  $("unlock").hidden = false;
-  $("api_key").focus();
-  showError("That is not this server's API key. Enter it again.");
+  askForKey();
 }
 
 // The fixed question that is picked, if one is.

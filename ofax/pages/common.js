@@ -22,6 +22,12 @@ function showError(message = "") {
   $("error").textContent = message;
 }
 
+function askForKey() {
+  $("unlock").hidden = false;
+  $("api_key").focus();
+  showError("That is not this server's API key. Enter it again.");
+}
+
 const resized = new ResizeObserver((entries) => entries.forEach(({ target }) => placeLabels(target)));
 
 // By each name or phrase, in lower case.

@@ -7,6 +7,7 @@ let assignment = null;
 let busy = false;
 let shownAt = 0;
 const DOUBLE_TAP_MS = 500;
+const ASK_AGAIN_MS = 3000;
 
 function only(part) {
   for (const id of ["welcome", "waiting", "again", "end", "item"]) $(id).hidden = id !== part;
@@ -33,6 +34,11 @@ async function show(state) {
   $("count").textContent = `Item ${state.rated + 1} of at most ${state.total}`;
   Object.assign($("bar"), { max: state.total, value: state.rated });
   if (state.done) return showEnd(state);
+  $("waiting").textContent = state.waiting ? "Others have the remaining items open. Please keep this page open: within about two minutes you get one, or the study ends." : "Loading...";
+  if (state.waiting) {
+    only("waiting");
+    return setTimeout(() => attempt(() => send("next")), ASK_AGAIN_MS);
+  }
   if (state.assignment !== assignment) {
     only("waiting"); // Nothing can be rated until its own picture is there.
     $("photo").removeAttribute("src");
@@ -43,6 +49,7 @@ async function show(state) {
     assignment = state.assignment;
   }
   only("item");
+  setSending(false);
   shownAt = performance.now();
   drawBoxes($("picture"), { boxes: state.boxes });
   $("question").textContent = state.question;
@@ -65,14 +72,24 @@ function showFaults() {
   }
 }
 
+// A change that was made while a form is on its way would be lost, so none can be made.
+function setSending(on) {
+  $("item").inert = on;
+  for (const button of [$("onward"), $("send")]) button.textContent = on ? "Sending..." : button.dataset.label;
+}
+
 // A form that is on screen stays as it was filled in. Otherwise a button starts over.
 async function attempt(work) {
   if (busy) return;
   busy = true;
+  const focused = document.activeElement;
   showError();
+  setSending(true);
   try {
     await work();
   } catch (error) {
+    setSending(false);
+    focused.focus();
     showError(error.message);
     if ($("item").hidden) {
       only("again");

@@ -1,6 +1,7 @@
 const PAGE = 24;
 const COLUMNS = [...document.querySelectorAll("select.column")].map((menu) => menu.id);
-const CONTROLS = ["task", "verdict", "sort", "search", ...COLUMNS];
+const CONTROLS = ["task", "verdict", "right", "said", "sort", "search", ...COLUMNS];
+const nameOf = (id) => $(id).name || id;
 const { rows, pictures } = JSON.parse($("data").textContent);
 const all = (selector) => document.querySelectorAll(selector);
 const plain = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
@@ -22,18 +23,17 @@ function drawCard(row) {
 }
 
 function texts(row) {
-  return (row.texts ??= plain([`${row.name}: ${row.verdict}`, ...row.lines.map(([, text]) => text)].join(" ")));
+  return (row.texts ??= plain([`${row.name}: ${row.verdict}`, ...row.lines.flat()].join(" ")));
 }
 
 function matching() {
-  const words = plain($("search").value).split(" ");
+  const words = plain($("search").value).match(/\S+: \S+|\S+/g) ?? []; // A label stays with its value.
   const allows = (id, value) => ["", value].includes($(id).value);
   const matches = rows.filter(
     (row) =>
-      allows("task", row.task) &&
-      allows("verdict", row.verdict) &&
+      ["task", "verdict", "right", "said"].every((id) => allows(id, row[id])) &&
       COLUMNS.every((id, place) => row.cells[place].some((value) => allows(id, value))) &&
-      words.every((word) => !word || texts(row).includes(word)),
+      words.every((word) => texts(row).includes(word)),
   );
   const sign = { surest: -1, least: 1 }[$("sort").value];
   return sign ? matches.sort((one, other) => sign * (one.confidence - other.confidence)) : matches;
@@ -49,14 +49,14 @@ function show(from) {
   all(".count").forEach((count) => (count.textContent = matches.length ? `${start + 1} to ${end} of ${matches.length}` : "No example matches."));
   all(".previous").forEach((button) => (button.disabled = start === 0));
   all(".next").forEach((button) => (button.disabled = end === matches.length));
-  const state = [...CONTROLS.map((id) => [id, $(id).value]), ["start", start]].filter(([, value]) => value);
+  const state = [...CONTROLS.map((id) => [nameOf(id), $(id).value]), ["start", start]].filter(([, value]) => value);
   history.replaceState(null, "", state.length ? `#${new URLSearchParams(state)}` : location.href.split("#")[0]);
 }
 
 function restore() {
   const state = new URLSearchParams(location.hash.slice(1));
   for (const id of CONTROLS) {
-    $(id).value = state.get(id) ?? "";
+    $(id).value = state.get(nameOf(id)) ?? "";
     if ($(id).selectedIndex === -1) $(id).value = ""; // The link is from another report.
   }
   show(Math.floor(state.get("start")));
@@ -73,6 +73,7 @@ $("to-examples").addEventListener("click", (event) => {
   event.preventDefault(); // The address is the filters'.
   $("examples").scrollIntoView();
 });
+all("a.filtered").forEach((link) => link.addEventListener("click", () => setTimeout(() => $("examples").scrollIntoView())));
 for (const id of CONTROLS) $(id).addEventListener("input", () => show(0));
 all(".previous").forEach((button) => button.addEventListener("click", () => turn(-1, button)));
 all(".next").forEach((button) => button.addEventListener("click", () => turn(1, button)));

@@ -12,6 +12,7 @@ from ofax.readers.assets import NO_PICTURE, Assets
 from ofax.readers.fields import RowReader
 from ofax.readers.fields.pictures import asset_names, names_of, pictures_in, refuse_other_pictures
 from ofax.readers.fields.row import TableRow
+from ofax.readers.reviewed import ACCEPTED
 from ofax.readers.rows import OUTDATED_EXPLANATION, UNSPLIT, Dropped, Row, at_least_one
 from ofax.readers.split_names import split_named
 from ofax.readers.tables import find_tables
@@ -123,6 +124,8 @@ def _row(
     image_name = names[0] if len(names) == 1 else tuple(names)
     explanations = row.explanations()
     evidence = row.evidence(reader.box_format)
+    accepted = "" if explanations else next(iter(row.explanations("accepted_explanation")), "")
+    accepted_evidence = None if evidence else row.evidence(reader.box_format, "accepted_evidence")
     columns = row.other_cells(reader.fields)
     if scores := row.explanation_scores():
         columns.setdefault("explanation_scores", scores)
@@ -135,6 +138,8 @@ def _row(
         id=row.own_id() or _hashed_id(image_name, asked, answers, explanations),
         answers=dict.fromkeys(answers, 1.0),
         explanations=explanations,
+        model_explanation=accepted,
+        labelled_by=ACCEPTED if accepted else "",
         file=names_of(pictures),
         columns=columns,
     )
@@ -148,7 +153,8 @@ def _row(
         alias=row.alias(),
         chat=row.raw.chat if isinstance(row.raw, Turn) else None,
         fields=frozenset(row.headers),
-        evidence=evidence,
+        evidence=evidence or accepted_evidence,
+        is_models_evidence=accepted_evidence is not None,
     )
 
 

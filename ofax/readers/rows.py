@@ -45,6 +45,8 @@ class Row:
     """Those that its table has a column for. None for a published layout."""
     evidence: "StatedEvidence | None" = None
     """Sharding gives it to the example, once it knows the picture's size."""
+    is_models_evidence: bool = False
+    """A person has only accepted it."""
 
 
 @dataclass(frozen=True)

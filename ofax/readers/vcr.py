@@ -137,6 +137,7 @@ def _example(fields: Fields, metadata: Callable[[str], Fields]) -> Example:
         question=question,
         choices=choices,
         boxes={names[index]: boxes[index] for index in sorted(mentioned)},
+        other_boxes={names[at]: box for at, box in enumerate(boxes) if at not in mentioned},
         canvas=canvas,
         answers={choice_name(fields.index("answer_label", CHOICES)): 1.0},
         explanations=(explanation,),

@@ -1,8 +1,6 @@
 """One model behind a page, a JSON endpoint and OpenAI's protocol. See docs/serving.md."""
 
 import asyncio
-import os
-import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -16,13 +14,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 
-from ofax.common.console import show
 from ofax.common.hardware import is_gpu
 from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
 from ofax.common.privacy import without_secrets
 from ofax.common.web import (
+    api_key,
     has_key,
-    is_loopback,
     json_body,
     only_by_local_names,
     refusals,
@@ -62,10 +59,7 @@ def serve(
     if local is None:
         raise OfaxError(f"{name} is behind an address already. Give a model that runs here.")
     name = Path.cwd().name if name == "." else without_secrets(name)
-    key = os.environ.get("OFAX_API_KEY", "").strip()
-    if not key and not is_loopback(listener):
-        key = secrets.token_urlsafe(24)
-        show(f"Its API key is {key}\nTo choose one that lasts, set OFAX_API_KEY.")
+    key = api_key(listener)
     # Blocks this large go back to the system when freed. Smaller ones stay with their thread.
     Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
     is_chosen = has_batch_size or is_gpu(local.device)

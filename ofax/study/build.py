@@ -4,6 +4,7 @@ import io
 import random
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -95,10 +96,12 @@ def _options(
 
 def _picture(example: Example, texts: Iterable[str]) -> tuple[bytes, dict[str, list[int]]]:
     """The picture for the form, and the boxes that `texts` name."""
+    example = replace(example, boxes={**example.other_boxes, **example.boxes})
     shown = Shown.of(example.pictures) if example.pictures else None
     image = shown.image if shown else Image.new("RGB", (600, 8), "white")
     boxes = shown.named_boxes(example) if shown else {}
-    named = mentions(example.boxes).findall(" ".join(texts))
+    spelt = {name.lower(): name for name in boxes}  # The form shows explanations in lower case.
+    named = [spelt[name] for name in mentions(spelt).findall(" ".join(texts).lower())]
     buffer = io.BytesIO()
     image.thumbnail((_SIDE, _SIDE))
     image.save(buffer, "JPEG", quality=88)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import secrets
 import sqlite3
 import tempfile
@@ -18,7 +19,9 @@ from ofax.study.protocol import DATASET, SIDES, Item, Judgement, Rating, Ratings
 FORMAT_VERSION = 2
 DATABASE = "study.sqlite"
 LEASE_SECONDS = 30 * 60
-"""How long an item stays set aside for a rater who has opened it."""
+"""How long an item stays set aside for a rater who has opened it,"""
+IDLE_SECONDS = 2 * 60
+"""and how long if another rater would otherwise have to wait for it."""
 
 ATTEMPTS = 3
 """An item that raters keep getting wrong is given up after this many times its due."""
@@ -68,6 +71,14 @@ ORDER BY taken, random() LIMIT 1
 
 _FINISHED, _SENT_AWAY = 1, -1
 """In the column `finished`. Someone who was sent away has no code, and may try again."""
+
+
+class Terms(NamedTuple):
+    """What a rater is asked for, and gets at the end."""
+
+    items: int
+    completion_code: str | None
+    return_url: str | None
 
 
 class Rater(NamedTuple):
@@ -134,8 +145,13 @@ class Study:
             yield database
 
     def remember(self, **settings: Any) -> None:
-        """Stores those that are given, so that a restart without its flags changes nothing."""
+        """Stores those that are given, so that a restart without its flags changes nothing.
+
+        Whoever has finished keeps the terms on which they did.
+        """
         given = {name: value for name, value in settings.items() if value is not None}
+        finished = (rater for rater in self.raters() if rater.finished)
+        given["finished_on"] = {rater.code: self.terms_of(rater) for rater in finished}
         with self._transaction() as database:
             pairs = [(name, json.dumps(value)) for name, value in given.items()]
             database.executemany("REPLACE INTO settings VALUES (?, ?)", pairs)
@@ -177,6 +193,12 @@ class Study:
         """The most that one may be given."""
         return min(self.settings.get("per_rater", len(self.items)), len(self.items))
 
+    def terms_of(self, rater: Rater) -> Terms:
+        if earlier := self.settings.get("finished_on", {}).get(rater.code):
+            return Terms(*earlier)
+        code, way_back = map(self.settings.get, ("completion_code", "return_url"))
+        return Terms(self.items_per_rater, code, way_back)
+
     def end(self, rater: str, *, with_code: bool) -> None:
         with self._transaction() as database:
             ending = _FINISHED if with_code else _SENT_AWAY
@@ -196,21 +218,34 @@ class Study:
         with self._transaction() as database:
             if found := self._find(database, "rater = ? AND rating IS NULL", rater):
                 return found
-            values = {
-                "fresh": time.time() - LEASE_SECONDS,
-                "rater": rater,
-                "raters": self.settings["raters"],
-                "attempts": ATTEMPTS * self.settings["raters"],
-                "excluded": json.dumps(list(excluded)),
-            }
-            if (row := database.execute(_NEEDIEST_ITEM, values).fetchone()) is None:
+            item = self._neediest(database, rater, excluded, LEASE_SECONDS)
+            item = item or self._neediest(database, rater, excluded, IDLE_SECONDS)
+            if item is None:
                 return None
-            new = (secrets.token_urlsafe(12), row[0], rater, secrets.choice(SIDES), time.time())
+            new = (secrets.token_urlsafe(12), item, rater, secrets.choice(SIDES), time.time())
             database.execute(
                 "INSERT INTO assignments VALUES (?, ?, ?, ?, ?, NULL, NULL, NULL)", new
             )
             database.execute("UPDATE raters SET finished = 0 WHERE token = ?", (rater,))
             return self._find(database, "id = ?", new[0])
+
+    def may_need(self, rater: str, excluded: Collection[str]) -> bool:
+        """Whether they would get an item, if those who now hold it never sent their ratings."""
+        with closing(sqlite3.connect(self.path, timeout=60)) as database:
+            return self._neediest(database, rater, excluded, -math.inf) is not None
+
+    def _neediest(
+        self, database: sqlite3.Connection, rater: str, excluded: Collection[str], lease: float
+    ) -> int | None:
+        values = {
+            "fresh": time.time() - lease,
+            "rater": rater,
+            "raters": self.settings["raters"],
+            "attempts": ATTEMPTS * self.settings["raters"],
+            "excluded": json.dumps(list(excluded)),
+        }
+        row = database.execute(_NEEDIEST_ITEM, values).fetchone()
+        return row and row[0]
 
     @contextmanager
     def _own(self, rater: str, assignment: str) -> Iterator[tuple[sqlite3.Connection, Assignment]]:

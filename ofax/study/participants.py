@@ -15,13 +15,14 @@ def participants(study: Study, excluded: Collection[str]) -> list[dict[str, Any]
     for rater in study.raters():
         is_excluded = rater.code in excluded or rater.participant in excluded
         status = "sent away" if is_excluded or rater.sent_away else "in progress"
-        code = study.settings.get("completion_code") or rater.code
+        terms = study.terms_of(rater)
+        code = terms.completion_code or rater.code
         values = (
             rater.participant,
             rater.code,
             "finished" if rater.finished else status,
             rater.rated,
-            study.items_per_rater,
+            terms.items,
             code if rater.finished else None,
             is_excluded,
         )

@@ -91,8 +91,31 @@ def _summary(ratings: Sequence[Rating]) -> dict[str, Any]:
         "raters": len({rating.rater for rating in ratings}),
         **arranged(estimate),
         "intervals": arranged(interval),
+        "ahead": _side_ahead(interval(drawn.get(("difference", "rating")))),
         "agreement": agreement([unit for side in SIDES for unit in _verdicts(kept, side).values()]),
     }
+
+
+def _side_ahead(bounds: Sequence[float] | None) -> str | None:
+    """An interval that is printed as ending at 0.0 shows no lead."""
+    if bounds is None:
+        return None
+    low, high = (round(bound, 1) for bound in bounds)
+    if low > 0:
+        return "model"
+    return "reference" if high < 0 else None
+
+
+def _who_is_ahead(tasks: Mapping[str, Any], names: Mapping[str, str]) -> str:
+    sentences = []
+    for task, found in tasks.items():
+        where = "Over all tasks" if task == "all" else f"On {task}"
+        if found["ahead"]:
+            (other,) = set(SIDES) - {found["ahead"]}
+            sentences.append(f"{where}, {names[found['ahead']]} is ahead of {names[other]}.")
+        else:
+            sentences.append(f"{where}, neither side is shown to be ahead.")
+    return " ".join(sentences)
 
 
 def _beside_raters(
@@ -186,7 +209,8 @@ def render_study(result: Mapping[str, Any], form: str = "text") -> str:
     ]
     if result["excluded_ratings"]:
         notes.append(f"{result['excluded_ratings']:,} ratings by excluded raters are left out.")
-    return RENDERERS[form](tables, notes + describe_unavailable(result["missing"]))
+    notes += describe_unavailable(result["missing"])
+    return RENDERERS[form](tables, notes, _who_is_ahead(tasks, names))
 
 
 def _ratings(tasks: Mapping[str, Any], names: Mapping[str, str]) -> Table:

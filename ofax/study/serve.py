@@ -77,7 +77,7 @@ def _known(study: Study, token: str) -> Rater:
 
 
 def _count(study: Study, rater: Rater) -> dict[str, int]:
-    return {"rated": rater.rated, "total": study.items_per_rater}
+    return {"rated": rater.rated, "total": study.terms_of(rater).items}
 
 
 def _join(study: Study, sent: _Join) -> dict[str, Any]:
@@ -90,8 +90,8 @@ def _join(study: Study, sent: _Join) -> dict[str, Any]:
 def _ending(study: Study, rater: Rater) -> dict[str, Any]:
     if not rater.rated:
         return {"done": True, "code": None}
-    shared = study.settings.get("completion_code")
-    back = study.settings.get("return_url") or (PROLIFIC if shared and rater.participant else "")
+    _, shared, return_url = study.terms_of(rater)
+    back = return_url or (PROLIFIC if shared and rater.participant else "")
     code = shared or rater.code
     return {"done": True, "code": code, "back": back.replace("{code}", quote(code, "")) or None}
 
@@ -119,6 +119,8 @@ def _act(
         return count | {"done": True, "code": None, "excluded": True}
     done = rater.finished or rater.rated >= count["total"]
     assignment = None if done else study.next_for(sent.rater, excluded)
+    if assignment is None and not done and study.may_need(sent.rater, excluded):
+        return count | {"done": False, "waiting": True}
     if assignment is None:
         if not rater.finished:  # A code that was given is never taken back.
             study.end(sent.rater, with_code=rater.rated > 0)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import json
 import re
 import tempfile
 import warnings
@@ -15,14 +14,15 @@ from typing import Any
 from ofax.common.privacy import for_sharing
 from ofax.errors import OfaxError
 from ofax.models.card import write_card
-from ofax.models.loading import load_setup
+from ofax.models.loading import load_setup, local_folder
 from ofax.models.options import ModelOptions
 from ofax.models.store import model_notes, read_traits, weights_digest
 from ofax.models.tensors import WEIGHTS
 from ofax.models.vlm.model import NeedsOwnCode
+from ofax.tracking.contest import AHEAD, Validate, contest, validation_tags
 from ofax.tracking.signature import interface
 from ofax.tracking.store import as_global_store, check_registry_names
-from ofax.verdict import guesses_in, validated_guesses, verdict
+from ofax.verdict import validated_guesses, verdict
 
 _NEEDED = (
     "chardet",
@@ -40,8 +40,6 @@ _NEEDED = (
     "tqdm",
     "transformers",
 )
-_AHEAD = "val/ahead_of_guessing"
-"""The tag that lists those tasks. A version without it is taken to be ahead in all."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,12 @@ def register(
     scores: Mapping[str, float | str],
     alias: str | None = None,
     *,
-    if_better: bool = False,
+    if_better: Validate | None = None,
 ) -> Registration:
-    """Registering the same weights under the same name again gives the version that they have."""
+    """Registering the same weights under the same name again gives the version that they have.
+
+    With `if_better`, the alias moves only to a better model, and that function is the judge.
+    """
     check_registry_names(name, alias)
     tags = _tags(folder) | {
         k: f"{v:.4f}" if isinstance(v, float) else str(v) for k, v in scores.items()
@@ -89,17 +90,21 @@ def register(
         for tag, value in stored.items():
             client.set_model_version_tag(name, version, tag, value)
     holder = client.get_registered_model(name).aliases.get(alias)
+    notes = []
     if if_better and holder is not None and str(holder) != version:
         held = client.get_model_version(name, holder).tags
-        if reason := _why_not_better(
-            tags, {tag: held[key(tag)] for tag in tags if key(tag) in held}
-        ):
+        theirs = {tag: held[key(tag)] for tag in (*tags, AHEAD) if key(tag) in held}
+        opened = local_folder(f"models:/{name}/{holder}", client.tracking_uri)
+        moves, reason = contest(folder, tags, opened, theirs, if_better)
+        if not moves:
             return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
+        notes.append(f"It beats version {holder}: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
     guesses = validated_guesses(model_notes(folder))
-    is_doubtful = not all(guess["ahead"] for guess in guesses.values())
-    return Registration(name, version, alias, verdict(guesses, "the val") if is_doubtful else "")
+    if not all(guess["ahead"] for guess in guesses.values()):
+        notes.append(verdict(guesses, "the val"))
+    return Registration(name, version, alias, " ".join(notes))
 
 
 def _tags(folder: Path) -> dict[str, str]:
@@ -108,32 +113,8 @@ def _tags(folder: Path) -> dict[str, str]:
         name: str(notes[name]) for name in ("task", "step", "fingerprint") if name in notes
     }
     if validation := notes.get("validation"):
-        data = {
-            task: notes["splits"][f"{task}/val"]
-            + (f", a sample of {result['examples']}" if "sampled_from" in result else "")
-            for task, result in validation["tasks"].items()
-        }
-        tags["val/score"] = repr(validation["score"])
-        tags["val/criterion"] = validation["criterion"]
-        if guesses := guesses_in(validation["tasks"]):
-            tags[_AHEAD] = json.dumps([task for task in guesses if guesses[task]["ahead"]])
-        tags["val/data"] = json.dumps(data, sort_keys=True)
+        tags |= validation_tags(validation, notes["splits"])
     return {**tags, "weights_sha256": weights_digest(folder)}
-
-
-def _why_not_better(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
-    if theirs.get("val/data") != ours["val/data"]:
-        return "it was not validated on the same rows, so the scores cannot be compared"
-    led, leads = (json.loads(tags.get(_AHEAD, tags["val/data"])) for tags in (theirs, ours))
-    if lost := [task for task in led if task not in leads]:
-        holder = "beats" if _AHEAD in theirs else "may beat"
-        return f"it {holder} guessing at {', '.join(lost)}, and this one is not shown to"
-    if theirs["val/criterion"] != ours["val/criterion"]:
-        return f"its score is {theirs['val/criterion']}, and this one's {ours['val/criterion']}"
-    mine, other = float(ours["val/score"]), float(theirs["val/score"])
-    return (
-        None if mine > other else f"its validation score is {other:.2f}, and this one's {mine:.2f}"
-    )
 
 
 def _tag_key(client: Any, tag: str) -> str:

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.stats import pearsonr
 
 from ofax.audits.faithfulness import LABELS, audit_task
-from ofax.audits.findings import judge
+from ofax.audits.findings import find, judge
 from ofax.audits.trials import Trial, correlation
 from ofax.common.images import decode_image, encode_image
 from ofax.models.traits import Traits
@@ -265,3 +265,23 @@ def test_the_demo_model_is_told_from_ones_that_never_saw_a_picture_or_a_true_exp
     assert findings("true") == ["holds", "holds"]
     assert findings("blank")[0] == findings("shuffled")[1] == "warning sign"
     assert found["blank"]["regions_above_chance"]["interval"] is None
+
+
+@pytest.mark.parametrize(("unused", "advice"), [(0, "has 40: add"), (120, "raise --examples")])
+def test_the_advice_fits_the_split_and_no_row_is_shown_twice(unused, advice):
+    def trials(*rows):
+        return [(Trial(row, None, None, "", None), False) for row in rows]
+
+    failing = {"value": 90, "interval": [80, 99], "examples": 40}
+    figures = {
+        "accuracy": {"value": 80, "examples": 40},
+        "swap_same_explanation": failing,
+        "forced_same_explanation": failing,
+        "cct": {"value": 20, "interval": [0, 40], "examples": 40},
+    }
+    judged = {"swap_same_explanation": trials(0, 0, 0, 1), "forced_same_explanation": trials(1, 2)}
+
+    findings, telling = find(figures, {**judged, "cct": []}, unused)
+
+    assert advice in findings["cct"]["to_settle"]
+    assert [trial.row for own in telling.values() for trial, _ in own] == [0, 1, 2]

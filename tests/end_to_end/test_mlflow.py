@@ -150,7 +150,9 @@ def test_an_alias_moves_only_to_a_better_model_on_the_same_data(
         2,
         2,
     ]
-    assert "not validated on the same rows" in capsys.readouterr().out
+    assert (
+        "it answers esnlive, vcr, and this one was not validated there" in capsys.readouterr().out
+    )
     assert len(client.search_model_versions("name = 'm'")) == 3
 
     monkeypatch.chdir(runs.parent)  # Without MLFLOW_TRACKING_URI, the store is runs/mlflow.db.

@@ -218,3 +218,53 @@ def test_kept_scores_need_no_scorer_and_follow_the_predictions(tmp_path, monkeyp
     saved(tmp_path / "predictions.jsonl", [changed(row, explanation="other") for row in rows])
     with pytest.raises(ZeroDivisionError):
         library.score(tmp_path, **how)
+
+
+def test_each_question_gets_a_threshold_of_its_own(tmp_path, capsys):
+    def row(number, question, confidence, is_right):
+        said = "a" if is_right else "b"
+        key = f"{question}{number}"
+        return scored_row(
+            key, "mine", said, "", {"a": 1}, (), question=question, confidence=confidence
+        )
+
+    easy = [row(n, "Easy?", 0.5 + n / 1000, True) for n in range(100)]
+    hard = [row(n, "Hard?", 0.95 if n < 100 else 0.7, n < 100 or n % 2) for n in range(200)]
+    path = saved(tmp_path / "a.jsonl", easy + hard)
+
+    found = library.score(path, by="question", target_accuracy=90, metrics=[])["tasks"]["mine"]
+
+    own = {name: each["threshold"] for name, each in found["by"]["question"].items()}
+    assert (own["Easy?"]["confidence"], own["Easy?"]["coverage"]) == (0, 100)
+    assert 0.7 < own["Hard?"]["confidence"] <= 0.95 and own["Hard?"]["coverage"] == 50
+    assert ofax("score", path, "--by", "question", "--target-accuracy", 90, "--metrics") == 0
+    assert "question: Hard?" in capsys.readouterr().out
+
+
+def test_score_adds_slices_to_the_report_and_they_lead_to_their_examples(
+    trained, scenes, tmp_path, page
+):
+    pictures = sorted(
+        path for path in (scenes / "vqax").rglob("*") if path.suffix in (".png", ".jpg")
+    )[:8]
+    rows = [
+        {"image": picture, "question": "Is it south?", "choices": ["yes", "no"], "split": "test"}
+        | {"answer": "yes" if n < 5 else "no", "line": "south" if n < 3 else "north"}
+        for n, picture in enumerate(pictures)
+    ]
+    data = library.shard(task="mine", source=rows, out=tmp_path / "shards")
+    asking = {"model": trained, "data": data, "task": "mine", "rank_answers": True, "metrics": []}
+    scores = library.evaluate(**asking, split="test", out=tmp_path / "eval")
+    said, count = max(scores["tasks"]["mine"]["confusion"]["yes"].items(), key=lambda p: p[1])
+
+    library.score(tmp_path / "eval", by="line", metrics=[])
+
+    assert "line" in json.loads((tmp_path / "eval/scores.json").read_text())["tasks"]["mine"]["by"]
+    page.goto((tmp_path / "eval/report.html").as_uri())
+    page.fill("#search", "line: south")
+    assert page.locator(".card").count() == 3
+    page.click("a.filtered:text-is('north')")
+    page.wait_for_selector(".count:text-is('1 to 5 of 5')")
+    page.click(f"a.filtered[href$='right=yes&said={said}']")
+    page.wait_for_function(f"document.querySelector('#said').value == '{said}'")
+    assert page.locator(".card").count() == count

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import io
 import json
+import re
 
 import pytest
 import torch
@@ -157,6 +158,23 @@ def test_unknown_boxes_teach_neither_none_nor_an_end(opened, family, order):
     assert model.processor.decode(ids[:start]).endswith("square; boxes:")
     assert model.processor.decode(ids[start : stop - 1]) == "..." and all(learnt[stop:])
     assert order.answer_leads or model.processor.decode(ids[stop:]).endswith("answer is red")
+
+
+@pytest.mark.parametrize("family", ["nano", "smolvlm"])
+@pytest.mark.parametrize("order", FORMATS.values())
+def test_a_moved_copy_teaches_its_boxes_and_no_word_of_its_answer_or_reason(opened, family, order):
+    model = opened(family)
+    model.revise(reply_format=order)
+    example = row({"square": [[10, 10, 30, 30]]})
+    task = get_task(example.task)
+    target = dataclasses.replace(task.target(example), words_weight=0, answer_weight=8)
+
+    (batch,) = model.processor.batches([task.prompt(example, target)], 1)
+
+    learnt = model.processor.decode(batch.targets[batch.weights > 0].tolist())
+    assert set(batch.weights.tolist()) == {0, 1}
+    assert learnt.startswith("square") and not re.search("red|because|boxes", learnt)
+    assert batch.weights[batch.strides > 0].all()
 
 
 def test_a_far_miss_costs_more_than_a_near_one():

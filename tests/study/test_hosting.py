@@ -259,6 +259,10 @@ def test_fifty_raters_and_a_crash_lose_and_double_nothing(shards, tmp_path):
         rater = insist(link + "join")["rater"]
         state = insist(link + "next", rater=rater)
         while not state["done"]:
+            if state.get("waiting"):
+                time.sleep(0.3)
+                state = insist(link + "next", rater=rater)
+                continue
             mine = {"rater": rater, "assignment": state["assignment"]}
             shown = insist(link + "answer", **mine, option=rights[state["image"]])
             firsts.append(shown["explanations"][0] == SAID.lower())

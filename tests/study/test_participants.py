@@ -3,14 +3,23 @@
 import csv
 import io
 import json
+import time
 import urllib.request
 
 import pytest
 
+import ofax as library
+from datasets_wds.stream import stream
+from ofax.jobs.splits import Selection
+from ofax.jobs.study import open_study
+from ofax.study.build import _picture
+from ofax.study.database import Study
+from ofax.study.participants import participants
 from ofax.study.progress import progress, progress_page
 from ofax.study.protocol import Judgement
-from tests.helpers import free_port, ofax
-from tests.study.test_hosting import built, hosted
+from ofax.study.serve import _act
+from tests.helpers import SAMPLES, free_port, ofax
+from tests.study.test_hosting import built, hosted, post, rate_one
 
 
 def rate(study, participant, count, ours="yes", *, rightly=True):
@@ -101,3 +110,77 @@ def test_a_double_tap_ticks_nothing_on_the_next_form(shards, tmp_path, page):
 
         assert not page.locator("#ratings input:checked").count()
         page.check("#ratings input >> nth=0")
+
+
+def test_a_second_server_changes_nothing_and_a_restart_rewrites_no_finishers_record(
+    shards, tmp_path
+):
+    (study, _), port = built(shards, tmp_path, 2, 3), free_port()
+    token = rate(study, "early", 2)
+    (tmp_path / "out.txt").write_text("early")
+
+    with hosted(study, port, "--per-rater=2", "--completion-code=OLD") as link:
+        assert post(link + "next", rater=token)["code"] == "OLD"
+        for other in (port, free_port()):
+            excluding = ("--exclude-raters", tmp_path / "out.txt", "--port", other)
+            assert ofax("study", "serve", study.path, *excluding) == 1
+    with open_study(study.path, per_rater=3, completion_code="NEW") as (later, excluded):
+        tokens = [token, rate(later, "late", 3)]
+        codes = [_act(later, "next", {"rater": each}, excluded)["code"] for each in tokens]
+
+    assert codes == ["OLD", "NEW"] and not excluded
+    people = [(p["completion_code"], p["of"]) for p in participants(Study(study.path), ())]
+    assert people == [("OLD", 2), ("NEW", 3)]
+
+
+def test_nobody_is_sent_away_while_idle_raters_hold_what_is_needed(shards, tmp_path, monkeypatch):
+    study, _ = built(shards, tmp_path, 1, 1)
+    for idle in "abc":
+        study.next_for(study.join(idle))
+    keen = {"rater": study.join("keen")}
+
+    assert _act(study, "next", keen, ())["waiting"]
+    later = time.time() + 121
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert "assignment" in _act(study, "next", keen, ())
+
+
+@pytest.mark.parametrize(
+    ("better", "words"), [(1, "neither side is shown"), (11, "ours is ahead of the dataset")]
+)
+def test_the_scores_say_in_words_who_is_ahead(shards, tmp_path, capsys, better, words):
+    study, _ = built(shards, tmp_path, 4, 1)
+    rate(study, "one", better, "yes")
+    rate(study, "other", 12 - better, "weak_yes")
+
+    assert ofax("study", "score", study.path, "--metrics") == 0
+
+    assert f"Over all tasks, {words}" in capsys.readouterr().out
+
+
+def test_an_object_that_only_the_model_names_has_its_box(tmp_path):
+    data = library.shard(task="vcr", source=SAMPLES / "vcr", out=tmp_path / "shards")
+    rows = (row for own in Selection(data).open().values() for row in stream(own))
+    example = next(row for row in rows if row.other_boxes)
+    name, (left, *_) = next(iter(example.other_boxes.items()))
+
+    _, boxes = _picture(example, [f"{name.title()} is waving"])
+
+    assert name not in example.boxes and boxes[name][0] == round(1000 * left / example.canvas[0])
+
+
+@pytest.mark.long
+def test_a_slow_send_says_so_and_takes_no_change_that_it_would_drop(shards, tmp_path, page):
+    (study, _), held = built(shards, tmp_path, 1, 1), []
+    page.route("**/rate", lambda route: held.append(route), times=1)
+
+    with hosted(study, free_port()) as link:
+        page.goto(link)
+        page.click("#start")
+        rate_one(page, study)
+        page.wait_for_selector("#send:text-is('Sending...')")
+        other = page.locator("[name=preferred]").last
+        other.click(force=True)
+        assert not other.is_checked()
+        held[0].continue_()
+        page.wait_for_selector("text=Item 2 of")

@@ -20,6 +20,10 @@ class Facts:
     rows: int
     val_rows: int
     start: Start
+    boxed: int = 0
+
+    def pictures_to_point_in(self):
+        return self.boxed
 
     def can_rank(self):
         return True
@@ -28,9 +32,9 @@ class Facts:
         return 13
 
 
-def chosen(rows=400, val_rows=80, start=SMALL, **given):
+def chosen(rows=400, val_rows=80, start=SMALL, boxed=0, **given):
     config = resolve({"task": "mine", "data": "d", "model": "m", **given})
-    return choose(config, Facts(rows, val_rows, start))
+    return choose(config, Facts(rows, val_rows, start, boxed))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +48,11 @@ def chosen(rows=400, val_rows=80, start=SMALL, **given):
         ({"rows": 20, "val_rows": 2}, {"max_steps": 50, "eval_every": 50, "keep_best": False}),
         ({"val_rows": 19}, {"max_steps": 150, "stop_when_learnt": False}),
         ({"eval_every": 0}, {"max_steps": 150, "eval_every": 0, "stop_when_learnt": False}),
+        ({}, {"moved_copies": 0}),
+        ({"boxed": 200}, {"moved_copies": 3, "eval_every": 80}),
+        ({"boxed": 1000}, {"moved_copies": 0}),
+        ({"boxed": 200, "start": NANO}, {"moved_copies": 0}),
+        ({"boxed": 200, "reward": "pointing"}, {"moved_copies": 0}),
         ({"lr": 1e-5}, {"lora": 0, "lr": 1e-5}),
         ({}, {"rows_per_picture": 2}),
         ({"rows": 400_000}, {"rows_per_picture": 8}),

@@ -1,10 +1,12 @@
 """Puts what a finished run made into MLflow: its test scores, and its model."""
 
+import functools
 import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ofax.common.console import log
@@ -12,15 +14,24 @@ from ofax.common.privacy import without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import SCORES, made_with, read_scores
 from ofax.models.loading import load_model
-from ofax.models.options import ModelOptions
-from ofax.models.store import model_digest
+from ofax.models.options import FixedDecoding, Loading, ModelOptions
+from ofax.models.store import model_digest, model_notes
 from ofax.models.vlm.model import NeedsOwnCode
+from ofax.predict.local import LocalModel
 from ofax.results import VIEWS, Scores
+from ofax.tracking.contest import validation_tags
 from ofax.tracking.registry import Registration, register
 from ofax.tracking.store import connect, store_for_run
 from ofax.verdict import for_a_sentence
+from trainer.data import open_data
+from trainer.distributed.ranks import Ranks
 from trainer.run.folder import RunFolder
 from trainer.run.tracking import DeletedExperiment, flatten, mlflow_run_of
+from trainer.settings.config import TrainConfig
+from trainer.settings.stored import as_it_ran
+from trainer.validation import Validator
+
+_OF_VALIDATION = ("task", "val_rows", "explanations", "bertscore_model", *FixedDecoding.fields())
 
 
 class _Unreachable(OfaxError):
@@ -70,7 +81,12 @@ def log_figures(folder: RunFolder, figures: Mapping[str, Any]) -> None:
 
 
 def register_run(
-    folder: RunFolder, name: str, alias: str | None = None, *, if_better: bool = False
+    folder: RunFolder,
+    name: str,
+    alias: str | None = None,
+    *,
+    if_better: bool = False,
+    data: str | None = None,
 ) -> Registration:
     folder.info()
     if not folder.model.exists():
@@ -80,9 +96,27 @@ def register_run(
     scores = own_scores(folder)
     remedy = f"The model is safe. Register it with: ofax register {folder.path} --name {name}"
     with mlflow_run(folder, remedy) as (uri, run_id):
-        return register(
-            folder.model, name, connect(uri), run_id, scores, alias, if_better=if_better
-        )
+        judge = functools.partial(_validate, folder, data) if if_better else None
+        return register(folder.model, name, connect(uri), run_id, scores, alias, if_better=judge)
+
+
+def _validate(folder: RunFolder, data: str | None, model: Path) -> dict[str, str]:
+    """Any model, as this run validates its own."""
+    stored = as_it_ran(folder.settings())
+    shards = data or stored["data"] or str(folder.path / "shards")
+    config = TrainConfig.parse({name: stored[name] for name in _OF_VALIDATION} | {"data": shards})
+    try:
+        opened = open_data(config)
+    except OfaxError as error:
+        raise OfaxError(f"{error}\nIf the shards lie elsewhere, give --data.") from None
+    datasets = opened.held_out("val")
+    if not datasets:
+        raise OfaxError(f"{shards} has no val rows. Give --data the shards that the run used.")
+    local = LocalModel.load(Loading(model=str(model.resolve())), with_digest=False)
+    validator = Validator(datasets, config, Ranks(0, 1, local.device))
+    looks = model_notes(folder.model)["validation"].get("looks", 1)
+    splits = {f"{task}/val": dataset.split.fingerprint for task, dataset in datasets.items()}
+    return validation_tags(validator.of_model(local, looks), splits)
 
 
 def own_scores(folder: RunFolder) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from ofax.common.console import figure
 from ofax.evaluation.reporting.formats import RENDERERS, Table
-from ofax.evaluation.reporting.notes import shared_pictures
+from ofax.evaluation.reporting.notes import describe_flattering
 from ofax.results import Guess, Scores, StepLine, ValidationLine
 from ofax.verdict import guesses_in, lead_table, verdict
 from trainer.run.folder import STEPS, VALIDATIONS, RunFolder
@@ -94,5 +94,5 @@ def validation_table(line: Mapping[str, Any]) -> Table:
             rows[-1] += map(figure, (found.get("pointing"), floor, found.get("boxes_found")))
     header = ["task", "rows", "loss", "accuracy", "guessing", "BERTScore"]
     header += ["pointing", "floor", "boxes found"] if has_boxes else []
-    caption = f"Validation at step {line['step']:,}{shared_pictures(line['tasks'])}"
+    caption = f"Validation at step {line['step']:,}{describe_flattering(line['tasks'])}"
     return Table(caption, header, rows)

@@ -139,8 +139,7 @@ def _moved_copies(config: TrainConfig, survey: Survey) -> int:
     """Random weights need every row to learn the answers from."""
     if config.objective_settings.generates or not survey.start.pretrained:
         return 0
-    pictures = (survey.train[task].split.images for task in survey.pointing_tasks(()))
-    return MOVED_COPIES if 0 < sum(pictures) < _FEW_PICTURES else 0
+    return MOVED_COPIES if 0 < survey.pictures_to_point_in() < _FEW_PICTURES else 0
 
 
 def _rows_together(config: TrainConfig, survey: Survey) -> int:

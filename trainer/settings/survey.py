@@ -126,6 +126,9 @@ class Survey:
         taught = filter(has_boxes, self.train) if self.config.explanations else ()
         return tuple(dict.fromkeys([*earlier, *taught]))
 
+    def pictures_to_point_in(self) -> int:
+        return sum(self.train[task].split.images for task in self.pointing_tasks(()))
+
     def lessons(self, earlier: Mapping[str, Lesson]) -> dict[str, Lesson]:
         """Of the user's own tasks. It still knows the questions of its `earlier` lessons."""
         found = {}

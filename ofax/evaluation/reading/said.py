@@ -23,7 +23,7 @@ def read_said(row: TableRow, row_id: str) -> Prediction:
         cell = row.one(column) if column in row.headers else plain_value(row.raw.get(column))
         is_written = isinstance(cell, str) and SAID[field] is not str
         values[field] = _parsed(cell) if is_written else cell or None
-    said = Prediction.from_json(row_id, values | {"confidence": _confidence(row)})
+    said = Prediction.from_json(row_id, values | {"confidence": read_confidence(row)})
     points = "predicted_evidence" in row.headers
     answer, reason = (
         without_boxes(text, has_plain_lists=points) for text in (said.answer, said.explanation)
@@ -43,7 +43,7 @@ def _parsed(cell: str) -> object:
     return parse_written(cell.lower() if cell.isalpha() else cell)
 
 
-def _confidence(row: TableRow) -> float | None:
+def read_confidence(row: TableRow) -> float | None:
     """Another program's may be on a scale of its own, and is then not used."""
     text = row.one("confidence").replace(",", ".")
     with suppress(ValueError):

@@ -3,10 +3,10 @@
 from ofax.common.console import with_interval
 from ofax.evaluation.reporting.formats import RENDERERS, Table, highest, label, number_form
 from ofax.evaluation.reporting.notes import (
+    describe_flattering,
     describe_gap,
     describe_method,
     name_protocol,
-    shared_pictures,
 )
 from ofax.results import Comparison, TaskComparison
 from ofax.verdict import verdicts
@@ -41,7 +41,7 @@ def _table(task: str, result: Comparison) -> Table:
         caption += ". Means over {first} and {second} seed(s)".format(**result["seeds"])
     for side, decoding in result["decoding"].items():
         caption += f". The {side} was decoded with {decoding}" if decoding else ""
-    caption += shared_pictures({task: found})
+    caption += describe_flattering({task: found})
     entries = [("accuracy", "", ".1f", found["accuracy"])]
     if describe_gaps(found):
         caption += f". Strict and lenient accuracy disagree: {describe_gaps(found)}"

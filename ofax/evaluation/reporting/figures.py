@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from ofax.common.csv_files import format_table
 from ofax.evaluation.metrics.judge import JUDGE
+from ofax.evaluation.reporting.notes import flattering_counts
 from ofax.results import VIEWS, Estimates, Figures, Interval, Scores, TaskScores
 
 T = TypeVar("T")
@@ -54,8 +55,7 @@ def _decisions(task: str, result: TaskScores) -> Iterator[Figure]:
                 each = own_boxes[name]
                 yield Figure(task, view, name, each["value"], each["interval"])
                 yield Figure(task, view, f"{name}_floor", each["floor"])
-    if "pictures_in_train" in result:
-        yield Figure(task, "data", "pictures_in_train", result["pictures_in_train"])
+    yield from (Figure(task, "data", *count) for count in flattering_counts(result).items())
     for answer, label in result.get("labels", {}).items():
         yield from (Figure(task, f"answer={answer}", *item) for item in label.items())
     for column, slices in result.get("by", {}).items():

@@ -1,8 +1,8 @@
 """A table, and how the terminal, Markdown and LaTeX show it."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
@@ -27,6 +27,8 @@ class Table:
     """How many columns, from the left, hold names rather than figures."""
     best: frozenset[tuple[int, int]] = frozenset()
     """The row and column of each cell that LaTeX sets in bold."""
+    examples: Mapping[tuple[int, int], Mapping[str, str]] = field(default_factory=dict)
+    """By a cell's row and column, the filters under which a report shows its examples."""
 
 
 def label(metric: str) -> str:

@@ -1,14 +1,20 @@
 """The words that go with a table: how its figures were made, and why any is absent."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from ofax.evaluation.metrics import METRICS
-from ofax.results import NOT_ASKED, Scored, SharedPictures
+from ofax.results import NOT_ASKED, Flattering, Scored
 
 LENIENCY = (
     'Lenient accuracy forgives case, punctuation and articles, as in "Baseball." for "baseball". '
     "Where it is higher, strict accuracy and the filtered view measure spelling too."
 )
+_FLATTERING = {
+    "pictures_in_train": "pictures are also in train",
+    "labels_changed": "labels were changed in a review",
+    "labels_not_blind": "labels were given with a model's answer in sight",
+}
 
 
 def name_protocol(protocol: str, *, untuned: bool) -> str:
@@ -56,10 +62,14 @@ def describe_unavailable(missing: Mapping[str, str], protocol: str = "") -> list
     return [f"{', '.join(group)} did not run. {reason}" for reason, group in names.items()]
 
 
-def shared_pictures(tasks: Mapping[str, SharedPictures]) -> str:
-    """To end a caption with, since such pictures may flatter the figures."""
+def flattering_counts(result: Flattering) -> dict[str, Any]:
+    return {name: result.get(name) for name in _FLATTERING if name in result}
+
+
+def describe_flattering(tasks: Mapping[str, Flattering]) -> str:
+    """To end a caption with."""
     return "".join(
-        f". {result['pictures_in_train']:,} of these {task} pictures are also in train"
+        f". {count:,} of these {task} {_FLATTERING[name]}"
         for task, result in tasks.items()
-        if "pictures_in_train" in result
+        for name, count in flattering_counts(result).items()
     )

@@ -14,10 +14,12 @@ from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.metrics import METRICS
 from ofax.evaluation.metrics.boxes import match
 from ofax.evaluation.protocols import PROTOCOLS
+from ofax.evaluation.reporting.decisions import column_filter
 from ofax.evaluation.reporting.plots import Log, confidence_plots, training_plots
 from ofax.evaluation.reporting.published import CAVEAT, published_tables
 from ofax.evaluation.reporting.scores import score_notes, score_tables, score_verdict
 from ofax.evaluation.rows import Row, by_task
+from ofax.evaluation.statistics.labels import confusion_columns
 from ofax.evaluation.statistics.slices import values_in
 from ofax.models.boxes import Shown
 from ofax.pages import render_page
@@ -73,13 +75,14 @@ def write_report(
     threads = min(usable_cores(), 16)
     credit = ACCURACIES[PROTOCOLS[scores["protocol"]].accuracy]
     columns = _filters(rows, scores)
+    confused = _confusion_cells(rows, ACCURACIES[PROTOCOLS[scores["protocol"]].right])
     cards: list[dict[str, Any]] = []
     pictures: list[str] = []
 
     def of_group(group: Sequence[Example]) -> tuple[str | None, list[dict[str, Any]]]:
         """The thumbnail of examples that share their pictures, and their cards."""
         own = [said[example.task, example.id] for example in group]
-        texts = [_card(row, columns, credit) for row in own]
+        texts = [_card(row, columns, credit) | confused.get((row.task, row.id), {}) for row in own]
         if not group[0].pictures:
             return None, texts
         shown = Shown.of(group[0].pictures)
@@ -105,10 +108,25 @@ def write_report(
         samples=training[0][-1].get("samples") if training and training[0] else None,
         confidence=confidence_plots(rows, credit),
         tasks=list(scores["tasks"]),
-        columns=columns,
+        columns={name: (column_filter(name), values) for name, values in columns.items()},
+        answers={
+            side: sorted({cell[side] for cell in confused.values()}) for side in ("right", "said")
+        },
         data={"rows": cards, "pictures": pictures},
     )
     write_text(path, page)
+
+
+def _confusion_cells(
+    rows: Sequence[Row], credit: Callable[[Row], float]
+) -> dict[tuple[str, str], dict[str, str]]:
+    """Where each row stands in its task's confusion table."""
+    cells = {}
+    for task, own in by_task(rows).items():
+        labelled = [row for row in own if row.labelled]
+        for row, said in zip(labelled, confusion_columns(labelled, credit), strict=False):
+            cells[task, row.id] = {"right": row.example.best_answer, "said": said}
+    return cells
 
 
 def _filters(rows: Sequence[Row], scores: Scores) -> dict[str, list[str]]:

@@ -10,10 +10,10 @@ from ofax.evaluation.reporting.figures import as_csv, with_mean
 from ofax.evaluation.reporting.formats import RENDERERS, Table, label, number_form
 from ofax.evaluation.reporting.notes import (
     LENIENCY,
+    describe_flattering,
     describe_gap,
     describe_method,
     name_protocol,
-    shared_pictures,
 )
 from ofax.results import NOT_ASKED, VIEWS, Scores, TaskScores
 from ofax.verdict import few_templates, guesses_in, lead_table, verdict
@@ -38,7 +38,7 @@ def score_tables(scores: Scores) -> list[Table]:
         how += f", decoded with {scores['decoding']}"
     if "limit" in scores:
         how += f", on each task's first {scores['limit']:,} rows"
-    how += shared_pictures(scores["tasks"])
+    how += describe_flattering(scores["tasks"])
     if _gaps(scores) and scores["protocol"] != "lenient":
         how += f". Strict and lenient accuracy disagree: {_gaps(scores)}"
     tables = [make(scores, how) for make in (_answers, _explanations, _confidence, _own)]
@@ -172,3 +172,7 @@ def _task_notes(result: TaskScores, scores: Scores) -> Iterator[str]:
             yield f"with --min-confidence {threshold['confidence']}, {promise}"
         else:
             yield f"all rows can be left to the model: {promise}"
+    for column, slices in result.get("by", {}).items():
+        for value, own in slices.items():
+            if reason := own["threshold"].get("reason") if "threshold" in own else None:
+                yield f"{column} {value:.80} has no threshold. {reason}"

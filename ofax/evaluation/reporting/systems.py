@@ -7,10 +7,11 @@ from ofax.evaluation.metrics.judge import JUDGE
 from ofax.evaluation.reporting.figures import by_view
 from ofax.evaluation.reporting.formats import RENDERERS, Table, highest, label, number_form
 from ofax.evaluation.reporting.notes import (
+    describe_flattering,
     describe_gap,
     describe_judge,
+    flattering_counts,
     name_protocol,
-    shared_pictures,
 )
 from ofax.results import Spread, Systems, SystemScores, View
 from ofax.verdict import guesses_in, verdicts
@@ -34,7 +35,7 @@ def _table(task: str, systems: Mapping[str, SystemScores], view: View) -> Table:
     caption = f"{task}, {protocol}, {view} explanations"
     if not first["same_rows"]:
         caption += f". Only the {first['rows']:,} rows that all runs hold are scored"
-    caption += shared_pictures({task: first})
+    caption += describe_flattering({task: first})
     if "judge" in first:
         caption += f". {describe_judge(first['judge']).rstrip('.')}"
     if not ran and any(f["runs"] for s in systems.values() for f in s["unfiltered"].values()):
@@ -74,9 +75,6 @@ def _as_csv(summary: Systems) -> str:
                 for metric, spread in figures.items():
                     name = f"judge, model-judged by {found['judge']}" if metric == JUDGE else metric
                     lines.append([*about, view, name, *spread.values()])
-            if "pictures_in_train" in found:
-                lines.append(
-                    [*about, "data", "pictures_in_train", found["pictures_in_train"], "", ""]
-                )
+            lines += ([*about, "data", *each, "", ""] for each in flattering_counts(found).items())
     header = ["system", "task", "protocol", "decoding", "view", "metric", "mean", "sd", "runs"]
     return format_table(header, lines)

@@ -28,12 +28,12 @@ def _answer_set(rows: Sequence[Row]) -> list[str]:
     return sorted({*right, *chosen}) if recurring else []
 
 
-def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisions:
-    """`labels` and `confusion`, or nothing. As in scikit-learn, a share of no rows is 0."""
+def confusion_columns(rows: Sequence[Row], credit: Callable[[Row], float]) -> list[str]:
+    """The answer that each row was taken for. Empty where the rows have no confusion table."""
     answers = _answer_set(rows)
     if len(answers) < 2:
-        return {}
-
+        return []
+    known = set(answers)
     by_words = defaultdict(list)
     for answer in answers:
         by_words[words_of(answer)].append(answer)
@@ -41,7 +41,7 @@ def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisi
     @functools.cache
     def meant(answer: str) -> str:
         """The rows share their answers, so any of them will do."""
-        if answer in taken_for:
+        if answer in known:
             return answer
         row = replace(rows[0], said=replace(rows[0].said, answer=answer))
         possible = answers
@@ -52,10 +52,18 @@ def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisi
                 return each
         return OTHER
 
+    return [row.example.best_answer if credit(row) else meant(row.said.answer) for row in rows]
+
+
+def label_figures(rows: Sequence[Row], credit: Callable[[Row], float]) -> Decisions:
+    """`labels` and `confusion`, or nothing. As in scikit-learn, a share of no rows is 0."""
+    said = confusion_columns(rows, credit)
+    if not said:
+        return {}
+    answers = _answer_set(rows)
     taken_for = {answer: Counter[str]() for answer in answers}
-    for row in rows:
-        right = row.example.best_answer
-        taken_for[right][right if credit(row) else meant(row.said.answer)] += 1
+    for row, answer in zip(rows, said, strict=True):
+        taken_for[row.example.best_answer][answer] += 1
     given = Counter(answer for counts in taken_for.values() for answer in counts.elements())
     columns = [*answers, OTHER] if given[OTHER] else answers
     labels: dict[str, Label] = {}

@@ -67,17 +67,23 @@ def check_columns(rows: Sequence[Row], columns: Sequence[str]) -> None:
             )
 
 
+def places_by_value(rows: Sequence[Row], column: str) -> dict[str, list[int]]:
+    places = defaultdict(list)
+    for place, row in enumerate(rows):
+        for value in values_in(row, column):
+            places[value].append(place)
+    return places
+
+
 def slices(
     rows: Sequence[Row], credits: Array, unfiltered: Mapping[str, Estimator], column: str
 ) -> dict[str, Slice]:
     """The least accurate value comes first."""
-    members: dict[str, Array] = defaultdict(lambda: np.zeros((1, len(rows))))
-    for place, row in enumerate(rows):
-        for value in values_in(row, column):
-            members[value][0, place] = 1
     labelled = np.array([row.labelled for row in rows])
     found: dict[str, Slice] = {}
-    for value, weights in members.items():
+    for value, places in places_by_value(rows, column).items():
+        weights = np.zeros((1, len(rows)))
+        weights[0, places] = 1
         scored = labelled & (weights[0] > 0)
         pictures = [row.group for row in itertools.compress(rows, scored)]
         accuracy = share(credits[scored], labelled[scored])

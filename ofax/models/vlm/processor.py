@@ -222,7 +222,9 @@ class ChatProcessor(Processor):
         tokens = [self.tokenizer.decode([token]) for token in ids[start:stop]]
         top = max(self.box_scale(encoded.picture.size, len(encoded.picture.data)))
         strides = {start + at: stride for at, stride in digit_strides(tokens, top).items()}
-        return dataclasses.replace(encoded, target=ids, boxes=range(start, stop + 1), strides=strides)
+        return dataclasses.replace(
+            encoded, target=ids, boxes=range(start, stop + 1), strides=strides
+        )
 
     def _with_shorter_context(self, prompt: Prompt, opened: Opened, tokens: int) -> Encoded:
         kept = self._ids(self.as_text(prompt.example.context))[:-tokens]

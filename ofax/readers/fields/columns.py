@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError
+from ofax.readers.reviewed import REVIEW_OF
 
 SPELLINGS = {
     "image": (
@@ -29,6 +30,8 @@ SPELLINGS = {
     "answer_index": (),
     "explanation": ("explanation", "explanations", "rationale", "rationales", "reason"),
     "evidence": ("evidence",),
+    "accepted_explanation": ("accepted explanation",),
+    "accepted_evidence": ("accepted evidence",),
     "id": ("id",),
     "split": ("split",),
     "task": ("task",),
@@ -54,7 +57,8 @@ SECOND_CHOICES = {
 
 ANSWERS = ("answer", "answer_text", "answer_index")
 QUESTION = ("image", "context", "question", "choices", "boxes")
-TO_TRAIN = (*QUESTION, *ANSWERS, "explanation", "evidence", "id", "split", "instruction")
+_REASONS = ("explanation", "evidence", "accepted_explanation", "accepted_evidence")
+TO_TRAIN = (*QUESTION, *ANSWERS, *_REASONS, "id", "split", "instruction")
 TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
 """The fields that each job has a use for."""
 _OF_SEVERAL_COLUMNS = ("choices", "image")
@@ -113,6 +117,8 @@ class Columns:
             for field, own in self.remembered.column.items()
             if set(map(_key, own)) <= free and not (has_answer and field in ANSWERS)
         }
+        if REVIEW_OF in names:  # Its fields have their own names, and an old label may be beside.
+            renames = {}
         ignored = [name for name in self.remembered.ignore_column if _key(name) in free]
         return Columns(renames | self._renames, self._fields, [*self.ignored.values(), *ignored])
 

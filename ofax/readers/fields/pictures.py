@@ -163,7 +163,8 @@ def _asset_name(row: TableRow, picture: PictureCell, table: Table, assets: Asset
         if assets.allow_if_near_a_root(in_own_folder, unless=name):
             return in_own_folder
     path = Path(os.path.expanduser(unquote(name[7:]) if name.startswith("file://") else name))  # noqa: PTH111
-    if (path.is_absolute() or ".." in path.parts) and _is_file(folder / path):
+    is_exact = path.is_absolute() or ".." in path.parts or row.is_reviewed
+    if is_exact and _is_file(folder / path):
         assets.allow(name, folder / path)
     return name
 

@@ -12,6 +12,7 @@ from ofax.common.csv_files import as_written, field_key
 from ofax.errors import OfaxError, naming
 from ofax.readers.fields.cells import as_json, looks_like_list, parse_written, plain_value, spelt
 from ofax.readers.fields.evidence import StatedEvidence, read_evidence
+from ofax.readers.reviewed import REVIEW_OF
 from ofax.readers.rows import Fields, is_number, is_text
 from ofax.readers.tables.label_studio import Annotation
 from ofax.readers.tables.workbooks.sheet import SheetCell
@@ -47,6 +48,10 @@ class TableRow(Fields):
             raise OfaxError(f"{self.origin}: the {field} is the error {cell}. {_MEND_THE_CELL}")
         if isinstance(cell, SheetCell) and cell.problem:
             raise OfaxError(f"{self.origin}: {cell.address} {cell.problem}")
+
+    @property
+    def is_reviewed(self) -> bool:
+        return REVIEW_OF in self.raw.values
 
     def without(self, field: str) -> "TableRow":
         """Its column is then one of the other cells."""
@@ -179,6 +184,7 @@ class TableRow(Fields):
 
     def evidence(self, box_format: str | None, field: str = "evidence") -> StatedEvidence | None:
         cell = self.get(field)
+        box_format = "corners" if self.is_reviewed else box_format
         with naming(self.origin):
             if isinstance(self.raw, Annotation) and self.headers.get(field) == [self.raw.column]:
                 return read_evidence(self.raw.boxes(), None)
