@@ -1,4 +1,4 @@
-"""The rows that await a person. Each is read only when it is shown, so a long table opens at once."""
+"""The rows that await a person. Each is read only when it is shown, so that a start is quick."""
 
 import functools
 import hashlib
