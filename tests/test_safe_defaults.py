@@ -275,7 +275,7 @@ def test_a_server_beyond_loopback_makes_a_key_and_needs_it(monkeypatch, capsys):
 
     apps = []
     monkeypatch.delenv("OFAX_API_KEY", raising=False)
-    monkeypatch.setattr(server, "is_loopback", lambda _: False)
+    monkeypatch.setattr("ofax.common.web.is_loopback", lambda _: False)
     monkeypatch.setattr(server, "run_server", lambda app, *_: apps.append(app))
     with listen("127.0.0.1", 0) as listener:
         server.serve(ofax.load("nano"), "nano", listener)

@@ -289,7 +289,7 @@ def test_the_report_sorts_filters_by_columns_and_back_closes_a_picture(page, sce
     page.click("#to-examples")
     assert page.locator("#examples").bounding_box()["y"] < 50
     page.select_option("#column0", MARKUP)
-    for sought, count in (("sound old", 2), ("question", 0), ("", 2)):
+    for sought, count in (("sound old", 2), ("question", 2), ("verdict", 0), ("", 2)):
         page.fill("#search", sought)
         assert page.locator(".card").count() == count
     page.click(".card .picture")
