@@ -1,11 +1,11 @@
 """Makes a user's rows agree: one spelling for each answer, and one answer to each question."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from ofax.errors import OfaxError, abridge
-from ofax.readers.reviewed import OUTDATED_ANSWER, REVIEW_OF
+from ofax.readers.reviewed import OUTDATED_ANSWER, REMOVED, REVIEW_OF
 from ofax.readers.rows import OUTDATED_EXPLANATION
 from ofax.records import Evidence, Example, lacking_phrases
 from ofax.tasks.spelling import TRUTHS, variant_key
@@ -101,6 +101,10 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
             still_right.append(example)
         else:
             outdated += example.explanations
+    is_reviewed = REVIEW_OF in new.columns and bool(old)
+    if is_reviewed:
+        still_right = [_without(example, new.columns.get(REMOVED) or ()) for example in still_right]
+        outdated = [text for text in outdated if text not in new.explanations]  # It was seen.
     valid = [text for example in still_right for text in example.explanations]
     outdated = [text for text in dict.fromkeys(outdated) if text not in valid]
     explanations = [text for text in new.explanations if text not in outdated] or valid
@@ -111,7 +115,7 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
     if outdated:
         columns[OUTDATED_EXPLANATION] = outdated
     new = replace(new, explanations=tuple(dict.fromkeys(explanations)), columns=columns)
-    if old and REVIEW_OF in filled:
+    if is_reviewed:
         new = _as_reviewed(new, old[0])
     new = _with_fitting_boxes(new, still_right, outdated)
     if still_right and not (explanations or new.model_explanation):
@@ -124,6 +128,12 @@ def corrected(new: Example, old: Sequence[Example]) -> Example:
             canvas=new.canvas or labelled.canvas,
         )
     return new
+
+
+def _without(example: Example, fields: Collection[str]) -> Example:
+    if "explanation" in fields:
+        example = replace(example, explanations=(), model_explanation="", labelled_by="")
+    return replace(example, evidence=None, model_evidence=None) if fields else example
 
 
 def _as_reviewed(new: Example, old: Example) -> Example:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ofax.errors import OfaxError, abridge
 from ofax.readers.fields.answers import choice_meant
-from ofax.readers.reviewed import HOW_ANSWERED, IN_SIGHT
+from ofax.readers.reviewed import HOW_ANSWERED, IN_SIGHT, REVIEWED_AT
 from ofax.readers.rows import UNSPLIT
 from ofax.records import Example
 from sharding.agreement import agree, corrected
@@ -31,6 +31,8 @@ class Growth:
     """Corrections of the answer alone, which now have no explanation."""
     moved: int = 0
     """Known rows that the table has made more held out."""
+    held_out_changed: int = 0
+    """Val and test rows that have another answer now."""
     not_blind: int = 0
     """Left out: they are about val or test pictures, and their reviewer saw the model's answer."""
 
@@ -85,7 +87,8 @@ class Adding:
     def _would_flatter(self, row: Held) -> bool:
         if row.example.columns.get(HOW_ANSWERED) != IN_SIGHT:
             return False
-        return bool(self._spool.held("earlier", "photo = ? AND split != 'train'", row.photo))
+        splits = {old.split for old in self._spool.held("earlier", "photo = ?", row.photo)}
+        return bool(splits) and "train" not in splits
 
     def _take(self, row: Held) -> None:
         is_named = row.fields is None or "id" in row.fields or row.alias is not None
@@ -108,6 +111,9 @@ class Adding:
         """`row` takes the place of the first known one, and of all that have another answer."""
         free = [old for old in known if old.number not in self._replaced]
         first = next((old for old in free if old.number not in self._twins), None)
+        if first and _is_stale(row.example, first.example):
+            self._twins[first.number] = row
+            return
         outdated = [old for old in known if old is first or not agree([old.example, row.example])]
         example = row.example
         if row.fields is not None:
@@ -128,6 +134,8 @@ class Adding:
         self._growth.reasons_removed += bool(
             first.example.explanations and not example.explanations
         )
+        if first.split != "train" and not agree([first.example, example]):
+            self._growth.held_out_changed += 1
         if row.split != first.split:
             self._growth.moved += 1
             if row.fields is not None and "split" not in row.fields:
@@ -175,6 +183,12 @@ class Adding:
                 "are new, give them new ids, or give --ignore-column for the ids' column. If they "
                 "take the old ones' places, also give --replace."
             )
+
+
+def _is_stale(new: Example, old: Example) -> bool:
+    """A decision that the shards have taken before, or that is older than one they have."""
+    decided, taken = (str(each.columns.get(REVIEWED_AT) or "") for each in (new, old))
+    return bool(decided) and decided <= taken
 
 
 def _is_about(row: Held, old: Held) -> bool:

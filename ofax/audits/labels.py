@@ -63,6 +63,8 @@ def with_reasons(
     explained = []
     for doubt, said in zip(doubts, predictor.complete(prompts), strict=True):
         explained.append(doubt.copy())
+        if said.cut:
+            continue
         explained[-1]["explanation"] = said.explanation
         if said.evidence is not None:
             explained[-1]["evidence"] = dict(said.evidence)

@@ -67,7 +67,7 @@ def _labels(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
     yield result["conclusion"]
     if rows:
         yield "\nThe most doubtful training rows:"
-        yield table(["id", "picture", "question", "answer", "likelier", ""], rows, labels=5)
+        yield table(["id", "picture", "question", "answer", "likelier", "how sure"], rows, labels=5)
     yield f"\nDisputed in val and test: {len(disputed) - len(in_train):,}. --json lists every row."
     yield f"To look at them, the most doubtful first: ofax review {result['out']}"
 

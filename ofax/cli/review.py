@@ -32,5 +32,5 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         address = f"http://{arguments.host}:{listener.getsockname()[1]}"
         show(f"{len(desk.waiting()):,} rows await review, on {address}")
-        show(f"Each decision is saved in {out}, for: ofax shard --add --source {out} ...")
+        show(f"Each decision is saved in {out}, for `ofax shard --add` to take as --source.")
         serve(desk, listener)

@@ -33,13 +33,14 @@ from ofax.jobs.train import start
 from ofax.models.loading import local_folder, names_ofa
 from ofax.models.options import Asking
 from ofax.models.store import backbone_of, is_pretrained, read_traits
+from ofax.models.vlm.model import NeedsOwnCode
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.results import Guess
 from trainer.run.folder import RunFolder
 from trainer.settings.config import TrainConfig, read_settings, resolve
 
-_KEPT_FROM_THE_RUN = ("resolution", "boxes", "image_tiles", "max_pixels", "quantize")
+_KEPT_FROM_THE_RUN = ("resolution", "boxes", "image_tiles", "max_pixels", "quantize", "instruction")
 _ANSWERS_ALONE = {
     "explanations": False,
     "all_explanations": False,
@@ -146,11 +147,15 @@ def _origin(model: str, task: str) -> _Origin:
         if not (folder and traits and task in (*traits.trained_tasks, *traits.lessons)):
             return _Origin({"model": model}, explains=False)
         ran = RunFolder(folder.parent).settings() if is_run(folder.parent) else {}
-        is_first = ran and len(traits.lineage) <= 1
-        root = ran["model"] if is_first else next(iter(traits.lineage), None)
-        if root is None:
+        root = next(iter(traits.lineage), "")
+        if ran and len(traits.lineage) <= 1:
+            root = ran["model"]
+        elif ran and root.startswith("./"):  # A lineage has only the last name of a folder.
+            root = _origin(ran["model"], task).settings["model"]
+        elif not root or root.startswith("./"):
             raise OfaxError(
-                f"{model} does not say which model it was trained from. Give that one as --model."
+                f"{model} does not say where the model lies that it was trained from. Give that "
+                "one as --model."
             )
         kept = {name: ran.get(name) for name in _KEPT_FROM_THE_RUN}
         explains = traits.reply_format.answer_leads and task not in traits.bare_tasks
@@ -224,7 +229,10 @@ def _explained(
     if not count:
         return list(doubts)
     caching = settings.model_dump(include={"cache_dir", "cache_gb"}, exclude_none=True)
-    predictor = Predictor.load(Asking.parse({"model": settings.model, **caching}))
+    try:
+        predictor = Predictor.load(Asking.parse({"model": settings.model, **caching}))
+    except NeedsOwnCode:  # The list stands without its reasons.
+        return list(doubts)
     explained: list[Doubt] = []
     for first in progress("explaining", iterable=range(0, count, _ROWS_PER_SAVE), leave=False):
         some = slice(first, min(first + _ROWS_PER_SAVE, count))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ofax.audits.doubts import LIST, Doubt, is_list, read_list
+from ofax.common.console import log
 from ofax.common.files import exclusive
 from ofax.errors import OfaxError
 from ofax.evaluation.rows import hash_of
@@ -14,6 +15,7 @@ from ofax.jobs.settings import Correcting
 from ofax.jobs.splits import Selection
 from ofax.readers import PUBLISHED
 from ofax.readers.assets import Assets
+from ofax.readers.fields.columns import Remembered
 from ofax.readers.questions import read_questions
 from ofax.readers.rows import at_least_one
 from ofax.readers.tables import as_sources
@@ -38,13 +40,13 @@ def open_review(source: Path, settings: Correcting) -> Iterator[tuple[Desk, Path
         raise OfaxError(f"{out} is the input. Choose another --out.")
     busy = f"Another review is writing {out}. Open its page, or choose another --out."
     with exclusive(out.with_name(f".{out.name}.lock"), busy):
-        corrections = Corrections(out)
         cases = _from_list(source, settings) if is_list(source) else _from_table(source, settings)
-        yield Desk(cases, corrections), out
+        yield Desk(cases, Corrections(out, cases)), out
 
 
 def _from_table(source: Path, settings: Correcting) -> Cases:
     reader = settings.reader(FIELDS, settings.box_format)
+    reader.columns.remembered = next(Selection(settings.data).sharded_with(), Remembered({}, []))
     assets = Assets(as_sources(settings.images) or [source.parent])
     questions = at_least_one(read_questions([source], assets, reader), source)
     cases = from_table(questions, reader, _held_out_pictures(settings.data))
@@ -74,6 +76,8 @@ def _from_list(source: Path, settings: Correcting) -> Cases:
             f"{task} is read from its published files, so `shard --add` takes no corrections of "
             f"it. Leave the rows of {LIST} out of training, with --exclude."
         )
+    if audit["too_weak"]:
+        log.warning(audit["conclusion"])
     opened = Selection(settings.data or audit["data"], task).open()
     places = {
         (split, hashed): (dataset, place)
@@ -83,7 +87,7 @@ def _from_list(source: Path, settings: Correcting) -> Cases:
     cases: Cases = {}
     for doubt in audit["rows"]:
         if found := places.get((doubt["split"], id_hash(doubt["id"]))):
-            key = key_of(task, doubt["split"], doubt["id"])
+            key = key_of(audit["identity"], doubt["split"], doubt["id"])
             cases[key] = functools.partial(_case, doubt, *found)
     if not cases:
         raise OfaxError(f"The shards have none of the rows in {source}. Give the audit's --data.")

@@ -47,8 +47,11 @@ class Shards(os.PathLike[str]):
             if reading.growth and (count := reading.growth.not_blind):
                 lines.append(
                     f"  {count:,} rows about val or test pictures are left out, since their "
-                    "reviewer saw the model's answer first. Give `ofax review` --data"
+                    "reviewer saw the model's answer first. Have someone else review them, with "
+                    "--data and another --out"
                 )
+            if reading.growth and (count := reading.growth.held_out_changed):
+                lines.append(f"  {count:,} val or test label(s) changed")
             sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
             lines += [table(["", "examples", "images"], sizes), str(reading)]
         return "\n".join(lines)

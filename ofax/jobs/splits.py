@@ -67,7 +67,7 @@ class Selection:
         for key, dataset in self.open().items():
             yield from (dataset[int(place)] for place in dataset.places_of(ids[key]))
 
-    def _sharded_with(self) -> Iterator[Remembered]:
+    def sharded_with(self) -> Iterator[Remembered]:
         if self.data:
             from sharding.remembered import stored_choices
 
@@ -88,7 +88,7 @@ class Selection:
             self.task,
             self.split,
             column,
-            self._sharded_with(),
+            self.sharded_with(),
             box_formats,
         )
         if not self.data:

@@ -42,6 +42,7 @@ function listMarks() {
 
 function removeMark(mark) {
   marks = marks.filter((other) => other !== mark);
+  showError();
   listMarks();
 }
 
@@ -57,7 +58,7 @@ function addByNumbers() {
   if (!mark) return;
   marks.push({ ...mark, box: middleBox(sides()) });
   listMarks();
-  $("boxes").lastChild.querySelector("[type=number]").focus();
+  $("boxes").lastChild.querySelector("[type=number]").select();
 }
 
 $("picture").addEventListener("pointerdown", (down) => {

@@ -17,6 +17,7 @@ function decision() {
 function showChanges() {
   const is = (proposal) => proposal && JSON.stringify(decision()) === JSON.stringify({ answer: proposal.answer, reason: proposal.reason, evidence: proposal.evidence });
   $("save").textContent = view.blind ? "Save my answer" : is(view.label) ? "Keep the label" : is(view.model) ? "Accept" : "Save";
+  $("accept").hidden = view.blind || !view.model || sameText(answer(), view.model.answer);
 }
 
 function takeUpAnswer() {
@@ -42,13 +43,13 @@ function showProposals() {
   $("proposals").replaceChildren();
   if (view.blind) return;
   const { model, label, decided } = view;
-  showProposal("Model", model, model.unfamiliar ?? (model.confidence === null ? "" : `${Math.floor(100 * model.confidence)}% sure`));
+  showProposal("Model", model, model.cut ? "cut off" : model.unfamiliar ?? (model.confidence === null ? "" : `${Math.floor(100 * model.confidence)}% sure`));
   if (label) showProposal("Label", label);
   if (decided) showProposal("Saved", decided);
 }
 
 function showAnswers() {
-  const first = view.blind ? "" : (view.decided ?? view.model).answer;
+  const first = view.blind ? "" : (view.decided ?? view.label ?? view.model).answer;
   const offered = new Set([...view.choices, view.label?.answer, view.decided?.answer].filter(Boolean));
   $("choices").hidden = !view.choices.length;
   $("typing").hidden = view.choices.length > 0;
@@ -96,7 +97,8 @@ async function show(sent) {
   Object.assign($("problem"), { textContent: view.problem ?? "", hidden: !view.problem });
   const ending = view.left ? "Only the rows that you skipped are left." : "Every row is decided.";
   Object.assign($("end"), { textContent: `${ending} The decisions are in ${view.out}.`, hidden: Boolean(view.key) });
-  $("skip").hidden = !view.key;
+  Object.assign($("skip"), { hidden: !view.key, textContent: view.decided ? "Leave as saved" : "Skip" });
+  if (!isOpen) $("accept").hidden = true;
   $("again").hidden = Boolean(view.key) || !view.left;
   $("back").disabled = !trail.length;
   sessionStorage.setItem("trail", JSON.stringify(trail));
@@ -142,7 +144,15 @@ async function showConflict(fresh, error) {
   if (view.blind) await show(fresh);
   else view = fresh;
   showProposals();
-  throw new Error(`${error.message} Save again to replace that decision, or skip to keep it.`);
+  throw new Error(`${error.message} Send yours again to replace that decision, or skip to keep it.`);
+}
+
+// It only fills in the form, since the reason that comes with it has to be seen.
+function takeModelsAnswer() {
+  $("typed").value = view.model.answer;
+  $("options").querySelectorAll("input").forEach((input) => (input.checked = input.value === view.model.answer));
+  takeUpAnswer();
+  $("accept").blur();
 }
 
 function skip() {
@@ -167,6 +177,7 @@ function onKey(event) {
   const isTyping = target.matches("textarea, input:not([type=radio], [type=checkbox])");
   const anywhere = { enter: () => press("save"), escape: () => target.blur() };
   const outsideFields = {
+    m: () => press("accept"),
     s: () => press("skip"),
     b: () => press("back"),
     n: () => press("numbers"),
@@ -188,7 +199,12 @@ $("again").addEventListener("click", () => {
   attempt(next);
 });
 for (const id of ["options", "typed"]) $(id).addEventListener("input", takeUpAnswer);
-$("form").addEventListener("input", showChanges);
+$("accept").addEventListener("click", takeModelsAnswer);
+$("reason").addEventListener("input", () => ($("nothing").checked = false)); // That was said of another reason.
+$("form").addEventListener("input", () => {
+  showError();
+  showChanges();
+});
 $("form").addEventListener("submit", (event) => event.preventDefault());
 document.addEventListener("keydown", onKey);
 $("unlock")?.addEventListener("submit", (event) => {

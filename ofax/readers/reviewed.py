@@ -5,6 +5,11 @@ from ofax.records import Example
 REVIEW_OF = "review_of"
 """Tells which row of the reviewed table it is."""
 
+REVIEWED_AT = "reviewed_at"
+"""In UTC. An older decision never undoes a later one."""
+REMOVED = "removed_in_review"
+"""Lists the fields that the person has emptied. Other blank ones stay as the shards have them."""
+
 HOW_ANSWERED = "how_answered"
 BLIND = "blind"
 REVISED = "blind, and then changed"

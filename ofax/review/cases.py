@@ -19,7 +19,8 @@ from ofax.readers.split_names import split_named
 from ofax.records import SAID_COLUMNS, Evidence, Example, Prediction
 
 FIELDS = (*TO_TRAIN, "predicted_answer", "predicted_explanation", "predicted_evidence")
-_IDENTITY = ("id", "question", "choices", "context", "boxes", "instruction")
+_IDENTITY = (*FIELDS, "confidence")
+"""What the model said is part of it, as next week's pictures may have this week's names."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,11 @@ def _open(question: TableQuestion, reader: RowReader, held_out: Collection[str])
     )
     said = read_said(row, example.id)
     evidence = _in_pixels(row, "predicted_evidence", "corners", pictures)
+    if said.cut and not evidence:  # It never came as far as its boxes.
+        evidence = None
     said = replace(said, answer=said.choice or said.answer, evidence=evidence)
-    split = split_named(row.one("split"))
-    is_held_out = (split or question.split) in ("val", "test") or hash_of(pictures) in held_out
+    split = split_named(row.one("split")) or question.split
+    is_held_out = split in ("val", "test") or hash_of(pictures) in held_out
     return Case(example, said, split, is_held_out)
 
 

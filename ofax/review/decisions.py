@@ -6,6 +6,7 @@ a reference in a score.
 
 import re
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -16,14 +17,16 @@ from ofax.common.text import plain
 from ofax.errors import OfaxError
 from ofax.readers.fields.answers import choice_meant
 from ofax.readers.fields.cells import looks_like_list
-from ofax.readers.fields.evidence import read_evidence
-from ofax.readers.reviewed import BLIND, HOW_ANSWERED, IN_SIGHT, REVISED
+from ofax.readers.fields.columns import names_a_field
+from ofax.readers.fields.evidence import fits, has_area, read_evidence
+from ofax.readers.reviewed import BLIND, HOW_ANSWERED, IN_SIGHT, REMOVED, REVISED
 from ofax.records import Evidence, Example, boxes_in, lacking_phrases
 from ofax.review.cases import Case, as_lists
 from ofax.tasks.sameness import same_answer
 from ofax.tasks.spelling import visible
 
 Cells = dict[str, Any]
+_MOSTLY_THE_SAME = 0.6
 _Text = Annotated[str, Field(max_length=10_000)]
 
 
@@ -62,12 +65,20 @@ def cells_of(case: Case, decision: Decision, earlier: Cells | None) -> Cells:
         "boxes": {name: list(box) for name, box in example.boxes.items()},
         "instruction": example.instruction,
     }
+    reasons = _reason_cells(case, reason, is_label=is_label)
+    boxes = _box_cells(case, decision.evidence, reason, is_label=is_label)
+    was_shown = is_label and not (case.is_held_out and earlier is None)
+    emptied = {
+        "explanation": (example.explanations or example.model_explanation) and not reasons,
+        "evidence": (example.evidence or example.model_evidence) and not boxes,
+    }
     return {
-        **example.columns,
+        **{f"kept_{n}" if names_a_field(n) else n: cell for n, cell in example.columns.items()},
         **{name: cell for name, cell in asked.items() if cell},
         "answer": _cell(list(dict.fromkeys([answer, *(example.answers if is_label else ())]))),
-        **_reason_cells(case, reason, is_label=is_label),
-        **_box_cells(case, decision.evidence, reason),
+        **reasons,
+        **boxes,
+        REMOVED: [field for field, is_gone in emptied.items() if was_shown and is_gone],
         HOW_ANSWERED: _how_answered(case, answer, earlier),
     }
 
@@ -96,29 +107,40 @@ def _words(text: str) -> list[str]:
 
 
 def _reason_cells(case: Case, reason: str, *, is_label: bool) -> Cells:
-    """A change of letter case or punctuation does not make a reason the person's own."""
+    """A change of letter case or punctuation does not make a reason the person's own. Where it
+    would be scored against, nor does a change of a few words.
+    """
     example = case.example
     if not _words(reason):
         return {}
     if is_label and reason in example.explanations:
         return {"explanation": _cell(example.explanations)}
-    is_accepted = _words(reason) in map(_words, (case.said.explanation, example.model_explanation))
-    return {"accepted_explanation" if is_accepted else "explanation": _cell([reason])}
+    models = (case.said.explanation, example.model_explanation)
+    likeness = max(SequenceMatcher(None, _words(reason), _words(text)).ratio() for text in models)
+    if likeness >= (_MOSTLY_THE_SAME if case.is_held_out else 1):
+        return {"accepted_explanation": _cell([reason])}
+    unseen = example.explanations[1:] if is_label else ()
+    return {"explanation": _cell([reason, *unseen])}
 
 
-def _box_cells(case: Case, drawn: Evidence | None, reason: str) -> Cells:
+def _box_cells(case: Case, drawn: Evidence | None, reason: str, *, is_label: bool) -> Cells:
     """If even one box is the model's, they all count as accepted."""
     example = case.example
+    if not all(len(box) == 4 and has_area(box) for box in boxes_in(drawn)):
+        raise OfaxError("A box needs its left before its right, and its top before its bottom.")
     stated = read_evidence(drawn, "corners")
     if stated is None or not example.image or not (reason or drawn):
         return {}
-    evidence = as_lists(stated.in_pixels(upright_size(example.image)))
+    width, height = upright_size(example.image)
+    if not all(fits(box, (width, height)) for box in boxes_in(drawn)):
+        raise OfaxError(f"A box goes outside its picture, which is {width} x {height}.")
+    evidence = as_lists(stated.in_pixels((width, height)))
     if lacking := lacking_phrases(evidence, reason):
         raise OfaxError(
             f'A box is for "{lacking[0]}", and the reason does not have those words. Change the '
             "box's words, or delete it."
         )
-    if example.evidence is not None and evidence == as_lists(example.evidence):
+    if is_label and example.evidence is not None and evidence == as_lists(example.evidence):
         return {"evidence": evidence}
     proposed = [own for own in (case.said.evidence, example.model_evidence) if own is not None]
     models = [_rounded(box) for own in proposed for box in boxes_in(own)]

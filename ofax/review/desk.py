@@ -62,11 +62,12 @@ class Desk:
             revision = self._corrections.revision(key)
         example = case.example
         is_blind = case.is_held_out and cells is None
+        name = " ".join(filter(None, (example.id, example.file)))
         view = {
             **self._counts(),
             "key": key,
             "revision": revision,
-            "name": " ".join(filter(None, (example.id, example.file))),
+            "name": "" if is_blind else name,  # A folder may be named after the label.
             "pictures": pictures,
             "context": example.context,
             "question": example.question,
@@ -119,7 +120,8 @@ def _proposals(case: Case) -> View:
         "reason": next(iter(example.explanations), example.model_explanation),
         "evidence": example.model_evidence if example.evidence is None else example.evidence,
     }
+    remarks = {"confidence": said.confidence, "unfamiliar": said.unfamiliar, "cut": said.cut}
     return {
-        "model": {**model, "confidence": said.confidence, "unfamiliar": said.unfamiliar},
+        "model": model | remarks,
         "label": label if example.answers else None,
     }

@@ -59,7 +59,7 @@ def contest(
         raise OfaxError(
             f"The alias stays, since its holder cannot be scored on this run's val rows: {error}"
         ) from None
-    return _outcome(ours, theirs, "scored again on this run's val rows, it gets")
+    return _outcome(ours, theirs, "scored again on this run's val rows, its score is")
 
 
 def _are_comparable(ours: Tags, theirs: Tags) -> bool:
@@ -72,4 +72,6 @@ def _outcome(ours: Tags, theirs: Tags, opening: str) -> tuple[bool, str]:
         verb = "beats" if AHEAD in theirs else "may beat"
         return False, f"it {verb} guessing at {', '.join(lost)}, and this one is not shown to"
     mine, other = float(ours["val/score"]), float(theirs["val/score"])
-    return mine > other, f"{opening} {other:.2f}, against this one's {mine:.2f}"
+    relation = "below" if mine > other else "and not below"
+    figures = f"{other:.2f}, {relation} this one's {mine:.2f} ({ours['val/criterion']})"
+    return mine > other, f"{opening} {figures}"

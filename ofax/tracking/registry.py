@@ -98,7 +98,9 @@ def register(
         moves, reason = contest(folder, tags, opened, theirs, if_better)
         if not moves:
             return Registration(name, version, note=f"{alias} stays at version {holder}: {reason}.")
-        notes.append(f"It beats version {holder}: {reason}.")
+        if client.get_registered_model(name).aliases.get(alias) != holder:  # It moved meanwhile.
+            return register(folder, name, client, run_id, scores, alias, if_better=if_better)
+        notes.append(f"Version {holder} gives way: {reason}.")
     if alias:
         client.set_registered_model_alias(name, alias, version)
     guesses = validated_guesses(model_notes(folder))

@@ -17,7 +17,7 @@ from ofax.records import Prediction
 from ofax.review.decisions import Decision
 from ofax.tasks import get_task
 from tests.helpers import lines, score
-from tests.review.conftest import BOX, SAID
+from tests.review.conftest import BOX, SAID, photo
 
 ACCEPTED = {"answer": "left", "reason": SAID, "evidence": {"spot": [BOX]}}
 DRAWN = {"spot": [[50.0, 20.0, 90.0, 60.0]]}
@@ -72,11 +72,12 @@ def test_a_held_out_row_is_answered_blind_and_scores_count_what_changed(known, a
     with reviewing(table, data=str(known) if told_by == "data" else None) as (desk, _):
         first = desk.next_for("me", ())
         assert first["blind"] and not {"model", "label", "decided"} & first.keys()
-        assert SAID not in json.dumps(first)
+        assert SAID not in json.dumps(first) and first["name"] == ""
         assert decide(desk, first, answer="left")["model"]["reason"] == SAID
         decide(desk, decide(desk, answer="right"), **ACCEPTED)
 
-    _, rows = added(known)
+    said, rows = added(known)
+    assert "2 val or test label(s) changed" in said
     scores = score([make_row(rows[n], Prediction("", "left")) for n in (6, 7)], metrics=[])
 
     assert [rows[n].columns["how_answered"] for n in (6, 7)] == ["blind", "blind, and then changed"]
@@ -97,6 +98,38 @@ def test_an_answer_that_was_given_in_sight_of_the_model_never_changes_a_test_lab
     assert "1 rows about val or test pictures are left out" in said
     assert (rows[6].best_answer, rows[1].best_answer) == ("right", "left")
     assert Selection(known, split="test").open()["mine", "test"].split.fingerprint == before
+
+
+def test_a_deleted_box_or_reason_stays_deleted_and_an_old_decision_undoes_nothing(known, answers):
+    own = {"answer": "right", "explanation": "the spot is on the right", "context": ""}
+    table = answers([0, 1], evidence='{"spot": [70, 10, 90, 30]}', **own)
+    with reviewing(table, out=table.parent / "old.jsonl") as (desk, old):
+        decide(desk, **ACCEPTED)
+    with reviewing(table) as (desk, _):
+        decide(desk, answer="right", reason=own["explanation"])
+        decide(desk, answer="right")
+    added(known)
+
+    ofax.shard(task="mine", source=old, out=known, add=True)
+
+    _, rows = added(known)
+    assert (rows[0].best_answer, rows[0].explanations) == ("right", (own["explanation"],))
+    assert rows[0].evidence is rows[1].evidence is None and rows[1].explanations == ()
+    assert rows[2].evidence and rows[2].explanations
+
+
+def test_a_new_picture_under_an_old_name_is_reviewed_and_a_known_one_is_decided_anew(answers):
+    with reviewing(answers([8, 9])) as (desk, out):
+        decide(desk, **ACCEPTED)
+        decide(desk, **ACCEPTED)
+    photo(out.parent / "photos/8.jpg", 88)
+
+    with reviewing(answers([8, 9], confidence=0.7)) as (desk, _):
+        decide(desk, answer="right")
+        decide(desk, answer="right")
+
+    found = sorted((row["image"].split("/")[1][0], row["answer"]) for row in lines(out))
+    assert found == [("8", "left"), ("8", "right"), ("9", "right")]
 
 
 def test_reviewers_get_different_rows_the_least_sure_first_and_overwrite_nothing(answers):

@@ -36,6 +36,9 @@ def test_keys_and_a_mouse_correct_rows_and_a_killed_server_loses_nothing(answers
         assert page.inner_text("#context") == MARKUP and page.inner_text("#count") == "3 of 3 left"
         page.keyboard.press("Enter")
         at(page, "9.jpg")
+        for key in ("2", "m"):
+            page.keyboard.press(key)
+        assert page.input_value("#reason") == SAID
         page.keyboard.press("2")
         assert page.input_value("#reason") == "" and not page.locator(".box").count()
         page.keyboard.press("e")
@@ -137,7 +140,7 @@ def test_the_tutorials_commands_go_from_predict_to_a_moved_alias(
     assert [ofax(*command) for command in rest] == [0, 0, 0]
 
     said = capsys.readouterr().out
-    assert "16 added" in said and "It beats version 1: scored again" in said
+    assert "16 added" in said and "Version 1 gives way: scored again" in said
     client = connect(f"sqlite:///{runs}/mlflow.db")
     assert int(client.get_model_version_by_alias("welds", "champion").version) == 2
     again = library.register(first.folder, name="welds", alias="champion", if_better=True)

@@ -126,7 +126,9 @@ def test_the_studys_own_csv_scores_names_both_models_and_raters_can_be_excluded(
         found["by_rater"][0][n] for n in ("participant", "task_accuracy", "seconds", "agreement")
     ]
     assert figures == ["cy", 50, 6.5, 50]
-    assert shown.partition("\n\n")[2].split()[3:5] == ["large", "small"] and "8 of 8  100.0" in shown
+    assert (
+        shown.partition("\n\n")[2].split()[3:5] == ["large", "small"] and "8 of 8  100.0" in shown
+    )
     assert "cy (excluded)" in shown and "line 3: never-came" in warnings
 
 

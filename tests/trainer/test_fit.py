@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from ofax.common import hardware
 from ofax.errors import OfaxError
 from ofax.models.ofa.model import Ofa
 from ofax.models.store import model_notes
-from ofax.tracking.registry import _tags, _why_not_better
+from ofax.tracking.contest import contest
+from ofax.tracking.registry import _tags
 from ofax.tracking.store import connect
 from sharding.writer import shard_task
 from tests.helpers import flags, lines, losses, ofax, settings
@@ -211,7 +213,8 @@ def test_validation_takes_one_sample_whatever_the_seed_and_older_runs_their_whol
     places = sample(14_339, 4000)
     assert len(set(places)) == 4000 and sum(places) / 4000 == pytest.approx(14_339 / 2, rel=0.03)
     ours, theirs = (_tags(runs / name / "model") for name in ("sampled", "older"))
-    assert "not validated on the same rows" in _why_not_better(ours, theirs)
+    _, reason = contest(runs, ours, nullcontext(runs), theirs, validate=lambda _: ours)
+    assert "scored again" in reason
 
 
 def test_patience_counts_from_the_model_that_is_kept(shards, runs, monkeypatch):

@@ -5,6 +5,7 @@ Each fact is found only if it is asked for, so a resumed run reads nothing.
 
 import functools
 import heapq
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -127,7 +128,11 @@ class Survey:
         return tuple(dict.fromkeys([*earlier, *taught]))
 
     def pictures_to_point_in(self) -> int:
-        return sum(self.train[task].split.images for task in self.pointing_tasks(()))
+        records = (training_records(self.train[task]) for task in self.pointing_tasks(()))
+        return sum(
+            any(row.evidence or row.model_evidence for row in record)
+            for record in itertools.chain.from_iterable(records)
+        )
 
     def lessons(self, earlier: Mapping[str, Lesson]) -> dict[str, Lesson]:
         """Of the user's own tasks. It still knows the questions of its `earlier` lessons."""

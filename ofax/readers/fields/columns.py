@@ -61,6 +61,8 @@ _REASONS = ("explanation", "evidence", "accepted_explanation", "accepted_evidenc
 TO_TRAIN = (*QUESTION, *ANSWERS, *_REASONS, "id", "split", "instruction")
 TO_ASK = (*QUESTION, "task", "given_answer", "instruction")
 """The fields that each job has a use for."""
+_ASIDES = ("context", "choices", "boxes", "instruction")
+_OF_A_REVIEW = ("image", "answer", *_REASONS)
 _OF_SEVERAL_COLUMNS = ("choices", "image")
 _ONE_CHOICE = re.compile(r"(?:option|choice|op)?([a-z])|(?:option|choice)(\d+)")
 
@@ -117,9 +119,10 @@ class Columns:
             for field, own in self.remembered.column.items()
             if set(map(_key, own)) <= free and not (has_answer and field in ANSWERS)
         }
-        if REVIEW_OF in names:  # Its fields have their own names, and an old label may be beside.
-            renames = {}
         ignored = [name for name in self.remembered.ignore_column if _key(name) in free]
+        if REVIEW_OF in names:  # What it has under a field's own name is that field.
+            renames = {f: own for f, own in renames.items() if f in _ASIDES and f not in names}
+            ignored = [name for name in ignored if name not in _OF_A_REVIEW]
         return Columns(renames | self._renames, self._fields, [*self.ignored.values(), *ignored])
 
     def spellings(self, field: str, *, second_choices: bool = True) -> list[str]:
@@ -182,6 +185,11 @@ class Columns:
                     raise OfaxError(
                         f"{origin} has no column {name}. Correct --column {field}={name}."
                     )
+
+
+def names_a_field(name: str) -> bool:
+    spellings = itertools.chain(*SPELLINGS.values(), *SECOND_CHOICES.values())
+    return _key(name) in map(_key, spellings)
 
 
 @functools.lru_cache(64)
