@@ -3,9 +3,13 @@
 All that is held in memory is the index: 32 bytes per image, whatever the rows contain.
 """
 
+import functools
 import hashlib
 import io
+import os
+import threading
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,14 @@ from sharding.manifest import RECORD, Manifest, StoredFile
 from sharding.record import checksum, decode_examples, id_hash, untar
 from sharding.storage import Storage
 from sharding.verify import REMEDY
+
+_LOCKS = 1024
+
+
+@functools.cache
+def _fetching(_process: int, _number: int) -> threading.Lock:
+    """Threads that want one record fetch it once. A forked process gets locks of its own."""
+    return threading.Lock()
 
 
 class ShardDataset:
@@ -118,10 +130,11 @@ class ShardDataset:
     def _fetch(self, record: int, part: slice) -> list[Example]:
         shard, offset, size, _, _ = self.records[record].item()
         key = f"{self.split.shards[shard].sha256}-{offset}"
-        if self._cache and (cached := self._cache.get(key)):
-            return self.unpack(record, untar(cached), part)
-        fragment = self.read(self.shard_name(record), offset, size)
-        examples = self.unpack(record, untar(fragment), part)
-        if self._cache:
-            self._cache.put(key, fragment)
-        return examples
+        with _fetching(os.getpid(), record % _LOCKS) if self._cache else nullcontext():
+            if self._cache and (cached := self._cache.get(key)):
+                return self.unpack(record, untar(cached), part)
+            fragment = self.read(self.shard_name(record), offset, size)
+            examples = self.unpack(record, untar(fragment), part)
+            if self._cache:
+                self._cache.put(key, fragment)
+            return examples

@@ -27,15 +27,17 @@ def write_results(
     rows: Sequence[Row],
     model: str,
     datasets: Mapping[str, ShardDataset],
+    about: Mapping[str, str] | None = None,
 ) -> None:
+    """A report is passed around, so it names the model and the data as the user first did."""
+    about = about or describe_source(model, made_with(folder)["model"], datasets)
     run = next(filter(is_run, (Path(model), Path(model).parent)), None)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     data = next(iter(datasets.values())).storage.root
-    source = {"model": lasting_location(model), "data": lasting_location(data)}
+    source = {"model": lasting_location(model), "data": lasting_location(data), "about": about}
     write_json(folder / SETTINGS, made_with(folder) | {"source": source})
     write_json(folder / SCORES, scores)
     examples = itertools.chain.from_iterable(map(stream, datasets.values()))
-    about = describe_source(model, made_with(folder)["model"], datasets)
     write_report(folder / REPORT, scores, rows, examples, scores["split"], training, about)
 
 
@@ -65,7 +67,8 @@ def _add_to(folder: Path, results: Results, scores: Scores, data: str | None) ->
         dataset.keep_first(stored.get("limit") or len(dataset))
         stored["tasks"][task] = _with_decisions(stored["tasks"][task], scores["tasks"][task])
     rows = [row for row in results.rows if row.task in datasets]
-    write_results(folder, stored, rows, source.get("model", "Not recorded"), datasets)
+    model = source.get("model", "Not recorded")
+    write_results(folder, stored, rows, model, datasets, source.get("about"))
 
 
 def _with_decisions(stored: TaskScores, new: TaskScores) -> TaskScores:
