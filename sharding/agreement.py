@@ -146,8 +146,7 @@ def _as_reviewed(new: Example, old: Example) -> Example:
     if not (new.explanations and new.model_explanation):
         return new
     # A reason that a person wrote earlier wins over one that was only accepted.
-    still_fit = any(not lacking_phrases(new.evidence or {}, text) for text in new.explanations)
-    evidence = new.evidence if still_fit else None
+    evidence = new.evidence if _fit(new.evidence or {}, new.explanations) else None
     return replace(
         new, model_explanation="", labelled_by="", model_evidence=None, evidence=evidence
     )
@@ -157,15 +156,15 @@ def _with_fitting_boxes(
     new: Example, still_right: Sequence[Example], outdated: Sequence[str]
 ) -> Example:
     """Boxes go with their reason. Unknown ones are those of an old row, if they fit the new one."""
-
-    def fit(evidence: Evidence, reasons: Sequence[str]) -> bool:
-        return any(not lacking_phrases(evidence, reason) for reason in reasons)
-
     if new.evidence is not None:
         own = new.explanations or tuple(filter(None, [new.model_explanation]))
-        is_outdated = fit(new.evidence, outdated) and not fit(new.evidence, own)
+        is_outdated = _fit(new.evidence, outdated) and not _fit(new.evidence, own)
         return replace(new, evidence=None) if is_outdated else new
     for old in still_right:
-        if old.evidence is not None and fit(old.evidence, new.explanations):
+        if old.evidence is not None and _fit(old.evidence, new.explanations):
             return replace(new, evidence=old.evidence, canvas=old.canvas)
     return new
+
+
+def _fit(evidence: Evidence, reasons: Sequence[str]) -> bool:
+    return any(not lacking_phrases(evidence, reason) for reason in reasons)

@@ -29,6 +29,8 @@ class Growth:
     """They were there already, just so."""
     reasons_removed: int = 0
     """Corrections of the answer alone, which now have no explanation."""
+    reasons_kept: int = 0
+    """Rows whose written reason has won over one that a review only accepted."""
     moved: int = 0
     """Known rows that the table has made more held out."""
     held_out_changed: int = 0
@@ -134,6 +136,7 @@ class Adding:
         self._growth.reasons_removed += bool(
             first.example.explanations and not example.explanations
         )
+        self._growth.reasons_kept += bool(row.example.model_explanation and example.explanations)
         if first.split != "train" and not agree([first.example, example]):
             self._growth.held_out_changed += 1
         if row.split != first.split:

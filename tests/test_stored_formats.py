@@ -11,6 +11,8 @@ from PIL import ImageColor
 
 from datasets_wds.stream import stream
 from ofax.common.images import decode_image
+from ofax.jobs.review import open_review
+from ofax.jobs.settings import Correcting
 from ofax.jobs.splits import Selection
 from ofax.models.loading import load_model
 from ofax.models.options import ModelOptions
@@ -104,3 +106,18 @@ def test_shards_of_version_4_keep_their_boxes_and_a_model_of_version_4_its_form(
     found = {e.id: e.evidence for e in stream(dataset)}
     assert found == {"0": {"spot": [[8, 4, 16, 12]]}, "1": {}, "2": None}
     assert (model.traits.box_form, model.traits.pointing_tasks) == ("ofa", ("mine",))
+
+
+def test_a_list_of_doubts_and_its_corrections_of_version_1_go_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/4", tmp_path, dirs_exist_ok=True))
+
+    with open_review(tmp_path / "audit", Correcting()) as (desk, out):
+        views = list(map(desk.show, desk.waiting()))
+    assert ofax("shard", "--task", "mine", "--source", out, "--out", "shards", "--add") == 0
+
+    assert sorted(view["name"] for view in views) == ["0 0.png", "1 1.png"]
+    assert all(view["model"]["guess"] for view in views)
+    (dataset,) = Selection("shards").open().values()
+    found = {e.id: (e.best_answer, e.explanations, e.evidence) for e in stream(dataset)}
+    assert len(found) == 3
+    assert found["2"] == ("no", ("the spot is dark",), {"spot": [[2, 2, 10, 8]]})

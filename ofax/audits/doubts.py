@@ -23,7 +23,9 @@ class Doubt(TypedDict):
     """That model's own answer, which is the row's where it agrees."""
     likelier_probability: float
     margin: float
-    """By how much its answer leads the likeliest other one. Below 0, the model disputes it."""
+    """By how much its answer leads the likeliest other one."""
+    too_weak: bool
+    """At its question the models do not beat guessing, so its margin tells nothing."""
     explanation: NotRequired[str]
     """For the likelier answer, as is `evidence`."""
     evidence: NotRequired[dict[str, list[list[float]]]]
@@ -39,8 +41,13 @@ class DoubtfulLabels(TypedDict):
     folds: int
     guess: Guess | None
     too_weak: bool
+    """For every row."""
     conclusion: str
     rows: list[Doubt]
+
+
+def is_disputed(doubt: Doubt) -> bool:
+    return doubt["margin"] < 0 and not doubt["too_weak"]
 
 
 def is_list(path: Path) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ofax.audits.covering import answer_probabilities
-from ofax.audits.doubts import Doubt
+from ofax.audits.doubts import Doubt, is_disputed
+from ofax.evaluation.guessing import plain_question, question_of
 from ofax.predict import Predictor
 from ofax.records import Example, Prediction
 from ofax.results import Guess
@@ -49,7 +50,23 @@ def _doubt(example: Example, said: Prediction, shares: dict[str, float], split: 
         "likelier": likelier,
         "likelier_probability": shares.get(likelier, 0.0),
         "margin": own - rival,
+        "too_weak": True,  # Until all folds have shown otherwise.
     }
+
+
+def weighed(doubt: Doubt, example: Example, guess: Guess | None) -> Doubt:
+    """A fixed question has its own lead over guessing. Any other has the whole task's."""
+    leads = guess.get("questions", ()) if guess else ()
+    own = (lead for lead in leads if plain_question(lead["question"]) == question_of(example))
+    lead = next(own, guess)
+    return {**doubt, "too_weak": not (lead and lead["ahead"])}
+
+
+def rank(doubt: Doubt) -> tuple[float, float]:
+    """A model that only guesses is often sure and wrong, and its rows would bury the true finds.
+    They go between the disputed labels and the confirmed ones.
+    """
+    return 0 if doubt["too_weak"] else doubt["margin"], doubt["margin"]
 
 
 def with_reasons(
@@ -72,13 +89,13 @@ def with_reasons(
 
 
 def conclusion(doubts: Sequence[Doubt], guess: Guess | None) -> str:
-    if guess is None or not guess["ahead"]:
+    if guess is None or all(doubt["too_weak"] for doubt in doubts):
         return (
             "The model is too weak to tell which labels are wrong: on rows that it had not seen, "
             "it is not shown to beat guessing. So this order means little. Start from a stronger "
             "model, or add rows."
         )
-    disputed = sum(doubt["margin"] < 0 for doubt in doubts)
+    disputed = sum(map(is_disputed, doubts))
     sentences = [
         f"Models that had not seen them dispute {disputed:,} of {len(doubts):,} labels.",
         f"They agree with {guess['accuracy'] + guess['lead']:.1f}%, and guessing agrees with "

@@ -55,7 +55,9 @@ def _data(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
 
 def _labels(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
     """Whoever has read a held-out row's likelier answer can no longer answer it blind."""
-    disputed = [doubt for doubt in result["rows"] if doubt["margin"] < 0]
+    from ofax.audits.doubts import is_disputed
+
+    disputed = list(filter(is_disputed, result["rows"]))
     in_train = [doubt for doubt in disputed if doubt["split"] == "train"]
     rows = [
         [
@@ -68,8 +70,9 @@ def _labels(result: dict[str, Any], _: argparse.Namespace) -> Iterator[str]:
     if rows:
         yield "\nThe most doubtful training rows:"
         yield table(["id", "picture", "question", "answer", "likelier", "how sure"], rows, labels=5)
-    yield f"\nDisputed in val and test: {len(disputed) - len(in_train):,}. --json lists every row."
-    yield f"To look at them, the most doubtful first: ofax review {result['out']}"
+    if not result["too_weak"]:
+        yield f"\nDisputed in val and test: {len(disputed) - len(in_train):,}."
+    yield f"--json lists every row. To look at them in order: ofax review {result['out']}"
 
 
 def _bias(result: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.common.web import listen
+    from ofax.common.web import address_of, listen
     from ofax.jobs.review import open_review
     from ofax.review.serve import serve
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         open_review(arguments.rows, settings) as (desk, out),
         listen(arguments.host, arguments.port) as listener,
     ):
-        address = f"http://{arguments.host}:{listener.getsockname()[1]}"
+        address = address_of(listener, arguments.host)
         show(f"{len(desk.waiting()):,} rows await review, on {address}")
         show(f"Each decision is saved in {out}, for `ofax shard --add` to take as --source.")
         serve(desk, listener)

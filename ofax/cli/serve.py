@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ofax.common.web import listen
+    from ofax.common.web import address_of, listen
     from ofax.predict import Predictor
     from ofax.serving.server import serve
 
@@ -22,5 +22,5 @@ def run(arguments: argparse.Namespace) -> None:
         predictor = Predictor.load(
             Asking.parse(keywords(arguments, "host", "port")), with_digest=True
         )
-        show(f"Serving on http://{arguments.host}:{listener.getsockname()[1]}")
+        show(f"Serving on {address_of(listener, arguments.host)}")
         serve(predictor, arguments.model, listener, has_batch_size="batch_size" in arguments)

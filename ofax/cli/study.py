@@ -86,7 +86,7 @@ def _build(arguments: argparse.Namespace) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    from ofax.common.web import listen, run_server
+    from ofax.common.web import address_of, listen, run_server
     from ofax.jobs.study import open_study
     from ofax.study.serve import create_app
 
@@ -94,7 +94,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         listen(arguments.host, arguments.port) as listener,  # First, so a failure stores nothing.
         open_study(**keywords(arguments, "step", "host", "port")) as (study, excluded),
     ):
-        address = f"http://{arguments.host}:{listener.getsockname()[1]}"
+        address = address_of(listener, arguments.host)
         form = f"{address}/rate/{study.settings['rater_key']}/"
         show(f"For raters:    {form}\nFor Prolific:  {form}?PROLIFIC_PID={{{{%PROLIFIC_PID%}}}}")
         show(f"For you alone: {address}/results/{study.settings['results_key']}/")

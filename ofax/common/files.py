@@ -92,6 +92,11 @@ def is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).is_file()
 
 
+def run_of(model: str) -> Path | None:
+    """The run that a --model names, by its own folder or by its model's."""
+    return next(filter(is_run, (Path(model), Path(model).parent)), None)
+
+
 def read_whole_lines(path: Path, offset: int = 0) -> tuple[list[Any], int]:
     """The rows of a growing JSON Lines file after a byte offset, and where they end.
 

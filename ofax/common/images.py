@@ -17,6 +17,7 @@ from ofax.errors import OfaxError
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel phone photo; decoding that many takes about 500 MB."""
 THUMBNAIL_SIDE = 16
+_PREVIEW_SIDE = 1400
 _LARGE_PIXELS = 16_000_000
 _STRIP_PIXELS = 2_000_000
 _PORTABLE_BYTES = 3 << 20
@@ -259,6 +260,16 @@ def data_url(image: Image.Image, side: int, quality: int = 60) -> str:
     small.thumbnail((side, side))
     small.save(buffer, "WEBP", quality=quality, method=2, exif=b"")
     return "data:image/webp;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def preview(data: bytes, name: str = "The image") -> dict[str, Any]:
+    """For a page that draws boxes on it, with the sides that they are measured by.
+
+    Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF.
+    """
+    with large_in_turn(data, name=name), closing(decode_image(data, name)) as image:
+        address = data_url(image, _PREVIEW_SIDE, quality=85)
+        return {"width": image.width, "height": image.height, "preview": address}
 
 
 def grid_for(count: int) -> tuple[int, int]:

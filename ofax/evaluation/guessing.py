@@ -12,8 +12,12 @@ from ofax.records import Box, Example, boxes_in
 from ofax.tasks.choices import choices_named
 
 
+def plain_question(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def question_of(example: Example) -> str:
-    return " ".join(example.question.casefold().split())
+    return plain_question(example.question)
 
 
 class _MeanBoxes:

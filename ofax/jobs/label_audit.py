@@ -1,25 +1,22 @@
-"""Divides a task's pictures into folds, and has each fold's labels judged by a model that was
-trained without them. A fold's run resumes as any run does, and its judgements are kept as they
-come.
+"""Has each fold's labels judged by a model that was trained without them. A fold's run resumes as
+any run does, and its judgements are kept as they come.
 """
 
 import hashlib
 import itertools
 import shutil
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from datasets_wds.dataset import ShardDataset
-from datasets_wds.sampler import shuffled
-from datasets_wds.stream import without_images
-from ofax.audits.doubts import FORMAT_VERSION, LIST, Doubt, DoubtfulLabels, read_list
+from ofax.audits.doubts import FORMAT_VERSION, LIST, Doubt, DoubtfulLabels, is_disputed, read_list
 from ofax.audits.exclusions import write_exclusions
-from ofax.audits.labels import conclusion, doubts_about, with_reasons
+from ofax.audits.labels import conclusion, doubts_about, rank, weighed, with_reasons
 from ofax.common.console import log, progress
-from ofax.common.files import exclusive, is_run, write_json
+from ofax.common.files import exclusive, is_run, run_of, write_json
 from ofax.common.journal import Journal
 from ofax.common.privacy import lasting_location
 from ofax.errors import OfaxError
@@ -27,6 +24,7 @@ from ofax.evaluation.answers import ACCURACIES
 from ofax.evaluation.guessing import Guesser
 from ofax.evaluation.rows import Row
 from ofax.evaluation.statistics.lead import against_guessing
+from ofax.jobs.folds import Member, divide
 from ofax.jobs.settings import LabelAudit
 from ofax.jobs.splits import Selection
 from ofax.jobs.train import start
@@ -35,7 +33,7 @@ from ofax.models.options import Asking
 from ofax.models.store import backbone_of, is_pretrained, read_traits
 from ofax.models.vlm.model import NeedsOwnCode
 from ofax.predict import Predictor
-from ofax.records import Example, Prediction
+from ofax.records import Prediction
 from ofax.results import Guess
 from trainer.run.folder import RunFolder
 from trainer.settings.config import TrainConfig, read_settings, resolve
@@ -54,24 +52,6 @@ _ANSWERS_ALONE = {
 }
 _ROWS_PER_SAVE = 256
 _MOST_EXPLAINED = 1000
-
-
-@dataclass(frozen=True)
-class _Member:
-    """A labelled row, without its pictures."""
-
-    example: Example
-    dataset: ShardDataset
-    place: int
-    fold: int
-
-    @property
-    def split(self) -> str:
-        return self.dataset.split_name
-
-    @property
-    def key(self) -> str:
-        return f"{self.split}/{self.example.id}"
 
 
 @dataclass(frozen=True)
@@ -94,7 +74,7 @@ def audit_labels(settings: LabelAudit) -> DoubtfulLabels:
         if (out / LIST).exists() and (finished := read_list(out))["identity"] == identity:
             return finished
         work = out / f"folds-{identity}"
-        members = list(_members(datasets, settings.folds))
+        members = divide(datasets, settings.folds)
         journal = Journal(work / "judged.jsonl")
         for fold in range(settings.folds):
             own = [member for member in members if member.fold == fold]
@@ -103,9 +83,10 @@ def audit_labels(settings: LabelAudit) -> DoubtfulLabels:
                 config = _fold_config(settings, origin, own, work / f"fold-{fold + 1}")
                 _judge(_trained(config, settings.ranks), todo, journal)
                 shutil.rmtree(config.run_folder)
-        members.sort(key=lambda member: (journal[member.key]["margin"], member.key))
-        doubts: list[Doubt] = [journal[member.key] for member in members]
-        guess = _lead(members, doubts, settings.folds)
+        guess = _lead(members, journal, settings.folds)
+        judged = {m.key: weighed(journal[m.key], m.example, guess) for m in members}
+        members.sort(key=lambda member: (rank(judged[member.key]), member.key))
+        doubts = [judged[member.key] for member in members]
         if origin.explains:
             doubts = _explained(settings, members, doubts)
         result: DoubtfulLabels = {
@@ -116,7 +97,7 @@ def audit_labels(settings: LabelAudit) -> DoubtfulLabels:
             "identity": identity,
             "folds": settings.folds,
             "guess": guess,
-            "too_weak": not (guess and guess["ahead"]),
+            "too_weak": all(doubt["too_weak"] for doubt in doubts),
             "conclusion": conclusion(doubts, guess),
             "rows": doubts,
         }
@@ -131,13 +112,13 @@ def _open_task(settings: LabelAudit) -> tuple[str, dict[str, ShardDataset]]:
     if others:
         raise OfaxError(f"This audit takes one task. Give --task {task}, or {others[0]}.")
     datasets = {split: dataset for (_, split), dataset in opened.items()}
-    if "train" not in datasets or len(datasets["train"].records) < settings.folds:
-        raise OfaxError(f"{task} has fewer training pictures than --folds. Add rows.")
+    if "train" not in datasets:
+        raise OfaxError(f"{task} has no training rows, and this audit trains on them. Add some.")
     return task, datasets
 
 
 def _default_out(model: str, task: str) -> Path:
-    run = next(filter(is_run, (Path(model), Path(model).parent)), None)
+    run = run_of(model)
     return run / "audit" / f"{task}-labels" if run else Path("runs", f"{task}-labels")
 
 
@@ -162,17 +143,8 @@ def _origin(model: str, task: str) -> _Origin:
         return _Origin({"model": root, "from_scratch": not is_pretrained(folder), **kept}, explains)
 
 
-def _members(datasets: Mapping[str, ShardDataset], folds: int) -> Iterator[_Member]:
-    for split, dataset in datasets.items():
-        pictures = range(len(dataset.records))
-        fold_of = [shuffled(picture, len(pictures), split) % folds for picture in pictures]
-        for place, example in enumerate(without_images(dataset)):
-            if example.answers:
-                yield _Member(example, dataset, place, fold_of[dataset.record_of(place)])
-
-
 def _fold_config(
-    settings: LabelAudit, origin: _Origin, members: Sequence[_Member], out: Path
+    settings: LabelAudit, origin: _Origin, members: Sequence[Member], out: Path
 ) -> TrainConfig:
     task = members[0].example.task
     left_out = out.with_suffix(".csv")
@@ -194,7 +166,7 @@ def _trained(config: TrainConfig, ranks: int) -> Predictor:
     return Predictor.load(asking)
 
 
-def _judge(predictor: Predictor, members: Sequence[_Member], journal: Journal) -> None:
+def _judge(predictor: Predictor, members: Sequence[Member], journal: Journal) -> None:
     predictor.decoding = predictor.decoding.overridden({"rank_answers": True})
     with progress("judging labels", len(members), unit=" rows", leave=False) as bar:
         for split, own in itertools.groupby(members, lambda member: member.split):
@@ -204,13 +176,13 @@ def _judge(predictor: Predictor, members: Sequence[_Member], journal: Journal) -
                 bar.update(len(some))
 
 
-def _lead(members: Sequence[_Member], doubts: Sequence[Doubt], folds: int) -> Guess | None:
+def _lead(members: Sequence[Member], judged: Journal, folds: int) -> Guess | None:
     """The guess, too, is made without a fold's own labels."""
     rows: list[Row] = []
     for fold in range(folds):
         own = [
-            Row(m.example, Prediction(m.key, doubt["likelier"]), _picture_of(m))
-            for m, doubt in zip(members, doubts, strict=True)
+            Row(m.example, Prediction(m.key, judged[m.key]["likelier"]), m.photo)
+            for m in members
             if m.fold == fold
         ]
         taught = (m.example for m in members if m.fold != fold and m.split == "train")
@@ -218,14 +190,10 @@ def _lead(members: Sequence[_Member], doubts: Sequence[Doubt], folds: int) -> Gu
     return against_guessing([rows], ACCURACIES["any"])
 
 
-def _picture_of(member: _Member) -> str:
-    return f"{member.split}/{member.dataset.record_of(member.place)}"
-
-
 def _explained(
-    settings: LabelAudit, members: Sequence[_Member], doubts: Sequence[Doubt]
+    settings: LabelAudit, members: Sequence[Member], doubts: Sequence[Doubt]
 ) -> list[Doubt]:
-    count = min(sum(doubt["margin"] < 0 for doubt in doubts), _MOST_EXPLAINED)
+    count = min(sum(map(is_disputed, doubts)), _MOST_EXPLAINED)
     if not count:
         return list(doubts)
     caching = settings.model_dump(include={"cache_dir", "cache_gb"}, exclude_none=True)

@@ -8,7 +8,7 @@ from typing import cast
 from datasets_wds.dataset import ShardDataset
 from datasets_wds.stream import stream
 from ofax.common.console import log
-from ofax.common.files import exclusive, is_run, write_json
+from ofax.common.files import exclusive, run_of, write_json
 from ofax.common.privacy import lasting_location, without_secrets
 from ofax.errors import OfaxError
 from ofax.evaluation.folder import SCORES, SETTINGS, made_with, read_scores, split_of
@@ -31,7 +31,7 @@ def write_results(
 ) -> None:
     """A report is passed around, so it names the model and the data as the user first did."""
     about = about or describe_source(model, made_with(folder)["model"], datasets)
-    run = next(filter(is_run, (Path(model), Path(model).parent)), None)
+    run = run_of(model)
     training = (RunFolder(run).rows(STEPS), RunFolder(run).rows(VALIDATIONS)) if run else None
     data = next(iter(datasets.values())).storage.root
     source = {"model": lasting_location(model), "data": lasting_location(data), "about": about}

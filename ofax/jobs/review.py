@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ofax.audits.doubts import LIST, Doubt, is_list, read_list
-from ofax.common.console import log
 from ofax.common.files import exclusive
 from ofax.errors import OfaxError
 from ofax.evaluation.rows import hash_of
@@ -76,8 +75,6 @@ def _from_list(source: Path, settings: Correcting) -> Cases:
             f"{task} is read from its published files, so `shard --add` takes no corrections of "
             f"it. Leave the rows of {LIST} out of training, with --exclude."
         )
-    if audit["too_weak"]:
-        log.warning(audit["conclusion"])
     opened = Selection(settings.data or audit["data"], task).open()
     places = {
         (split, hashed): (dataset, place)
@@ -102,4 +99,5 @@ def _case(doubt: Doubt, dataset: "ShardDataset", place: int) -> Case:
         confidence=doubt["likelier_probability"],
         evidence=doubt.get("evidence"),
     )
-    return Case(dataset[place], said, doubt["split"], is_held_out=doubt["split"] != "train")
+    split = doubt["split"]
+    return Case(dataset[place], said, split, split != "train", is_guess=doubt["too_weak"])

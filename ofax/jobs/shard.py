@@ -40,18 +40,7 @@ class Shards(os.PathLike[str]):
             outcome = _describe_growth(reading.growth, sum(examples.values()))
             lines.append(f"{task}: {reading.rows_read:,} rows read, {outcome}, {dropped:,} dropped")
             lines += [f"  dropped {n:,} {reason}" for reason, n in self.dropped[task].items()]
-            if reading.growth and (count := reading.growth.reasons_removed):
-                lines.append(f"  {count:,} rows have a new answer, and lost the old one's reason")
-            if reading.growth and (count := reading.growth.moved):
-                lines.append(f"  {count:,} rows changed their split. Earlier models have seen them")
-            if reading.growth and (count := reading.growth.not_blind):
-                lines.append(
-                    f"  {count:,} rows about val or test pictures are left out, since their "
-                    "reviewer saw the model's answer first. Have someone else review them, with "
-                    "--data and another --out"
-                )
-            if reading.growth and (count := reading.growth.held_out_changed):
-                lines.append(f"  {count:,} val or test label(s) changed")
+            lines += _remarks(reading.growth) if reading.growth else []
             sizes = [[f"  {s}", f"{n:,}", f"{self.images[task][s]:,}"] for s, n in examples.items()]
             lines += [table(["", "examples", "images"], sizes), str(reading)]
         return "\n".join(lines)
@@ -65,6 +54,21 @@ def _describe_growth(growth: Growth | None, rows: int) -> str:
         return f"{rows:,} kept"
     unchanged = f", {growth.unchanged:,} were there already" if growth.unchanged else ""
     return f"{growth.added:,} added, {growth.replaced:,} replaced an earlier row{unchanged}"
+
+
+def _remarks(growth: Growth) -> list[str]:
+    counts = {
+        "row(s) have a new answer, and lost the old one's reason": growth.reasons_removed,
+        "row(s) keep a reason that a person wrote. The model's, which the review accepted, is left "
+        "out with any boxes for its words": growth.reasons_kept,
+        "row(s) changed their split. Earlier models have seen them": growth.moved,
+        "row(s) about val or test pictures are left out, since their reviewer saw the model's "
+        "answer first. Have someone else review them, with --data and another --out": (
+            growth.not_blind
+        ),
+        "val or test label(s) changed": growth.held_out_changed,
+    }
+    return [f"  {count:,} {remark}" for remark, count in counts.items() if count]
 
 
 @job

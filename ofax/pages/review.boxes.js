@@ -1,7 +1,7 @@
 // The boxes of the reason, each with its words, in pixels of the first picture.
 let marks = [];
 let view = {}; // The row in sight, as the server sent it.
-const sides = () => view.pictures[0].sides;
+const sides = () => [view.pictures[0].width, view.pictures[0].height];
 
 function evidence() {
   const byPhrase = new Map();

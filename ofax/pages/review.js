@@ -39,11 +39,18 @@ function showProposal(who, { answer, reason, evidence }, remark = "") {
   add(line, "span", "note", remark && ` (${remark})`);
 }
 
+function remarkOn({ guess, cut, unfamiliar, confidence }) {
+  if (guess) return "a guess";
+  if (cut) return "cut off";
+  return unfamiliar ?? (confidence === null ? "" : `${Math.floor(100 * confidence)}% sure`);
+}
+
 function showProposals() {
   $("proposals").replaceChildren();
+  $("guess").hidden = !view.model?.guess;
   if (view.blind) return;
   const { model, label, decided } = view;
-  showProposal("Model", model, model.cut ? "cut off" : model.unfamiliar ?? (model.confidence === null ? "" : `${Math.floor(100 * model.confidence)}% sure`));
+  showProposal("Model", model, remarkOn(model));
   if (label) showProposal("Label", label);
   if (decided) showProposal("Saved", decided);
 }
@@ -67,12 +74,12 @@ async function showRow() {
   const [first, ...others] = view.pictures;
   $("picture").hidden = $("pointing").hidden = !first;
   if (first) {
-    $("photo").src = first.address;
+    $("photo").src = first.preview;
     await $("photo").decode();
-    $("picture").style.maxWidth = `${(75 * first.sides[0]) / first.sides[1]}vh`;
+    $("picture").style.maxWidth = `${(75 * first.width) / first.height}vh`;
   }
   $("others").replaceChildren();
-  others.forEach(({ address }, place) => Object.assign(add(add($("others"), "button", "picture"), "img"), { src: address, alt: `Picture ${place + 2}` }));
+  others.forEach(({ preview }, place) => Object.assign(add(add($("others"), "button", "picture"), "img"), { src: preview, alt: `Picture ${place + 2}` }));
   $("name").textContent = view.name;
   Object.assign($("context"), { textContent: view.context, hidden: !view.context });
   $("question").textContent = view.question;

@@ -34,12 +34,12 @@ def read(
     for table in find_tables(sources, reader.required("image", "question")):
         named = split or table.split()
         first = None
+        ways: dict[str, None] = {}
         has_picture_column = False
         likely_splits = _LikelySplits()
         for row in reader.read(at_least_one(table.rows, table.name), table.name):
-            if first is None:
-                first = row
-                log.info(f"{table.name}: {_describe_splits(row, split, named)}")
+            first = first or row
+            ways.setdefault(_describe_splits(row, split, named))
             has_picture_column |= "image" in row.headers
             if split is None and "split" not in row.headers:
                 by_name.setdefault(named, table.name)
@@ -49,6 +49,7 @@ def read(
             if isinstance(found, Row) and split:
                 found = dataclasses.replace(found, fields=frozenset([*row.headers, "split"]))
             yield found
+        log.info(f"{table.name}: {' For other rows, '.join(ways)}")
         if first and not (has_picture_column or reader.optional_pictures):
             raise OfaxError(f"{first.origin}: the image is missing. {first.hint('image')}")
         likely_splits.refuse(table)

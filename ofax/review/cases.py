@@ -30,6 +30,8 @@ class Case:
     said: Prediction
     split: str | None
     is_held_out: bool
+    is_guess: bool = False
+    """At this question, the model that spoke is not shown to beat guessing."""
 
 
 Cases = dict[str, Callable[[], Case]]

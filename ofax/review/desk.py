@@ -3,10 +3,9 @@
 import threading
 import time
 from collections.abc import Collection
-from contextlib import closing
 from typing import Any
 
-from ofax.common.images import data_url, decode_image, large_in_turn
+from ofax.common.images import preview
 from ofax.common.web import Refusal
 from ofax.errors import OfaxError
 from ofax.review.cases import Case, Cases
@@ -15,7 +14,6 @@ from ofax.review.decisions import Decision, cells_of
 
 _HELD_SECONDS = 300
 """For so long, a row that one reviewer has open goes to others only if no other row is left."""
-_SIDE = 1400
 
 View = dict[str, Any]
 """What the page shows next."""
@@ -54,7 +52,7 @@ class Desk:
         """A row that cannot be opened can still be skipped."""
         try:
             case = self._case(key)
-            pictures = list(map(_preview, case.example.pictures))
+            pictures = list(map(preview, case.example.pictures))
         except OfaxError as error:
             return {**self._counts(), "key": key, "problem": str(error)}
         with self._turn:
@@ -106,11 +104,6 @@ class Desk:
         return {"left": len(self.waiting()), "total": len(self._cases), "out": out}
 
 
-def _preview(data: bytes) -> dict[str, Any]:
-    with large_in_turn(data), closing(decode_image(data)) as image:
-        return {"sides": image.size, "address": data_url(image, _SIDE, quality=85)}
-
-
 def _proposals(case: Case) -> View:
     """The model's reply, and the row's own label if it has one."""
     said, example = case.said, case.example
@@ -122,6 +115,6 @@ def _proposals(case: Case) -> View:
     }
     remarks = {"confidence": said.confidence, "unfamiliar": said.unfamiliar, "cut": said.cut}
     return {
-        "model": model | remarks,
+        "model": model | remarks | {"guess": case.is_guess},
         "label": label if example.answers else None,
     }

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 
 from ofax.common.hardware import is_gpu
-from ofax.common.images import MAX_PIXELS, data_url, decode_image, large_in_turn
+from ofax.common.images import MAX_PIXELS, preview
 from ofax.common.privacy import without_secrets
 from ofax.common.web import (
     api_key,
@@ -162,8 +162,5 @@ def _read(fields: dict[str, Any], predictor: Predictor) -> tuple[Question, list[
 
 
 def _as_the_model_sees_it(fields: dict[str, Any]) -> dict[str, Any]:
-    """Browsers turn some pictures by their EXIF tag and others not, and cannot show a TIFF."""
-    data = request_pictures(request_row(fields, RowReader(TO_ASK, strict=False)))[0]
-    with large_in_turn(data, name="This file"), closing(decode_image(data, "This file")) as image:
-        preview = data_url(image, 1400, quality=85)
-        return {"width": image.width, "height": image.height, "preview": preview}
+    pictures = request_pictures(request_row(fields, RowReader(TO_ASK, strict=False)))
+    return preview(pictures[0], "This file")

@@ -95,9 +95,21 @@ def test_an_answer_that_was_given_in_sight_of_the_model_never_changes_a_test_lab
 
     said, rows = added(known)
 
-    assert "1 rows about val or test pictures are left out" in said
+    assert "1 row(s) about val or test pictures are left out" in said
     assert (rows[6].best_answer, rows[1].best_answer) == ("right", "left")
     assert Selection(known, split="test").open()["mine", "test"].split.fingerprint == before
+
+
+def test_a_written_reason_wins_over_an_accepted_one_and_shard_says_so(known, answers):
+    theirs = "a dark patch is there"
+    with reviewing(answers([0], context="", predicted_explanation=theirs)) as (desk, _):
+        decide(desk, answer="right", reason=theirs, evidence={"patch": [BOX]})
+
+    said, rows = added(known)
+
+    assert "1 row(s) keep a reason that a person wrote" in said
+    assert (rows[0].explanations, rows[0].model_explanation) == (("the spot is on the right",), "")
+    assert rows[0].evidence == {"spot": [[70, 10, 90, 30]]}
 
 
 def test_a_deleted_box_or_reason_stays_deleted_and_an_old_decision_undoes_nothing(known, answers):

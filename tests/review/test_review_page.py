@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ def test_keys_and_a_mouse_correct_rows_and_a_killed_server_loses_nothing(answers
         page.goto(address)
         at(page, "8.jpg")
         assert page.inner_text("#context") == MARKUP and page.inner_text("#count") == "3 of 3 left"
+        assert "50% sure" in page.inner_text("#proposals") and page.is_hidden("#guess")
         page.keyboard.press("Enter")
         at(page, "9.jpg")
         for key in ("2", "m"):
@@ -72,6 +74,18 @@ def test_keys_and_a_mouse_correct_rows_and_a_killed_server_loses_nothing(answers
     )
     assert (written["answer"], written["evidence"]) == ("right", {"dark spot": [[60, 20, 90, 40]]})
     assert "explanation" not in accepted and page.title() != "ran"
+
+
+@pytest.mark.long
+def test_the_page_says_where_the_model_only_guesses(tmp_path, page):
+    shutil.copytree(ROOT / "tests/stored/4", tmp_path, dirs_exist_ok=True)
+
+    with served(["audit"], tmp_path, free_port()) as address:
+        page.goto(address)
+        page.wait_for_selector("#row:not([inert]) >> text=too weak to tell")
+
+        assert "(a guess)" in page.inner_text("#proposals")
+        assert "% sure" not in page.inner_text("#proposals")
 
 
 @pytest.mark.long

@@ -230,7 +230,7 @@ def test_a_files_name_alone_moves_no_corrections_to_test(shard, row, tmp_path):
     with pytest.raises(ofax.OfaxError, match="name would move them"):
         shard(tmp_path / "after_test.csv", add=True)
     assert len(shard(tmp_path / "after_test.csv", add=True, split="test")["test"]) == 1
-    assert "1 rows changed their split" in shard.result.describe()
+    assert "1 row(s) changed their split" in shard.result.describe()
 
 
 def test_splits_that_leak_are_drawn_anew_once_they_may_go(shard, row):
