@@ -1,4 +1,4 @@
-"""How long `ofax review` takes from its start to its first row, for a table of 10,000."""
+"""How long `ofax review` takes to its first row: alone, and beside shards of 10,000 pictures."""
 
 import json
 import subprocess
@@ -10,14 +10,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import ofax
 from benchmarks.spots import spots
 from ofax.common.console import show
 from ofax.common.csv_files import format_table
 
-_PICTURES = 100
+_PICTURES = 10_000
 
 
-def seconds_to_the_first_row(folder: Path, count: int) -> float:
+def seconds_to_the_first_row(folder: Path, count: int, *flags: str) -> float:
     header = ["image", "question", "choices", "predicted_answer", "predicted_explanation"]
     rows = (
         [f"{n % _PICTURES}.png", f"Is it {n}?", '["yes", "no"]', "yes", "it is", n % 997 / 997]
@@ -26,7 +27,7 @@ def seconds_to_the_first_row(folder: Path, count: int) -> float:
     (folder / "answers.csv").write_text(format_table([*header, "confidence"], rows))
     command = [sys.executable, "-m", "ofax", "review", str(folder / "answers.csv"), "--port", "0"]
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
             address = server.stdout.readline().split()[-1]
@@ -40,9 +41,13 @@ def seconds_to_the_first_row(folder: Path, count: int) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        spots(Path(name, "photos"), _PICTURES)
+        folder = Path(name)
+        rows = spots(folder / "photos", _PICTURES)
+        data = ofax.shard(task="mine", source=rows, images=folder / "photos", out=folder / "shards")
         for count in (100, 10_000):
-            show(f"{count:,} rows: {seconds_to_the_first_row(Path(name), count):.2f} s")
+            alone = seconds_to_the_first_row(folder, count)
+            with_data = seconds_to_the_first_row(folder, count, "--data", str(data.folder))
+            show(f"{count:,} rows: {alone:.2f} s, and {with_data:.2f} s with --data")
 
 
 if __name__ == "__main__":

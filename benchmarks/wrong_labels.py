@@ -38,9 +38,12 @@ def in_the_first_tenth(audit: dict[str, Any], flipped: set[str]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", type=Path, help="A folder with rows.jsonl and images/.")
+    parser.add_argument(
+        "--out", type=Path, help="Keeps the work, so that the same command resumes."
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
+        scratch = arguments.out or Path(name)
         if arguments.cells:
             with open_text(arguments.cells / "rows.jsonl") as file:
                 rows = list(map(json.loads, file))

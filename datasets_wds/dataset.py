@@ -8,7 +8,7 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ofax.common.cache import DiskCache
+from ofax.common.threads import ordered_map
 from ofax.errors import OfaxError
 from ofax.records import Example
 from sharding.manifest import RECORD, Manifest, StoredFile
@@ -23,6 +24,8 @@ from sharding.record import checksum, decode_examples, id_hash, untar
 from sharding.storage import Storage
 from sharding.verify import REMEDY
 
+REMOTE_READS = 16
+"""Range requests that a process has in flight."""
 _LOCKS = 1024
 
 
@@ -101,6 +104,15 @@ class ShardDataset:
     def rows_in(self, record: int) -> list[Example]:
         """Also those that are left out."""
         return self._fetch(record, slice(None))
+
+    def pictures_by_record(self) -> Iterator[tuple[bytes, ...]]:
+        def read(record: int) -> tuple[bytes, ...]:
+            return self._fetch(record, slice(1))[0].pictures
+
+        records = range(len(self.records))
+        if self.storage.remote:
+            return ordered_map(read, records, REMOTE_READS, REMOTE_READS)
+        return map(read, records)
 
     def shard_name(self, record: int) -> str:
         return f"{self.task}/{self.split.shards[self.records['shard'][record]].name}"

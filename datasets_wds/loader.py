@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from datasets_wds.dataset import ShardDataset
+from datasets_wds.dataset import REMOTE_READS, ShardDataset
 from datasets_wds.moving import Move, Turn, extent_of
 from datasets_wds.sampler import Draw, TemperatureSampler, shuffled
-from datasets_wds.stream import REMOTE_READS
 from ofax.common.threads import ordered_map
 from ofax.models.base import Processor
 from ofax.models.batch import Batch

@@ -13,7 +13,7 @@ from typing import IO
 
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from datasets_wds.dataset import ShardDataset
+from datasets_wds.dataset import REMOTE_READS, ShardDataset
 from ofax.common.images import image_size
 from ofax.common.threads import ordered_map
 from ofax.records import Example
@@ -21,8 +21,6 @@ from sharding.record import decode_examples
 
 CHUNK_EXAMPLES = 128
 _REMOTE_RECORDS = 2000
-REMOTE_READS = 16
-"""Range requests that a process has in flight."""
 
 
 def chunks(dataset: ShardDataset, batch_size: int = 1) -> list[range]:

@@ -80,13 +80,12 @@ def _photos(datasets: Mapping[str, ShardDataset]) -> dict[str, list[str]]:
 def _thumbnails(dataset: ShardDataset) -> Iterator[list[tuple[bytes, bytes]]]:
     """Each record's, with the digests of their files."""
 
-    def of(record: int) -> list[tuple[bytes, bytes]]:
-        example = dataset.rows_in(record)[0]
+    def of(pictures: tuple[bytes, ...]) -> list[tuple[bytes, bytes]]:
         return [
-            (hashlib.sha256(data).digest(), check_and_shrink(data, example.file)[1].pixels)
-            for data in example.pictures
+            (hashlib.sha256(data).digest(), check_and_shrink(data, "A picture")[1].pixels)
+            for data in pictures
         ]
 
-    threads = usable_cores()
-    records = progress("finding copies", iterable=range(len(dataset.records)), leave=False)
+    count, threads = len(dataset.records), usable_cores()
+    records = progress("finding copies", count, iterable=dataset.pictures_by_record(), leave=False)
     return ordered_map(of, records, threads, ahead=2 * threads)

@@ -1,6 +1,7 @@
 """Opens a table of predictions, or an audit's list of doubtful labels, for a person to review."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,9 @@ from ofax.review.desk import Desk
 if TYPE_CHECKING:
     from datasets_wds.dataset import ShardDataset
 
+_TRIED_AT_START = 20
+"""Rows. If one of them opens, the page names what is wrong with any other."""
+
 
 @contextmanager
 def open_review(source: Path, settings: Correcting) -> Iterator[tuple[Desk, Path]]:
@@ -49,20 +53,22 @@ def _from_table(source: Path, settings: Correcting) -> Cases:
     assets = Assets(as_sources(settings.images) or [source.parent])
     questions = at_least_one(read_questions([source], assets, reader), source)
     cases = from_table(questions, reader, _held_out_pictures(settings.data))
-    try:
-        next(iter(cases.values()))()
-    except OfaxError as error:
-        raise OfaxError(f"{error}\nIf the pictures lie elsewhere, give --images.") from None
-    return cases
+    problems = []
+    for open_case in itertools.islice(cases.values(), _TRIED_AT_START):
+        try:
+            open_case()
+            return cases
+        except OfaxError as error:
+            problems.append(error)
+    raise OfaxError(f"{problems[0]}\nIf the pictures lie elsewhere, give --images.")
 
 
 def _held_out_pictures(data: str | None) -> set[str]:
-    if data is None:
-        return set()
-    from datasets_wds.stream import stream
-
-    splits = (rows for (_, split), rows in Selection(data).open().items() if split != "train")
-    return {hash_of(row.pictures) for rows in splits for row in stream(rows) if row.pictures}
+    """By record, since streaming imports torch, which takes longer than all the rest."""
+    opened = Selection(data).open() if data else {}
+    held_out = (dataset for (_, split), dataset in opened.items() if split != "train")
+    shown = (pictures for dataset in held_out for pictures in dataset.pictures_by_record())
+    return set(map(hash_of, filter(None, shown)))
 
 
 def _from_list(source: Path, settings: Correcting) -> Cases:

@@ -192,3 +192,12 @@ def test_another_file_is_never_written_over_and_a_lost_picture_stops_only_its_ro
         lost = desk.next_for("me", ())
         assert "99.jpg is missing" in lost["problem"]
         assert desk.next_for("me", {lost["key"]})["name"] == "9.jpg"
+
+
+def test_a_start_is_refused_only_if_no_row_opens(answers):
+    with reviewing(answers([99, 8], confidence="\uff10\uff0e\uff17")) as (desk, _):
+        lost, found = sorted(map(desk.show, desk.waiting()), key=len)
+        assert "99.jpg is missing" in lost["problem"] and found["model"]["confidence"] == 0.7
+
+    with pytest.raises(OfaxError, match="give --images"), reviewing(answers([98, 99])):
+        pass

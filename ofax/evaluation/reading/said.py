@@ -1,5 +1,6 @@
 """What a system meant by its cells in a table, which may hold a whole reply or only a letter."""
 
+import unicodedata
 from contextlib import suppress
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def _parsed(cell: str) -> object:
 
 def read_confidence(row: TableRow) -> float | None:
     """Another program's may be on a scale of its own, and is then not used."""
-    text = row.one("confidence").replace(",", ".")
+    text = unicodedata.normalize("NFKC", row.one("confidence")).replace(",", ".")
     with suppress(ValueError):
         value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         if 0 <= value <= 1:
