@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest --dist loadgroup
+# Each module is compiled at its first import, and must not be again in every process.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-long test-slow test-gpu lint bench docs pins
 
@@ -22,11 +24,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A third worker keeps two cores busy while tests wait for servers and for each other's fixtures.
 test: lint
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 3 $(ARGS)
 
 test-long: install
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -n 2 -m long $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
