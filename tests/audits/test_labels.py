@@ -10,7 +10,9 @@ from benchmarks.wrong_labels import flip, in_the_first_tenth
 from ofax.jobs import label_audit
 from ofax.jobs.review import open_review
 from ofax.jobs.settings import Correcting
-from tests.helpers import ofax
+from ofax.jobs.splits import Selection
+from tests.helpers import LORA, ofax, settings
+from trainer.loop import fit
 
 
 def short_runs(path, steps):
@@ -68,3 +70,22 @@ def test_a_model_that_only_guesses_is_said_to_be_too_weak(shards, runs, tmp_path
 
     assert audit["too_weak"] and "too weak to tell" in audit["conclusion"]
     assert [path.name for path in (tmp_path / "a").glob("[!.]*")] == ["labels.json"]
+
+
+@pytest.mark.long
+def test_the_folds_of_a_run_with_adapters_start_from_its_base_and_share_a_cache(
+    shards, tiny_qwen, runs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{runs}/mlflow.db")
+    fit(settings(shards, runs / "a", model=str(tiny_qwen), **LORA, max_steps=2))
+    (tmp_path / "short.json").write_text('{"max_steps": 2, "workers": 0, "max_new_tokens": 4}')
+    configs, train = [], label_audit._trained
+    monkeypatch.setattr(label_audit, "_trained", lambda c, n: configs.append(c) or train(c, n))
+    how = {"data": shards, "task": "vqax", "folds": 2, "config": tmp_path / "short.json"}
+
+    audit = library.audit("labels", model=runs / "a", **how)
+
+    assert [config.model for config in configs] == [str(tiny_qwen)] * 2
+    assert configs[0].cache_dir == configs[1].cache_dir is not None
+    assert len(audit["rows"]) == sum(map(len, Selection(shards, "vqax").open().values()))
+    assert all(row["too_weak"] and 0 <= row["probability"] <= 1 for row in audit["rows"])
