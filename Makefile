@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-PYTEST := $(BIN)/pytest --dist loadgroup
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 # Each module is compiled at its first import, and must not be again in every process.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -24,12 +24,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A third worker keeps two cores busy while tests wait for servers and for each other's fixtures.
 test: lint
-	$(PYTEST) -n 3 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-long: install
-	$(PYTEST) -n 2 -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

@@ -28,6 +28,9 @@ os.environ["OFAX_CHECKPOINT_URL"] = "file:///no-downloads-in-tests"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+_LONG_FIXTURES = {"sample", "learnt", "reasoner", "seaweed"}
+"""They read the real sample, train for long, or start a cluster. A test that needs one is long."""
+
 
 def pytest_configure(config):
     """A process keeps the device that it first trained on, so a session has only one."""
@@ -38,7 +41,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "sample" in item.fixturenames and "slow" not in item.keywords:
+        if _LONG_FIXTURES.intersection(item.fixturenames) and "slow" not in item.keywords:
             item.add_marker(pytest.mark.long)
 
 

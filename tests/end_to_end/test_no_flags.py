@@ -78,7 +78,6 @@ def test_validation_ends_a_run_that_has_learnt_and_every_door_says_so(learnt, tm
     assert "the cap, 16,000 rows" in told
 
 
-@pytest.mark.long
 def test_the_choices_are_ranked_at_every_door_unless_that_is_turned_off(learnt, runs, monkeypatch):
     import mlflow
     import pandas as pd
@@ -101,7 +100,6 @@ def test_the_choices_are_ranked_at_every_door_unless_that_is_turned_off(learnt, 
     assert not registered.predict(table, params={"rank_answers": False})["probabilities"][0]
 
 
-@pytest.mark.long
 def test_a_resume_within_the_decay_is_exact_and_a_larger_cap_lengthens_the_run(learnt, runs):
     whole = lines(learnt / "run/metrics.jsonl")
     how = SMALL | {"data": learnt / "shards", "out": runs / "a", "log_every": 1}
@@ -231,6 +229,7 @@ def test_the_limit_follows_the_longest_reply_and_several_choices_are_not_ranked(
     assert 332 < traits.max_new_tokens <= 2 * 332 and not traits.decoding
 
 
+@pytest.mark.long
 def test_label_does_not_drop_an_answer_for_its_length(runs):
     answer = "a ring of a colour that is hard to name in few words"
     rows = parts(

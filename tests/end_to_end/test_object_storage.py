@@ -56,7 +56,7 @@ class SeaweedFs:
 
 
 @pytest.fixture(scope="module")
-def store(shards, tmp_path_factory):
+def seaweed(shards, tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed")
     server = SeaweedFs(tmp_path_factory.mktemp("seaweed"))
@@ -73,14 +73,14 @@ def store(shards, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_training_survives_the_stores_restart(store, shards, runs, monkeypatch):
+def test_training_survives_the_stores_restart(seaweed, shards, runs, monkeypatch):
     options = {"max_steps": 14, "eval_every": 14, "task": "vqax", "explanations": False}
     fit(settings(shards, runs / "local", **options))
-    step, count, restart = Engine.step, iter(range(1, 100)), threading.Timer(1, store.start)
+    step, count, restart = Engine.step, iter(range(1, 100)), threading.Timer(1, seaweed.start)
 
     def interrupted(*arguments):
         if next(count) == 2:
-            store.stop()
+            seaweed.stop()
             restart.start()
         return step(*arguments)
 
@@ -93,7 +93,7 @@ def test_training_survives_the_stores_restart(store, shards, runs, monkeypatch):
 
 
 @pytest.mark.parametrize(("capacity", "most"), [(0.1, 1.2), (2, 0.7)])
-def test_little_more_than_the_records_in_use_is_fetched(store, runs, monkeypatch, capacity, most):
+def test_little_more_than_the_records_in_use_is_fetched(seaweed, runs, monkeypatch, capacity, most):
     data = open_data(settings("s3://bucket/shards", None, cache_gb=0))
     whole = sum(int(dataset.records["size"].sum()) for dataset in data.train.values())
     used = 0
@@ -114,18 +114,18 @@ def test_little_more_than_the_records_in_use_is_fetched(store, runs, monkeypatch
     )
 
 
-def test_the_same_shards_open_over_http(store, shards, capsys):
+def test_the_same_shards_open_over_http(seaweed, shards, capsys):
     ofax("inspect", shards, "--json")
     local = json.loads(capsys.readouterr().out)
 
-    assert ofax("inspect", f"{store.url}/bucket/shards", "--json", "--verify") == 0
+    assert ofax("inspect", f"{seaweed.url}/bucket/shards", "--json", "--verify") == 0
 
     assert json.loads(capsys.readouterr().out) == local
-    remote = open_data(settings(f"{store.url}/bucket/shards", None, cache_gb=0))
+    remote = open_data(settings(f"{seaweed.url}/bucket/shards", None, cache_gb=0))
     assert remote.train["vcr"][31] == open_data(settings(shards, None)).train["vcr"][31]
 
 
-def test_a_shard_that_is_cut_in_the_store_is_named(store, shards, runs):
+def test_a_shard_that_is_cut_in_the_store_is_named(seaweed, shards, runs):
     s3 = fsspec.filesystem("s3")
     for path in shards.glob("vqax/*"):
         s3.pipe(f"bucket/cut/vqax/{path.name}", path.read_bytes())
